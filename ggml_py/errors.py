@@ -1,0 +1,41 @@
+"""Every error is an `Error`, and also the built-in kind that a caller expects."""
+
+
+class Error(Exception):
+    """Base of everything that ggml_py raises."""
+
+
+class InvalidArgument(Error, ValueError):
+    """A shape, size, name or value that makes no sense where it was given."""
+
+
+class InvalidType(Error, TypeError):
+    """An argument of the wrong Python type or element type."""
+
+
+class InvalidModel(Error, ValueError):
+    """A file that is damaged, or is not the format it was opened as."""
+
+
+class FileNotFound(Error, FileNotFoundError):
+    """A model, or a file that it refers to, is absent."""
+
+
+class OutOfRange(Error, IndexError):
+    """An index beyond the axis that it selects from."""
+
+
+class Unsupported(Error, NotImplementedError):
+    """Valid input that this library, or this device, cannot run."""
+
+
+class InvalidState(Error, RuntimeError):
+    """An object used before it is ready or after it was closed."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device is absent, was lost, or failed."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """Host or device memory ran out."""
