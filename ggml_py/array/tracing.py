@@ -1,0 +1,65 @@
+"""`jit`: run a function written on symbolic arrays."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, overload
+
+import numpy as np
+
+from ggml_py.array import trees
+from ggml_py.array.base import Array
+from ggml_py.errors import InvalidType
+from ggml_py.plan.function import Function
+from ggml_py.plan.program import Result
+from ggml_py.plan.runtime import Runtime
+from ggml_py.trace.node import Node
+
+MAX_SIGNATURES = 64
+
+
+class Jitted:
+    """A function that takes and returns numpy arrays, alone or in lists, tuples and dicts.
+
+    Its Python runs once for a family of input shapes. Arguments that are not arrays, and arrays that it closes over,
+    are constants of that trace.
+    """
+
+    def __init__(self, function: Callable[..., Any], runtime: Runtime) -> None:
+        functools.update_wrapper(self, function)
+        self._runtime = runtime
+        self._function_for = functools.lru_cache(MAX_SIGNATURES)(functools.partial(_traced, function, runtime))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arrays: list[Any] = []
+        outline = trees.flatten((args, kwargs), lambda value: isinstance(value, (np.ndarray, np.generic)), arrays)
+        try:
+            function = self._function_for(outline, len(arrays))
+        except TypeError as error:
+            raise InvalidType(f"an argument must be a numpy array or a hashable constant: {error}") from error
+        results, result_outline = function([np.asarray(x, x.dtype.newbyteorder("=")) for x in arrays])
+        return trees.unflatten(result_outline, iter(results))
+
+    def explain(self, *args: Any, **kwargs: Any) -> Any:
+        """Run once, and say where each step ran and how long it took."""
+        with self._runtime.explaining() as explanation:
+            self(*args, **kwargs)
+        return explanation
+
+
+def _traced(function: Callable[..., Any], runtime: Runtime, outline: Hashable, count: int) -> Function[Hashable]:
+    def tracer(argument: Callable[[int], Node]) -> tuple[list[Result], Hashable]:
+        args, kwargs = trees.unflatten(outline, (Array(argument(position)) for position in range(count)))
+        arrays: list[Array] = []
+        result_outline = trees.flatten(function(*args, **kwargs), lambda value: isinstance(value, Array), arrays)
+        return [Result(array.node) for array in arrays], result_outline
+
+    return Function(runtime, tracer)
+
+
+@overload
+def jit(function: Callable[..., Any], /, **settings: Any) -> Jitted: ...
+@overload
+def jit(**settings: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
+    """Decorate a function written on `ggml_py.array`. The settings are `device`, `precision`, `host` and `threads`."""
+    return functools.partial(jit, **settings) if function is None else Jitted(function, Runtime(**settings))

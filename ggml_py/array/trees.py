@@ -1,0 +1,27 @@
+"""Nested lists, tuples and dicts of arrays, taken apart into their arrays and a hashable outline, and put together."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+_LEAF = object()
+
+
+def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Hashable:
+    """Append the leaves to `leaves`. Whatever is neither a leaf nor a container becomes part of the outline."""
+    if is_leaf(tree):
+        leaves.append(tree)
+        return _LEAF
+    if type(tree) in (list, tuple):
+        return type(tree), tuple([flatten(part, is_leaf, leaves) for part in tree])
+    if type(tree) is dict:
+        return dict, tuple([(key, flatten(part, is_leaf, leaves)) for key, part in tree.items()])
+    return type(tree), tree
+
+
+def unflatten(outline: Any, leaves: Iterator[Any]) -> Any:
+    if outline is _LEAF:
+        return next(leaves)
+    kind, content = outline
+    if kind in (list, tuple):
+        return kind([unflatten(part, leaves) for part in content])
+    return {key: unflatten(part, leaves) for key, part in content} if kind is dict else content

@@ -1,0 +1,1 @@
+"""From a trace to running code: rewrite it, place each node, allocate, cache and run."""

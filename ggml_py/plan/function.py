@@ -1,0 +1,104 @@
+"""A traced function: it keeps a program for each family of input shapes, and traces again when none fits."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from ggml_py.plan.memory import DeviceArray, Tensor
+from ggml_py.plan.program import Program, Result
+from ggml_py.plan.runtime import Runtime
+from ggml_py.trace.node import Node, Trace, emit
+from ggml_py.trace.sizes import Dim, Scope, agree, hint
+
+MAX_PROGRAMS = 32
+MAX_REMEMBERED_CALLS = 512
+
+Note = TypeVar("Note")
+# A name for each axis that may vary, and None for a fixed one. Axes of one name are likely to be equal.
+AxisNames: TypeAlias = Sequence[Hashable | None]
+# Takes a way to get each argument's node; gives the results, and anything that it wants back when the trace is reused.
+Tracer: TypeAlias = Callable[[Callable[[int], Node]], tuple[list[Result], Note]]
+
+
+@dataclass
+class _Variant(Generic[Note]):
+    kinds: tuple[Any, ...]
+    scope: Scope
+    program: Program
+    note: Note
+    calls: dict[tuple[Any, ...], list[int]] = field(default_factory=dict)
+
+
+class Function(Generic[Note]):
+    """Axes that `axis_names` does not cover are fixed until a call shows that they vary."""
+
+    def __init__(self, runtime: Runtime, tracer: Tracer[Note], axis_names: dict[int, AxisNames] | None = None) -> None:
+        self._runtime, self._tracer, self._axis_names = runtime, tracer, axis_names or {}
+        self._variants: list[_Variant[Note]] = []  # most recently used first
+        self._first_sizes: dict[tuple[int, int], int] = {}
+        self._varying: set[tuple[int, int]] = set()
+
+    def __call__(self, arguments: Sequence[Tensor]) -> tuple[list[Tensor], Note]:
+        with self._runtime.lock:
+            while True:
+                variant, atoms = self._find(arguments)
+                if (results := variant.program.run(arguments, atoms)) is not None:
+                    return results, variant.note
+                self._variants.clear()  # the runtime has moved to safer arithmetic
+
+    def prepare(self, arguments: Sequence[Tensor]) -> None:
+        """Trace and plan for such arguments, without running."""
+        with self._runtime.lock:
+            self._find(arguments)
+
+    def _find(self, arguments: Sequence[Tensor]) -> tuple[_Variant[Note], list[int]]:
+        shapes = tuple([argument.shape for argument in arguments])
+        kinds = tuple([(argument.dtype, argument.ndim, type(argument) is DeviceArray) for argument in arguments])
+        for position, variant in enumerate(self._variants):
+            if variant.kinds == kinds and (atoms := self._bind(variant, shapes, arguments)) is not None:
+                self._variants.insert(0, self._variants.pop(position))
+                return variant, atoms
+        variant = self._trace(kinds, arguments)
+        self._variants = [variant, *self._variants[:MAX_PROGRAMS - 1]]
+        return variant, variant.scope.hints
+
+    @staticmethod
+    def _bind(variant: _Variant[Note], shapes: tuple[Any, ...], arguments: Sequence[Tensor]) -> list[int] | None:
+        if (atoms := variant.calls.get(shapes)) is None:
+            atoms = variant.scope.bind([size for shape in shapes for size in shape], arguments)
+            if atoms is not None and not variant.scope.reads_values:
+                if len(variant.calls) >= MAX_REMEMBERED_CALLS:
+                    variant.calls.clear()
+                variant.calls[shapes] = atoms
+        return atoms
+
+    def _trace(self, kinds: tuple[Any, ...], arguments: Sequence[Tensor]) -> _Variant[Note]:
+        trace = Trace(arguments)
+        first_atoms = [0]
+        for argument in arguments:
+            first_atoms.append(first_atoms[-1] + argument.ndim)
+        named: dict[Hashable, Dim] = {}
+
+        def size_of(position: int, axis: int) -> Dim:
+            size = trace.scope.atom(first_atoms[position] + axis)
+            name = self._name_of(position, axis, hint(size))
+            # Sizes 0 and 1 change what broadcasts and which kernel is best, so they get traces of their own.
+            if name is None or size <= 1:
+                return int(size)
+            return named[name] if agree(named.setdefault(name, size), size) else size
+
+        def node_of(position: int) -> Node:
+            shape = tuple(size_of(position, axis) for axis in range(arguments[position].ndim))
+            return emit("input", (), shape, arguments[position].dtype, position=position)
+
+        with trace.recording():
+            results, note = self._tracer(node_of)
+            return _Variant(kinds, trace.scope, Program(self._runtime, trace, results), note)
+
+    def _name_of(self, position: int, axis: int, size: int) -> Hashable | None:
+        if position in self._axis_names:
+            return self._axis_names[position][axis]
+        first = self._first_sizes.setdefault((position, axis), size)
+        if size != first:
+            self._varying.add((position, axis))
+        return (first, size) if (position, axis) in self._varying else None

@@ -1,0 +1,110 @@
+"""Computing a node's value on the host: for constants, and for inputs whose values steer the tracing."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ggml_py.errors import Error, Unsupported
+from ggml_py.trace.node import Node, ancestors, apply, current_trace, to_sizes
+from ggml_py.trace.sizes import Dim, Size, hint
+
+CHEAP = 4096  # elements: the host computes such nodes before each run, to choose a trace
+
+
+class NeedsValue(Exception):
+    """Tracing cannot go on until a device has computed a node."""
+
+
+def resolve(value: Any, atoms: Sequence[int]) -> Any:
+    """An attribute or a shape with its sizes made integers."""
+    if isinstance(value, tuple):
+        return tuple(resolve(part, atoms) for part in value)
+    return value.evaluate(atoms) if isinstance(value, Size) else value
+
+
+def resolve_attrs(node: Node, atoms: Sequence[int]) -> dict[str, Any]:
+    return {name: resolve(value, atoms) for name, value in node.attrs.items()}
+
+
+def compute(nodes: Sequence[Node], atoms: Sequence[int] = (), arguments: Sequence[Any] = ()) -> np.ndarray:
+    """The value of the last of `nodes`, which are its ancestors."""
+    values: dict[Node, np.ndarray] = {}
+    uses = Counter(source for node in nodes for source in node.inputs)
+    for node in nodes:
+        if node.op == "input":
+            values[node] = np.asarray(arguments[node.attrs["position"]])
+        elif node.value is not None:
+            values[node] = node.value
+        else:
+            values[node] = apply(node, [values[source] for source in node.inputs], resolve_attrs(node, atoms))
+        for source in node.inputs:
+            uses[source] -= 1
+            if not uses[source]:
+                del values[source]
+    return values[nodes[-1]]
+
+
+def constant_value(node: Node) -> np.ndarray:
+    return node.value if node.value is not None else compute(ancestors([node]))
+
+
+def read_value(node: Node) -> np.ndarray:
+    """The node's value on this call. The trace will serve only calls on which it is the same."""
+    if node.is_constant:
+        return constant_value(node)
+    if node.op == "sizes":
+        return np.array([int(size) for size in node.attrs["sizes"]], node.dtype).reshape(node.attrs["shape"])
+    nodes, value = _read(node)
+
+    def unchanged(atoms: list[int], arguments: Sequence[Any]) -> bool:
+        again = _compute_again(nodes, atoms, arguments)
+        return again is not None and again.shape == value.shape and (
+            again.tolist() == value.tolist() if value.dtype.hasobject else again.tobytes() == value.tobytes())
+
+    current_trace().scope.derive([], unchanged)
+    return value
+
+
+def read_sizes(node: Node) -> list[Dim]:
+    """The elements of an integer node, as sizes: the trace will serve other values too."""
+    if node.is_constant:
+        return [int(size) for size in constant_value(node).flat]
+    if (known := to_sizes(node)) is not None:
+        return list(known.flat)
+    nodes, value = _read(node)
+
+    def read_again(atoms: list[int], arguments: Sequence[Any]) -> bool:
+        again = _compute_again(nodes, atoms, arguments)
+        if again is None or again.shape != value.shape:
+            return False
+        atoms += again.ravel().tolist()
+        return True
+
+    return current_trace().scope.derive(value.ravel().tolist(), read_again)
+
+
+def _read(node: Node) -> tuple[list[Node], np.ndarray]:
+    trace = current_trace()
+    if not trace.reads_anything and any(map(_is_costly, ancestors([node], stop_at=_is_costly))):
+        raise NeedsValue
+    nodes = ancestors([node])
+    if any(source.attrs.get("varies") for source in nodes):
+        raise Unsupported("a random value decides a shape or a branch")
+    trace.read.append(node)
+    trace.scope.reads_values |= any(source.op == "input" for source in nodes)
+    return nodes, compute(nodes, trace.scope.hints, trace.arguments).copy()
+
+
+def _is_costly(node: Node) -> bool:
+    if node.is_constant or node.op == "input":
+        return False
+    return hint(node.size) > CHEAP or node.op in ("matmul", "conv") or bool(node.attrs.get("varies"))
+
+
+def _compute_again(nodes: list[Node], atoms: list[int], arguments: Sequence[Any]) -> np.ndarray | None:
+    try:
+        return compute(nodes, atoms, arguments)
+    except Error:
+        return None  # tracing afresh meets the same fault, and can say where it is
