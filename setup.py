@@ -1,0 +1,27 @@
+"""Makes `pip install` build ggml, and marks the wheel as fit for this platform and any Python 3."""
+
+import subprocess
+import sys
+
+from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
+
+
+class BuildWithGgml(build_py):
+    def run(self) -> None:
+        subprocess.run([sys.executable, "-m", "vendor.build"], check=True)
+        super().run()
+
+
+class NativeDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(distclass=NativeDistribution, cmdclass={"build_py": BuildWithGgml, "bdist_wheel": AnyPythonWheel})
