@@ -1,0 +1,57 @@
+"""ggml from Python, and any ONNX model on any GPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ggml_py.core.backend import Backend
+from ggml_py.core.device import Device, default_threads, devices, find_device
+from ggml_py.errors import (
+    DeviceError,
+    Error,
+    FileNotFound,
+    InvalidArgument,
+    InvalidModel,
+    InvalidState,
+    InvalidType,
+    OutOfMemory,
+    OutOfRange,
+    Unsupported,
+)
+
+if TYPE_CHECKING:
+    from ggml_py import array
+    from ggml_py.array.tracing import jit
+    from ggml_py.onnx import InferenceSession
+
+__all__ = [
+    "Backend",
+    "Device",
+    "DeviceError",
+    "Error",
+    "FileNotFound",
+    "InferenceSession",
+    "InvalidArgument",
+    "InvalidModel",
+    "InvalidState",
+    "InvalidType",
+    "OutOfMemory",
+    "OutOfRange",
+    "Unsupported",
+    "array",
+    "default_threads",
+    "devices",
+    "find_device",
+    "jit",
+]
+
+# The upper layers load on first use, so that those who script ggml do not wait for onnx.
+_LAZY_NAMES = {"InferenceSession": "onnx", "jit": "array.tracing"}
+_LAZY_PACKAGES = ("array",)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_PACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

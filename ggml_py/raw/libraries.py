@@ -1,0 +1,129 @@
+"""Loads ggml's shared libraries, each on first use, and finds a C name in whichever one has it."""
+
+import atexit
+import ctypes
+import logging
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
+
+from ggml_py.errors import DeviceError, InvalidState
+from ggml_py.raw import _declarations
+
+ffi: Any = _declarations.ffi
+
+LIBRARIES = Path(__file__).parent.parent / "lib"
+
+_logger = logging.getLogger("ggml_py")
+_logger.addHandler(logging.NullHandler())
+_LOG_LEVELS = {2: logging.INFO, 3: logging.WARNING, 4: logging.ERROR}
+_loading = threading.RLock()
+
+
+def _once(load: Callable[[], Any]) -> Callable[[], Any]:
+    cached = cache(load)
+
+    @wraps(load)
+    def locked() -> Any:
+        with _loading:
+            return cached()
+
+    return locked
+
+
+def _open(name: str) -> Any:
+    try:
+        return ffi.dlopen(str(LIBRARIES / name))
+    except OSError as error:
+        raise InvalidState(f"cannot load {name}; build it with ./build_ggml.sh or pip install ({error})") from None
+
+
+def _log(level: int, text: Any, _: Any) -> None:
+    _logger.log(_LOG_LEVELS.get(level, logging.DEBUG), "%s", ffi.string(text).decode(errors="replace").rstrip())
+
+
+@_once
+def _log_callback() -> Any:
+    return ffi.callback("ggml_log_callback", _log)
+
+
+@_once
+def shim() -> Any:
+    # Otherwise ggml takes over std::terminate, and forks a debugger when it aborts.
+    os.environ.setdefault("GGML_NO_BACKTRACE", "1")
+    return _open("libggml-shim.so")
+
+
+@_once
+def base() -> Any:
+    discard_log = ffi.addressof(shim(), "ggml_py_discard_log")
+    library = _open("libggml-base.so")
+    version = ffi.string(library.ggml_version()).decode()
+    if version != _declarations.GGML_VERSION:
+        raise InvalidState(f"{LIBRARIES} holds ggml {version}, but this binding is for {_declarations.GGML_VERSION}")
+    library.ggml_log_set(_log_callback(), ffi.NULL)
+    atexit.register(library.ggml_log_set, discard_log, ffi.NULL)
+    return library
+
+
+@_once
+def _registry() -> Any:
+    base()
+    return _open("libggml.so")
+
+
+def _register(path: Path) -> Any:
+    """The back end's library, or None if it cannot run here."""
+    return ffi.dlopen(str(path)) if _registry().ggml_backend_load(os.fsencode(path)) else None
+
+
+@_once
+def cpu() -> Any:
+    """The variant of the CPU back end that makes the most of this processor."""
+    base()
+    variants = sorted(LIBRARIES.glob("libggml-cpu-*.so"))
+    library = variants and _register(max(variants, key=lambda path: ctypes.CDLL(str(path)).ggml_backend_score()))
+    if not library:
+        raise DeviceError(f"no CPU back end in {LIBRARIES} runs on this processor")
+    return library
+
+
+@_once
+def vulkan() -> Any:
+    """The Vulkan back end, or None on a machine with no Vulkan loader or driver."""
+    return _register(LIBRARIES / "libggml-vulkan.so")
+
+
+def _load_all() -> Any:
+    """The registry, once it lists every device."""
+    cpu()
+    vulkan()
+    return _registry()
+
+
+def resolve(name: str) -> Any:
+    """The function or constant `name`. Back ends take time to load, so those not needed stay unloaded."""
+    for load in (base, cpu, _load_all, vulkan):
+        if (library := load()) is not None:
+            with suppress(ffi.error):
+                return getattr(library, name)
+    raise DeviceError(f"{name} needs the Vulkan back end, which found no loader or driver")
+
+
+class Library:
+    """All of ggml's functions and constants."""
+
+    def __getattr__(self, name: str) -> Any:
+        value = resolve(name)
+        setattr(self, name, value)
+        return value
+
+    def __dir__(self) -> list[str]:
+        return [name for name in dir(base()) if not name.startswith("ggml_py_")]
+
+
+lib: Any = Library()
