@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import ggml_py as gg
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+# The `device` fixture is a plain string, so examples may share it.
+QUICK = settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("quick", QUICK)
+settings.register_profile("thorough", QUICK, max_examples=1000, derandomize=False)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """The name of the Vulkan device. Without one the test is skipped, or fails in CI."""
+    if not any(device.is_gpu for device in gg.devices()):
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("no Vulkan device; ./run_tests.sh sets up a software one")
+    return "gpu"
+
+
+@pytest.fixture(scope="session", params=["cpu", "gpu"])
+def device(request):
+    return request.getfixturevalue("gpu") if request.param == "gpu" else "cpu"
