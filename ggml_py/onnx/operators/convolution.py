@@ -1,0 +1,86 @@
+"""Convolutions, and the geometry that they share with pooling."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from ggml_py import array as xp
+from ggml_py.array import Array
+from ggml_py.onnx.operators.common import along, pairs
+from ggml_py.onnx.registry import operator
+from ggml_py.trace.ops import require
+from ggml_py.trace.sizes import Dim, ceil_div
+
+AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
+Ints = Sequence[int] | None
+Pads = list[tuple[Dim, Dim]]
+
+
+def per_axis(name: str, values: Ints, rank: int, default: int = 1) -> list[int]:
+    """An attribute with an entry for each spatial axis."""
+    result = list(values or [default] * rank)
+    require(len(result) == rank and all(value >= default for value in result),
+            f"{name} {result} needs {rank} entries, each at least {default}")
+    return result
+
+
+def spans(window: Sequence[Dim], dilations: Sequence[int]) -> list[Dim]:
+    return [(size - 1) * dilation + 1 for size, dilation in zip(window, dilations)]
+
+
+def _halves(total: Dim, auto_pad: AutoPad) -> tuple[Dim, Dim]:
+    return (total // 2, total - total // 2) if auto_pad == "SAME_UPPER" else (total - total // 2, total // 2)
+
+
+def geometry(
+    image: Sequence[Dim], window: Sequence[Dim], auto_pad: AutoPad, pads: Ints, strides: Ints, dilations: Ints,
+) -> tuple[list[int], list[int], Pads]:
+    """Strides, dilations and pads, with their defaults and `auto_pad` worked out."""
+    rank = len(image)
+    require(len(window) == rank > 0, f"a window of {list(window)} does not fit spatial axes {list(image)}")
+    strides, dilations = per_axis("strides", strides, rank), per_axis("dilations", dilations, rank)
+    if auto_pad in ("NOTSET", "VALID"):
+        return strides, dilations, pairs(per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0))
+    totals = [max((ceil_div(size, stride) - 1) * stride + span - size, 0)
+              for size, stride, span in zip(image, strides, spans(window, dilations))]
+    return strides, dilations, [_halves(total, auto_pad) for total in totals]
+
+
+def _window(w: Array, kernel_shape: Ints) -> Sequence[Dim]:
+    require(not kernel_shape or tuple(kernel_shape) == w.shape[2:],
+            f"kernel_shape {kernel_shape} does not fit weights {list(w.shape)}")
+    return w.shape[2:]
+
+
+def add_bias(y: Array, bias: Array | None) -> Array:
+    if bias is None:
+        return y
+    require(bias.shape == y.shape[1:2], f"a bias of shape {list(bias.shape)} does not fit {y.shape[1]} channels")
+    return y + along(bias, 1, y.ndim)
+
+
+@operator("Conv")
+def conv(
+    x: Array, w: Array, bias: Array | None = None, *, auto_pad: AutoPad = "NOTSET", dilations: Ints = None,
+    group: int = 1, kernel_shape: Ints = None, pads: Ints = None, strides: Ints = None,
+) -> Array:
+    strides, dilations, padding = geometry(x.shape[2:], _window(w, kernel_shape), auto_pad, pads, strides, dilations)
+    return add_bias(xp.conv(x, w, strides=strides, dilations=dilations, pads=padding, groups=group), bias)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Array, w: Array, bias: Array | None = None, *, auto_pad: AutoPad = "NOTSET", dilations: Ints = None,
+    group: int = 1, kernel_shape: Ints = None, output_padding: Ints = None, output_shape: Ints = None,
+    pads: Ints = None, strides: Ints = None,
+) -> Array:
+    image, window = x.shape[2:], _window(w, kernel_shape)
+    strides, dilations, cuts = geometry(image, window, "NOTSET", None if auto_pad == "VALID" else pads, strides, dilations)
+    extra = per_axis("output_padding", output_padding, len(image), 0)
+    if output_shape or auto_pad.startswith("SAME"):
+        full = [(size - 1) * stride + span + more
+                for size, stride, span, more in zip(image, strides, spans(window, dilations), extra)]
+        wanted = per_axis("output_shape", output_shape[-len(image):], len(image)) if output_shape else [
+            min(size * stride, most) for size, stride, most in zip(image, strides, full)]
+        cuts = [_halves(most - size, auto_pad) if most >= size else (0, most - size) for most, size in zip(full, wanted)]
+    cuts = [(before, after - more) for (before, after), more in zip(cuts, extra)]
+    return add_bias(xp.conv_transpose(x, w, strides=strides, dilations=dilations, pads=cuts, groups=group), bias)

@@ -1,0 +1,77 @@
+"""Gathering and scattering."""
+
+from typing import Literal
+
+from ggml_py import array as xp
+from ggml_py.array import Array
+from ggml_py.array.base import normalize_axis
+from ggml_py.array.indexing import Combine
+from ggml_py.onnx.operators.common import along
+from ggml_py.onnx.registry import operator
+from ggml_py.trace.ops import require
+from ggml_py.trace.sizes import Dim
+
+Reduction = Literal["none", "add", "mul", "max", "min"]
+COMBINE: dict[str, Combine] = {"none": "replace", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+
+
+@operator("Gather")
+def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
+    return xp.take(x, indices, axis=axis)
+
+
+@operator("GatherElements", since=11)
+def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
+    return xp.take_along_axis(x, indices, axis=axis, broadcast=False)
+
+
+@operator("GatherND", since=11)
+def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
+    return xp.take_nd(x, indices, batch_dims=batch_dims)
+
+
+@operator("Scatter", since=9)
+@operator("ScatterElements", since=11)
+def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none") -> Array:
+    require(indices.shape == updates.shape, f"indices {list(indices.shape)} and updates {list(updates.shape)} differ")
+    return xp.put_along_axis(x, indices, updates, axis=axis, combine=COMBINE[reduction])
+
+
+@operator("ScatterND", since=11)
+def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: Reduction = "none") -> Array:
+    expected = (*indices.shape[:-1], *x.shape[indices.shape[-1]:])
+    require(updates.shape == expected, f"updates have shape {list(updates.shape)}, and need {list(expected)}")
+    return xp.put_nd(x, indices, updates, combine=COMBINE[reduction])
+
+
+@operator("TensorScatter", since=24)
+def tensor_scatter(
+    cache: Array, update: Array, starts: Array | None = None, *, axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Array:
+    axis = normalize_axis(axis, cache.ndim)
+    require(axis > 0 and update.shape[axis] <= cache.shape[axis],
+            f"cannot write {list(update.shape)} into {list(cache.shape)} along axis {axis}")
+    places = along(xp.arange(update.shape[axis]), axis, cache.ndim)
+    places = places if starts is None else places + along(starts, 0, cache.ndim)
+    places = places % cache.shape[axis] if mode == "circular" else places
+    return xp.put_along_axis(cache, xp.broadcast_to(places, update.shape), update, axis=axis)
+
+
+def reverse_prefixes(x: Array, lengths: Array, time_axis: int, batch_axis: int) -> Array:
+    """Each sequence's first `lengths` steps in reverse, and the rest as they were."""
+    steps, ends = along(xp.arange(x.shape[time_axis]), time_axis, x.ndim), along(lengths, batch_axis, x.ndim)
+    sources = xp.where(steps < ends, ends - 1 - steps, steps)
+    return xp.take_along_axis(x, xp.broadcast_to(sources, x.shape), axis=time_axis)
+
+
+@operator("ReverseSequence", since=10)
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
+    require({batch_axis, time_axis} == {0, 1}, f"axes {batch_axis} and {time_axis} must be 0 and 1, in either order")
+    require(lengths.shape == (x.shape[batch_axis],), f"{lengths.size} lengths for {x.shape[batch_axis]} sequences")
+    return reverse_prefixes(x, checked_lengths(lengths, x.shape[time_axis]), time_axis, batch_axis)
+
+
+def checked_lengths(lengths: Array, longest: Dim) -> Array:
+    """Lengths outside 0 to `longest` are an error when the model runs."""
+    return xp.check_index(xp.where(lengths < 0, lengths - longest - 1, lengths), longest + 1)

@@ -1,0 +1,135 @@
+"""Pooling."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ggml_py import array as xp
+from ggml_py.array import Array
+from ggml_py.onnx.interpreter import Site
+from ggml_py.onnx.operators.common import along, rounds_once, sizes
+from ggml_py.onnx.operators.convolution import AutoPad, Ints, Pads, geometry, spans
+from ggml_py.onnx.registry import operator
+from ggml_py.trace.ops import require
+from ggml_py.trace.sizes import Dim, ceil_div, product
+
+
+@dataclass
+class _Windows:
+    image: Sequence[Dim]
+    window: Sequence[int]
+    strides: list[int]
+    dilations: list[int]
+    pads: Pads
+    counts: list[Dim]  # with ceil_mode, the last window may hang over the padding
+
+    def pool(self, x: Array, kind: Literal["max", "sum"]) -> Array:
+        pads = [(before, max(after, (count - 1) * stride + span - before - size)) for size, count, stride, span, (before, after)
+                in zip(self.image, self.counts, self.strides, spans(self.window, self.dilations), self.pads)]
+        pooled = xp.pool(x, kind, self.window, strides=self.strides, dilations=self.dilations, pads=pads)
+        return pooled[(..., *map(slice, self.counts))]
+
+    def cells(self, axis: int) -> Array:
+        """[windows, cells of a window]: their places along one axis of the image."""
+        starts = xp.arange(self.counts[axis])[:, None] * self.strides[axis] - self.pads[axis][0]
+        return starts + xp.arange(self.window[axis]) * self.dilations[axis]
+
+    def divisor(self, axis: int, count_pads: int) -> Array | int:
+        before, after = self.pads[axis] if count_pads else (0, 0)
+        last = (self.counts[axis] - 1) * self.strides[axis] + spans(self.window, self.dilations)[axis] - 1
+        if before == self.pads[axis][0] and last - before < self.image[axis] + after:
+            return self.window[axis]
+        cells = self.cells(axis)
+        return along(xp.sum((cells >= -before) & (cells < self.image[axis] + after), axis=1), axis, len(self.image))
+
+
+def _windows(
+    x: Array, window: Sequence[int], auto_pad: AutoPad, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int,
+) -> _Windows:
+    strides, dilations, padding = geometry(x.shape[2:], window, auto_pad, pads, strides, dilations)
+    counts = []
+    for size, stride, span, (before, after) in zip(x.shape[2:], strides, spans(window, dilations), padding):
+        slack = size + before + after - span
+        count = (ceil_div(slack, stride) if ceil_mode else slack // stride) + 1
+        require(count >= 0, f"window {list(window)} is larger than input {list(x.shape)}")
+        counts.append(count - 1 if ceil_mode and (count - 1) * stride >= size + before else count)
+    return _Windows(x.shape[2:], window, strides, dilations, padding, counts)
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Array, *, kernel_shape: Sequence[int], auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0, dilations: Ints = None,
+    pads: Ints = None, storage_order: int = 0, strides: Ints = None, site: Site,
+) -> Array | tuple[Array, Array]:
+    windows = _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    peaks = windows.pool(x, "max")
+    return peaks if site.output_count == 1 else (peaks, _places_of_peaks(x, peaks, windows, storage_order))
+
+
+def _places_of_peaks(x: Array, peaks: Array, windows: _Windows, column_major: int) -> Array:
+    """For each window, the flat index in `x` of its first largest cell."""
+    rank, image = x.ndim - 2, windows.image
+    cells = [xp.expand_dims(windows.cells(axis), [at for at in range(2 * rank) if at % rank != axis])
+             for axis in range(rank)]
+    inside = functools.reduce(xp.logical_and, ((cell >= 0) & (cell < size) for cell, size in zip(cells, image)))
+
+    def flat(steps: list[Dim]) -> Array:
+        return xp.flatten(xp.where(inside, sum(cell * step for cell, step in zip(cells, steps)), 0), rank)
+
+    by_rows = flat([product(image[axis + 1:]) for axis in range(rank)])
+    values = xp.take(xp.flatten(x, 2), by_rows, axis=2)
+    first = xp.argmax(xp.flatten(inside, rank) & ((values == peaks[..., None]) | xp.isnan(values)), axis=-1, keepdims=True)
+    places = flat([product(image[:axis]) for axis in range(rank)]) if column_major else by_rows
+    planes = xp.reshape(xp.arange(x.shape[0] * x.shape[1]), x.shape[:2]) * product(image)
+    return xp.take_along_axis(places[None, None], first)[..., 0] + along(planes, 0, x.ndim)
+
+
+@operator("AveragePool")
+@rounds_once
+def average_pool(
+    x: Array, *, kernel_shape: Sequence[int], auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0,
+    count_include_pad: int = 0, dilations: Ints = None, pads: Ints = None, strides: Ints = None,
+) -> Array:
+    windows = _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    cells = math.prod(windows.divisor(axis, count_include_pad) for axis in range(x.ndim - 2))  # type: ignore[arg-type]
+    return windows.pool(x, "sum") / xp.maximum(cells, 1)
+
+
+@operator("LpPool")
+@rounds_once
+def lp_pool(
+    x: Array, *, kernel_shape: Sequence[int], auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0, dilations: Ints = None,
+    p: int = 2, pads: Ints = None, strides: Ints = None,
+) -> Array:
+    return _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode).pool(abs(x) ** p, "sum") ** (1 / p)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Array) -> Array:
+    return xp.mean(x, axis=range(2, x.ndim), keepdims=True)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Array) -> Array:
+    return xp.max(x, axis=range(2, x.ndim), keepdims=True)
+
+
+@operator("GlobalLpPool")
+@rounds_once
+def global_lp_pool(x: Array, *, p: int = 2) -> Array:
+    return xp.sum(abs(x) ** p, axis=range(2, x.ndim), keepdims=True) ** (1 / p)
+
+
+@operator("MaxUnpool", since=9)
+def max_unpool(
+    x: Array, places: Array, output_shape: Array | None = None, *, kernel_shape: Sequence[int], pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    strides, _, padding = geometry(x.shape[2:], kernel_shape, "NOTSET", pads, strides, None)
+    shape = (*x.shape[:2], *((size - 1) * stride + window - sum(pad)
+                             for size, stride, window, pad in zip(x.shape[2:], strides, kernel_shape, padding)))
+    y = xp.put_along_axis(xp.zeros(product(shape), dtype=x.dtype), xp.flatten(places), xp.flatten(x), axis=0)
+    wanted = shape if output_shape is None else sizes(output_shape)
+    return xp.pad(xp.reshape(y, shape), [(0, size - has) for size, has in zip(wanted, shape, strict=True)])

@@ -1,0 +1,28 @@
+"""Matrix products."""
+
+from ggml_py import array as xp
+from ggml_py.array import Array
+from ggml_py.onnx.registry import operator
+from ggml_py.trace.ops import require
+
+
+@operator("MatMul")
+def matmul(a: Array, b: Array) -> Array:
+    return a @ b
+
+
+def scaled(x: Array, factor: float) -> Array:
+    return x if factor == 1 else x * (int(factor) if float(factor).is_integer() else factor)
+
+
+@operator("Gemm")
+def gemm(
+    a: Array, b: Array, c: Array | None = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0,
+    transB: int = 0,
+) -> Array:
+    require(a.ndim == b.ndim == 2, f"needs two matrices, not {list(a.shape)} and {list(b.shape)}")
+    y = scaled((a.T if transA else a) @ (b.T if transB else b), alpha)
+    if c is not None and beta != 0:
+        require(xp.broadcast_shapes(c.shape, y.shape) == y.shape, f"cannot add {list(c.shape)} to {list(y.shape)}")
+        y = y + scaled(c, beta)
+    return y.astype(a.dtype)

@@ -1,0 +1,201 @@
+"""Resize: one axis at a time, by tables of sources and weights that depend only on sizes."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ggml_py import array as xp
+from ggml_py.array import Array
+from ggml_py.array.base import normalize_axes
+from ggml_py.onnx.operators import common
+from ggml_py.onnx.operators.common import along, widen
+from ggml_py.onnx.registry import operator
+from ggml_py.trace.meaning import is_float
+from ggml_py.trace.ops import require
+from ggml_py.trace.sizes import Dim, agree, hint
+
+Mode = Literal["nearest", "linear", "cubic"]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+Coordinates = Literal[
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+]
+_ROUNDINGS = {"floor": np.floor, "ceil": np.ceil, "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+              "round_prefer_ceil": lambda at: np.floor(at + 0.5)}
+
+
+def cubic_weight(distance: Array, a: float) -> Array:
+    """Keys' kernel, for distances from 0 to 2. It takes numpy arrays too."""
+    near, far = ((a + 2) * distance - (a + 3)) * distance * distance + 1, a * (((distance - 5) * distance + 8) * distance - 4)
+    return (distance <= 1) * near + (distance > 1) * far
+
+
+@dataclass(frozen=True)
+class _Sampling:
+    """How one axis is read. The methods take its old and new sizes."""
+
+    mode: Mode
+    coordinates: Coordinates
+    rounding: Rounding
+    scale: float | None = None  # None where the new size was given instead
+    roi: tuple[float, float] = (0.0, 1.0)
+    cubic_a: float = -0.75
+    exclude_outside: bool = False
+    antialias: bool = False
+
+    def positions(self, old: int, new: int) -> np.ndarray:
+        """Each formula divides once, so a position that is exactly whole, or exactly a half, comes out so."""
+        at = np.arange(new, dtype=np.float64)
+        top, bottom = (new, old) if self.scale is None else _as_fraction(self.scale)
+        exact_new = old * top / bottom
+        match self.coordinates:
+            case "asymmetric":
+                return at * bottom / top
+            case "tf_half_pixel_for_nn":
+                return (at + 0.5) * bottom / top
+            case "align_corners":
+                return at * (old - 1) / (exact_new - 1) if new > 1 else 0 * at
+            case "tf_crop_and_resize":
+                start, end = self.roi
+                steps = at * (old - 1) / (exact_new - 1) if new > 1 else at + (old - 1) / 2
+                return start * (old - 1) + steps * (end - start)
+            case "pytorch_half_pixel" if new == 1:
+                return at
+            case "half_pixel_symmetric":
+                return ((2 * at + 1 - new) * bottom + (old - 1) * top) / (2 * top)
+        return ((2 * at + 1) * bottom - top) / (2 * top)
+
+    def nearest(self, old: int, new: int) -> np.ndarray:
+        return _ROUNDINGS[self.rounding](self.positions(old, new)).clip(0, old - 1)
+
+    def outside(self, old: int, new: int) -> np.ndarray:
+        positions = self.positions(old, new)
+        return (positions < 0) | (positions > old - 1)
+
+    def stretch(self, old: Dim, new: Dim) -> float:
+        """Antialiasing widens the filter as the axis shrinks."""
+        return max(1 / (self.scale or int(new) / int(old)), 1) if self.antialias else 1
+
+    def taps(self, old: Dim, new: Dim) -> int:
+        return 2 * math.ceil(self.stretch(old, new) * (2 if self.mode == "cubic" else 1))
+
+    def _cells(self, old: int, new: int) -> np.ndarray:
+        taps = self.taps(old, new)
+        return np.floor(self.positions(old, new)) + np.arange(1 - taps // 2, 1 + taps // 2)[:, None]
+
+    def sources(self, old: int, new: int) -> np.ndarray:
+        return self._cells(old, new).clip(0, old - 1)
+
+    def weights(self, old: int, new: int) -> np.ndarray:
+        cells = self._cells(old, new)
+        distance = abs(cells - self.positions(old, new)) / self.stretch(old, new)
+        weights = cubic_weight(distance.clip(0, 2), self.cubic_a) if self.mode == "cubic" else (1 - distance).clip(0)
+        weights = weights * ((cells >= 0) & (cells < old)) if self.exclude_outside else weights
+        return np.nan_to_num(weights / weights.sum(0))
+
+
+@functools.lru_cache(256)
+def _as_fraction(scale: float) -> tuple[float, float]:
+    """The simple fraction that a float32 scale stands for, as 0.6 does for 3/5."""
+    bottoms = np.arange(1, 1025)
+    tops = np.rint(bottoms * scale)
+    fits = np.flatnonzero((tops / bottoms).astype(np.float32) == scale)
+    return (float(tops[fits[0]]), float(bottoms[fits[0]])) if fits.size else (scale, 1)
+
+
+def _repeats(how: _Sampling, old: Dim, new: Dim) -> int | None:
+    """The whole factor, if resizing only repeats each element."""
+    factor = hint(new) // hint(old)
+    if not agree(old * factor, new) or how.scale not in (None, factor) or how.coordinates == "tf_crop_and_resize":
+        return None
+    centred = "half_pixel" in how.coordinates and how.coordinates != "tf_half_pixel_for_nn"
+    repeats = how.rounding.startswith("round") if centred else how.rounding == "floor" and how.coordinates != "align_corners"
+    return factor if factor == 1 or (how.mode == "nearest" and repeats) else None
+
+
+def _resize_axis(x: Array, axis: int, new: Dim, how: _Sampling) -> Array:
+    old = x.shape[axis]
+    require(new >= 0 and (old > 0 or new == 0), f"cannot resize axis {axis} of {list(x.shape)} to {new}")
+    if new == 0:
+        return xp.slice_axis(x, axis, 0, 0)
+    if factor := _repeats(how, old, new):
+        return xp.repeat(x, factor, axis=axis)
+    if how.mode == "nearest":
+        return xp.take(x, xp.on_host(how.nearest, shape=[new], dtype=xp.int64, sizes=(old, new)), axis=axis)
+    table = (how.taps(old, new), new)
+    sources = xp.on_host(how.sources, shape=table, dtype=xp.int64, sizes=(old, new))
+    weights = xp.on_host(how.weights, shape=table, dtype=x.dtype, sizes=(old, new))
+    if table[0] > 4:
+        return xp.sum(xp.take(x, sources, axis=axis) * along(weights, axis, x.ndim + 1), axis=axis)
+    terms = [xp.take(x, source, axis=axis) * along(weight, axis, x.ndim) for source, weight in zip(sources, weights)]
+    return sum(terms[1:], terms[0])
+
+
+def _resize(x: Array, plans: dict[int, tuple[Dim, _Sampling]], extrapolation_value: float = 0) -> Array:
+    blends = any(how.mode != "nearest" for _, how in plans.values())
+    y = x if not blends else widen(x) if is_float(x.dtype) else x.astype(xp.float32 if x.dtype.itemsize < 4 else xp.float64)
+    for axis, (new, how) in plans.items():
+        y = _resize_axis(y, axis, new, how)
+    for axis, (new, how) in plans.items():
+        if how.coordinates == "tf_crop_and_resize":
+            outside = xp.on_host(how.outside, shape=[new], dtype=bool, sizes=(x.shape[axis], new))
+            y = xp.where(along(outside, axis, x.ndim), xp.astype(extrapolation_value, y.dtype), y)
+    if blends and not is_float(x.dtype):
+        y = xp.clip(xp.round(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    return y.astype(x.dtype)
+
+
+def _scaled(size: Dim, scale: float) -> Dim:
+    """floor(size · scale), with the product rounded to float32 as exporters expect: 10 · 0.7 is 7."""
+    require(0 < scale < math.inf, f"a scale must be positive, not {scale}")
+    top, bottom = float(scale).as_integer_ratio()
+    if bottom <= 256:
+        return size * top // bottom
+    return common.size(xp.on_host(lambda n: np.float32(n) * np.float32(scale), shape=(), dtype=xp.int64, sizes=[size]))
+
+
+@operator("Resize", since=11)
+def resize(
+    x: Array, roi: Array | None = None, scales: Array | None = None, sizes: Array | None = None, *, antialias: int = 0,
+    axes: Sequence[int] | None = None, coordinate_transformation_mode: Coordinates = "half_pixel",
+    cubic_coeff_a: float = -0.75, exclude_outside: int = 0, extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch", mode: Mode = "nearest",
+    nearest_mode: Rounding = "round_prefer_floor",
+) -> Array:
+    axes = normalize_axes(axes, x.ndim)
+    given = [each for each in (scales, sizes) if each is not None and each.size != 0]
+    require(len(given) == 1 and given[0].shape == (len(axes),), f"needs either {len(axes)} scales or {len(axes)} sizes")
+    old, factors = [x.shape[axis] for axis in axes], [None] * len(axes)
+    if given[0] is scales:
+        factors = scales.value().tolist()
+        new = list(map(_scaled, old, factors))
+    else:
+        new = common.sizes(given[0])
+        if keep_aspect_ratio_policy != "stretch":
+            factor = (min if keep_aspect_ratio_policy == "not_larger" else max)(int(a) / int(b) for a, b in zip(new, old))
+            new, factors = [math.floor(factor * int(size) + 0.5) for size in old], [factor] * len(axes)
+    regions = [(0.0, 1.0)] * len(axes)
+    if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
+        require(roi.shape == (2 * len(axes),), f"roi needs {2 * len(axes)} elements, and has {roi.size}")
+        regions = common.pairs(roi.value().tolist())
+    return _resize(x, {
+        axis: (size, _Sampling(mode, coordinate_transformation_mode, nearest_mode, factor, region, cubic_coeff_a,
+                               bool(exclude_outside), bool(antialias)))
+        for axis, size, factor, region in zip(axes, new, factors, regions)}, extrapolation_value)
+
+
+@operator("Upsample")
+def upsample_7(x: Array, *, scales: Sequence[float], mode: Literal["nearest", "linear"] = "nearest") -> Array:
+    require(len(scales) == x.ndim, f"{len(scales)} scales for rank {x.ndim}")
+    return _resize(x, {axis: (_scaled(size, scale), _Sampling(mode, "asymmetric", "ceil" if scale < 1 else "floor", scale))
+                       for axis, (size, scale) in enumerate(zip(x.shape, scales))})
+
+
+@operator("Upsample", since=9)
+@operator("Resize", since=10)
+def upsample(x: Array, scales: Array, *, mode: Literal["nearest", "linear"] = "nearest") -> Array:
+    return upsample_7(x, scales=scales.value().tolist(), mode=mode)

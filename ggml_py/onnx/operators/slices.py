@@ -1,0 +1,98 @@
+"""Cutting, joining and padding."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from ggml_py import array as xp
+from ggml_py.array import Array, ArrayLike
+from ggml_py.array.base import normalize_axes, normalize_axis
+from ggml_py.onnx.interpreter import Site
+from ggml_py.onnx.operators.common import ints, pairs, scalar, sizes
+from ggml_py.onnx.registry import operator
+from ggml_py.trace.ops import require
+from ggml_py.trace.sizes import Dim, ceil_div
+
+PadMode = Literal["constant", "reflect", "edge", "wrap"]
+
+
+@operator("Concat")
+def concat(*parts: Array, axis: int) -> Array:
+    return xp.concat(parts, axis=axis)
+
+
+def _slice(
+    x: Array, starts: Sequence[Dim], ends: Sequence[Dim], axes: Sequence[int] | None, steps: Sequence[int] | None,
+) -> Array:
+    axes, steps = normalize_axes(axes or range(len(starts)), x.ndim), steps or [1] * len(starts)
+    require(len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps differ in length")
+    for axis, start, end, step in zip(axes, starts, ends, steps):
+        # Going backwards from before the first element gives that element in ONNX, and nothing in Python.
+        x = xp.slice_axis(x, axis, 0 if step < 0 and start < -x.shape[axis] else start, end, step)
+    return x
+
+
+@operator("Slice")
+def slice_1(x: Array, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None) -> Array:
+    return _slice(x, starts, ends, axes, None)
+
+
+@operator("Slice", since=10)
+def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Array:
+    return _slice(x, sizes(starts), sizes(ends), ints(axes), ints(steps))
+
+
+@operator("Split")
+def split_2(x: Array, *, axis: int = 0, split: Sequence[Dim] | None = None, site: Site) -> tuple[Array, ...]:
+    parts = xp.split(x, split or site.output_count, axis=axis)
+    require(len(parts) == site.output_count, f"{len(parts)} sizes for {site.output_count} outputs")
+    return tuple(parts)
+
+
+@operator("Split", since=13)
+def split(
+    x: Array, split: Array | None = None, *, axis: int = 0, num_outputs: int | None = None, site: Site,
+) -> tuple[Array, ...]:
+    if num_outputs is None:
+        return split_2(x, axis=axis, split=None if split is None else sizes(split), site=site)
+    require(split is None and num_outputs > 0, "num_outputs must be positive, and cannot be given with split")
+    total = x.shape[normalize_axis(axis, x.ndim)]
+    each = ceil_div(total, num_outputs)
+    return split_2(x, axis=axis, split=[each] * (num_outputs - 1) + [total - each * (num_outputs - 1)], site=site)
+
+
+def _pad(x: Array, pads: Sequence[Dim], value: ArrayLike, axes: Sequence[int] | None, mode: PadMode) -> Array:
+    axes = normalize_axes(axes, x.ndim)
+    require(len(pads) == 2 * len(axes), f"pads {list(pads)} do not fit {len(axes)} axes")
+    by_axis = dict(zip(axes, pairs(pads)))
+    return xp.pad(x, [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)], mode=mode, value=value)
+
+
+@operator("Pad")
+def pad_2(x: Array, *, pads: Sequence[int], mode: PadMode = "constant", value: float = 0) -> Array:
+    return _pad(x, pads, value, None, mode)
+
+
+@operator("Pad", since=11)
+def pad(
+    x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, *, mode: PadMode = "constant",
+) -> Array:
+    return _pad(x, sizes(pads), blank(x) if value is None or value.size == 0 else scalar(value), ints(axes), mode)
+
+
+@operator("CenterCropPad", since=18)
+def center_crop_pad(x: Array, shape: Array, *, axes: Sequence[int] | None = None) -> Array:
+    growth = [size - x.shape[axis] for axis, size in zip(normalize_axes(axes, x.ndim), sizes(shape), strict=True)]
+    before = [grown // 2 if grown > 0 else -(-grown // 2) for grown in growth]
+    return _pad(x, before + [grown - first for grown, first in zip(growth, before)], blank(x), axes, "constant")
+
+
+@operator("Trilu", since=14)
+def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
+    require(x.ndim >= 2, f"needs matrices, not shape {list(x.shape)}")
+    kept = (xp.triu if upper else xp.tril)(xp.ones(x.shape[-2:], dtype=bool), k=0 if k is None else scalar(k))
+    return xp.where(kept, x, blank(x))
+
+
+def blank(x: Array) -> Array:
+    """Zero, false or the empty string."""
+    return xp.asarray("" if x.dtype.hasobject else 0, dtype=x.dtype)
