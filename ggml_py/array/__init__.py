@@ -19,6 +19,7 @@ from ggml_py.array.elements import (
 )
 from ggml_py.array.indexing import check_index, put_along_axis, put_nd, take, take_along_axis, take_nd
 from ggml_py.array.linear import tensordot, vecdot
+from ggml_py.array.loops import scan
 from ggml_py.array.networks import attention, conv, conv_transpose, log_softmax, normalize, pool, softmax
 from ggml_py.array.shaping import (
     broadcast_arrays, broadcast_shapes, broadcast_to, concat, expand_dims, flatten, flip, matrix_transpose, moveaxis,

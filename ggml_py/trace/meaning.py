@@ -62,7 +62,7 @@ def _check_index(indices: np.ndarray, *, size: int) -> np.ndarray:
     return indices
 
 
-def _cast(x: np.ndarray, *, dtype: np.dtype) -> np.ndarray:
+def _cast(x: np.ndarray, *, dtype: np.dtype, implicit: bool = False) -> np.ndarray:
     return x.astype(dtype)
 
 

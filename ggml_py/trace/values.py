@@ -1,7 +1,7 @@
 """Computing a node's value on the host: for constants, and for inputs whose values steer the tracing."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,21 @@ class NeedsValue(Exception):
     """Tracing cannot go on until a device has computed a node."""
 
 
-def resolve(value: Any, atoms: Sequence[int]) -> Any:
-    """An attribute or a shape with its sizes made integers."""
+def substitute(value: Any, value_of: Callable[[Size], int]) -> Any:
+    """An attribute with its sizes made integers."""
     if isinstance(value, tuple):
-        return tuple(resolve(part, atoms) for part in value)
-    return value.evaluate(atoms) if isinstance(value, Size) else value
+        return tuple([substitute(part, value_of) for part in value])
+    return value_of(value) if isinstance(value, Size) else value
+
+
+def symbols_in(value: Any) -> tuple[Size, ...]:
+    found: dict[Size, int] = {}
+    substitute(value, lambda size: found.setdefault(size, 0))
+    return tuple(found)
 
 
 def resolve_attrs(node: Node, atoms: Sequence[int]) -> dict[str, Any]:
-    return {name: resolve(value, atoms) for name, value in node.attrs.items()}
+    return {name: substitute(value, lambda size: size.evaluate(atoms)) for name, value in node.attrs.items()}
 
 
 def compute(nodes: Sequence[Node], atoms: Sequence[int] = (), arguments: Sequence[Any] = ()) -> np.ndarray:
