@@ -9,3 +9,6 @@ class Runtime:
     @contextmanager
     def explaining(self):
         yield []
+
+    def close(self):
+        pass
