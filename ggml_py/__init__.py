@@ -21,7 +21,7 @@ from ggml_py.errors import (
 if TYPE_CHECKING:
     from ggml_py import array
     from ggml_py.array.tracing import jit
-    from ggml_py.onnx import InferenceSession
+    from ggml_py.onnx import InferenceSession, IOBinding, OrtValue, RunOptions
 
 __all__ = [
     "Backend",
@@ -29,13 +29,16 @@ __all__ = [
     "DeviceError",
     "Error",
     "FileNotFound",
+    "IOBinding",
     "InferenceSession",
     "InvalidArgument",
     "InvalidModel",
     "InvalidState",
     "InvalidType",
+    "OrtValue",
     "OutOfMemory",
     "OutOfRange",
+    "RunOptions",
     "Unsupported",
     "array",
     "default_threads",
@@ -45,7 +48,8 @@ __all__ = [
 ]
 
 # The upper layers load on first use, so that those who script ggml do not wait for onnx.
-_LAZY_NAMES = {"InferenceSession": "onnx", "jit": "array.tracing"}
+_LAZY_NAMES = dict.fromkeys(("IOBinding", "InferenceSession", "OrtValue", "RunOptions"), "onnx") | {
+    "jit": "array.tracing"}
 _LAZY_PACKAGES = ("array",)
 
 

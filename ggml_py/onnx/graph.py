@@ -1,12 +1,17 @@
-"""A checked ONNX graph in plain Python. Every value has a number that is unique in the whole model."""
+"""A checked ONNX model in plain Python. Values go by numbers, each defined once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ggml_py.array import Array
+from ggml_py.onnx.value_types import ValueType
+
+Constants = dict[int, Array]
+new_value = itertools.count().__next__
 
 
 @dataclass(eq=False, slots=True)
@@ -15,10 +20,11 @@ class Node:
     function: Callable[..., Any]
     inputs: list[int | None]  # None where an optional one is absent
     outputs: list[int | None]
-    attributes: dict[str, Any]
-    opset: int
+    attributes: dict[str, Any] = field(default_factory=dict)
+    opset: int = 0
     eager: bool = False
     wants_site: bool = False
+    structural: bool = False
     captures: list[int] = field(default_factory=list)  # outer values that its subgraphs read
     state: dict[Any, Any] = field(default_factory=dict)  # the operator's own, kept as long as the model
 
@@ -32,6 +38,40 @@ class Graph:
     nodes: list[Node]  # each after those that it reads
     inputs: list[int]
     outputs: list[int]
+    output_types: list[ValueType | None] = field(default_factory=list)  # as declared, for a subgraph
 
 
-Constants = dict[int, Array]
+class Port(NamedTuple):
+    """An input or output of a model."""
+
+    value: int
+    type: ValueType | None
+
+
+@dataclass
+class ModelMetadata:
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 0
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Model:
+    nodes: list[Node]
+    constants: Constants  # of the subgraphs too
+    inputs: dict[str, Port]  # one that is among the constants needs no feed
+    outputs: list[tuple[str, Port]]
+    metadata: ModelMetadata
+
+
+def forwarding(label: str, inputs: Sequence[int | None], outputs: Sequence[int | None]) -> Node:
+    """A node that gives values other numbers."""
+    return Node(label, _forward, list(inputs), list(outputs), structural=True)
+
+
+def _forward(*values: Any) -> tuple[Any, ...]:
+    return values

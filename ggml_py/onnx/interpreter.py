@@ -7,6 +7,8 @@ eager: it runs on values, outside any trace.
 from __future__ import annotations
 
 import functools
+import itertools
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,27 +17,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggml_py.array import Array, trees
-from ggml_py.errors import Error, InvalidModel, OutOfMemory
-from ggml_py.onnx.graph import Constants, Graph, Node
+from ggml_py.errors import Error, InvalidModel, InvalidState, OutOfMemory
+from ggml_py.onnx.graph import Constants, Graph, Node, forwarding
+from ggml_py.onnx.options import RunOptions
+from ggml_py.onnx.values import TENSOR_TYPES, Values, concrete, each_tensor, is_tensor, owned, symbolic, to_numpy
 from ggml_py.plan.function import AxisNames, Function
-from ggml_py.plan.memory import DeviceArray
 from ggml_py.plan.program import Result
 from ggml_py.plan.runtime import Runtime
 from ggml_py.trace import node as traced
 from ggml_py.trace.sizes import hint
-from ggml_py.trace.values import CHEAP, NeedsValue, constant_value
+from ggml_py.trace.values import CHEAP, NeedsValue
 
 MAX_SIGNATURES = 64
-
-# A value is a tensor, a list (ONNX's sequence) or None (an empty optional). Between segments a tensor is a numpy
-# array, a DeviceArray, or a constant's trace node; within one it is an Array.
-Values = dict[int, Any]
+MAX_SEGMENTS = 1024
 
 
 class Inline(NamedTuple):
     """What an operator returns to have a subgraph traced in its place."""
 
     graph: Graph
+
+
+class Context(NamedTuple):
+    """What all the routines of a session share."""
+
+    runtime: Runtime
+    constants: Constants
+    seeds: np.random.SeedSequence
 
 
 @dataclass
@@ -45,6 +53,7 @@ class Site:
     node: Node
     routine: Routine
     values: Values
+    options: RunOptions | None = None
 
     @property
     def opset(self) -> int:
@@ -56,123 +65,193 @@ class Site:
 
     def call(self, body: Graph, inputs: Sequence[Any]) -> list[Any]:
         """Run a subgraph from an eager operator. Large results stay on the device."""
-        routine = self.routine.subroutine(body)
-        captured = {value: self.values[value] for value in self.node.captures if value in self.values}
-        return routine.run(captured | dict(zip(body.inputs, inputs, strict=True)))
+        if len(inputs) != len(body.inputs):
+            raise InvalidModel(f"its body takes {len(body.inputs)} inputs, and gets {len(inputs)}")
+        values = {value: self.values[value] for value in self.node.captures if value in self.values}
+        values.update(zip(body.inputs, inputs))
+        return self.routine.subroutine(body).run(values, self.options)
+
+    def generator(self, seed: float | None) -> np.random.RandomState:
+        """The node's own stream of random numbers, from its `seed` attribute or else from the session's seed.
+
+        `RandomState`, because numpy promises never to change its streams.
+        """
+        if "generator" not in self.node.state:
+            if seed is None:
+                key: Any = self.routine.context.seeds.spawn(1)[0].generate_state(4)
+            else:
+                key = int(seed) % 2**32 if float(seed).is_integer() else np.float32(seed).view(np.uint32)
+            self.node.state["generator"] = np.random.RandomState(key)
+        return self.node.state["generator"]  # type: ignore[no-any-return]
 
 
 class Routine:
-    """Computes `outputs` from the values that `run` is given. Those in `to_host` come back as numpy arrays."""
+    """Computes `outputs` from the values that `run` is given.
+
+    Those in `to_host` come back as numpy arrays that belong to the caller. Any other may be on the device, or be one
+    of the inputs, or a constant's own read-only array.
+    """
 
     def __init__(
-        self, runtime: Runtime, constants: Constants, nodes: Sequence[Node], outputs: Sequence[int],
-        to_host: Collection[int] = (), axis_names: dict[int, AxisNames] | None = None,
+        self, context: Context, nodes: Sequence[Node], outputs: Sequence[int], to_host: Collection[int] = (),
+        axis_names: dict[int, AxisNames] | None = None,
     ) -> None:
-        self.runtime, self.constants, self.outputs, self.to_host = runtime, constants, outputs, to_host
-        self._first = _Segment(self, _needed(nodes, outputs), axis_names or {})
-        self._segments: dict[tuple[Node, ...], _Segment] = {}
+        self.context, self.constants, self.outputs, self.to_host = context, context.constants, outputs, to_host
+        self.has_read_values = False
+        # Its parts refer to it weakly, so that a dropped session frees its weights at once.
+        self.segment = functools.lru_cache(MAX_SEGMENTS)(functools.partial(_Segment, weakref.proxy(self)))
+        self._first = _Segment(weakref.proxy(self), _needed(nodes, outputs), axis_names)
         self._subroutines: dict[Graph, Routine] = {}
 
-    def run(self, values: Values) -> list[Any]:
-        """Takes over `values`. A result may be one of the inputs, or a constant's own read-only array."""
+    def run(self, values: Values, options: RunOptions | None = None) -> list[Any]:
+        """Takes over `values`."""
         segment: _Segment | None = self._first
+        fresh: set[int] = set()  # arrays that a program made for this run
         while segment:
-            segment = segment.advance(values)
-        return [_concrete(self.lookup(values, output)) for output in self.outputs]
+            if options is not None and options.terminate:
+                raise InvalidState("the run was stopped by RunOptions.terminate")
+            segment = segment.advance(values, fresh, options)
+        results = []
+        for output in self.outputs:
+            if output in fresh:
+                fresh.remove(output)
+                results.append(values[output])
+            else:
+                results.append((owned if output in self.to_host else concrete)(self.lookup(values, output)))
+        return results
 
     def prepare(self, values: Values) -> None:
-        """Plan the first segment for such values."""
+        """Plan the first segment for values of such shapes."""
         function, tensors = self._first.function_for(values)
-        function.prepare(tensors)
+        try:
+            function.prepare(tensors)
+        except Error:
+            if not self.has_read_values:  # otherwise the made-up values may be at fault, and the first run plans
+                raise
 
     def lookup(self, values: Values, value: int) -> Any:
         return values[value] if value in values else self.constants[value].node
 
-    def segment(self, nodes: tuple[Node, ...]) -> _Segment:
-        return self._segments.get(nodes) or self._segments.setdefault(nodes, _Segment(self, nodes, {}))
-
     def subroutine(self, graph: Graph) -> Routine:
         if graph not in self._subroutines:
-            self._subroutines[graph] = Routine(self.runtime, self.constants, graph.nodes, graph.outputs)
+            self._subroutines[graph] = Routine(self.context, graph.nodes, graph.outputs)
         return self._subroutines[graph]
 
 
 class _Ending(NamedTuple):
     """What follows one trace of a segment."""
 
-    produced: Hashable  # an outline of the new values
+    tensors: list[int]  # the values that the first results are
+    others: Hashable  # an outline of the other new values: sequences, optionals and constants
     eager: list[Node]
     rest: _Segment | None
 
 
+_SEALED = "sealed"  # in an outline: a sequence or map that the trace does not look into
+
+
 class _Segment:
-    def __init__(self, routine: Routine, nodes: Sequence[Node], axis_names: dict[int, AxisNames]) -> None:
-        self.routine, self.nodes, self.axis_names = routine, nodes, axis_names
+    def __init__(self, routine: Routine, nodes: Sequence[Node], axis_names: dict[int, AxisNames] | None = None) -> None:
+        self.routine = routine
         self.reads = {value for node in nodes for value in node.reads}
         self.keeps = self.reads | set(routine.outputs)
-        self._function = functools.lru_cache(MAX_SIGNATURES)(self._new_function)
+        # A sequence stays sealed unless arithmetic reads it, so that one trace serves a loop in which it grows.
+        self.opens = {value for node in nodes if not (node.eager or node.structural) for value in node.reads}
+        self._function = functools.lru_cache(MAX_SIGNATURES)(
+            functools.partial(_new_function, routine, nodes, axis_names or {}))
 
-    def advance(self, values: Values) -> _Segment | None:
+    def advance(self, values: Values, fresh: set[int], options: RunOptions | None) -> _Segment | None:
         function, tensors = self.function_for(values)
         results, ending = function(tensors)
-        values.update(trees.unflatten(ending.produced, iter(results)))
+        values.update(zip(ending.tensors, results))
+        fresh.update(ending.tensors)
+        if ending.others:
+            values.update(trees.unflatten(ending.others, iter(results[len(ending.tensors):])))
         for node in ending.eager:
-            inputs = [None if value is None else _concrete(self.routine.lookup(values, value)) for value in node.inputs]
+            inputs = [None if value is None else concrete(self.routine.lookup(values, value)) for value in node.inputs]
             with _blaming(node):
-                _store(values, node, _call(node, inputs, Site(node, self.routine, values)))
+                _store(values, node, _call(node, inputs, Site(node, self.routine, values, options)))
         for value in values.keys() - ending.rest.keeps if ending.rest else ():
             del values[value]
         return ending.rest
 
     def function_for(self, values: Values) -> tuple[Function[_Ending], list[Any]]:
+        """An outline has a number for each tensor, and a pair of number and outline for any other value."""
         tensors: list[Any] = []
-        outline = tuple([(value, trees.flatten(content, _is_tensor, tensors), len(tensors))
-                         for value, content in values.items() if value in self.reads])
-        return self._function(outline), tensors
+        outline: list[Hashable] = []
+        reads = self.reads
+        for value, content in values.items():
+            if value not in reads:
+                continue
+            if type(content) in TENSOR_TYPES:
+                tensors.append(content)
+                outline.append(value)
+            elif type(content) is dict or (type(content) is list and value not in self.opens):
+                outline.append((value, _SEALED))
+            else:
+                outline.append((value, trees.flatten(content, is_tensor, tensors)))
+        return self._function(tuple(outline)), tensors
 
-    def _new_function(self, outline: tuple[Any, ...]) -> Function[_Ending]:
-        names = {end - 1: self.axis_names[value] for value, _, end in outline if value in self.axis_names}
-        return Function(self.routine.runtime, lambda argument: _Tracing(self, outline, argument).finish(), names)
+
+def _new_function(
+    routine: Routine, nodes: Sequence[Node], axis_names: dict[int, AxisNames], outline: tuple[Any, ...],
+) -> Function[_Ending]:
+    positions = itertools.count()
+    given: Values = {}  # with the position of an argument in place of each tensor
+    for entry in outline:
+        if isinstance(entry, int):
+            given[entry] = next(positions)
+        else:
+            given[entry[0]] = _SEALED if entry[1] is _SEALED else trees.unflatten(entry[1], positions)
+    names = {given[value]: axis_names[value] for value in outline if value in axis_names}
+    return Function(routine.context.runtime, lambda argument: _Tracing(routine, given, argument).trace(nodes), names)
 
 
 class _Tracing:
     """One walk over a segment's nodes."""
 
-    def __init__(self, segment: _Segment, outline: tuple[Any, ...], argument: Callable[[int], traced.Node]) -> None:
-        self.routine, self.argument, self.trace = segment.routine, argument, traced.current_trace()
-        starts = [0, *(end for _, _, end in outline)]
-        self.given = {value: (part, range(start, end)) for (value, part, end), start in zip(outline, starts)}
+    def __init__(self, routine: Routine, given: Values, argument: Callable[[int], traced.Node]) -> None:
+        self.routine, self.given, self.recording = routine, given, traced.current_trace()
+        self.fill_in = each_tensor(lambda leaf: Array(argument(leaf) if isinstance(leaf, int) else leaf))
         self.values: Values = {}
         self.eager: list[Node] = []
         self.blocked: list[Node] = []
         self.rest: list[Node] = []
-        self.trace.reads_anything = False
-        self.walk(segment.nodes)
+
+    def trace(self, nodes: Sequence[Node]) -> tuple[list[Result], _Ending]:
+        try:
+            self.walk(nodes)
+        finally:
+            self.routine.has_read_values |= self.recording.scope.reads_values
+        return self.finish()
 
     def walk(self, nodes: Sequence[Node]) -> None:
+        constants = self.routine.constants
         for node in nodes:
-            if not all(value in self.values or value in self.given or value in self.routine.constants
-                       for value in node.reads):
+            reads = node.reads
+            if not all(value in self.values or value in self.given or value in constants for value in reads):
                 self.rest.append(node)
                 continue
-            self.trace.origin = node.label
+            self.recording.origin = node.label
+            sealed = node.structural and any(self.given.get(value) is _SEALED for value in reads)
             with _blaming(node):
-                result = self.apply_eagerly(node) if node.eager else self.apply(node)
+                result = (self.apply_eagerly if node.eager or sealed else self.apply)(node)
             if isinstance(result, Inline):
-                self.walk([*result.graph.nodes, _forwarding(node, result.graph)])
+                self.walk([*result.graph.nodes, _passing_on(node, result.graph)])
 
     def get(self, value: int | None) -> Any:
         if value is None:
             return None
         if value in self.given and value not in self.values:  # only now, so that unread inputs leave no guards
-            outline, positions = self.given[value]
-            self.values[value] = _symbolic(trees.unflatten(outline, map(self.argument, positions)))
+            if self.given[value] is _SEALED:
+                raise InvalidModel("it is given a map where it needs a tensor")
+            self.values[value] = self.fill_in(self.given[value])
         return self.values[value] if value in self.values else self.routine.constants[value]
 
     def apply(self, node: Node) -> Inline | None:
         inputs = [self.get(value) for value in node.inputs]
         # Waiting gains nothing if all that the node reads is already computed.
-        self.trace.reads_anything = all(
+        self.recording.reads_anything = all(
             value not in self.values or value in self.given or _is_constant(self.values[value]) for value in node.reads)
         try:
             result = _call(node, inputs, Site(node, self.routine, {}))
@@ -182,32 +261,43 @@ class _Tracing:
             return None
         if isinstance(result, Inline):
             return result
-        _store(self.values, node, result)
+        _store(self.values, node, symbolic(result) if node.structural else result)
         return None
 
     def apply_eagerly(self, node: Node) -> None:
         if node.wants_site or any(value in self.given or not _is_constant(self.get(value)) for value in node.reads):
             self.eager.append(node)
             return
-        inputs = [_concrete(self.get(value)) for value in node.inputs]
-        _store(self.values, node, _symbolic(_call(node, inputs, Site(node, self.routine, {}))))
+        inputs = [self.get(value) for value in node.inputs]
+        if node.state.get("folded from") != _nodes(inputs):  # once, so that all traces share the constants
+            result = _call(node, concrete(inputs), Site(node, self.routine, {}))
+            if _holds_map(result):
+                self.eager.append(node)
+                return
+            node.state.update({"folded from": _nodes(inputs), "folded": symbolic(result)})
+        _store(self.values, node, node.state["folded"])
 
     def finish(self) -> tuple[list[Result], _Ending]:
         readers = {value: node for node in (*self.blocked, *self.eager) for value in node.reads}
         wanted = {*self.routine.outputs, *readers, *(value for node in self.rest for value in node.reads)}
         produced = {value: _nodes(content) for value, content in self.values.items()
                     if value in wanted and value not in self.given}
+        tensors = {value: content for value, content in produced.items() if _is_computed(content)}
+        others = {value: content for value, content in produced.items() if value not in tensors}
         results = []
-        for value, content in produced.items():
+        for value, content in (tensors | others).items():
             leaves: list[traced.Node] = []
             trees.flatten(content, _is_computed, leaves)
             results += [self.result(value, leaf, readers.get(value)) for leaf in leaves]
         rest = self.routine.segment(tuple(self.rest)) if self.rest else None
-        return results, _Ending(trees.flatten(produced, _is_computed, []), self.eager, rest)
+        outline = trees.flatten(others, _is_computed, []) if others else None
+        return results, _Ending(list(tensors), outline, self.eager, rest)
 
     def result(self, value: int, leaf: traced.Node, reader: Node | None) -> Result:
-        if reader and ((reader.eager and not reader.wants_site) or hint(leaf.size) <= CHEAP):
-            return Result(leaf, True, "" if reader.eager and reader.wants_site else reader.label)
+        """The host gets what it has to look at, and the outputs that it asked for."""
+        passes_through = reader is None or reader.structural or (reader.eager and reader.wants_site)
+        if reader and not passes_through and (reader.eager or hint(leaf.size) <= CHEAP):
+            return Result(leaf, True, reader.label)
         return Result(leaf, value in self.routine.to_host or hint(leaf.size) <= 1)
 
 
@@ -221,10 +311,14 @@ def _needed(nodes: Sequence[Node], outputs: Sequence[int]) -> list[Node]:
     return kept[::-1]
 
 
-def _forwarding(node: Node, graph: Graph) -> Node:
+def _passing_on(node: Node, graph: Graph) -> Node:
     """A node that passes an inlined graph's outputs on as `node`'s."""
-    forward = Node(node.label, lambda *values: values, list(graph.outputs), node.outputs, {}, node.opset)
-    return node.state.setdefault(graph, forward)  # type: ignore[no-any-return]
+    if graph not in node.state:
+        if len(graph.outputs) < len(node.outputs):
+            raise InvalidModel(f"{node.label} has {len(node.outputs)} outputs, and its graph {len(graph.outputs)}")
+        pairs = [pair for pair in zip(graph.outputs, node.outputs) if pair[1] is not None]
+        node.state[graph] = forwarding(node.label, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
+    return node.state[graph]  # type: ignore[no-any-return]
 
 
 def _call(node: Node, inputs: list[Any], site: Site) -> Any:
@@ -236,7 +330,7 @@ def _call(node: Node, inputs: list[Any], site: Site) -> Any:
 def _store(values: Values, node: Node, result: Any) -> None:
     """An operator returns a tuple for several outputs, and may return more than the node takes."""
     results = result if isinstance(result, tuple) else (result,)
-    if len(results) < len(node.outputs):
+    if any(value is not None for value in node.outputs[len(results):]):
         raise InvalidModel(f"it has {len(node.outputs)} outputs, and the operator gives {len(results)}")
     for value, content in zip(node.outputs, results):
         if value is not None:
@@ -255,40 +349,9 @@ def _blaming(node: Node) -> Iterator[None]:
         raise InvalidModel(f"{node.label}: its inputs or attributes do not fit together: {error}") from error
 
 
-def _each_tensor(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Extends a conversion of tensors to sequences and optionals."""
-    @functools.wraps(convert)
-    def on_value(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return type(value)(map(on_value, value))
-        return None if value is None else convert(value)
-
-    return on_value
-
-
-@_each_tensor
-def to_numpy(tensor: Any) -> Any:
-    return np.asarray(tensor) if isinstance(tensor, DeviceArray) else tensor
-
-
-@_each_tensor
-def _concrete(tensor: Any) -> Any:
-    tensor = tensor.node if isinstance(tensor, Array) else tensor
-    return constant_value(tensor) if isinstance(tensor, traced.Node) else tensor
-
-
-@_each_tensor
-def _symbolic(tensor: Any) -> Array:
-    return Array(tensor if isinstance(tensor, traced.Node) else traced.constant(np.asarray(tensor)))
-
-
-@_each_tensor
+@each_tensor
 def _nodes(array: Array) -> traced.Node:
     return array.node
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, (np.ndarray, DeviceArray))
 
 
 def _is_computed(value: Any) -> bool:
@@ -297,3 +360,7 @@ def _is_computed(value: Any) -> bool:
 
 def _is_constant(value: Any) -> bool:
     return all(map(_is_constant, value)) if isinstance(value, list) else value is None or value.node.is_constant
+
+
+def _holds_map(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, (list, tuple)) and any(map(_holds_map, value)))

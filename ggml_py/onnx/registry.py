@@ -18,6 +18,7 @@ class Operator:
     since: int
     function: Callable[..., Any]
     eager: bool
+    structural: bool
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -27,15 +28,21 @@ class Operator:
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 
 
-def operator(name: str, *, since: int = 1, domain: str = "", eager: bool = False) -> Callable[[Function], Function]:
+def operator(
+    name: str, *, since: int = 1, domain: str = "", eager: bool = False, structural: bool = False,
+) -> Callable[[Function], Function]:
     """The function gives `name` its meaning from opset `since` until another function's `since`.
 
     It takes and returns Arrays; a list for a sequence, None for an absent input, and a tuple for several outputs.
     An `eager` one takes and returns numpy arrays instead, so its output shapes may depend on its input values. If it
-    also has the keyword `site`, its inputs may be DeviceArrays.
+    also has the keyword `site`, its inputs may be DeviceArrays. A `structural` one only hands tensors on, in or out of
+    sequences and optionals, and so takes any of these.
+
+    Annotations are checked at load. An attribute's value must be of its type, or among its `Literal`s; one annotated
+    `np.dtype` is converted from ONNX's number. Only an input that admits None may be absent.
     """
     def register(function: Function) -> Function:
-        OPERATORS.setdefault((domain, name), []).append(Operator(name, domain, since, function, eager))
+        OPERATORS.setdefault((domain, name), []).append(Operator(name, domain, since, function, eager, structural))
         return function
 
     return register

@@ -1,21 +1,209 @@
-"""`InferenceSession`."""
+"""`InferenceSession`: a loaded model, ready to run."""
 
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ggml_py.onnx.interpreter import Routine
-from ggml_py.onnx.load import load
+import numpy as np
+
+from ggml_py.errors import InvalidArgument, InvalidState, InvalidType, OutOfMemory
+from ggml_py.onnx.binding import IOBinding
+from ggml_py.onnx.feeds import Feeder, check_shape
+from ggml_py.onnx.graph import Model, ModelMetadata, Port
+from ggml_py.onnx.interpreter import Context, Routine
+from ggml_py.onnx.options import RunOptions
+from ggml_py.onnx.ortvalue import OrtValue
+from ggml_py.onnx.value_types import Axis, OptionalType, TensorType
+from ggml_py.plan.function import AxisNames
 from ggml_py.plan.runtime import Runtime
+
+MAX_OUTPUT_CHOICES = 32
+
+
+@dataclass
+class NodeArg:
+    """An input or output, as ONNX Runtime describes it."""
+
+    name: str
+    type: str
+    shape: list[Axis]
 
 
 class InferenceSession:
-    def __init__(self, source: Any, **settings: Any) -> None:
-        model, graph, constants = load(source)
-        self._inputs = dict(zip((i.name for i in model.graph.input), graph.inputs))
-        axis_names = {
-            value: [None if d.dim_value > 0 else d.dim_param or object() for d in i.type.tensor_type.shape.dim]
-            for i, value in zip(model.graph.input, graph.inputs) if i.type.tensor_type.HasField("shape")}
-        self._runtime = Runtime(**settings)
-        self._routine = Routine(self._runtime, constants, graph.nodes, graph.outputs, set(graph.outputs), axis_names)
+    """Runs an ONNX model, given as a path, bytes or a ModelProto. Several threads may call `run` at once."""
 
-    def run(self, output_names: Any, feeds: dict[str, Any]) -> list[Any]:
-        return self._routine.run({self._inputs[name]: value for name, value in feeds.items()})
+    def __init__(
+        self, path_or_bytes: Any, sess_options: Any = None, providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None, *, device: str = "auto", precision: str = "exact",
+        host: str = "allow", threads: int | None = None, input_shapes: Mapping[str, Sequence[int]] | None = None,
+        seed: int | None = None, rewrites: bool = True,
+    ) -> None:
+        from ggml_py.onnx.loading import load  # which imports onnx
+
+        seeds = _seeds(seed)
+        if device == "auto" and _first_provider(providers) == "CPUExecutionProvider":
+            device = "cpu"
+        if threads is None:
+            threads = getattr(sess_options, "intra_op_num_threads", 0) or None
+        self._runtime = Runtime(device, precision, host, threads, rewrites=rewrites)
+        model = load(path_or_bytes)
+        _fix_shapes(model, input_shapes or {})
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, (str, os.PathLike)) else None
+        self._inputs = [_described(*each) for each in model.inputs.items() if each[1].value not in model.constants]
+        self._overridable = [_described(*each) for each in model.inputs.items() if each[1].value in model.constants]
+        self._outputs = [_described(*each) for each in model.outputs]
+        self._metadata = model.metadata
+        self._loaded: _Loaded | None = _Loaded(model, Context(self._runtime, model.constants, seeds))
+        if input_shapes is not None and (examples := _examples(model)) is not None:
+            self._loaded.routine(None, None).prepare(examples)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them for None. They belong to the caller."""
+        return self._run(_names(output_names), None, input_feed, run_options)
+
+    def run_with_ort_values(
+        self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return [OrtValue(each) for each in self.run(output_names, input_dict_ort_values, run_options)]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        names, to_host = iobinding.wanted()
+        iobinding.deliver(self._run(names, to_host, iobinding.inputs, run_options))
+
+    def explain(self, input_feed: Mapping[str, Any], output_names: Sequence[str] | None = None) -> Any:
+        """Run once, and say where each step ran, why any ran on the host, and how long it took."""
+        self._open()
+        with self._runtime.explaining() as explanation:
+            self.run(output_names, input_feed)
+        return explanation
+
+    def get_inputs(self) -> list[NodeArg]:
+        return copy.deepcopy(self._inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return copy.deepcopy(self._outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """Inputs that have a value of their own, and so need no feed."""
+        return copy.deepcopy(self._overridable)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def close(self) -> None:
+        """Free the weights and the device's memory now, and not only when the session is dropped."""
+        loaded, self._loaded = self._loaded, None
+        if loaded:
+            self._runtime.close()
+
+    def __enter__(self) -> InferenceSession:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> _Loaded:
+        if (loaded := self._loaded) is None:
+            raise InvalidState("the session is closed")
+        return loaded
+
+    def _run(
+        self, names: tuple[str, ...] | None, to_host: tuple[str, ...] | None, feeds: Mapping[str, Any],
+        options: RunOptions | None,
+    ) -> list[Any]:
+        loaded = self._open()
+        try:
+            return loaded.routine(names, to_host).run(loaded.feeder(feeds), options)
+        except OutOfMemory:
+            raise
+        except MemoryError as error:
+            raise OutOfMemory(str(error) or "the host's memory ran out") from error
+
+
+class _Loaded:
+    """All that `close` lets go of."""
+
+    def __init__(self, model: Model, context: Context) -> None:
+        self.feeder = Feeder(model)
+        self.routine = functools.lru_cache(MAX_OUTPUT_CHOICES)(functools.partial(_routine, model, context))
+
+
+def _routine(model: Model, context: Context, names: tuple[str, ...] | None, to_host: tuple[str, ...] | None) -> Routine:
+    ports = dict(model.outputs)
+    if unknown := [name for name in names or () if name not in ports]:
+        raise InvalidArgument(f"there is no output named {', '.join(map(repr, unknown))}. The model has {list(ports)}")
+    outputs = [ports[name].value for name in names or [name for name, _ in model.outputs]]
+    on_host = outputs if to_host is None else [ports[name].value for name in to_host]
+    axis_names: dict[int, AxisNames] = {
+        port.value: [None if isinstance(axis, int) else axis or object() for axis in port.type.shape]
+        for port in model.inputs.values() if isinstance(port.type, TensorType) and port.type.shape}
+    return Routine(context, model.nodes, outputs, set(on_host), axis_names)
+
+
+def _names(names: Sequence[str] | None) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if isinstance(names, Iterable) and not isinstance(names, (str, Mapping)):
+        chosen = tuple(names)
+        if all(isinstance(name, str) for name in chosen):
+            return chosen or None
+    raise InvalidType(f"the outputs must be a list of names or None, not this {type(names).__name__}")
+
+
+def _seeds(seed: int | None) -> np.random.SeedSequence:
+    try:
+        return np.random.SeedSequence(seed)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"seed must be a non-negative integer or None, not {seed!r}") from error
+
+
+def _first_provider(providers: Sequence[Any] | None) -> Any:
+    if isinstance(providers, str):
+        raise InvalidType(f"providers must be a list of names, not {providers!r}")
+    first = next(iter(providers or ()), None)
+    return first[0] if isinstance(first, tuple) else first
+
+
+def _described(name: str, port: Port) -> NodeArg:
+    held = port.type.element if isinstance(port.type, OptionalType) else port.type
+    return NodeArg(name, str(port.type or ""), list(held.shape or ()) if isinstance(held, TensorType) else [])
+
+
+def _fix_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:
+    tensors = {name: port.type for name, port in model.inputs.items() if isinstance(port.type, TensorType)}
+    for name, sizes in shapes.items():
+        if name not in tensors:
+            raise InvalidArgument(f"input_shapes names {name!r}, and the model's tensor inputs are {list(tensors)}")
+        try:
+            shape = tuple(map(operator.index, sizes))
+        except TypeError as error:
+            raise InvalidType(f"input_shapes[{name!r}] must be a list of integers, not {sizes!r}") from error
+        if min(shape, default=0) < 0:
+            raise InvalidArgument(f"input_shapes[{name!r}] has a negative size: {list(shape)}")
+        check_shape(shape, tensors[name], f"input_shapes[{name!r}]")
+        model.inputs[name] = Port(model.inputs[name].value, TensorType(tensors[name].dtype, shape))
+
+
+def _examples(model: Model) -> dict[int, np.ndarray] | None:
+    """A stand-in for each feed, if all their shapes are fixed."""
+    examples = {}
+    for value, declared in model.inputs.values():
+        if value not in model.constants:
+            if not isinstance(declared, TensorType) or declared.shape is None or not (
+                    all(isinstance(size, int) for size in declared.shape)):
+                return None
+            element = np.array("", object) if declared.dtype.hasobject else np.ones((), declared.dtype)
+            examples[value] = np.broadcast_to(element, declared.shape)  # type: ignore[arg-type]
+    return examples

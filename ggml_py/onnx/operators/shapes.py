@@ -1,7 +1,7 @@
 """Operators that read a tensor's shape, or give its elements another."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
@@ -9,11 +9,6 @@ from ggml_py.onnx.operators.common import ints, sizes
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import product
-
-
-@operator("Identity")
-def identity(x: Any) -> Any:
-    return x
 
 
 @operator("Shape")

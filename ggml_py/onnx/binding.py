@@ -1,0 +1,113 @@
+"""`IOBinding`: saying ahead of a run where its inputs are and where its outputs go."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ggml_py.errors import InvalidArgument, InvalidState, InvalidType
+from ggml_py.onnx.ortvalue import OrtValue, checked_shape, element_dtype, is_device
+from ggml_py.onnx.values import owned
+
+if TYPE_CHECKING:
+    from ggml_py.onnx.session import InferenceSession
+
+
+class IOBinding:
+    """As ONNX Runtime's. An output bound to the device stays there, and can be bound as the next run's input."""
+
+    def __init__(self, session: InferenceSession) -> None:
+        self.inputs: dict[str, Any] = {}
+        self._runtime = session._runtime
+        self._input_names = {each.name for each in (*session._inputs, *session._overridable)}
+        self._output_names = {each.name for each in session._outputs}
+        self._targets: dict[str, OrtValue | str] = {}  # a buffer, or the type of device to allocate on
+        self._outputs: list[OrtValue] | None = None
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        self.inputs[_known(name, self._input_names, "input")] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.bind_cpu_input(name, _checked(ortvalue))
+        if ortvalue.for_device and isinstance(ortvalue.content, np.ndarray):
+            ortvalue.content = self._runtime.to_device(ortvalue.content)
+
+    def bind_input(
+        self, name: str, device_type: str, device_id: int, element_type: Any, shape: list[int], buffer_ptr: int,
+    ) -> None:
+        """Host memory at a raw address, which the caller keeps alive."""
+        self.bind_cpu_input(name, _at_address(device_type, element_type, shape, buffer_ptr))
+
+    def bind_output(
+        self, name: str, device_type: str = "cpu", device_id: int = 0, element_type: Any = None,
+        shape: list[int] | None = None, buffer_ptr: int | None = None,
+    ) -> None:
+        """Without an address, each run allocates the output anew."""
+        is_device(device_type)
+        self._targets[_known(name, self._output_names, "output")] = (
+            device_type if buffer_ptr is None else OrtValue(_at_address(device_type, element_type, shape, buffer_ptr)))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._targets[_known(name, self._output_names, "output")] = _checked(ortvalue)
+
+    def get_outputs(self) -> list[OrtValue]:
+        """Of the last run, in the order in which they were bound."""
+        if self._outputs is None:
+            raise InvalidState("there are no outputs before run_with_iobinding")
+        return list(self._outputs)
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [owned(each.content) for each in self.get_outputs()]
+
+    def clear_binding_inputs(self) -> None:
+        self.inputs = {}
+
+    def clear_binding_outputs(self) -> None:
+        self._targets, self._outputs = {}, None
+
+    def synchronize_inputs(self) -> None:
+        """Nothing to wait for: every transfer has ended when its call returns."""
+
+    synchronize_outputs = synchronize_inputs
+
+    def wanted(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The bound outputs, and those of them that go to the host."""
+        if not self._targets:
+            raise InvalidState("no output is bound; call bind_output first")
+        return tuple(self._targets), tuple([
+            name for name, target in self._targets.items()
+            if not (target.for_device if isinstance(target, OrtValue) else is_device(target))])
+
+    def deliver(self, results: list[Any]) -> None:
+        outputs = []
+        for (name, target), result in zip(self._targets.items(), results, strict=True):
+            if isinstance(target, OrtValue):
+                target.assign(result, f"output {name!r}")
+            outputs.append(target if isinstance(target, OrtValue) else OrtValue(result, target))
+        self._outputs = outputs
+
+
+def _known(name: str, names: set[str], role: str) -> str:
+    if name not in names:
+        raise InvalidArgument(f"there is no {role} named {name!r}. The model has {sorted(names)}")
+    return name
+
+
+def _checked(value: OrtValue) -> OrtValue:
+    if not isinstance(value, OrtValue):
+        raise InvalidType(f"expected an OrtValue, not {type(value).__name__}")
+    return value
+
+
+def _at_address(device_type: str, element_type: Any, shape: Any, address: int) -> np.ndarray:
+    dtype, sizes = element_dtype(element_type), checked_shape(shape)
+    if is_device(device_type) or dtype.hasobject:
+        raise InvalidArgument("only numbers in host memory can be bound by address; bind an OrtValue")
+    if not (length := math.prod(sizes) * dtype.itemsize):
+        return np.empty(sizes, dtype)
+    if not isinstance(address, int) or address <= 0:
+        raise InvalidArgument(f"{address!r} is no address")
+    return np.frombuffer(memoryview((ctypes.c_char * length).from_address(address)), dtype).reshape(sizes)

@@ -1,0 +1,277 @@
+"""From protobuf graphs to `Graph`s: names become numbers, operators become functions, and calls are expanded."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto
+from onnx.defs import OpSchema
+
+from ggml_py.array import Array
+from ggml_py.errors import InvalidModel, Unsupported
+from ggml_py.onnx import operators  # noqa: F401  (registers them)
+from ggml_py.onnx.graph import Constants, Graph, Node, forwarding, new_value
+from ggml_py.onnx.interpreter import Inline, Site
+from ggml_py.onnx.loading import functions
+from ggml_py.onnx.loading.functions import LocalFunctions, domain_of, find_schema
+from ggml_py.onnx.loading.order import in_order
+from ggml_py.onnx.loading.problems import Problems, printable
+from ggml_py.onnx.loading.signatures import signature_of
+from ggml_py.onnx.loading.tensors import TensorReader, read_type, text
+from ggml_py.onnx.registry import NEWEST_OPSETS, OLDEST_OPSET, Operator, find_operator
+from ggml_py.onnx.value_types import TensorType, ValueType
+from ggml_py.trace.node import constant
+
+_CONSTANT_FORMS = {
+    "value": None, "sparse_value": None, "value_float": np.float32, "value_floats": np.float32,
+    "value_int": np.int64, "value_ints": np.int64, "value_string": object, "value_strings": object,
+}
+
+# Each with the scope that it was written in, which differs from its node's if it was passed to a function.
+Attributes = dict[str, tuple[AttributeProto, "Scope"]]
+
+
+@dataclass
+class Scope:
+    opsets: dict[str, int]
+    names: ChainMap[str, int | None] = field(default_factory=ChainMap)
+    arguments: Attributes = field(default_factory=dict)  # of the function that is being expanded
+    caller: str = ""  # the end of each label
+    depth: int = 0
+
+    def define(self, name: str) -> int:
+        own = self.names.maps[0]
+        if name in own:
+            raise InvalidModel(f"{name!r} is defined twice{self.caller}")
+        own[name] = value = new_value()
+        return value
+
+    def find(self, name: str, reader: str) -> int | None:
+        try:
+            return self.names[name] if name else None
+        except KeyError:
+            raise InvalidModel(f"{reader} reads {name!r}, which nothing defines") from None
+
+    def attributes_of(self, node: NodeProto) -> Attributes:
+        """Without those that refer to an attribute which the function's caller left out."""
+        return {each.name: self.arguments[each.ref_attr_name] if each.ref_attr_name else (each, self)
+                for each in node.attribute if not each.ref_attr_name or each.ref_attr_name in self.arguments}
+
+
+class Builder:
+    def __init__(self, constants: Constants, tensors: TensorReader, local_functions: LocalFunctions) -> None:
+        self.constants, self.tensors, self.local_functions = constants, tensors, local_functions
+        self.problems = Problems()
+        self._expanded = 0
+
+    def graph(self, proto: onnx.GraphProto, scope: Scope) -> Graph:
+        """`scope` is the graph's own. Inputs that have an initializer are left out of the result's."""
+        inputs = {each.name: scope.define(each.name) for each in proto.input}
+        sparse = ((each.values.name, each) for each in proto.sparse_initializer)
+        for name, tensor in (*((each.name, each) for each in proto.initializer), *sparse):
+            value = inputs.pop(name) if name in inputs else scope.define(name)
+            with self.problems.at(f"initializer {name!r}"):
+                self.constants[value] = Array(constant(self.tensors.read(tensor)))
+        nodes = in_order(self.nodes(proto.node, scope))
+        outputs = [scope.find(each.name, f"an output of graph {proto.name!r}") for each in proto.output]
+        if None in outputs:
+            raise InvalidModel(f"an output of graph {proto.name!r} has no name")
+        types = [self.type_of(each, "output") for each in proto.output]
+        return Graph(nodes, list(inputs.values()), [value for value in outputs if value is not None], types)
+
+    def type_of(self, info: onnx.ValueInfoProto, role: str) -> ValueType | None:
+        with self.problems.at(f"{role} {info.name!r}"):
+            return read_type(info.type)
+        return None
+
+    def nodes(self, protos: Sequence[NodeProto], scope: Scope) -> list[Node]:
+        functions.check_depth(scope.depth)
+        self._expanded += len(protos) if scope.caller else 0
+        functions.check_size(self._expanded)
+        # All names first, since the nodes may come in any order.
+        outputs = [[scope.define(name) if name else None for name in proto.output] for proto in protos]
+        nodes = []
+        for proto, values in zip(protos, outputs):
+            label = _label(proto) + scope.caller
+            inputs = [scope.find(name, label) for name in proto.input]
+            nodes += self._node(proto, Node(label, _unresolved, inputs, values), scope)
+        return nodes
+
+    def _node(self, proto: NodeProto, node: Node, scope: Scope) -> list[Node]:
+        """What runs for `proto`: `node` once it has been filled in, a function's body, or nothing."""
+        domain, name, attributes = domain_of(proto), proto.op_type, scope.attributes_of(proto)
+        if function := self.local_functions.called_by(proto):
+            defaults = {each.name: (each, Scope(scope.opsets)) for each in function.attribute_proto}
+            return self.expand(function, node, defaults | attributes, scope)
+        if (domain, name) == ("", "Constant"):
+            return self._constant(node, attributes)
+        with self.problems.at(node.label):
+            node.opset = _opset(domain, name, scope.opsets)
+            if not find_operator(domain, name, node.opset) and not _schema_with_body(domain, name, node.opset):
+                raise Unsupported(f"operator {printable(domain) + '.' * bool(domain)}{printable(name)} "
+                                  f"of opset {node.opset}")
+        if node.opset and (operator := find_operator(domain, name, node.opset)):
+            return [self._bound(node, operator, attributes, scope)]
+        if node.opset and (schema := _schema_with_body(domain, name, node.opset)):
+            return self._by_definition(proto, node, schema, attributes, scope)
+        for attribute, home in attributes.values():  # what its subgraphs need belongs in the list too
+            if attribute.type == AttributeProto.GRAPH:
+                self._subgraph(attribute.g, node, home, scope)
+        return [node]
+
+    def _bound(self, node: Node, operator: Operator, attributes: Attributes, scope: Scope) -> Node:
+        signature = signature_of(operator)
+        with self.problems.at(node.label):
+            node.inputs = signature.inputs(node.inputs)
+            signature.require(attributes)
+        for name, (attribute, home) in attributes.items():
+            graph = self._subgraph(attribute.g, node, home, scope) if attribute.type == AttributeProto.GRAPH else None
+            with self.problems.at(node.label):
+                node.attributes[name] = signature.attribute(name, graph or self._value(attribute))
+        node.function, node.eager, node.structural = operator.function, operator.eager, operator.structural
+        node.wants_site = signature.wants_site
+        return node
+
+    def _subgraph(self, proto: onnx.GraphProto, node: Node, home: Scope, scope: Scope) -> Graph:
+        first_inner = new_value()
+        graph = self.graph(proto, replace(home, names=home.names.new_child(), depth=scope.depth + 1))
+        reads = (*graph.outputs, *(value for inner in graph.nodes for value in inner.reads))
+        node.captures = sorted({*node.captures, *(value for value in reads if value < first_inner)})
+        return graph
+
+    def _value(self, attribute: AttributeProto) -> Any:
+        def decoded(value: Any) -> Any:
+            if isinstance(value, (onnx.TensorProto, onnx.SparseTensorProto)):
+                return self.tensors.read(value)
+            if isinstance(value, onnx.TypeProto):
+                return read_type(value)
+            return text(value) if isinstance(value, bytes) else value
+
+        if attribute.type == AttributeProto.UNDEFINED:
+            raise InvalidModel(f"its attribute {attribute.name!r} has no type")
+        value = onnx.helper.get_attribute_value(attribute)
+        return list(map(decoded, value)) if isinstance(value, list) else decoded(value)
+
+    def _constant(self, node: Node, attributes: Attributes) -> list[Node]:
+        """As an initializer, so that no attribute keeps the array alive once a device has its own copy."""
+        with self.problems.at(node.label):
+            if len(attributes) != 1 or not attributes.keys() <= _CONSTANT_FORMS.keys():
+                raise InvalidModel(f"it must have one attribute, its value, and has {list(attributes)}")
+            if len(node.outputs) != 1:
+                raise InvalidModel("it must have one output")
+            ((form, (attribute, _)),) = attributes.items()
+            _check_against(onnx.defs.get_schema("Constant"), node, attributes)
+            if node.outputs[0] is not None:
+                array = np.asarray(self._value(attribute), _CONSTANT_FORMS[form])
+                self.constants[node.outputs[0]] = Array(constant(array))
+        return []
+
+    def _by_definition(
+        self, proto: NodeProto, node: Node, schema: OpSchema, attributes: Attributes, scope: Scope,
+    ) -> list[Node]:
+        """An operator that we lack, through the function body that defines it."""
+        for name in attributes.keys() - schema.attributes.keys():
+            self.problems.add(f"attribute {name!r} of {schema.name}", node.label)
+        with self.problems.at(node.label):
+            _check_against(schema, node, attributes)
+        home = Scope(scope.opsets)
+        defaults = {name: (each.default_value, home) for name, each in schema.attributes.items()
+                    if each.default_value.type}
+        if body := functions.fixed_body(schema, node.opset):
+            return self.expand(body, node, defaults | attributes, scope)
+        call = NodeProto(op_type=proto.op_type, domain=domain_of(proto), output=proto.output,
+                         input=[f"input{at}" * (value is not None) for at, value in enumerate(node.inputs)])
+        for name, (attribute, _) in attributes.items():
+            call.attribute.append(attribute)
+            call.attribute[-1].name = name
+        if any(each.type == AttributeProto.GRAPH for each in call.attribute):
+            self.problems.add(f"operator {schema.name} of opset {node.opset}", node.label)
+        node.function, node.wants_site = _LateExpansion(schema, call, defaults, scope.opsets, self.constants), True
+        return [node]
+
+    def expand(self, function: FunctionProto, call: Node, arguments: Attributes, scope: Scope) -> list[Node]:
+        if any(value is not None for value in call.inputs[len(function.input):] + call.outputs[len(function.output):]):
+            raise InvalidModel(f"{call.label} has more inputs or outputs than its function")
+        names = dict.fromkeys(function.input) | dict(zip(function.input, call.inputs))
+        inner = Scope(scope.opsets | functions.opsets_of(function), ChainMap(names), arguments, f" in {call.label}",
+                      scope.depth + 1)
+        nodes = self.nodes(function.node, inner)
+        results = {value: inner.find(name, call.label) for name, value in zip(function.output, call.outputs)
+                   if value is not None}
+        return nodes + [forwarding(call.label, [result], [value]) for value, result in results.items()]
+
+
+@dataclass
+class _LateExpansion:
+    """An operator whose body depends on the types of its inputs, which are known only while tracing."""
+
+    schema: OpSchema
+    call: NodeProto
+    defaults: Attributes
+    opsets: dict[str, int]
+    constants: Constants
+
+    def __call__(self, *inputs: Array | None, site: Site) -> Inline:
+        node, kinds = site.node, tuple(None if each is None else _type_of(each) for each in inputs)
+        if kinds not in node.state:
+            builder, scope = Builder(self.constants, TensorReader(), LocalFunctions()), Scope(self.opsets)
+            body = functions.body_for(self.schema, node.opset, self.call, kinds)
+            outputs = [new_value() for _ in node.outputs]
+            wanted = [None if value is None else output for value, output in zip(node.outputs, outputs)]
+            arguments = self.defaults | scope.attributes_of(self.call)
+            nodes = builder.expand(body, replace(node, outputs=wanted), arguments, scope)
+            builder.problems.raise_any()
+            node.state[kinds] = Graph(in_order(nodes), [], outputs)
+        return Inline(node.state[kinds])
+
+
+def _type_of(array: Array) -> TensorType:
+    return TensorType(array.dtype, tuple(size if isinstance(size, int) else None for size in array.shape))
+
+
+def _label(proto: NodeProto) -> str:
+    operator = printable(proto.op_type)
+    if proto.name or not proto.output:
+        return f"node {proto.name!r} ({operator})"
+    return f"the node that gives {proto.output[0]!r} ({operator})"
+
+
+def _unresolved(*_: Any) -> None:
+    raise Unsupported("its operator is missing")
+
+
+def _opset(domain: str, name: str, opsets: dict[str, int]) -> int:
+    if not domain and domain not in opsets:
+        raise InvalidModel("the model imports no version of ONNX's operators")
+    opset = opsets.get(domain, NEWEST_OPSETS.get(domain, 1))
+    if opset > NEWEST_OPSETS.get(domain, opset):
+        raise Unsupported(f"opset {opset} of {domain or 'ai.onnx'} (the newest is {NEWEST_OPSETS[domain]})")
+    if opset < 1:
+        raise InvalidModel(f"there is no opset {opset}")
+    if domain or opset >= OLDEST_OPSET:
+        return opset
+    # An older opset will do for an operator that did not change up to the oldest that we have.
+    if not (schema := find_schema(domain, name, OLDEST_OPSET)) or schema.since_version > opset:
+        raise Unsupported(f"{printable(name)} of opset {opset} (onnx.version_converter can bring it to {OLDEST_OPSET})")
+    return OLDEST_OPSET
+
+
+def _schema_with_body(domain: str, name: str, opset: int) -> OpSchema | None:
+    schema = find_schema(domain, name, opset)
+    return schema if schema and functions.has_body(schema) else None
+
+
+def _check_against(schema: Any, node: Node, attributes: Attributes) -> None:
+    if not schema.min_input <= len(node.inputs) <= schema.max_input:
+        raise InvalidModel(f"it has {len(node.inputs)} inputs, and {schema.name} takes {schema.min_input} "
+                           f"to {schema.max_input}")
+    for name, declared in schema.attributes.items():
+        if declared.required and name not in attributes:
+            raise InvalidModel(f"it lacks the attribute {name!r}")
+        if name in attributes and attributes[name][0].type != int(declared.type):
+            raise InvalidModel(f"its attribute {name!r} must be {declared.type.name.lower()}")

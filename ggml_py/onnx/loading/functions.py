@@ -1,0 +1,105 @@
+"""Function bodies: a model's own, and those by which ONNX defines some operators in terms of others."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import onnx
+from onnx import FunctionProto, NodeProto
+from onnx.defs import OpSchema
+
+from ggml_py.errors import InvalidModel, Unsupported
+from ggml_py.onnx.dtypes import TYPE_NUMBERS
+from ggml_py.onnx.loading.problems import printable
+from ggml_py.onnx.value_types import TensorType
+
+MAX_DEPTH = 64  # of function calls and subgraphs within one another
+MAX_EXPANDED_NODES = 1_000_000
+
+
+def domain_of(proto: NodeProto | FunctionProto | onnx.OperatorSetIdProto) -> str:
+    return "" if proto.domain == "ai.onnx" else proto.domain
+
+
+def opsets_of(proto: onnx.ModelProto | FunctionProto) -> dict[str, int]:
+    return {domain_of(each): each.version for each in proto.opset_import}
+
+
+class LocalFunctions:
+    def __init__(self, functions: Sequence[FunctionProto] = ()) -> None:
+        self._functions = {(domain_of(each), each.name, each.overload): each for each in functions}
+        self._sizes: dict[int, int | None] = {}  # None while it is being measured
+        if len(self._functions) < len(functions):
+            raise InvalidModel("the model defines a function twice")
+
+    def called_by(self, node: NodeProto) -> FunctionProto | None:
+        return self._functions.get((domain_of(node), node.op_type, node.overload)) if self._functions else None
+
+    def check_expansion(self, nodes: Iterable[NodeProto]) -> None:
+        """Refuse a model that would grow too large, before spending any time on it."""
+        if self._functions:
+            check_size(self._size(nodes, 0))
+
+    def _size(self, nodes: Iterable[NodeProto], depth: int) -> int:
+        check_depth(depth)
+        total = 0
+        for node in nodes:
+            graphs = [each.g for each in node.attribute if each.HasField("g")]
+            total += 1 + sum(self._size(graph.node, depth + 1) for graph in graphs)
+            if function := self.called_by(node):
+                if id(function) not in self._sizes:
+                    self._sizes[id(function)] = None
+                    self._sizes[id(function)] = self._size(function.node, depth + 1)
+                if (size := self._sizes[id(function)]) is None:
+                    raise InvalidModel(f"the function {printable(function.name)} calls itself")
+                total += size
+        return total
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise InvalidModel(f"functions and subgraphs nest more than {MAX_DEPTH} deep")
+
+
+def check_size(nodes: int) -> None:
+    if nodes > MAX_EXPANDED_NODES:
+        raise InvalidModel(f"the model's functions expand to more than {MAX_EXPANDED_NODES:,} nodes")
+
+
+@functools.lru_cache(1024)
+def find_schema(domain: str, name: str, opset: int) -> OpSchema | None:
+    try:
+        return onnx.defs.get_schema(name, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def has_body(schema: OpSchema) -> bool:
+    return schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+
+
+def fixed_body(schema: OpSchema, opset: int) -> FunctionProto | None:
+    """The body, if it is the same for all inputs."""
+    versions = schema.function_opset_versions  # type: ignore[attr-defined]
+    if not versions:
+        return None
+    serialized = schema.get_function_with_opset_version(_nearest(versions, opset))  # type: ignore[attr-defined]
+    return FunctionProto.FromString(serialized)
+
+
+def body_for(schema: OpSchema, opset: int, node: NodeProto, inputs: Sequence[TensorType | None]) -> FunctionProto:
+    """The body for inputs of these types."""
+    types = [onnx.TypeProto() if each is None else
+             onnx.helper.make_tensor_type_proto(TYPE_NUMBERS[each.dtype], each.shape) for each in inputs]
+    version = _nearest(schema.context_dependent_function_opset_versions, opset)  # type: ignore[attr-defined]
+    try:
+        serialized = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            version, node.SerializeToString(), [each.SerializeToString() for each in types])
+    except RuntimeError as error:
+        raise InvalidModel(printable(str(error))) from error
+    if not serialized:
+        raise Unsupported(f"ONNX defines no body for {schema.name} with these inputs and attributes")
+    return FunctionProto.FromString(serialized)
+
+
+def _nearest(versions: list[int], opset: int) -> int:
+    return max((version for version in versions if version <= opset), default=min(versions))

@@ -1,0 +1,44 @@
+"""Loading a whole model."""
+
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from ggml_py.onnx.graph import Model, ModelMetadata, Port
+from ggml_py.onnx.loading import wire
+from ggml_py.onnx.loading.builder import Builder, Scope
+from ggml_py.onnx.loading.files import not_a_model, open_model
+from ggml_py.onnx.loading.functions import LocalFunctions, opsets_of
+from ggml_py.onnx.loading.tensors import TensorReader, text
+
+
+def load(source: Any) -> Model:
+    """From a path, bytes or a ModelProto."""
+    with open_model(source) as (file, path):
+        try:
+            proto, spans = wire.parse(file)
+        except DecodeError as error:
+            raise not_a_model(file, path, error) from None
+        if not proto.HasField("graph"):
+            raise not_a_model(file, path, "it has no graph")
+        if not proto.opset_import and proto.ir_version >= 3:
+            raise not_a_model(file, path, "it imports no opset")
+        local_functions = LocalFunctions(proto.functions)
+        local_functions.check_expansion(proto.graph.node)
+        builder = Builder({}, TensorReader(file, spans, path), local_functions)
+        scope = Scope(opsets_of(proto) or {"": 1})
+        graph = builder.graph(proto.graph, scope)
+    inputs = {text(each.name): Port(value, builder.type_of(each, "input"))
+              for each in proto.graph.input if (value := scope.names[each.name]) is not None}
+    builder.problems.raise_any()
+    ports = map(Port, graph.outputs, graph.output_types)
+    outputs = [(text(each.name), port) for each, port in zip(proto.graph.output, ports)]
+    return Model(graph.nodes, builder.constants, inputs, outputs, _metadata(proto))
+
+
+def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
+    return ModelMetadata(
+        text(proto.producer_name), text(proto.graph.name), text(proto.domain), text(proto.doc_string),
+        text(proto.graph.doc_string), proto.model_version,
+        {text(each.key): text(each.value) for each in proto.metadata_props})

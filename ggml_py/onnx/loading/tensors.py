@@ -1,0 +1,153 @@
+"""Reading tensors and types. Each tensor becomes a read-only array that nothing here holds on to."""
+
+import io
+import math
+import mmap
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from ggml_py.errors import InvalidModel, Unsupported
+from ggml_py.onnx.dtypes import to_dtype
+from ggml_py.onnx.loading.files import external_path, open_file
+from ggml_py.onnx.loading.wire import LARGE, Span, Spans
+from ggml_py.onnx.value_types import Axis, MapType, OptionalType, SequenceType, TensorType, ValueType
+
+ALIGNMENT = 64  # bytes: enough for the CPU to use a weight in place
+MAX_RANK = 32
+MAX_SPARSE_BYTES = 1 << 31  # of a model's sparse tensors together, once dense
+MAX_MAPPED_FILES = 64  # each holds a descriptor, and some models have a file for every tensor
+_PACKED_BITS: dict[int, int] = {
+    TensorProto.INT2: 2, TensorProto.UINT2: 2, TensorProto.INT4: 4, TensorProto.UINT4: 4, TensorProto.FLOAT4E2M1: 4,
+    TensorProto.FLOAT6E2M3: 6, TensorProto.FLOAT6E3M2: 6,
+}
+
+
+class TensorReader:
+    def __init__(self, file: BinaryIO | None = None, spans: Spans | None = None, path: Path | None = None) -> None:
+        self._file, self._spans, self._path = file or io.BytesIO(), spans or {}, path
+        self._maps: dict[Path, mmap.mmap] = {}
+        self._sparse_bytes = 0
+
+    def read(self, tensor: TensorProto | onnx.SparseTensorProto) -> np.ndarray:
+        array = self._dense(tensor) if isinstance(tensor, TensorProto) else self._sparse(tensor)
+        array.flags.writeable = False
+        return array
+
+    def _dense(self, tensor: TensorProto) -> np.ndarray:
+        dtype = element_type(tensor.data_type)
+        shape = _checked_shape(list(tensor.dims))
+        if dtype.hasobject:
+            return _filling(shape, np.array([text(each) for each in tensor.string_data], object))
+        if tensor.data_location != TensorProto.EXTERNAL and not tensor.HasField("raw_data"):
+            return _decoded(tensor)
+        length = (math.prod(shape) * _PACKED_BITS.get(tensor.data_type, 8 * dtype.itemsize) + 7) // 8
+        data = self._external(tensor, length) if tensor.data_location == TensorProto.EXTERNAL else self._inline(tensor)
+        if data.size != length:
+            raise InvalidModel(f"{dtype}{shape} takes {length} bytes, and it has {data.size}")
+        if tensor.data_type in _PACKED_BITS:
+            return _decoded(TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data.tobytes()))
+        if dtype == np.bool_:
+            return (data != 0).reshape(shape)
+        return np.require(data.view(dtype), requirements=["ALIGNED"]).reshape(shape)
+
+    def _inline(self, tensor: TensorProto) -> np.ndarray:
+        span = self._spans.get(raw := tensor.raw_data)
+        return _read_span(self._file, span) if span else np.frombuffer(raw, np.uint8)
+
+    def _external(self, tensor: TensorProto, length: int) -> np.ndarray:
+        entries = {entry.key: text(entry.value) for entry in tensor.external_data}
+        path = external_path(self._path, entries.get("location", ""))
+        span = Span(int(entries.get("offset") or 0), int(entries.get("length") or 0) or length)
+        with open_file(path, "its external data") as file:
+            size = os.fstat(file.fileno()).st_size
+            if min(span) < 0 or sum(span) > size:
+                raise InvalidModel(f"it lies at bytes {span.offset} to {sum(span)} of {str(path)!r}, which has {size}")
+            if span.length < LARGE or (path not in self._maps and len(self._maps) >= MAX_MAPPED_FILES):
+                return _read_span(file, span)
+            if path not in self._maps:
+                self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(self._maps[path], np.uint8, span.length, span.offset)
+
+    def _sparse(self, tensor: onnx.SparseTensorProto) -> np.ndarray:
+        shape = _checked_shape(list(tensor.dims))
+        values, indices = self._dense(tensor.values), self._dense(tensor.indices)
+        self._sparse_bytes += math.prod(shape) * values.itemsize
+        if self._sparse_bytes > MAX_SPARSE_BYTES:
+            raise Unsupported(f"sparse tensors of more than {MAX_SPARSE_BYTES >> 30} GiB together, once dense")
+        if values.ndim != 1 or indices.shape not in ((len(values),), (len(values), len(shape))):
+            raise InvalidModel(f"it has values of shape {list(values.shape)} at indices of shape {list(indices.shape)}")
+        bounds = np.array(shape if indices.ndim == 2 else math.prod(shape))
+        if indices.dtype.kind != "i" or (indices < 0).any() or (indices >= bounds).any():
+            raise InvalidModel(f"its indices do not lie within its shape {shape}")
+        dense = np.full(shape, "", object) if values.dtype.hasobject else np.zeros(shape, values.dtype)
+        dense.flat[np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices] = values
+        return dense
+
+
+def _checked_shape(shape: list[int]) -> list[int]:
+    if len(shape) > MAX_RANK:
+        raise Unsupported(f"a tensor of more than {MAX_RANK} axes")
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 1 << 59:
+        raise InvalidModel(f"no tensor can have the shape {shape}")
+    return shape
+
+
+def _filling(shape: list[int], elements: np.ndarray) -> np.ndarray:
+    if elements.size != math.prod(shape):
+        raise InvalidModel(f"its shape {shape} does not hold its {elements.size} elements")
+    return elements.reshape(shape)
+
+
+def _decoded(tensor: TensorProto) -> np.ndarray:
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except ValueError as error:
+        raise InvalidModel(f"its elements do not fill its shape {list(tensor.dims)}") from error
+
+
+def _read_span(file: BinaryIO, span: Span) -> np.ndarray:
+    padded = np.empty(span.length + ALIGNMENT, np.uint8)
+    data = padded[-padded.ctypes.data % ALIGNMENT:][:span.length]
+    file.seek(span.offset)
+    if file.readinto(data) != span.length:  # type: ignore[attr-defined]
+        raise InvalidModel("its file shrank while it was being read")
+    return data
+
+
+def text(string: str | bytes) -> str:
+    """protobuf gives bytes for some strings, and for any that is not UTF-8."""
+    return string if isinstance(string, str) else string.decode(errors="surrogateescape")
+
+
+def element_type(number: int) -> np.dtype:
+    if number == TensorProto.UNDEFINED:
+        raise InvalidModel("it has no element type")
+    return to_dtype(number)
+
+
+def read_type(proto: onnx.TypeProto) -> ValueType | None:
+    """None where the model does not say."""
+    match proto.WhichOneof("value"):
+        case "tensor_type" if proto.tensor_type.elem_type:
+            tensor = proto.tensor_type
+            shape = tuple(map(_axis, tensor.shape.dim)) if tensor.HasField("shape") else None
+            return TensorType(element_type(tensor.elem_type), shape)
+        case "sequence_type":
+            return SequenceType(read_type(proto.sequence_type.elem_type))
+        case "optional_type":
+            return OptionalType(read_type(proto.optional_type.elem_type))
+        case "map_type":
+            return MapType(element_type(proto.map_type.key_type), read_type(proto.map_type.value_type))
+        case None | "tensor_type":
+            return None
+        case kind:
+            raise Unsupported(f"a value of {kind}")
+
+
+def _axis(proto: onnx.TensorShapeProto.Dimension) -> Axis:
+    return proto.dim_value if proto.HasField("dim_value") and proto.dim_value >= 0 else text(proto.dim_param) or None

@@ -1,0 +1,105 @@
+"""Sequences, which are lists that nobody changes, and optionals, which are a value or None."""
+
+from typing import Any
+
+import numpy as np
+
+from ggml_py import array as xp
+from ggml_py.array import Array
+from ggml_py.array.base import normalize_axis
+from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange
+from ggml_py.onnx.registry import operator
+
+
+@operator("Identity", structural=True)
+def identity(value: Any) -> Any:
+    return value
+
+
+@operator("SequenceEmpty", structural=True)
+def sequence_empty(*, dtype: np.dtype | None = None) -> list[Any]:
+    return []
+
+
+@operator("SequenceConstruct")
+def sequence_construct(*tensors: Array) -> list[Array]:
+    return _of_one_type(list(tensors))
+
+
+@operator("SequenceLength", structural=True)
+def sequence_length(sequence: list[Any]) -> np.ndarray:
+    return np.array(len(_sequence(sequence)), np.int64)
+
+
+@operator("SequenceAt", structural=True)
+def sequence_at(sequence: list[Any], position: Array | np.ndarray) -> Any:
+    return sequence[_position(position, sequence)]
+
+
+@operator("SequenceInsert", structural=True)
+def sequence_insert(sequence: list[Any], tensor: Array | np.ndarray, position: Any = None) -> list[Any]:
+    at = len(sequence) if position is None else _position(position, sequence, past_end=True)
+    _of_one_type([*_sequence(sequence)[:1], tensor])
+    return [*sequence[:at], tensor, *sequence[at:]]
+
+
+@operator("SequenceErase", structural=True)
+def sequence_erase(sequence: list[Any], position: Any = None) -> list[Any]:
+    at = _position(-1 if position is None else position, sequence)
+    return sequence[:at] + sequence[at + 1:]
+
+
+@operator("SplitToSequence")
+def split_to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Array]:
+    axis = normalize_axis(axis, x.ndim)
+    if split is None:
+        return [xp.expand_dims(part, axis) if keepdims else part for part in xp.unstack(x, axis=axis)]
+    if split.ndim:
+        return xp.split(x, split.sizes(), axis=axis)
+    (step,) = split.sizes()
+    if step <= 0:
+        raise InvalidArgument(f"cannot split into pieces of size {step}")
+    whole, rest = x.shape[axis] // step, x.shape[axis] % step
+    return xp.split(x, [step] * int(whole) + ([rest] if rest else []), axis=axis)
+
+
+@operator("ConcatFromSequence")
+def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
+    return (xp.stack if new_axis else xp.concat)(_sequence(sequence), axis=axis)
+
+
+@operator("Optional", structural=True)
+def optional(value: Any = None, *, type: Any = None) -> Any:
+    return value
+
+
+@operator("OptionalHasElement", structural=True)
+def optional_has_element(value: Any = None) -> np.ndarray:
+    return np.array(value is not None)
+
+
+@operator("OptionalGetElement", structural=True)
+def optional_get_element(value: Any) -> Any:
+    if value is None:
+        raise InvalidArgument("the optional is empty")
+    return value
+
+
+def _sequence(value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise InvalidType("it needs a sequence")
+    return value
+
+
+def _of_one_type(tensors: list[Any]) -> list[Any]:
+    if len(dtypes := {str(tensor.dtype) for tensor in tensors}) > 1:
+        raise InvalidType(f"a sequence cannot mix {' and '.join(sorted(dtypes))}")
+    return tensors
+
+
+def _position(position: Any, sequence: list[Any], *, past_end: bool = False) -> int:
+    at = np.asarray(position.value() if isinstance(position, Array) else position).item()
+    length = len(_sequence(sequence))
+    if not -length <= at < length + past_end:
+        raise OutOfRange(f"position {at} is out of range for a sequence of {length}")
+    return int(at + length if at < 0 else at)

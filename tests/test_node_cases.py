@@ -1,0 +1,75 @@
+"""onnx's own cases for each operator, through the `onnx.backend` adapter, at the suite's tolerances.
+
+A case passes, or is refused as unsupported, which shows as an expected failure: `-rx` lists those with their reasons.
+Choose some by name, as in `-k "cpu and conv"`. On Vulkan a fixed share runs by default, and the rest with `--slow`.
+"""
+
+import re
+import warnings
+import zlib
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.runner import Runner
+
+import ggml_py as gg
+from ggml_py.onnx import backend
+
+ONE_IN = 4  # on Vulkan
+
+# Cases whose expected values no correct runtime can be held to, by a pattern for their whole names.
+UNREACHABLE = {
+    r"bernoulli.*": "the expected values are one draw of numpy's global generator",
+}
+
+with warnings.catch_warnings(action="ignore"):
+    CASES = collect_testcases()
+
+
+def as_values(values):
+    return [onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto)
+            else np.asarray(value) if isinstance(value, np.generic) else value for value in values]
+
+
+def check(case, device):
+    try:
+        model = backend.prepare(case.model, device)
+        with model.session:
+            results = [model.run(as_values(inputs)) for inputs, _ in case.data_sets]
+    except gg.Unsupported as refusal:
+        pytest.xfail(" ".join(str(refusal).split()))
+    for pattern, reason in UNREACHABLE.items():
+        if re.fullmatch(pattern, name_of(case)):
+            pytest.xfail(reason)
+    for outputs, (_, expected) in zip(results, case.data_sets, strict=True):
+        assert_similar(list(outputs), as_values(expected), case)
+
+
+def assert_similar(actual, expected, case):
+    """The suite's comparison, which by itself would overlook a sequence's length."""
+    if isinstance(expected, list):
+        assert isinstance(actual, list)
+        for pair in zip(actual, expected, strict=True):
+            assert_similar(*pair, case)
+    elif expected is None:
+        assert actual is None
+    else:
+        Runner.assert_similar_outputs([expected], [actual], case.rtol, case.atol)
+
+
+def name_of(case):
+    return case.name.removeprefix("test_")
+
+
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_cpu(case):
+    check(case, "CPU")
+
+
+@pytest.mark.parametrize("case", [
+    pytest.param(case, marks=[pytest.mark.slow] if zlib.crc32(case.name.encode()) % ONE_IN else []) for case in CASES
+], ids=name_of)
+def test_gpu(case, gpu):
+    check(case, gpu)
