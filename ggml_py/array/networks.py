@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ggml_py.array import statistics
 from ggml_py.array.base import Array, as_shape, normalize_axis, promote
-from ggml_py.array.elements import exp, log
+from ggml_py.array.elements import exp, log1p, where
 from ggml_py.array.shaping import flatten, flip, moveaxis, pad, permute_dims, reshape, slice_axis
 from ggml_py.trace import ops
 from ggml_py.trace.sizes import Dim, ceil_div
@@ -89,7 +89,10 @@ def softmax(x: Array, /, *, axis: int = -1) -> Array:
 
 def log_softmax(x: Array, /, *, axis: int = -1) -> Array:
     shifted = x - statistics.max(x, axis=axis, keepdims=True)
-    return shifted - log(statistics.sum(exp(shifted), axis=axis, keepdims=True))
+    # The peak's own 1 is left out of the sum, so that a log-probability near 0 keeps its digits.
+    ties, others = (statistics.sum(each, axis=axis, keepdims=True)
+                    for each in ((shifted == 0).astype(x.dtype), where(shifted == 0, 0, exp(shifted))))
+    return shifted - log1p(ties - 1 + others)
 
 
 def normalize(x: Array, /, *, first_axis: int = -1, epsilon: float = 1e-5, centre: bool = True) -> Array:
