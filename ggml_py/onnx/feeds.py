@@ -4,6 +4,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ggml_py.errors import InvalidArgument, InvalidType
@@ -118,35 +119,42 @@ def _as_dtype(feed: Any, dtype: np.dtype, what: str) -> np.ndarray:
     array = _as_array(feed, what)
     if array.dtype == dtype:
         return array
-    source = array.dtype.newbyteorder("=")
-    if source.hasobject and all(isinstance(each, (int, float, np.number)) for each in array.flat):
-        source = np.dtype(np.float64)
-    if (source.kind not in "biufc" and (source.hasobject or source not in TYPE_NAMES)) or (
-            source.kind == "c" and dtype.kind != "c"):
+    if not _holds_numbers(array) or (array.dtype.kind == "c" and dtype.kind != "c"):
         raise InvalidType(f"{what} must be {dtype}, and is {array.dtype}")
-    inexact = is_float(dtype) or dtype.kind == "c"
-    if not inexact and is_float(source) and isinstance(feed, (list, tuple)):
+    if isinstance(feed, (list, tuple)) and _rounds(array.dtype) and not _rounds(dtype):
         array = np.array(feed, object)  # one float in a list would otherwise round the large integers in it
     try:
         with np.errstate(all="ignore"):
             result = array.astype(dtype)
-            if inexact and (is_float(source) or source.kind == "c"):
-                lost = ~np.isfinite(result) & np.isfinite(array.astype(source, copy=False))
-            else:
-                lost = _differ(array, result)
-    except (OverflowError, ValueError) as error:
+            lost = _lost(array, result)
+    except (OverflowError, TypeError, ValueError) as error:
         raise InvalidArgument(f"{what} must be {dtype}, which cannot hold all of it: {error}") from error
     if lost.any():
-        raise InvalidArgument(f"{what} must be {dtype}, which cannot hold the {source} value {array[lost][0]}")
+        raise InvalidArgument(f"{what} must be {dtype}, which cannot hold its {array.dtype} value {array[lost][0]}")
     return result
 
 
-def _differ(array: np.ndarray, result: np.ndarray) -> np.ndarray:
-    """Exactly: numpy compares a 64-bit integer with a float as two floats, and the way back alone hides wrapping."""
+def _holds_numbers(array: np.ndarray) -> bool:
     if array.dtype.hasobject:
-        return np.asarray(array != result.astype(object))
-    result = result.real if result.dtype.kind == "c" else result
-    return np.asarray((result.astype(array.dtype) != array) | (result.astype(np.float64) != array.astype(np.float64)))
+        return all(isinstance(each, (int, float, np.integer, np.floating)) for each in array.flat)
+    return array.dtype.kind in "biufc" or array.dtype in TYPE_NAMES
+
+
+def _rounds(dtype: np.dtype) -> bool:
+    return is_float(dtype) or dtype.kind == "c"
+
+
+def _lost(array: np.ndarray, result: np.ndarray) -> np.ndarray:
+    """Where a conversion did more than round one float to another."""
+    if array.dtype.hasobject:
+        return _lost(array.astype(float), result) if _rounds(result.dtype) else array != result.astype(object)
+    if not (_rounds(array.dtype) and _rounds(result.dtype)):
+        # Floats alone would round 64-bit integers, and the way back alone would hide their wrapping.
+        return (result.real.astype(array.dtype) != array) | (result.real.astype(float) != array.astype(float))
+    if result.itemsize > 1:
+        return ~np.isfinite(result) & np.isfinite(array)
+    limits = ml_dtypes.finfo(result.dtype)  # the narrowest floats have no infinity to overflow to
+    return ~np.isclose(result.astype(float), array.astype(float), float(limits.eps), float(limits.tiny), equal_nan=True)
 
 
 def _strings(array: np.ndarray, what: str) -> np.ndarray:

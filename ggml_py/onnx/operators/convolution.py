@@ -5,10 +5,11 @@ from typing import Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
-from ggml_py.onnx.operators.common import along, pairs
+from ggml_py.onnx.operators.common import along, pairs, sizes
 from ggml_py.onnx.registry import operator
+from ggml_py.trace.meaning import window_count
 from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim, ceil_div
+from ggml_py.trace.sizes import Dim, ceil_div, product
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 Ints = Sequence[int] | None
@@ -45,10 +46,20 @@ def geometry(
     return strides, dilations, [_halves(total, auto_pad) for total in totals]
 
 
-def _window(w: Array, kernel_shape: Ints) -> Sequence[Dim]:
+def window_of(w: Array, kernel_shape: Ints) -> Sequence[Dim]:
     require(not kernel_shape or tuple(kernel_shape) == w.shape[2:],
             f"kernel_shape {kernel_shape} does not fit weights {list(w.shape)}")
     return w.shape[2:]
+
+
+def window_cells(
+    counts: Sequence[Dim], window: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int], pads: Pads,
+) -> list[Array]:
+    """For each axis, where in the image each cell of each window lies. They broadcast to [*counts, *window]."""
+    rank = len(counts)
+    return [xp.expand_dims(xp.arange(count)[:, None] * stride + xp.arange(size) * dilation - before,
+                           [other for other in range(2 * rank) if other % rank != axis])
+            for axis, (count, size, stride, dilation, (before, _)) in enumerate(zip(counts, window, strides, dilations, pads))]
 
 
 def add_bias(y: Array, bias: Array | None) -> Array:
@@ -63,7 +74,7 @@ def conv(
     x: Array, w: Array, bias: Array | None = None, *, auto_pad: AutoPad = "NOTSET", dilations: Ints = None,
     group: int = 1, kernel_shape: Ints = None, pads: Ints = None, strides: Ints = None,
 ) -> Array:
-    strides, dilations, padding = geometry(x.shape[2:], _window(w, kernel_shape), auto_pad, pads, strides, dilations)
+    strides, dilations, padding = geometry(x.shape[2:], window_of(w, kernel_shape), auto_pad, pads, strides, dilations)
     return add_bias(xp.conv(x, w, strides=strides, dilations=dilations, pads=padding, groups=group), bias)
 
 
@@ -73,7 +84,7 @@ def conv_transpose(
     group: int = 1, kernel_shape: Ints = None, output_padding: Ints = None, output_shape: Ints = None,
     pads: Ints = None, strides: Ints = None,
 ) -> Array:
-    image, window = x.shape[2:], _window(w, kernel_shape)
+    image, window = x.shape[2:], window_of(w, kernel_shape)
     strides, dilations, cuts = geometry(image, window, "NOTSET", None if auto_pad == "VALID" else pads, strides, dilations)
     extra = per_axis("output_padding", output_padding, len(image), 0)
     if output_shape or auto_pad.startswith("SAME"):
@@ -84,3 +95,18 @@ def conv_transpose(
         cuts = [_halves(most - size, auto_pad) if most >= size else (0, most - size) for most, size in zip(full, wanted)]
     cuts = [(before, after - more) for (before, after), more in zip(cuts, extra)]
     return add_bias(xp.conv_transpose(x, w, strides=strides, dilations=dilations, pads=cuts, groups=group), bias)
+
+
+@operator("Col2Im", since=18)
+def col2im(
+    x: Array, image_shape: Array, block_shape: Array, *, dilations: Ints = None, pads: Ints = None, strides: Ints = None,
+) -> Array:
+    image, window = sizes(image_shape), sizes(block_shape)
+    strides, dilations, padding = geometry(image, window, "NOTSET", pads, strides, dilations)
+    counts, rank = list(map(window_count, image, window, strides, dilations, padding)), len(image)
+    blocks = xp.reshape(x, (x.shape[0], x.shape[1] // product(window), *window, *counts))
+    cells = xp.broadcast_arrays(*window_cells(counts, window, strides, dilations, [(0, 0)] * rank))
+    canvas = xp.zeros((*(size + sum(pad) for size, pad in zip(image, padding)), *blocks.shape[:2]), dtype=x.dtype)
+    updates = xp.permute_dims(blocks, (*range(rank + 2, blocks.ndim), *range(2, rank + 2), 0, 1))
+    canvas = xp.put_nd(canvas, xp.stack(cells, axis=-1), updates, combine="sum")
+    return xp.moveaxis(canvas[tuple(slice(a, a + size) for size, (a, _) in zip(image, padding))], (-2, -1), (0, 1))

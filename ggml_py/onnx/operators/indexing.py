@@ -1,18 +1,21 @@
 """Gathering and scattering."""
 
+import functools
+from collections.abc import Callable
 from typing import Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.array.indexing import Combine
-from ggml_py.onnx.operators.common import along
+from ggml_py.onnx.operators.common import along, widen
 from ggml_py.onnx.registry import operator
+from ggml_py.trace.meaning import is_float
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
-COMBINE: dict[str, Combine] = {"none": "replace", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+_COMBINE: dict[str, Combine] = {"none": "replace", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
 @operator("Gather")
@@ -30,18 +33,27 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     return xp.take_nd(x, indices, batch_dims=batch_dims)
 
 
+def _scatter(put: Callable[..., Array], x: Array, indices: Array, updates: Array, reduction: Reduction) -> Array:
+    if reduction != "mean":
+        return put(x, indices, updates, combine=_COMBINE[reduction])
+    wide = widen(x) if is_float(x.dtype) or x.dtype == xp.uint64 else x.astype(xp.int64)
+    total = put(wide, indices, updates, combine="sum")
+    count = put(xp.ones_like(wide), indices, xp.ones_like(updates), combine="sum")
+    return (total / count if is_float(x.dtype) else total // count).astype(x.dtype)
+
+
 @operator("Scatter", since=9)
 @operator("ScatterElements", since=11)
 def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none") -> Array:
     require(indices.shape == updates.shape, f"indices {list(indices.shape)} and updates {list(updates.shape)} differ")
-    return xp.put_along_axis(x, indices, updates, axis=axis, combine=COMBINE[reduction])
+    return _scatter(functools.partial(xp.put_along_axis, axis=axis), x, indices, updates, reduction)
 
 
 @operator("ScatterND", since=11)
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: Reduction = "none") -> Array:
     expected = (*indices.shape[:-1], *x.shape[indices.shape[-1]:])
     require(updates.shape == expected, f"updates have shape {list(updates.shape)}, and need {list(expected)}")
-    return xp.put_nd(x, indices, updates, combine=COMBINE[reduction])
+    return _scatter(xp.put_nd, x, indices, updates, reduction)
 
 
 @operator("TensorScatter", since=24)

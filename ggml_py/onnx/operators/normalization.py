@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ggml_py import array as xp
 from ggml_py.array import Array
-from ggml_py.array.base import normalize_axis
-from ggml_py.onnx.dtypes import to_dtype
+from ggml_py.array.base import FLOAT32, normalize_axis
 from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.common import along, rounds_once, widen
 from ggml_py.onnx.registry import operator
@@ -61,21 +62,21 @@ def group_normalization_18(x: Array, scale: Array, bias: Array, *, num_groups: i
 @operator("GroupNormalization", since=21)
 @rounds_once
 def group_normalization(
-    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1,
+    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5, stash_type: np.dtype = FLOAT32,
 ) -> Array:
     groups = xp.reshape(_stashed(x, stash_type), (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     return _per_channel(xp.reshape(xp.normalize(groups, first_axis=2, epsilon=epsilon), x.shape), scale, bias)
 
 
-def _stashed(x: Array, stash_type: int) -> Array:
+def _stashed(x: Array, stash_type: np.dtype) -> Array:
     """In at least the precision that `stash_type` asks for."""
-    return x.astype(xp.result_type(x, to_dtype(stash_type)))
+    return x.astype(xp.result_type(x, stash_type))
 
 
 @operator("LayerNormalization")
 @rounds_once
 def layer_normalization(
-    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1,
+    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: np.dtype = FLOAT32,
     site: Site,
 ) -> Array | tuple[Array, ...]:
     """ONNX Runtime's optimiser writes this operator into models older than opset 17 too."""
@@ -85,11 +86,11 @@ def layer_normalization(
     if site.output_count == 1:
         return y
     statistics = xp.mean(x, axis=axes, keepdims=True), 1 / xp.sqrt(xp.var(x, axis=axes, keepdims=True) + epsilon)
-    return y, *(each.astype(to_dtype(stash_type)) for each in statistics)
+    return y, *(each.astype(stash_type) for each in statistics)
 
 
 @operator("RMSNormalization", since=23)
-def rms_normalization(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Array:
+def rms_normalization(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: np.dtype = FLOAT32) -> Array:
     normalized = xp.normalize(_stashed(widen(x), stash_type), first_axis=axis, epsilon=epsilon, centre=False)
     return (normalized * scale).astype(scale.dtype)
 

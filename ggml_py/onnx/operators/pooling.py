@@ -10,7 +10,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.common import along, rounds_once, sizes
-from ggml_py.onnx.operators.convolution import AutoPad, Ints, Pads, geometry, spans
+from ggml_py.onnx.operators.convolution import AutoPad, Ints, Pads, geometry, spans, window_cells
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim, ceil_div, product
@@ -31,18 +31,16 @@ class _Windows:
         pooled = xp.pool(x, kind, self.window, strides=self.strides, dilations=self.dilations, pads=pads)
         return pooled[(..., *map(slice, self.counts))]
 
-    def cells(self, axis: int) -> Array:
-        """[windows, cells of a window]: their places along one axis of the image."""
-        starts = xp.arange(self.counts[axis])[:, None] * self.strides[axis] - self.pads[axis][0]
-        return starts + xp.arange(self.window[axis]) * self.dilations[axis]
+    def cells(self) -> list[Array]:
+        return window_cells(self.counts, self.window, self.strides, self.dilations, self.pads)
 
     def divisor(self, axis: int, count_pads: int) -> Array | int:
         before, after = self.pads[axis] if count_pads else (0, 0)
         last = (self.counts[axis] - 1) * self.strides[axis] + spans(self.window, self.dilations)[axis] - 1
         if before == self.pads[axis][0] and last - before < self.image[axis] + after:
             return self.window[axis]
-        cells = self.cells(axis)
-        return along(xp.sum((cells >= -before) & (cells < self.image[axis] + after), axis=1), axis, len(self.image))
+        cells = self.cells()[axis]
+        return xp.sum((cells >= -before) & (cells < self.image[axis] + after), axis=range(-len(self.image), 0))
 
 
 def _windows(
@@ -70,9 +68,7 @@ def max_pool(
 
 def _places_of_peaks(x: Array, peaks: Array, windows: _Windows, column_major: int) -> Array:
     """For each window, the flat index in `x` of its first largest cell."""
-    rank, image = x.ndim - 2, windows.image
-    cells = [xp.expand_dims(windows.cells(axis), [at for at in range(2 * rank) if at % rank != axis])
-             for axis in range(rank)]
+    rank, image, cells = x.ndim - 2, windows.image, windows.cells()
     inside = functools.reduce(xp.logical_and, ((cell >= 0) & (cell < size) for cell, size in zip(cells, image)))
 
     def flat(steps: list[Dim]) -> Array:
@@ -130,6 +126,7 @@ def max_unpool(
     strides, _, padding = geometry(x.shape[2:], kernel_shape, "NOTSET", pads, strides, None)
     shape = (*x.shape[:2], *((size - 1) * stride + window - sum(pad)
                              for size, stride, window, pad in zip(x.shape[2:], strides, kernel_shape, padding)))
-    y = xp.put_along_axis(xp.zeros(product(shape), dtype=x.dtype), xp.flatten(places), xp.flatten(x), axis=0)
-    wanted = shape if output_shape is None else sizes(output_shape)
-    return xp.pad(xp.reshape(y, shape), [(0, size - has) for size, has in zip(wanted, shape, strict=True)])
+    shape = shape if output_shape is None else tuple(sizes(output_shape))
+    require(places.shape == x.shape, f"indices {list(places.shape)} do not fit {list(x.shape)}")
+    blank = xp.zeros(product(shape), dtype=x.dtype)
+    return xp.reshape(xp.put_along_axis(blank, xp.flatten(places), xp.flatten(x), axis=0), shape)

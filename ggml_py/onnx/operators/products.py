@@ -1,7 +1,10 @@
 """Matrix products."""
 
+import numpy as np
+
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.onnx.operators.common import rounds_once
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
 
@@ -20,9 +23,16 @@ def gemm(
     a: Array, b: Array, c: Array | None = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0,
     transB: int = 0,
 ) -> Array:
-    require(a.ndim == b.ndim == 2, f"needs two matrices, not {list(a.shape)} and {list(b.shape)}")
-    y = scaled((a.T if transA else a) @ (b.T if transB else b), alpha)
+    require(a.ndim > 0 and b.ndim == 2, f"cannot multiply {list(a.shape)} and {list(b.shape)}")
+    y = scaled((a.mT if transA and a.ndim > 1 else a) @ (b.T if transB else b), alpha)
     if c is not None and beta != 0:
         require(xp.broadcast_shapes(c.shape, y.shape) == y.shape, f"cannot add {list(c.shape)} to {list(y.shape)}")
         y = y + scaled(c, beta)
     return y.astype(a.dtype)
+
+
+@operator("Det", since=11)
+@rounds_once
+def determinant(x: Array) -> Array:
+    require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], f"needs square matrices, not shape {list(x.shape)}")
+    return xp.on_host(np.linalg.det, x, shape=x.shape[:-2], dtype=x.dtype)

@@ -51,17 +51,16 @@ class _Sampling:
         """Each formula divides once, so a position that is exactly whole, or exactly a half, comes out so."""
         at = np.arange(new, dtype=np.float64)
         top, bottom = (new, old) if self.scale is None else _as_fraction(self.scale)
-        exact_new = old * top / bottom
         match self.coordinates:
             case "asymmetric":
                 return at * bottom / top
             case "tf_half_pixel_for_nn":
                 return (at + 0.5) * bottom / top
             case "align_corners":
-                return at * (old - 1) / (exact_new - 1) if new > 1 else 0 * at
+                return at * (old - 1) / (new - 1) if new > 1 else 0 * at
             case "tf_crop_and_resize":
                 start, end = self.roi
-                steps = at * (old - 1) / (exact_new - 1) if new > 1 else at + (old - 1) / 2
+                steps = at * (old - 1) / (new - 1) if new > 1 else at + (old - 1) / 2
                 return start * (old - 1) + steps * (end - start)
             case "pytorch_half_pixel" if new == 1:
                 return at

@@ -64,7 +64,10 @@ def _pad(x: Array, pads: Sequence[Dim], value: ArrayLike, axes: Sequence[int] | 
     axes = normalize_axes(axes, x.ndim)
     require(len(pads) == 2 * len(axes), f"pads {list(pads)} do not fit {len(axes)} axes")
     by_axis = dict(zip(axes, pairs(pads)))
-    return xp.pad(x, [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)], mode=mode, value=value)
+    amounts = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
+    if mode == "constant" and any(size + min(pad) < 0 for size, pad in zip(x.shape, amounts)):  # cuts into the padding
+        return xp.full([size + sum(pad) for size, pad in zip(x.shape, amounts)], value, dtype=x.dtype)
+    return xp.pad(x, amounts, mode=mode, value=value)
 
 
 @operator("Pad")

@@ -1,0 +1,144 @@
+"""`ai.onnx.ml`: preparing features, and maps."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from ggml_py import array as xp
+from ggml_py.array import Array
+from ggml_py.errors import InvalidArgument
+from ggml_py.onnx.registry import operator
+from ggml_py.trace.ops import require
+
+ml_operator = functools.partial(operator, domain="ai.onnx.ml")
+Floats = Sequence[float]
+Ints = Sequence[int]
+Strings = Sequence[str]
+
+
+def one_of(
+    *, floats: Floats = (), ints: Ints = (), strings: Strings = (), tensor: np.ndarray | None = None,
+) -> np.ndarray:
+    """An attribute that has a spelling for each type."""
+    given = [np.array(values, dtype) for values, dtype in ((floats, np.float32), (ints, np.int64), (strings, object))
+             if values] + ([] if tensor is None else [tensor])
+    require(len(given) < 2, "a list is given in more than one type")
+    return given[0] if given else np.zeros(0, np.float32)
+
+
+def as_rows(x: Array) -> Array:
+    """A vector is one sample."""
+    return x[None] if x.ndim == 1 else xp.flatten(x, 1)
+
+
+@ml_operator("ArrayFeatureExtractor")
+def array_feature_extractor(x: Array, indices: Array) -> Array:
+    return xp.take(x[None] if x.ndim == 1 else x, xp.flatten(indices), axis=-1)
+
+
+@ml_operator("Binarizer")
+def binarizer(x: Array, *, threshold: float = 0.0) -> Array:
+    return (x > threshold).astype(x.dtype)
+
+
+@ml_operator("Scaler")
+def scaler(x: Array, *, offset: Floats = (0.0,), scale: Floats = (1.0,)) -> Array:
+    return ((x - xp.asarray(offset)) * xp.asarray(scale)).astype(xp.float32)
+
+
+@ml_operator("Normalizer")
+def normalizer(x: Array, *, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Array:
+    x = x.astype(xp.float32)
+    total = (xp.max if norm == "MAX" else xp.sum)({"MAX": x, "L1": abs(x), "L2": x * x}[norm], axis=-1, keepdims=True)
+    return xp.where(total == 0, x, x / (xp.sqrt(total) if norm == "L2" else total))
+
+
+@ml_operator("Imputer")
+def imputer(
+    x: Array, *, imputed_value_floats: Floats = (), imputed_value_int64s: Ints = (), replaced_value_float: float = 0.0,
+    replaced_value_int64: int = 0,
+) -> Array:
+    replaced = replaced_value_int64 if imputed_value_int64s else replaced_value_float
+    imputed = one_of(floats=imputed_value_floats, ints=imputed_value_int64s).astype(x.dtype)
+    return xp.where(xp.isnan(x) if replaced != replaced else x == replaced, imputed, x)
+
+
+@ml_operator("FeatureVectorizer")
+def feature_vectorizer(*inputs: Array, inputdimensions: Ints) -> Array:
+    rows = [as_rows(x).astype(xp.float32) for x in inputs]
+    return xp.concat([xp.pad(x, [(0, 0), (0, width - x.shape[1])]) for x, width in zip(rows, inputdimensions, strict=True)],
+                     axis=1)
+
+
+def _look_up(x: Array, keys: np.ndarray, values: np.ndarray, default: Any) -> Array:
+    """Without a default, an unknown key is an error. NaN is a key like any other."""
+    table = {key if key == key else None: value for key, value in zip(keys.tolist(), values.tolist(), strict=True)}
+
+    def translate(x: np.ndarray) -> np.ndarray:
+        found = [table.get(key if key == key else None, default) for key in x.ravel().tolist()]
+        if default is None and None in found:
+            raise InvalidArgument(f"{x.item(found.index(None))!r} is not one of the categories")
+        return np.array(found, values.dtype).reshape(x.shape)
+
+    return xp.on_host(translate, x, shape=x.shape, dtype=values.dtype)
+
+
+@ml_operator("CategoryMapper")
+def category_mapper(
+    x: Array, *, cats_int64s: Ints, cats_strings: Strings, default_int64: int = -1, default_string: str = "_Unused",
+) -> Array:
+    numbers, names = one_of(ints=cats_int64s), one_of(strings=cats_strings)
+    return _look_up(x, names, numbers, default_int64) if x.dtype.hasobject else _look_up(x, numbers, names, default_string)
+
+
+@ml_operator("LabelEncoder")
+def label_encoder_1(
+    x: Array, *, classes_strings: Strings, default_int64: int = -1, default_string: str = "_Unused",
+) -> Array:
+    return category_mapper(x, cats_int64s=range(len(classes_strings)), cats_strings=classes_strings,
+                           default_int64=default_int64, default_string=default_string)
+
+
+@ml_operator("LabelEncoder", since=2)
+def label_encoder(
+    x: Array, *, default_float: float = -0.0, default_int64: int = -1, default_string: str = "_Unused",
+    default_tensor: np.ndarray | None = None, keys_floats: Floats = (), keys_int64s: Ints = (),
+    keys_strings: Strings = (), keys_tensor: np.ndarray | None = None, values_floats: Floats = (),
+    values_int64s: Ints = (), values_strings: Strings = (), values_tensor: np.ndarray | None = None,
+) -> Array:
+    keys = one_of(floats=keys_floats, ints=keys_int64s, strings=keys_strings, tensor=keys_tensor)
+    values = one_of(floats=values_floats, ints=values_int64s, strings=values_strings, tensor=values_tensor)
+    by_kind = {"f": default_float, "i": default_int64, "O": default_string}
+    return _look_up(x, keys, values, by_kind[values.dtype.kind] if default_tensor is None else default_tensor.item())
+
+
+@ml_operator("OneHotEncoder")
+def one_hot_encoder(x: Array, *, cats_int64s: Ints = (), cats_strings: Strings = (), zeros: int = 1) -> Array:
+    categories = one_of(ints=cats_int64s, strings=cats_strings)
+    places = np.arange(len(categories))
+    return (_look_up(x.astype(categories.dtype), categories, places, -1 if zeros else None)[..., None] == places).astype(xp.float32)
+
+
+@ml_operator("ZipMap", eager=True)
+def zip_map(x: np.ndarray, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()) -> list[dict[Any, float]]:
+    return [dict(zip(classlabels_strings or classlabels_int64s, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+
+
+@ml_operator("DictVectorizer", eager=True)
+def dict_vectorizer(x: dict[Any, Any], *, int64_vocabulary: Ints = (), string_vocabulary: Strings = ()) -> np.ndarray:
+    dtype = np.asarray(next(iter(x.values()), np.float32(0))).dtype
+    dtype, blank = (np.dtype(object), "") if dtype.kind in "UO" else (dtype, 0)
+    return np.array([[x.get(key, blank) for key in string_vocabulary or int64_vocabulary]], dtype)
+
+
+@ml_operator("CastMap", eager=True)
+def cast_map(
+    x: dict[int, Any], *, cast_to: Literal["TO_FLOAT", "TO_STRING", "TO_INT64"] = "TO_FLOAT",
+    map_form: Literal["DENSE", "SPARSE"] = "DENSE", max_map: int = 1,
+) -> np.ndarray:
+    values = [x.get(key, "0") for key in (sorted(x) if map_form == "DENSE" else range(max_map))]
+    if cast_to == "TO_STRING":
+        return np.array([[value if isinstance(value, str) else f"{value:f}" for value in values]], object)
+    return np.array([list(map(float, values))]).astype(np.float32 if cast_to == "TO_FLOAT" else np.int64)

@@ -1,0 +1,167 @@
+"""`ai.onnx.ml`: decision forests. Every sample descends every tree together, one level at a time."""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+
+from ggml_py import array as xp
+from ggml_py.array import Array
+from ggml_py.onnx.interpreter import Site
+from ggml_py.onnx.operators.ml_features import Floats, Ints, Strings, as_rows, ml_operator, one_of
+from ggml_py.onnx.operators.ml_models import Transform, transformed
+from ggml_py.trace.ops import require
+
+Aggregate = Literal["AVERAGE", "SUM", "MIN", "MAX"]
+Mode = Literal["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "LEAF"]
+Tensor = np.ndarray | None
+# Whether each mode's test holds of a feature that is below the threshold, equal to it, above it, or NaN.
+_HOLDS = ((1, 1, 0, 0), (1, 0, 0, 0), (0, 1, 1, 0), (0, 0, 1, 0), (0, 1, 0, 0), (1, 0, 1, 1))
+_EQUAL, _MEMBER = 4, 6
+
+
+class _Branch(NamedTuple):
+    feature: int
+    threshold: float
+    mode: int
+    nan_is_true: int
+    if_true: Hashable
+    if_false: Hashable
+
+
+class _Forest:
+    """Nodes go by any hashable name. One that is not a branch is a leaf, which leads to itself."""
+
+    def __init__(
+        self, roots: Sequence[Hashable], branches: dict[Hashable, _Branch], votes: Iterable[tuple[Hashable, int, float]],
+        targets: int, aggregate: Aggregate, dtype: np.dtype,
+    ) -> None:
+        self.depth, level = 0, set(roots)
+        while level := {child for name in level & branches.keys() for child in branches[name][-2:]}:
+            self.depth += 1
+            require(self.depth <= len(branches), "a tree has a cycle")
+        names = dict.fromkeys([*roots, *branches, *(child for branch in branches.values() for child in branch[-2:])])
+        numbers = {name: number for number, name in enumerate(names)}
+        nodes = [branches.get(name) or _Branch(0, 0, 0, 0, name, name) for name in names]
+        self.roots = xp.asarray([numbers[name] for name in roots])
+        self.features = xp.asarray([node.feature for node in nodes])
+        self.thresholds = xp.asarray([node.threshold for node in nodes], dtype=dtype)
+        self.children = xp.asarray(np.array([
+            numbers[node.if_true if holds or (outcome == 3 and node.nan_is_true) else node.if_false]
+            for node in nodes for outcome, holds in enumerate(_HOLDS[node.mode])]))
+        combine, self.neutral = {"MIN": (min, math.inf), "MAX": (max, -math.inf)}.get(aggregate, (sum, 0))
+        values = np.full((len(nodes), targets), self.neutral, dtype)
+        for name, target, weight in votes:
+            if name in numbers:
+                values[numbers[name], target] = combine([values[numbers[name], target], weight])
+        self.values, self.aggregate = xp.asarray(values), aggregate
+
+    def scores(self, x: Array) -> Array:
+        rows = as_rows(x).astype(self.thresholds.dtype)
+        at = xp.broadcast_to(self.roots, (rows.shape[0], self.roots.size))
+        for _ in range(self.depth):
+            feature, threshold = xp.take_along_axis(rows, self.features[at]), self.thresholds[at]
+            outcome = xp.where(feature < threshold, 0, xp.where(feature == threshold, 1, xp.where(feature > threshold, 2, 3)))
+            at = self.children[at * 4 + outcome]
+        total = {"AVERAGE": xp.mean, "SUM": xp.sum, "MIN": xp.min, "MAX": xp.max}[self.aggregate](self.values[at], axis=1)
+        return xp.where(total == self.neutral, 0, total)
+
+
+def _scores(x: Array, site: Site, build: Callable[[np.dtype], _Forest]) -> Array:
+    dtype = xp.result_type(x, np.dtype(np.float32))
+    if dtype not in site.node.state:
+        site.node.state[dtype] = build(dtype)
+    return site.node.state[dtype].scores(x)  # type: ignore[no-any-return]
+
+
+@ml_operator("TreeEnsemble", since=5)
+def tree_ensemble(
+    x: Array, *, leaf_targetids: Ints, leaf_weights: np.ndarray, n_targets: int, nodes_falseleafs: Ints,
+    nodes_falsenodeids: Ints, nodes_featureids: Ints, nodes_modes: np.ndarray, nodes_splits: np.ndarray,
+    nodes_trueleafs: Ints, nodes_truenodeids: Ints, tree_roots: Ints, aggregate_function: int = 1,
+    membership_values: Tensor = None, nodes_hitrates: Tensor = None, nodes_missing_value_tracks_true: Ints = (),
+    post_transform: int = 0, site: Site,
+) -> Array:
+    def build(dtype: np.dtype) -> _Forest:
+        members = iter([] if membership_values is None else membership_values.tolist())
+        branches: dict[Hashable, _Branch] = {}
+        for number, branch in enumerate(map(
+            _Branch, nodes_featureids, nodes_splits.tolist(), nodes_modes.tolist(),
+            nodes_missing_value_tracks_true or itertools.repeat(0), zip(nodes_trueleafs, nodes_truenodeids, strict=True),
+            zip(nodes_falseleafs, nodes_falsenodeids, strict=True),
+        )):
+            if branch.mode == _MEMBER:  # a chain of tests for equality
+                branch = branch._replace(mode=_EQUAL, threshold=math.nan)
+                for member in itertools.takewhile(lambda value: value == value, members):
+                    branches["member", number, member] = branch
+                    branch = branch._replace(threshold=member, if_false=("member", number, member))
+            branches[0, number] = branch
+        votes = [((1, leaf), *vote) for leaf, vote in enumerate(zip(leaf_targetids, leaf_weights.tolist(), strict=True))]
+        return _Forest([(0, root) for root in tree_roots], branches, votes, n_targets,
+                       get_args(Aggregate)[aggregate_function], dtype)
+
+    return transformed(_scores(x, site, build), get_args(Transform)[post_transform]).astype(x.dtype)
+
+
+def _listed_trees(
+    trees: Ints, ids: Ints, modes: Sequence[Mode], features: Ints, thresholds: np.ndarray, nan_is_true: Ints,
+    if_true: Ints, if_false: Ints,
+) -> tuple[list[Hashable], dict[Hashable, _Branch]]:
+    """Roots and branches, from the older operators' lists. A tree's first node is its root."""
+    names = list(zip(trees, ids, strict=True))
+    branches = map(_Branch, features, thresholds.tolist(), map(get_args(Mode).index, modes),
+                   nan_is_true or itertools.repeat(0), zip(trees, if_true), zip(trees, if_false))
+    roots = dict(reversed(names))
+    return list(roots.items())[::-1], {
+        name: branch for name, mode, branch in zip(names, modes, branches, strict=True) if mode != "LEAF"}
+
+
+@ml_operator("TreeEnsembleRegressor")
+def tree_ensemble_regressor(
+    x: Array, *, n_targets: int, nodes_falsenodeids: Ints, nodes_featureids: Ints, nodes_modes: Sequence[Mode],
+    nodes_nodeids: Ints, nodes_treeids: Ints, nodes_truenodeids: Ints, target_ids: Ints, target_nodeids: Ints,
+    target_treeids: Ints, aggregate_function: Aggregate = "SUM", base_values: Floats = (),
+    base_values_as_tensor: Tensor = None, nodes_hitrates: Floats = (), nodes_hitrates_as_tensor: Tensor = None,
+    nodes_missing_value_tracks_true: Ints = (), nodes_values: Floats = (), nodes_values_as_tensor: Tensor = None,
+    post_transform: Transform = "NONE", target_weights: Floats = (), target_weights_as_tensor: Tensor = None, site: Site,
+) -> Array:
+    def build(dtype: np.dtype) -> _Forest:
+        trees = _listed_trees(
+            nodes_treeids, nodes_nodeids, nodes_modes, nodes_featureids,
+            one_of(floats=nodes_values, tensor=nodes_values_as_tensor), nodes_missing_value_tracks_true,
+            nodes_truenodeids, nodes_falsenodeids)
+        weights = one_of(floats=target_weights, tensor=target_weights_as_tensor)
+        votes = zip(zip(target_treeids, target_nodeids), target_ids, weights.tolist(), strict=True)
+        return _Forest(*trees, votes, n_targets, aggregate_function, dtype)
+
+    scores, base = _scores(x, site, build), one_of(floats=base_values, tensor=base_values_as_tensor)
+    return transformed(scores + base if base.size else scores, post_transform).astype(xp.float32)
+
+
+@ml_operator("TreeEnsembleClassifier")
+def tree_ensemble_classifier(
+    x: Array, *, class_ids: Ints, class_nodeids: Ints, class_treeids: Ints, nodes_falsenodeids: Ints,
+    nodes_featureids: Ints, nodes_modes: Sequence[Mode], nodes_nodeids: Ints, nodes_treeids: Ints,
+    nodes_truenodeids: Ints, base_values: Floats = (), base_values_as_tensor: Tensor = None, class_weights: Floats = (),
+    class_weights_as_tensor: Tensor = None, classlabels_int64s: Ints = (), classlabels_strings: Strings = (),
+    nodes_hitrates: Floats = (), nodes_hitrates_as_tensor: Tensor = None, nodes_missing_value_tracks_true: Ints = (),
+    nodes_values: Floats = (), nodes_values_as_tensor: Tensor = None, post_transform: Transform = "NONE", site: Site,
+) -> tuple[Array, Array]:
+    """With two classes, the votes may all be for one: that score is the second class's probability, or its margin."""
+    labels = one_of(ints=classlabels_int64s, strings=classlabels_strings)
+    weights = one_of(floats=class_weights, tensor=class_weights_as_tensor)
+    one_score = len(labels) == 2 and len(set(class_ids)) == 1
+    scores = tree_ensemble_regressor(
+        x, n_targets=1 if one_score else len(labels), nodes_falsenodeids=nodes_falsenodeids,
+        nodes_featureids=nodes_featureids, nodes_modes=nodes_modes, nodes_nodeids=nodes_nodeids,
+        nodes_treeids=nodes_treeids, nodes_truenodeids=nodes_truenodeids,
+        nodes_missing_value_tracks_true=nodes_missing_value_tracks_true, nodes_values=nodes_values,
+        nodes_values_as_tensor=nodes_values_as_tensor, base_values=base_values,
+        base_values_as_tensor=base_values_as_tensor, target_ids=[0] * len(class_ids) if one_score else class_ids,
+        target_nodeids=class_nodeids, target_treeids=class_treeids, target_weights_as_tensor=weights, site=site)
+    if one_score:
+        is_probability, score = post_transform == "NONE" and weights.min() >= 0, scores[:, -1:]
+        scores = xp.concat([1 - score if is_probability else -score, score], axis=1)
+    return xp.asarray(labels)[xp.argmax(scores, axis=1)], transformed(scores, post_transform)

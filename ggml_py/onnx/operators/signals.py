@@ -1,0 +1,113 @@
+"""Fourier transforms, windows and mel filters. A last axis of 2 holds a real and an imaginary part."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ggml_py import array as xp
+from ggml_py.array import Array
+from ggml_py.array.base import FLOAT32, normalize_axis
+from ggml_py.onnx.operators.common import rounds_once, size
+from ggml_py.onnx.registry import operator
+from ggml_py.trace.ops import require
+from ggml_py.trace.sizes import Dim
+
+LONGEST_PRODUCT = 2048  # samples: a longer transform is numpy's FFT, since its matrix would be too large
+
+
+def _fft(inverse: int, onesided: int, x: np.ndarray, length: int) -> np.ndarray:
+    """Along the last axis but one."""
+    if inverse and onesided:
+        return np.fft.irfft(x[..., 0] + 1j * x[..., 1], length)[..., None]
+    signal = x[..., 0] if x.shape[-1] == 1 else x[..., 0] + 1j * x[..., 1]
+    y = (np.fft.ifft if inverse else np.fft.rfft if onesided else np.fft.fft)(signal, length)
+    return np.stack([y.real, y.imag], -1)
+
+
+@functools.lru_cache(8)
+def _matrix(inverse: int, onesided: int, samples: int, parts: int, length: int, dtype: np.dtype) -> Array:
+    """The transform is linear, so its matrix is the transform of the identity."""
+    rows = _fft(inverse, onesided, np.eye(samples * parts).reshape(-1, samples, parts), length)
+    return xp.asarray(np.where(abs(rows) < 1e-14, 0, rows), dtype=dtype)
+
+
+def _transform(x: Array, length: Dim, inverse: int, onesided: int) -> Array:
+    real_result = inverse and onesided
+    require(length > 0 and x.shape[-1] in (((2,) if inverse else (1,)) if onesided else (1, 2)),
+            f"cannot transform {length} samples of {x.shape[-1]} part(s) with onesided={onesided}, inverse={inverse}")
+    x = x[..., :length // 2 + 1 if real_result else length, :]
+    shape = (*x.shape[:-2], length // 2 + 1 if onesided and not inverse else length, 1 if real_result else 2)
+    if length > LONGEST_PRODUCT:
+        return xp.on_host(functools.partial(_fft, inverse, onesided), x, shape=shape, dtype=x.dtype, sizes=[length])
+    matrix = _matrix(inverse, onesided, int(x.shape[-2]), int(x.shape[-1]), int(length), x.dtype)
+    return xp.reshape(xp.flatten(x, -2) @ xp.flatten(matrix, 1), shape)
+
+
+@operator("DFT", since=17)
+@rounds_once
+def dft_17(x: Array, length: Array | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0) -> Array:
+    require(normalize_axis(axis, x.ndim) < x.ndim - 1, "the last axis holds real and imaginary parts, not a signal")
+    whole = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
+    y = _transform(xp.moveaxis(x, axis, -2), whole if length is None else size(length), inverse, onesided)
+    return xp.moveaxis(y, -2, axis)
+
+
+@operator("DFT", since=20)
+def dft(x: Array, length: Array | None = None, axis: Array | None = None, *, inverse: int = 0, onesided: int = 0) -> Array:
+    return dft_17(x, length, axis=-2 if axis is None else int(size(axis)), inverse=inverse, onesided=onesided)
+
+
+@operator("STFT", since=17)
+@rounds_once
+def stft(x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int = 1) -> Array:
+    x = x[..., None] if x.ndim == 2 else x  # as torch exports a real signal
+    hop, span = size(step), size(length) if length is not None else x.shape[1] if window is None else window.size
+    require(x.ndim == 3 and hop > 0 and 0 < span <= x.shape[1] and (window is None or window.shape == (span,)),
+            f"frames of {span} samples, {hop} apart, do not fit the window or the signal {list(x.shape)}")
+    frames = x[:, xp.arange(0, x.shape[1] - span + 1, hop)[:, None] + xp.arange(span)]
+    return _transform(frames if window is None else frames * window[:, None], span, 0, onesided)
+
+
+def _cosine_window(length: Array, periodic: int, output_datatype: np.dtype, coefficients: Sequence[float]) -> Array:
+    def window(count: int) -> np.ndarray:
+        angles = np.arange(count) * (2 * math.pi) / (count if periodic else count - 1)
+        return np.cos(np.outer(angles, range(len(coefficients)))) @ coefficients
+
+    return xp.on_host(window, shape=[size(length)], dtype=output_datatype, sizes=[size(length)])
+
+
+@operator("HannWindow", since=17)
+def hann_window(length: Array, *, output_datatype: np.dtype = FLOAT32, periodic: int = 1) -> Array:
+    return _cosine_window(length, periodic, output_datatype, (0.5, -0.5))
+
+
+@operator("BlackmanWindow", since=17)
+def blackman_window(length: Array, *, output_datatype: np.dtype = FLOAT32, periodic: int = 1) -> Array:
+    return _cosine_window(length, periodic, output_datatype, (0.42, -0.5, 0.08))
+
+
+@operator("HammingWindow", since=17)
+def hamming_window_17(length: Array, *, output_datatype: np.dtype = FLOAT32, periodic: int = 1) -> Array:
+    return _cosine_window(length, periodic, output_datatype, (25 / 46, -21 / 46))
+
+
+@operator("HammingWindow", since=29)
+def hamming_window(
+    length: Array, *, alpha: float = 0.54, beta: float = 0.46, output_datatype: np.dtype = FLOAT32, periodic: int = 1,
+) -> Array:
+    return _cosine_window(length, periodic, output_datatype, (alpha, -beta))
+
+
+@operator("MelWeightMatrix", since=17, eager=True)
+def mel_weight_matrix(
+    bands: np.ndarray, length: np.ndarray, rate: np.ndarray, low: np.ndarray, high: np.ndarray, *,
+    output_datatype: np.dtype = FLOAT32,
+) -> np.ndarray:
+    require(0 <= low.item() <= high.item() <= rate.item() / 2, f"{low} to {high} Hz cannot be sampled at {rate} Hz")
+    hertz = 700 * np.expm1(np.linspace(*np.log1p([low.item() / 700, high.item() / 700]), bands.item() + 2, False))
+    edges, bins = (length.item() + 1) * hertz // rate.item(), np.arange(length.item() // 2 + 1)[:, None]
+    widths = np.maximum(np.diff(edges), 1)
+    slopes = np.minimum(1 + (bins - edges[1:-1]) / widths[:-1], 1 - (bins - edges[1:-1]) / widths[1:])
+    return slopes.clip(0).astype(output_datatype)

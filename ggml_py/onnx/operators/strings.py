@@ -1,0 +1,86 @@
+"""Text, and the decoding of images. A string tensor is an array of Python objects."""
+
+import io
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from ggml_py.errors import Unsupported
+from ggml_py.onnx.registry import operator
+from ggml_py.trace.ops import require
+
+
+@operator("StringConcat", since=20, eager=True)
+def string_concat(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.asarray(a + b, object)
+
+
+@operator("StringSplit", since=20, eager=True)
+def string_split(x: np.ndarray, *, delimiter: str = "", maxsplit: int = -1) -> tuple[np.ndarray, np.ndarray]:
+    rows = [(text if delimiter else text.rstrip()).split(delimiter or None, maxsplit) if text else [] for text in x.flat]
+    longest = max(map(len, rows), default=0)
+    parts = np.array([row + [""] * (longest - len(row)) for row in rows], object)
+    return parts.reshape(*x.shape, longest), np.array([len(row) for row in rows], np.int64).reshape(x.shape)
+
+
+@operator("StringNormalizer", since=10, eager=True)
+def string_normalizer(
+    x: np.ndarray, *, case_change_action: Literal["LOWER", "UPPER", "NONE"] = "NONE", is_case_sensitive: int = 0,
+    locale: str = "", stopwords: Sequence[str] = (),
+) -> np.ndarray:
+    """Case follows Unicode's default rules, whatever the locale."""
+    require(x.ndim > 0 and x.shape[:-1] in ((), (1,)), f"needs shape [n] or [1, n], not {list(x.shape)}")
+    fold = str if is_case_sensitive else str.lower
+    change, stops = {"LOWER": str.lower, "UPPER": str.upper}.get(case_change_action, str), set(map(fold, stopwords))
+    return np.array([change(text) for text in x.flat if fold(text) not in stops] or [""], object, ndmin=x.ndim)
+
+
+@operator("RegexFullMatch", since=20, eager=True)
+def regex_full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
+    """ONNX's syntax is RE2's. What Python's lacks of it is refused."""
+    if re.search(r"\[:\^?[a-z]+:\]", pattern):
+        raise Unsupported(f"the pattern {pattern!r} uses a POSIX character class")
+    try:
+        compiled = re.compile(pattern, re.ASCII)
+    except re.error as error:
+        raise Unsupported(f"cannot compile the pattern {pattern!r}: {error}") from error
+    return np.array([bool(compiled.fullmatch(text)) for text in x.flat], bool).reshape(x.shape)
+
+
+@operator("TfIdfVectorizer", since=9, eager=True)
+def tf_idf_vectorizer(
+    x: np.ndarray, *, max_gram_length: int, max_skip_count: int, min_gram_length: int,
+    mode: Literal["TF", "IDF", "TFIDF"], ngram_counts: Sequence[int], ngram_indexes: Sequence[int],
+    pool_int64s: Sequence[int] = (), pool_strings: Sequence[str] = (), weights: Sequence[float] = (),
+) -> np.ndarray:
+    require(x.ndim <= 2, f"needs a sequence or a batch of them, not shape {list(x.shape)}")
+    pool = pool_strings or pool_int64s
+    sections = enumerate(itertools.pairwise([*ngram_counts, len(pool)]), 1)
+    grams = [tuple(pool[at:at + length]) for length, (start, end) in sections for at in range(start, end, length)]
+    columns, rows = dict(zip(grams, ngram_indexes, strict=True)), np.atleast_2d(x).tolist()
+    counts = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
+    for row, items in zip(counts, rows):
+        for length in range(min_gram_length, max_gram_length + 1):
+            for step in range(1, 2 + (max_skip_count if length > 1 else 0)):
+                for gram in filter(columns.__contains__, zip(*(items[at * step:] for at in range(length)))):
+                    row[columns[gram]] += 1
+    factors = np.array(weights if weights and mode != "TF" else 1, np.float32)
+    return ((counts > 0 if mode == "IDF" else counts) * factors).reshape(*x.shape[:-1], counts.shape[1])
+
+
+@operator("ImageDecoder", since=20, eager=True)
+def image_decoder(encoded: np.ndarray, *, pixel_format: Literal["RGB", "BGR", "Grayscale"] = "RGB") -> np.ndarray:
+    """What cannot be decoded gives an empty image, as the standard asks."""
+    try:
+        from PIL import Image
+    except ImportError as error:
+        raise Unsupported("decoding images needs Pillow: pip install pillow") from error
+    grey, formats = pixel_format == "Grayscale", ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
+    try:
+        pixels = np.atleast_3d(Image.open(io.BytesIO(encoded.tobytes()), formats=formats).convert("L" if grey else "RGB"))
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        return np.zeros((0, 0, 1 if grey else 3), np.uint8)
+    return np.array(pixels[..., ::-1] if pixel_format == "BGR" else pixels)
