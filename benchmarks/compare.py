@@ -7,40 +7,28 @@ The runtimes take turns in short bursts, so that a change in the machine's load 
 
 import argparse
 import json
-import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks import peers, zoo
 from benchmarks.accuracy import TOLERANCE, model_error, reference_session
 from benchmarks.report import Result, speedups_table, times_table
-from benchmarks.workers import Failure, Worker
+from benchmarks.workers import Worker, load_all
 
 ROUNDS = 5
 
 
 def measure(name: str, size: str, workers: list[Worker], seconds: float) -> list[Result]:
     expected = reference_session(zoo.path(name)).run(None, zoo.feeds(name, size))
-
-    def load(worker: Worker) -> Result:
-        result = Result(f"{name}:{size}", *worker.variant[:3])
-        try:
-            result.error = model_error(name, worker.call("load", name, size), expected)
-        except Failure as failure:
-            result.failure = str(failure)
-        return result
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(load, workers))
+    results = [Result(f"{name}:{size}", *worker.variant[:3]) for worker in workers]
+    for result, outputs in zip(results, load_all(workers, results, name, size)):
+        result.error = model_error(name, outputs or [], expected)
+    share = seconds / len(workers)
     for _ in range(ROUNDS):
         for worker, result in zip(workers, results):
-            try:
-                if not result.failure and sum(result.seconds) < seconds / len(workers):
-                    result.seconds += worker.call("time", seconds / len(workers) / ROUNDS)
-            except Failure as failure:
-                result.failure = str(failure)
+            if sum(result.seconds) < share:
+                result.seconds += worker.attempt(result, "time", share / ROUNDS) or []
     return results
 
 
@@ -89,7 +77,7 @@ def main() -> None:
             results.append(result)
             print(f"{result.case} {worker.variant}: {result}", file=sys.stderr)
             if arguments.explain and result.peer == "ggml" and not result.failure:
-                print(worker.call("explain"), flush=True)
+                print(worker.attempt(result, "explain"), flush=True)
         if arguments.json:
             arguments.json.write_text(json.dumps([asdict(result) for result in results]))
     for worker in workers:

@@ -54,7 +54,9 @@ def _webgpu_device() -> Any:
     return next(device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name())
 
 
-def webgpu_session(name: str, fixed: Feeds, half: bool = False, capture: bool = False, f32_sums: bool = False) -> Any:
+def webgpu_session(
+    name: str, fixed: Feeds, half: bool = False, half_io: bool = False, capture: bool = False, f32_sums: bool = False
+) -> Any:
     """A session whose inputs have the shapes of those in `fixed`, so that shape arithmetic folds away."""
     import onnx
     import onnxruntime as ort
@@ -66,7 +68,7 @@ def webgpu_session(name: str, fixed: Feeds, half: bool = False, capture: bool = 
             axis.dim_value = size
     if half:
         converter = OnnxModel(model)
-        converter.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=bool(fixed))
+        converter.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=not half_io)
         converter.topological_sort()
         model = converter.model
     options = ort.SessionOptions()

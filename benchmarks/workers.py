@@ -2,8 +2,10 @@
 
 import gc
 import multiprocessing
+import os
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 
 from benchmarks import zoo
 from benchmarks.peers import Variant
+from benchmarks.report import Result
 
 
 class Failure(Exception):
@@ -45,8 +48,8 @@ class Contestant:
         return str(self.run.func.__self__.explain(self.feeds))
 
 
-def _serve(variant: Variant, connection: Connection) -> None:
-    contestant = Contestant(variant)
+def _serve(role: type, variant: Variant, connection: Connection) -> None:
+    contestant = role(variant)
     while True:
         method, arguments = connection.recv()
         try:
@@ -58,16 +61,16 @@ def _serve(variant: Variant, connection: Connection) -> None:
 
 
 class Worker:
-    """Calls a `Contestant`'s methods in another process, which is started again after a crash."""
+    """Calls the methods of a `role(variant)` in another process, which is started again after a crash."""
 
-    def __init__(self, variant: Variant, timeout: float) -> None:
-        self.variant, self._timeout = variant, timeout
+    def __init__(self, variant: Variant, timeout: float, role: type = Contestant) -> None:
+        self.variant, self._timeout, self._role = variant, timeout, role
         self._start()
 
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._connection, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(self.variant, far_end), daemon=True)
+        self._process = context.Process(target=_serve, args=(self._role, self.variant, far_end), daemon=True)
         self._process.start()
         far_end.close()
 
@@ -86,6 +89,20 @@ class Worker:
             raise answer
         return answer
 
+    def attempt(self, result: Result, method: str, *arguments: Any) -> Any:
+        """A call's answer; or None, with the cause in `result`, once a call for that result has failed."""
+        try:
+            return None if result.failure else self.call(method, *arguments)
+        except Failure as failure:
+            result.failure = str(failure)
+            return None
+
     def close(self) -> None:
         self._process.kill()
         self._process.join()
+
+
+def load_all(workers: list[Worker], results: list[Result], *arguments: Any) -> list[Any]:
+    """Loading is not timed, so all do it at once."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda worker, result: worker.attempt(result, "load", *arguments), workers, results))
