@@ -38,7 +38,10 @@ class Signature:
         inputs += [None] * (self._fewest - len(inputs))
         for position, value in enumerate(inputs):
             parameter = self._inputs[position] if position < len(self._inputs) else self._variadic
-            if value is None and parameter and not _admits_none(parameter.annotation):
+            if parameter and parameter.annotation is None:  # declared only to be refused
+                if value is not None:
+                    raise Unsupported(f"input {position} ({parameter.name}) of {self._name}")
+            elif value is None and parameter and not _admits_none(parameter.annotation):
                 raise InvalidModel(f"it lacks input {position} ({parameter.name})")
         return inputs
 

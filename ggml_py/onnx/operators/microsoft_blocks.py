@@ -1,0 +1,101 @@
+"""Weights quantised in blocks and packed several to a byte, as language models have them."""
+
+from typing import Literal
+
+import numpy as np
+
+from ggml_py import array as xp
+from ggml_py.array import Array
+from ggml_py.array.base import normalize_axis
+from ggml_py.onnx.operators.casts import convert
+from ggml_py.onnx.operators.common import along, widen
+from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, plus
+from ggml_py.onnx.operators.quantized import FLOAT32, UINT8, spread
+from ggml_py.onnx.registry import operator
+from ggml_py.trace.meaning import is_float
+from ggml_py.trace.ops import require
+from ggml_py.trace.sizes import ceil_div
+
+Bits = Literal[2, 4, 8]
+
+
+def _unpacked(packed: Array, bits: int) -> Array:
+    """Each byte of the last axis as its fields, lowest first."""
+    return xp.flatten(packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (2**bits - 1), -2)
+
+
+@operator("MatMulNBits", domain=MICROSOFT)
+def matmul_n_bits(
+    a: Array,
+    packed: Array,
+    scales: Array,
+    zero_points: Array | None = None,
+    column_blocks: Array | None = None,
+    bias: Array | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: Bits = 4,
+    weight_prepacked: Literal[0] = 0,
+) -> Array:
+    """`accuracy_level` only permits a coarser product. Empty weights stand for zeros."""
+    require(block_size > 0 and a.shape[-1:] == (K,), f"cannot multiply {list(a.shape)} by {K} rows in {block_size}s")
+    if packed.size == 0:
+        return plus(xp.zeros((*a.shape[:-1], N), dtype=a.dtype), bias)
+    blocks = ceil_div(K, block_size)
+    levels = _unpacked(xp.reshape(packed, (N, blocks * block_size * bits // 8)), bits)[:, :K]
+
+    def by_column(parameter: Array) -> Array:
+        parameter = xp.reshape(parameter, (N, blocks)).astype(np.float32)
+        return spread(parameter, levels, 1, block_size) if column_blocks is None else parameter[:, column_blocks[:K]]
+
+    if zero_points is not None and zero_points.dtype == UINT8:
+        zero_points = _unpacked(xp.reshape(zero_points, (N, -1)), bits)[:, :blocks]
+    middle = 2.0 ** (bits - 1) if zero_points is None else by_column(zero_points)
+    return plus(a @ ((levels - middle) * by_column(scales)).astype(a.dtype).T, bias)
+
+
+@operator("GatherBlockQuantized", domain=MICROSOFT)
+def gather_block_quantized(
+    table: Array,
+    indices: Array,
+    scales: Array,
+    zero_points: Array | None = None,
+    *,
+    bits: Bits = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Array:
+    """Only what is picked is dequantised. An index out of range gives zeros, as the operator's definition says."""
+    axis, blocked = normalize_axis(gather_axis, table.ndim), normalize_axis(quantize_axis, table.ndim)
+    fields = 8 // bits if table.dtype == UINT8 else 1
+    require(fields == 1 or axis < table.ndim - 1, "cannot gather along the packed axis")
+    shape = (*table.shape[:-1], table.shape[-1] * fields)
+    block_size = block_size or int(shape[blocked])
+    inside = (-shape[axis] <= indices) & (indices < shape[axis])
+    rows = xp.check_index(xp.where(inside, indices, 0), shape[axis])
+
+    def picked(x: Array, rows: Array) -> Array:
+        if x.dtype == UINT8:
+            return _unpacked(xp.take(x, rows, axis=axis), bits).astype(np.float32)
+        return xp.take(convert(x, FLOAT32 if is_float(x.dtype) else np.dtype(np.int8)), rows, axis=axis)
+
+    levels = picked(table, rows)
+
+    def by_element(parameter: Array, count: int) -> Array:
+        chosen = picked(parameter, rows // block_size if blocked == axis else rows)[..., : count or None]
+        return (
+            chosen
+            if blocked == axis
+            else spread(chosen, levels, blocked + (blocked > axis) * (rows.ndim - 1), block_size)
+        )
+
+    per_block = (*shape[:blocked], ceil_div(shape[blocked], block_size), *shape[blocked + 1 :])
+    middle = 2 ** (bits - 1) if table.dtype == UINT8 else 0
+    if zero_points is not None:
+        middle = by_element(zero_points, int(per_block[-1]) if fields > 1 else 0)
+    y = (levels - middle) * by_element(xp.broadcast_to(widen(scales), per_block), 0)
+    return xp.where(along(inside, axis, y.ndim) if y.ndim else inside, y, 0).astype(scales.dtype)
