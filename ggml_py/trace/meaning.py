@@ -123,8 +123,9 @@ def _reduce(x: np.ndarray, *, kind: str, axes: Ints) -> np.ndarray:
         return getattr(np, kind)(x, axis=axes[0], keepdims=True)
     if kind == "mean":
         return _reduce(x, kind="sum", axes=axes) / math.prod(x.shape[axis] for axis in axes)
-    # numpy sums pairwise only along the last axis; elsewhere float32 would drift.
-    wide = np.float64 if kind == "sum" and is_float(x.dtype) and x.ndim - 1 not in axes else x.dtype
+    # numpy sums pairwise only along the last axis; elsewhere float32 would drift, as narrower floats always do.
+    drifts = x.ndim - 1 not in axes or x.dtype.itemsize < 4
+    wide = np.float64 if kind == "sum" and is_float(x.dtype) and drifts else x.dtype
     return REDUCERS[kind].reduce(x, axes, wide, keepdims=True, initial=identity(kind, x.dtype))
 
 
