@@ -10,7 +10,7 @@ import numpy as np
 
 from ggml_py.errors import InvalidArgument, InvalidState, InvalidType
 from ggml_py.onnx.ortvalue import OrtValue, checked_shape, element_dtype, is_device
-from ggml_py.onnx.values import owned
+from ggml_py.onnx.values import owned, to_numpy
 
 if TYPE_CHECKING:
     from ggml_py.onnx.session import InferenceSession
@@ -60,7 +60,7 @@ class IOBinding:
         return list(self._outputs)
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [owned(each.content) for each in self.get_outputs()]
+        return [owned(to_numpy(each.content)) for each in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:
         self.inputs = {}

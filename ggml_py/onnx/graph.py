@@ -25,6 +25,7 @@ class Node:
     eager: bool = False
     wants_site: bool = False
     structural: bool = False
+    tensors_only: bool = False  # whether a sequence or map among its inputs is a mistake
     captures: list[int] = field(default_factory=list)  # outer values that its subgraphs read
     state: dict[Any, Any] = field(default_factory=dict)  # the operator's own, kept as long as the model
 
@@ -38,7 +39,7 @@ class Graph:
     nodes: list[Node]  # each after those that it reads
     inputs: list[int]
     outputs: list[int]
-    output_types: list[ValueType | None] = field(default_factory=list)  # as declared, for a subgraph
+    types: dict[int, ValueType | None] = field(default_factory=dict)  # of those, as far as they are declared
 
 
 class Port(NamedTuple):

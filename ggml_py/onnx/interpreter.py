@@ -88,12 +88,12 @@ class Site:
 class Routine:
     """Computes `outputs` from the values that `run` is given.
 
-    Those in `to_host` come back as numpy arrays that belong to the caller. Any other may be on the device, or be one
-    of the inputs, or a constant's own read-only array.
+    Those in `to_host` come back as numpy arrays, and any other may be on the device. All belong to the caller, unless
+    `to_host` is None, as for a subgraph: then one may be an input, or a constant's own read-only array.
     """
 
     def __init__(
-        self, context: Context, nodes: Sequence[Node], outputs: Sequence[int], to_host: Collection[int] = (),
+        self, context: Context, nodes: Sequence[Node], outputs: Sequence[int], to_host: Collection[int] | None = None,
         axis_names: dict[int, AxisNames] | None = None,
     ) -> None:
         self.context, self.constants, self.outputs, self.to_host = context, context.constants, outputs, to_host
@@ -117,7 +117,10 @@ class Routine:
                 fresh.remove(output)
                 results.append(values[output])
             else:
-                results.append((owned if output in self.to_host else concrete)(self.lookup(values, output)))
+                result = concrete(self.lookup(values, output))
+                if self.to_host is not None:
+                    result = owned(to_numpy(result) if output in self.to_host else result)
+                results.append(result)
         return results
 
     def prepare(self, values: Values) -> None:
@@ -156,7 +159,7 @@ class _Segment:
         self.reads = {value for node in nodes for value in node.reads}
         self.keeps = self.reads | set(routine.outputs)
         # A sequence stays sealed unless arithmetic reads it, so that one trace serves a loop in which it grows.
-        self.opens = {value for node in nodes if not (node.eager or node.structural) for value in node.reads}
+        self.opens = set(_opened_by(nodes))
         self._function = functools.lru_cache(MAX_SIGNATURES)(
             functools.partial(_new_function, routine, nodes, axis_names or {}))
 
@@ -298,7 +301,7 @@ class _Tracing:
         passes_through = reader is None or reader.structural or (reader.eager and reader.wants_site)
         if reader and not passes_through and (reader.eager or hint(leaf.size) <= CHEAP):
             return Result(leaf, True, reader.label)
-        return Result(leaf, value in self.routine.to_host or hint(leaf.size) <= 1)
+        return Result(leaf, value in (self.routine.to_host or ()) or hint(leaf.size) <= 1)
 
 
 def _needed(nodes: Sequence[Node], outputs: Sequence[int]) -> list[Node]:
@@ -309,6 +312,14 @@ def _needed(nodes: Sequence[Node], outputs: Sequence[int]) -> list[Node]:
             wanted.update(node.reads)
             kept.append(node)
     return kept[::-1]
+
+
+def _opened_by(nodes: Sequence[Node]) -> Iterator[int | None]:
+    for node in nodes:
+        if not (node.eager or node.structural):
+            yield from node.inputs
+            for branch in node.attributes.values():
+                yield from _opened_by(branch.nodes) if isinstance(branch, Graph) else ()
 
 
 def _passing_on(node: Node, graph: Graph) -> Node:
@@ -322,6 +333,8 @@ def _passing_on(node: Node, graph: Graph) -> Node:
 
 
 def _call(node: Node, inputs: list[Any], site: Site) -> Any:
+    if node.tensors_only and not {list, dict}.isdisjoint(map(type, inputs)):
+        raise InvalidModel("it is given a sequence or a map where it needs a tensor")
     if node.wants_site:
         return node.function(*inputs, **node.attributes, site=site)
     return node.function(*(map(to_numpy, inputs) if node.eager else inputs), **node.attributes)

@@ -47,7 +47,7 @@ class InferenceSession:
         from ggml_py.onnx.loading import load  # which imports onnx
 
         seeds = _seeds(seed)
-        if device == "auto" and _first_provider(providers) == "CPUExecutionProvider":
+        if _first_provider(providers) == "CPUExecutionProvider" and device == "auto":
             device = "cpu"
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", 0) or None

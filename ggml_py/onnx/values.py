@@ -50,8 +50,8 @@ def concrete(tensor: Any) -> Any:
 
 @each_tensor
 def owned(tensor: Any) -> Any:
-    """A copy on the host that shares memory with nothing."""
-    return dict(tensor) if isinstance(tensor, dict) else np.array(concrete(tensor), order="C")
+    """A copy that nobody else can change. Nobody can change a DeviceArray."""
+    return tensor if isinstance(tensor, DeviceArray) else tensor.copy()
 
 
 @each_tensor

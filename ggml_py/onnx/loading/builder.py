@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,46 +21,18 @@ from ggml_py.onnx.loading import functions
 from ggml_py.onnx.loading.functions import LocalFunctions, domain_of, find_schema
 from ggml_py.onnx.loading.order import in_order
 from ggml_py.onnx.loading.problems import Problems, printable
+from ggml_py.onnx.loading.scope import Attributes, Scope
 from ggml_py.onnx.loading.signatures import signature_of
 from ggml_py.onnx.loading.tensors import TensorReader, read_type, text
 from ggml_py.onnx.registry import NEWEST_OPSETS, OLDEST_OPSET, Operator, find_operator
-from ggml_py.onnx.value_types import TensorType, ValueType
+from ggml_py.onnx.value_types import TensorType
 from ggml_py.trace.node import constant
 
+_LONGEST_NAME = 200
 _CONSTANT_FORMS = {
     "value": None, "sparse_value": None, "value_float": np.float32, "value_floats": np.float32,
     "value_int": np.int64, "value_ints": np.int64, "value_string": object, "value_strings": object,
 }
-
-# Each with the scope that it was written in, which differs from its node's if it was passed to a function.
-Attributes = dict[str, tuple[AttributeProto, "Scope"]]
-
-
-@dataclass
-class Scope:
-    opsets: dict[str, int]
-    names: ChainMap[str, int | None] = field(default_factory=ChainMap)
-    arguments: Attributes = field(default_factory=dict)  # of the function that is being expanded
-    caller: str = ""  # the end of each label
-    depth: int = 0
-
-    def define(self, name: str) -> int:
-        own = self.names.maps[0]
-        if name in own:
-            raise InvalidModel(f"{name!r} is defined twice{self.caller}")
-        own[name] = value = new_value()
-        return value
-
-    def find(self, name: str, reader: str) -> int | None:
-        try:
-            return self.names[name] if name else None
-        except KeyError:
-            raise InvalidModel(f"{reader} reads {name!r}, which nothing defines") from None
-
-    def attributes_of(self, node: NodeProto) -> Attributes:
-        """Without those that refer to an attribute which the function's caller left out."""
-        return {each.name: self.arguments[each.ref_attr_name] if each.ref_attr_name else (each, self)
-                for each in node.attribute if not each.ref_attr_name or each.ref_attr_name in self.arguments}
 
 
 class Builder:
@@ -68,6 +40,7 @@ class Builder:
         self.constants, self.tensors, self.local_functions = constants, tensors, local_functions
         self.problems = Problems()
         self._expanded = 0
+        self._shared: dict[int, tuple[Any, Array]] = {}
 
     def graph(self, proto: onnx.GraphProto, scope: Scope) -> Graph:
         """`scope` is the graph's own. Inputs that have an initializer are left out of the result's."""
@@ -76,18 +49,17 @@ class Builder:
         for name, tensor in (*((each.name, each) for each in proto.initializer), *sparse):
             value = inputs.pop(name) if name in inputs else scope.define(name)
             with self.problems.at(f"initializer {name!r}"):
-                self.constants[value] = Array(constant(self.tensors.read(tensor)))
+                self.constants[value] = self._constant_from(tensor, self.tensors.read)
         nodes = in_order(self.nodes(proto.node, scope))
         outputs = [scope.find(each.name, f"an output of graph {proto.name!r}") for each in proto.output]
         if None in outputs:
             raise InvalidModel(f"an output of graph {proto.name!r} has no name")
-        types = [self.type_of(each, "output") for each in proto.output]
-        return Graph(nodes, list(inputs.values()), [value for value in outputs if value is not None], types)
-
-    def type_of(self, info: onnx.ValueInfoProto, role: str) -> ValueType | None:
-        with self.problems.at(f"{role} {info.name!r}"):
-            return read_type(info.type)
-        return None
+        graph = Graph(nodes, list(inputs.values()), [value for value in outputs if value is not None])
+        for role, infos in ("output", proto.output), ("input", proto.input):
+            for info in infos:
+                with self.problems.at(f"{role} {info.name!r}"):
+                    graph.types[scope.names[info.name]] = read_type(info.type)  # type: ignore[index]
+        return graph
 
     def nodes(self, protos: Sequence[NodeProto], scope: Scope) -> list[Node]:
         functions.check_depth(scope.depth)
@@ -118,7 +90,7 @@ class Builder:
         if node.opset and (operator := find_operator(domain, name, node.opset)):
             return [self._bound(node, operator, attributes, scope)]
         if node.opset and (schema := _schema_with_body(domain, name, node.opset)):
-            return self._by_definition(proto, node, schema, attributes, scope)
+            return self._by_definition(node, schema, attributes, scope)
         for attribute, home in attributes.values():  # what its subgraphs need belongs in the list too
             if attribute.type == AttributeProto.GRAPH:
                 self._subgraph(attribute.g, node, home, scope)
@@ -134,7 +106,7 @@ class Builder:
             with self.problems.at(node.label):
                 node.attributes[name] = signature.attribute(name, graph or self._value(attribute))
         node.function, node.eager, node.structural = operator.function, operator.eager, operator.structural
-        node.wants_site = signature.wants_site
+        node.wants_site, node.tensors_only = signature.wants_site, signature.tensors_only
         return node
 
     def _subgraph(self, proto: onnx.GraphProto, node: Node, home: Scope, scope: Scope) -> Graph:
@@ -167,13 +139,16 @@ class Builder:
             ((form, (attribute, _)),) = attributes.items()
             _check_against(onnx.defs.get_schema("Constant"), node, attributes)
             if node.outputs[0] is not None:
-                array = np.asarray(self._value(attribute), _CONSTANT_FORMS[form])
-                self.constants[node.outputs[0]] = Array(constant(array))
+                self.constants[node.outputs[0]] = self._constant_from(attribute, self._value, _CONSTANT_FORMS[form])
         return []
 
-    def _by_definition(
-        self, proto: NodeProto, node: Node, schema: OpSchema, attributes: Attributes, scope: Scope,
-    ) -> list[Node]:
+    def _constant_from(self, proto: Any, read: Callable[[Any], Any], dtype: type | None = None) -> Array:
+        """Read once, however often its function is called. Holding the proto keeps its id its own."""
+        if id(proto) not in self._shared:
+            self._shared[id(proto)] = proto, Array(constant(np.asarray(read(proto), dtype)))
+        return self._shared[id(proto)][1]
+
+    def _by_definition(self, node: Node, schema: OpSchema, attributes: Attributes, scope: Scope) -> list[Node]:
         """An operator that we lack, through the function body that defines it."""
         for name in attributes.keys() - schema.attributes.keys():
             self.problems.add(f"attribute {name!r} of {schema.name}", node.label)
@@ -184,10 +159,9 @@ class Builder:
                     if each.default_value.type}
         if body := functions.fixed_body(schema, node.opset):
             return self.expand(body, node, defaults | attributes, scope)
-        call = NodeProto(op_type=proto.op_type, domain=domain_of(proto), output=proto.output,
-                         input=[f"input{at}" * (value is not None) for at, value in enumerate(node.inputs)])
-        for name, (attribute, _) in attributes.items():
-            call.attribute.append(attribute)
+        call = onnx.helper.make_node(schema.name, _names(node.inputs), _names(node.outputs), domain=schema.domain)
+        for name in attributes.keys() & schema.attributes.keys():
+            call.attribute.append(attributes[name][0])
             call.attribute[-1].name = name
         if any(each.type == AttributeProto.GRAPH for each in call.attribute):
             self.problems.add(f"operator {schema.name} of opset {node.opset}", node.label)
@@ -198,8 +172,8 @@ class Builder:
         if any(value is not None for value in call.inputs[len(function.input):] + call.outputs[len(function.output):]):
             raise InvalidModel(f"{call.label} has more inputs or outputs than its function")
         names = dict.fromkeys(function.input) | dict(zip(function.input, call.inputs))
-        inner = Scope(scope.opsets | functions.opsets_of(function), ChainMap(names), arguments, f" in {call.label}",
-                      scope.depth + 1)
+        inner = Scope(scope.opsets | functions.opsets_of(function), ChainMap(names), arguments,
+                      scope.caller or f" in {call.label}", scope.depth + 1)
         nodes = self.nodes(function.node, inner)
         results = {value: inner.find(name, call.label) for name, value in zip(function.output, call.outputs)
                    if value is not None}
@@ -230,15 +204,19 @@ class _LateExpansion:
         return Inline(node.state[kinds])
 
 
+def _names(values: list[int | None]) -> list[str]:
+    return ["" if value is None else f"value{value}" for value in values]
+
+
 def _type_of(array: Array) -> TensorType:
     return TensorType(array.dtype, tuple(size if isinstance(size, int) else None for size in array.shape))
 
 
 def _label(proto: NodeProto) -> str:
-    operator = printable(proto.op_type)
+    operator = printable(proto.op_type[:_LONGEST_NAME])
     if proto.name or not proto.output:
-        return f"node {proto.name!r} ({operator})"
-    return f"the node that gives {proto.output[0]!r} ({operator})"
+        return f"node {proto.name[-_LONGEST_NAME:]!r} ({operator})"
+    return f"the node that gives {proto.output[0][-_LONGEST_NAME:]!r} ({operator})"
 
 
 def _unresolved(*_: Any) -> None:

@@ -7,9 +7,10 @@ from google.protobuf.message import DecodeError
 
 from ggml_py.onnx.graph import Model, ModelMetadata, Port
 from ggml_py.onnx.loading import wire
-from ggml_py.onnx.loading.builder import Builder, Scope
+from ggml_py.onnx.loading.builder import Builder
 from ggml_py.onnx.loading.files import not_a_model, open_model
 from ggml_py.onnx.loading.functions import LocalFunctions, opsets_of
+from ggml_py.onnx.loading.scope import Scope
 from ggml_py.onnx.loading.tensors import TensorReader, text
 
 
@@ -29,11 +30,10 @@ def load(source: Any) -> Model:
         builder = Builder({}, TensorReader(file, spans, path), local_functions)
         scope = Scope(opsets_of(proto) or {"": 1})
         graph = builder.graph(proto.graph, scope)
-    inputs = {text(each.name): Port(value, builder.type_of(each, "input"))
-              for each in proto.graph.input if (value := scope.names[each.name]) is not None}
     builder.problems.raise_any()
-    ports = map(Port, graph.outputs, graph.output_types)
-    outputs = [(text(each.name), port) for each, port in zip(proto.graph.output, ports)]
+    ports = {name: Port(value, graph.types[value]) for name, value in scope.names.items() if value in graph.types}
+    inputs = {text(each.name): ports[each.name] for each in proto.graph.input}
+    outputs = [(text(each.name), ports[each.name]) for each in proto.graph.output]
     return Model(graph.nodes, builder.constants, inputs, outputs, _metadata(proto))
 
 

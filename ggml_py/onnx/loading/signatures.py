@@ -8,6 +8,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import numpy as np
 
+from ggml_py.array import Array
 from ggml_py.errors import InvalidModel, Unsupported
 from ggml_py.onnx.loading.tensors import element_type
 from ggml_py.onnx.registry import Operator
@@ -25,6 +26,8 @@ class Signature:
         self._attributes = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
         self._takes_any_attribute = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self.wants_site = self._attributes.pop("site", None) is not None
+        self.tensors_only = all(choice in (Array, np.ndarray, _NONE) for each in (*self._inputs, self._variadic) if each
+                                for choice in _choices(each.annotation))
         self._fewest = sum(each.default is each.empty for each in self._inputs)
         self._required = [name for name, each in self._attributes.items() if each.default is each.empty]
 

@@ -9,7 +9,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
-from ggml_py.errors import InvalidArgument, InvalidModel
+from ggml_py.errors import InvalidArgument, InvalidModel, OutOfRange
 from ggml_py.onnx.graph import Graph, Node, new_value
 from ggml_py.onnx.interpreter import Inline, Site
 from ggml_py.onnx.registry import operator
@@ -26,20 +26,22 @@ def if_(condition: Array, *, then_branch: Graph, else_branch: Graph) -> Inline:
 @operator("Loop", eager=True)
 def loop(trip_count: Any, condition: Any, *initial: Any, body: Graph, site: Site) -> tuple[Any, ...]:
     count, state = len(initial), list(initial)
-    if len(body.outputs) < 1 + count:
-        raise InvalidModel(f"its body must give a condition and {count} carried values, and gives {len(body.outputs)}")
+    if len(body.inputs) != 2 + count or len(body.outputs) < 1 + count:
+        raise InvalidModel(f"it carries {count} values, so its body must take {2 + count} and give {1 + count}")
     rows: list[list[Any]] = []
-    going = np.array(True) if condition is None else condition
+    # The counter and the condition are scalars, unless the body declares them with one axis.
+    counter_shape, condition_shape = ((1,) * _rank(body, position) for position in (0, 1))
+    going = np.full(condition_shape, condition is None or _only(condition, "condition"), bool)
     for index in itertools.count() if trip_count is None else range(_only(trip_count, "trip count")):
         # As in ONNX Runtime, the body can end even a loop that was given no condition.
         if not _only(going, "condition"):
             break
-        going, *results = site.call(body, [np.array(index, np.int64), going, *state])
+        going, *results = site.call(body, [np.full(counter_shape, index, np.int64), going, *state])
         state = results[:count]
         if results[count:]:
             rows.append(results[count:])
     if not rows and len(body.outputs) > 1 + count:
-        return *state, *_no_rows(site, body, 1 + count, [np.array(0, np.int64), going, *state])
+        return *state, *_no_rows(site, body, 1 + count, [np.zeros(counter_shape, np.int64), going, *state])
     return *state, *(_stack(site, column, 0) for column in zip(*rows))
 
 
@@ -107,6 +109,11 @@ def _only(tensor: Any, what: str) -> Any:
     return array.item()
 
 
+def _rank(body: Graph, position: int) -> int:
+    declared = body.types.get(body.inputs[position])
+    return len(declared.shape or ()) if isinstance(declared, TensorType) else 0
+
+
 def _state_count(inputs: Sequence[Any], scanned: int, body: Graph) -> int:
     if not 0 < scanned <= len(inputs) or len(body.outputs) < len(inputs) - scanned:
         raise InvalidModel(f"it cannot scan {scanned} of {len(inputs)} inputs into {len(body.outputs)} outputs")
@@ -121,13 +128,15 @@ def _each(given: Sequence[int], count: int) -> Sequence[int]:
 
 def _no_rows(site: Site, body: Graph, first: int, inputs: list[Any]) -> list[np.ndarray]:
     """What a loop that never ran has gathered: no rows of the declared type, or else of the type that a trial gives."""
-    types = body.output_types[first:]
-    if all(isinstance(each, TensorType) and each.shape is not None for each in types):
-        rows: list[Any] = types
-    else:
-        rows = [each if isinstance(each, TensorType) and each.shape is not None else None for each in types]
-        rows = [row or result for row, result in zip(rows, site.call(body, inputs)[first:])]
-    return [np.empty([0, *(size if isinstance(size, int) else 0 for size in row.shape)], row.dtype) for row in rows]
+    rows: list[Any] = [body.types.get(value) for value in body.outputs[first:]]
+    if not all(isinstance(row, TensorType) and row.shape is not None for row in rows):
+        try:
+            rows = site.call(body, inputs)[first:]
+        except (InvalidArgument, OutOfRange):  # a body that should never run need not be able to
+            if not all(isinstance(row, TensorType) for row in rows):
+                raise
+    return [np.empty([0, *(size if isinstance(size, int) else 0 for size in row.shape or ())], row.dtype)
+            for row in rows]
 
 
 def _element(site: Site, x: Any, index: int, axis: int) -> Any:

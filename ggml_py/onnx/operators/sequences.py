@@ -7,8 +7,11 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
-from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange
+from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange, Unsupported
 from ggml_py.onnx.registry import operator
+from ggml_py.trace.sizes import Dim, ceil_div
+
+MAX_PIECES = 65536
 
 
 @operator("Identity", structural=True)
@@ -52,15 +55,15 @@ def sequence_erase(sequence: list[Any], position: Any = None) -> list[Any]:
 @operator("SplitToSequence")
 def split_to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Array]:
     axis = normalize_axis(axis, x.ndim)
-    if split is None:
-        return [xp.expand_dims(part, axis) if keepdims else part for part in xp.unstack(x, axis=axis)]
-    if split.ndim:
+    if split is not None and split.ndim:
+        _check_length(split.size)
         return xp.split(x, split.sizes(), axis=axis)
-    (step,) = split.sizes()
+    step = 1 if split is None else split.sizes()[0]
     if step <= 0:
         raise InvalidArgument(f"cannot split into pieces of size {step}")
-    whole, rest = x.shape[axis] // step, x.shape[axis] % step
-    return xp.split(x, [step] * int(whole) + ([rest] if rest else []), axis=axis)
+    _check_length(count := ceil_div(x.shape[axis], step))
+    parts = [xp.slice_axis(x, axis, at * step, (at + 1) * step) for at in range(count)]
+    return [xp.squeeze(part, axis) for part in parts] if split is None and not keepdims else parts
 
 
 @operator("ConcatFromSequence")
@@ -89,6 +92,11 @@ def _sequence(value: Any) -> list[Any]:
     if not isinstance(value, list):
         raise InvalidType("it needs a sequence")
     return value
+
+
+def _check_length(length: Dim) -> None:
+    if length > MAX_PIECES:
+        raise Unsupported(f"cannot split into {length} pieces; the limit is {MAX_PIECES}")
 
 
 def _of_one_type(tensors: list[Any]) -> list[Any]:

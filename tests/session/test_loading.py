@@ -1,0 +1,321 @@
+import contextlib
+import io
+import os
+import pickle
+import tracemalloc
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import TensorProto, helper, numpy_helper
+from small_models import assert_same, model, normal
+
+import ggml_py as gg
+from ggml_py.onnx.dtypes import DTYPES
+from ggml_py.onnx.loading import load, tensors
+
+X, W = normal(2, 40), normal(40, 40, seed=1)
+PRODUCT = "g (float[2,40] x) => (float[2,40] y) { y = MatMul(x, w) }"
+
+
+def run(source, **feeds):
+    return gg.InferenceSession(source, device="cpu").run(None, feeds)
+
+
+def giving(tensor):
+    proto = model("g () => (float w) {}")
+    (proto.graph.initializer if isinstance(tensor, TensorProto) else proto.graph.sparse_initializer).append(tensor)
+    return proto
+
+
+def zipped():
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("data.pkl", "")
+    return content.getvalue()
+
+
+@pytest.mark.parametrize("name", ["a model.onnx", "模型.ONNX", "no suffix", "model.json"])
+def test_any_file_name(tmp_path, name):
+    (tmp_path / name).write_bytes(model(PRODUCT, w=W).SerializeToString())
+    assert_same(run(tmp_path / name, x=X), [X @ W])
+    assert_same(run(str(tmp_path / name), x=X), [X @ W])
+
+
+def test_the_file_may_be_overwritten_after_loading(tmp_path, device):
+    onnx.save(model(PRODUCT, w=W), path := tmp_path / "model.onnx")
+    session = gg.InferenceSession(path, device=device)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert_same(session.run(None, {"x": X}), [X @ W])
+
+
+@pytest.mark.parametrize("place", ["initializer", "constant", "branch", "function"])
+def test_a_weight_is_read_once_into_an_aligned_array_of_its_own(tmp_path, place):
+    weight = numpy_helper.from_array(normal(1 << 20), "w")
+    proto = model({
+        "initializer": "g () => (float w) {}", "constant": "g () => (float w) { w = Constant<value = float {0}>() }",
+        "branch": "g (bool c) => (float y) { y = If(c) <then_branch = t () => (float w) {}, "
+                  "else_branch = e () => (float v) { v = Cast<to = 1>(c) }> }",
+        "function": "g () => (float a, float b) { a = local.F() b = local.F() }"
+                    '<domain: "local", opset_import: ["": 18]> F () => (w) { w = Constant<value = float {0}>() }',
+    }[place])
+    if place in ("constant", "function"):
+        (proto.functions or [proto.graph])[0].node[0].attribute[0].t.CopyFrom(weight)
+    else:
+        (proto.graph.node[0].attribute[0].g if place == "branch" else proto.graph).initializer.append(weight)
+    onnx.save(proto, tmp_path / "model.onnx")
+    tracemalloc.start()
+    loaded = load(tmp_path / "model.onnx")
+    (node,) = {array.node for array in loaded.constants.values()}
+    assert tracemalloc.get_traced_memory()[1] < 1.1 * node.value.nbytes
+    assert node.value.ctypes.data % 64 == 0
+    np.testing.assert_array_equal(node.value, normal(1 << 20))
+    node.value = None
+    assert tracemalloc.get_traced_memory()[0] < 1 << 18
+    tracemalloc.stop()
+
+
+@pytest.mark.parametrize("number", DTYPES, ids=TensorProto.DataType.Name)
+def test_every_element_type_in_every_encoding(number):
+    dtype = DTYPES[number]
+    assert dtype == helper.tensor_dtype_to_np_dtype(number)
+    for size in 0, 7, 20001:
+        array = np.resize(["a", "é"] if dtype.hasobject else [1, 1, 0.5 if "float" in dtype.name else 0], size)
+        array = array.astype(dtype)
+        for tensor in numpy_helper.from_array(array, "w"), helper.make_tensor("w", number, [size], array):
+            np.testing.assert_array_equal(run(giving(tensor))[0], array, strict=True)
+
+
+def sparse(indices, shape):
+    values = numpy_helper.from_array(np.float32([5, 6]), "w")
+    return helper.make_sparse_tensor(values, numpy_helper.from_array(np.array(indices)), shape)
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
+def test_sparse_tensors(indices):
+    constant = model("g () => (float w) { w = Constant() }")
+    constant.graph.node[0].attribute.append(helper.make_attribute("sparse_value", sparse(indices, [2, 3])))
+    for proto in giving(sparse(indices, [2, 3])), constant:
+        assert_same(run(proto), [np.float32([[0, 5, 0], [0, 0, 6]])])
+
+
+@pytest.mark.parametrize(("tensor", "message"), [
+    (TensorProto(name="w", data_type=1, dims=[3], raw_data=bytes(8)), "takes 12 bytes, and it has 8"),
+    (TensorProto(name="w", data_type=1, dims=[1 << 40], raw_data=bytes(8000)), "and it has 8000"),
+    (TensorProto(name="w", data_type=22, dims=[9], raw_data=bytes(4)), "takes 5 bytes"),
+    (TensorProto(name="w", data_type=1, dims=[1 << 40], float_data=[1]), "do not fill"),
+    (TensorProto(name="w", data_type=22, dims=[1 << 40], int32_data=[1]), "do not fill"),
+    (TensorProto(name="w", data_type=8, dims=[2], string_data=[b"a"]), "does not hold"),
+    (TensorProto(name="w", data_type=1, dims=[-1], float_data=[1]), "no tensor can have"),
+    (TensorProto(name="w", data_type=1, dims=[1 << 40, 1 << 40, 0]), "no tensor can have"),
+    (TensorProto(name="w", data_type=1, dims=[1] * 99, float_data=[1]), "more than 32 axes"),
+    (TensorProto(name="w", dims=[1], float_data=[1]), "no element type"),
+    (sparse([1, 6], [2, 3]), "within its shape"), (sparse([1], [2, 3]), "at indices of shape"),
+    (sparse([1, 5], [1 << 20, 1 << 20]), "GiB"),
+])
+def test_bad_weights(tensor, message):
+    with pytest.raises((gg.InvalidModel, gg.Unsupported), match=message) as caught:
+        run(giving(tensor))
+    assert "initializer 'w'" in str(caught.value)
+
+
+@pytest.mark.parametrize(("content", "message"), [
+    (b"", "is empty"), (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "Git LFS pointer"),
+    (b"\n<!DOCTYPE html><html>", "web page"), (zipped(), "PyTorch"), (pickle.dumps({}, 2), "pickle"),
+    (b'\x08\0\0\0\0\0\0\0{"a":{}}', "safetensors"), (b"GGUF\3\0\0\0", "GGUF"), (b'{"model": 1}', "JSON"),
+    (b"\x08\x08", "no graph"), (model(PRODUCT, w=W).SerializeToString()[:3000], "cut short"),
+], ids=lambda value: value if isinstance(value, str) else "")
+def test_what_is_no_model_is_named(tmp_path, content, message):
+    (tmp_path / "model.onnx").write_bytes(content)
+    with pytest.raises(gg.InvalidModel, match=f"model.onnx' .*{message}"):
+        run(tmp_path / "model.onnx")
+
+
+def test_what_is_no_file(tmp_path):
+    with pytest.raises(gg.FileNotFound, match=r"absent\.onnx"):
+        run(tmp_path / "absent.onnx")
+    os.mkfifo(tmp_path / "pipe.onnx")
+    with pytest.raises(gg.InvalidModel, match="not a regular file"):
+        run(tmp_path / "pipe.onnx")
+    with pytest.raises(gg.InvalidModel, match=r"is a folder; name one of \['pipe.onnx'\]"):
+        run(tmp_path)
+    with pytest.raises(gg.InvalidType, match="not int"):
+        run(3)
+
+
+def test_every_truncation_is_refused():
+    proto = model(PRODUCT, w=W)
+    del proto.opset_import[1:]
+    content = proto.SerializeToString()
+    for length in [*range(200), *range(len(content) - 200, len(content))]:
+        with pytest.raises(gg.InvalidModel):
+            run(content[:length], x=X)
+
+
+CORRUPTIBLE = model("""g (float[2,3] x, int64 n) => (float[2,3] y) {
+    t = local.Scale<by = 2.0>(x)
+    y = Loop(n, , t) <body = b (int64 i, bool c, float[2,3] s) => (bool c, float[2,3] r) { r = Add(s, w) }>
+}
+<domain: "local", opset_import: ["": 18]>
+Scale <by> (a) => (b) { k = Constant<value_float: float = @by>() b = Mul(a, k) }
+""", w=normal(3)).SerializeToString()
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.integers(0, len(CORRUPTIBLE) - 1), st.integers(0, 255)), min_size=1, max_size=2))
+def test_a_corrupted_file_runs_or_raises_our_error(changes):
+    content = bytearray(CORRUPTIBLE)
+    for position, byte in changes:
+        content[position] = byte
+    with contextlib.suppress(gg.Error):
+        assert isinstance(run(content, x=normal(2, 3), n=2), list)
+
+
+def test_all_that_is_unsupported_is_one_error():
+    proto = model("""g (float[2] x, bool c) => (float[2] y) {
+        [first] a = Nonesuch(x)
+        [second] b = Nonesuch(a)
+        [foreign] d = some.vendor.Relu(b)
+        [adorned] e = Relu<colour = 1>(d)
+        [moded] f = Pad<mode = "mirror">(e, e)
+        y = If(c) <then_branch = t () => (float[2] p) { [inner] p = Hidden(f) }, else_branch = e () => (float[2] x) {}>
+    }""", w=normal(1))
+    proto.graph.initializer[0].data_type = 99
+    proto.graph.input.append(helper.make_sparse_tensor_value_info("s", TensorProto.FLOAT, [2]))
+    with pytest.raises(gg.Unsupported) as caught:
+        gg.InferenceSession(proto, device="cpu")
+    assert sorted(str(caught.value).splitlines()[1:]) == sorted("  " + line for line in [
+        "operator Nonesuch of opset 18: node 'first' (Nonesuch), node 'second' (Nonesuch)",
+        "operator some.vendor.Relu of opset 1: node 'foreign' (Relu)",
+        "attribute 'colour' of Relu: node 'adorned' (Relu)", "mode='mirror' in Pad: node 'moded' (Pad)",
+        "operator Hidden of opset 18: node 'inner' (Hidden)",
+        "element type 99 is not one of ONNX's: initializer 'w'", "a value of sparse_tensor_type: input 's'",
+    ])
+
+
+def test_opsets():
+    add, negate = (f"g (float x) => (float y) {{ y = {call} }}" for call in ("Add(x, x)", "Neg(x)"))
+    assert run(model(negate, opset=6), x=1) == [-1]
+    for opset in 6, 99:
+        with pytest.raises(gg.Unsupported, match=f"opset {opset}"):
+            run(model(add, opset=opset), x=1)
+    old = model(add, opset=7)
+    old.ir_version, old.opset_import[0].domain = 3, "ai.onnx"
+    assert run(old, x=1) == [2]
+
+
+@pytest.mark.parametrize(("nodes", "message"), [
+    ("[n] y = Neg(z)", "node 'n' .* reads 'z', which nothing defines"), ("z = Neg(x)", "output .* reads 'y'"),
+    ("y = Neg(x) y = Abs(x)", "'y' is defined twice"), ("x = Neg(y) y = Abs(x)", "'x' is defined twice"),
+    ("y = Add(x, z) z = Neg(y)", "cycle"), ("y = Neg(y)", "cycle"),
+    ("y = If(x) <then_branch = t () => (float y) {}, else_branch = e () => (float x) {}>", "cycle"),
+    ("[n] y = Neg(x, x)", "'n' .* has 2 inputs, and Neg takes at most 1"), ("[n] y = Add(x)", "'n' .* lacks input 1"),
+    ("[n] y = Add(, x)", "'n' .* lacks input 0"), ("[n] y = Concat(x, x)", "'n' .* lacks the attribute 'axis'"),
+    ("[n] y = Concat<axis = 0.0>(x)", "'n' .* attribute 'axis' must be int, not float"),
+    ("[n] y = Transpose<perm = [0.0]>(x)", "'n' .* attribute 'perm' must be int, not float"),
+    ('[n] y = Transpose<perm = "0">(x)', "'n' .* attribute 'perm' must be .*, not str"),
+    ("[n] y = Constant()", "'n' .* one attribute"), ("[n] y = Constant<value = 1>()", "'n' .* must be tensor"),
+])
+def test_malformed_graphs(nodes, message):
+    with pytest.raises(gg.InvalidModel, match=message):
+        gg.InferenceSession(model(f"g (float x) => (float y) {{ {nodes} }}"), device="cpu")
+
+
+def test_names_cannot_steer_a_terminal():
+    proto = model("g (float x) => (float y) { y = Neg(x) }")
+    proto.graph.node[0].name = proto.graph.node[0].op_type = proto.graph.node[0].domain = "\x1b[2J"
+    with pytest.raises(gg.Unsupported) as caught:
+        run(proto)
+    assert "\x1b" not in str(caught.value)
+
+
+@given(st.permutations([
+    "a = Neg(x)", "b = Mul(a, k)", "k = Constant<value_float = 3.0>()", "c = Less(b, x)", "y = Sub(d, a)",
+    "d = If(c) <then_branch = t () => (float q) { q = Add(p, e) p = Abs(b) }, else_branch = e () => (float x) {}>",
+    "e = Add(k, k)",
+]))
+def test_nodes_may_come_in_any_order(nodes):
+    assert run(model(f"g (float x) => (float y) {{ {' '.join(nodes)} }}"), x=2) == [14]
+
+
+def test_a_long_chain_in_reverse_order():
+    proto = model("g (float[2] v0) => (float[2] v5001) {}")
+    proto.graph.node.extend(helper.make_node("Identity", [f"v{n}"], [f"v{n + 1}"]) for n in range(5000, -1, -1))
+    assert_same(run(proto, v0=[1, 2]), [np.float32([1, 2])])
+
+
+def external(folder, location, offset=0, weight=W):
+    """Saves a model whose weight is said to lie at `location`."""
+    proto = model(PRODUCT)
+    tensor = proto.graph.initializer.add(name="w", dims=weight.shape, data_location=TensorProto.EXTERNAL,
+                                         data_type=helper.np_dtype_to_tensor_dtype(weight.dtype))
+    tensor.external_data.add(key="location", value=str(location))
+    tensor.external_data.add(key="offset", value=str(offset))
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "model.onnx").write_bytes(proto.SerializeToString())
+    return folder / "model.onnx"
+
+
+@pytest.mark.parametrize("offset", [0, 1, 4, (1 << 32) + 64])
+def test_external_data_at_any_offset(tmp_path, device, offset):
+    (tmp_path / "data").mkdir()
+    with (tmp_path / "data/weights").open("wb") as file:
+        file.seek(offset)
+        file.write(W.tobytes())
+    session = gg.InferenceSession(external(tmp_path, "data/weights", offset), device=device)
+    assert_same(session.run(None, {"x": X}), [X @ W])
+
+
+def test_external_data_over_2_gb_is_mapped_and_not_read(tmp_path):
+    with (tmp_path / "weights").open("wb") as file:
+        file.truncate(3 << 30)
+    tracemalloc.start()
+    loaded = load(external(tmp_path, "weights", weight=np.broadcast_to(ml_dtypes.bfloat16(0), (3, 1 << 29))))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
+    assert [array.shape for array in loaded.constants.values()] == [(3, 1 << 29)]
+
+
+def test_a_file_for_each_tensor_does_not_use_up_the_descriptors(tmp_path):
+    weights = {f"w{n}": normal(1024, seed=n) for n in range(2 * tensors.MAX_MAPPED_FILES)}
+    proto = model(f"g () => (float[1024] y) {{ y = Sum({', '.join(weights)}) }}", **weights)
+    onnx.save(proto, tmp_path / "model.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    before = len(os.listdir("/dev/fd"))
+    loaded = load(tmp_path / "model.onnx")
+    assert len(os.listdir("/dev/fd")) <= before + tensors.MAX_MAPPED_FILES
+    assert_same([array.node.value for array in loaded.constants.values()], list(weights.values()))
+
+
+def test_external_data_in_a_hub_cache(tmp_path):
+    entry = tmp_path / "models--maker--name"
+    external(entry / "blobs", "model.onnx_data").rename(entry / "blobs/1234")
+    W.tofile(entry / "blobs/5678")
+    (folder := entry / "snapshots/main/onnx").mkdir(parents=True)
+    (folder / "model.onnx").symlink_to("../../../blobs/1234")
+    (folder / "model.onnx_data").symlink_to("../../../blobs/5678")
+    assert_same(run(folder / "model.onnx", x=X), [X @ W])
+
+
+def test_external_data_stays_within_the_models_folder(tmp_path):
+    W.tofile(secret := tmp_path / "secret")
+    (folder := tmp_path / "snapshots/model").mkdir(parents=True)
+    (folder / "link").symlink_to(secret)
+    (folder / "door").symlink_to(tmp_path)
+    for location in secret, "../../secret", "door/../secret", "link", "door/secret", "":
+        with pytest.raises(gg.InvalidModel, match=r"initializer 'w'.* the model's folder"):
+            run(external(folder, location), x=X)
+
+
+def test_external_data_that_is_not_there(tmp_path):
+    with pytest.raises(gg.FileNotFound, match=r"initializer 'w': its external data .*weights' does not exist"):
+        run(external(tmp_path, "weights"))
+    W.tofile(tmp_path / "weights")
+    for offset in 4, -4, "four":
+        with pytest.raises(gg.InvalidModel, match="initializer 'w'"):
+            run(external(tmp_path, "weights", offset))
+    with pytest.raises(gg.InvalidModel, match="by its path"):
+        run(external(tmp_path, "weights").read_bytes())
