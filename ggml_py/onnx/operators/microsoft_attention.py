@@ -268,4 +268,5 @@ def group_query_attention(
     scores = soft_capped(_scores(q, k[:, :, :total], scale), softcap)
     masked = scores + _sum(as_bias(visible), attention_bias)
     weights = _softmax_with_sink(masked, xp.zeros(1) if head_sink is None and smooth_softmax == 1 else head_sink)
-    return _mix(weights, v[:, :, :total]), k, v, (weights if qk_output == 2 else masked).astype(q.dtype)
+    shown = weights if qk_output == 2 else xp.where(visible, masked, 0)
+    return _mix(weights, v[:, :, :total]), k, v, shown.astype(q.dtype)

@@ -198,10 +198,10 @@ def qlinear_leaky_relu(
 
 @operator("QLinearSoftmax", domain=MICROSOFT)
 def qlinear_softmax(
-    x: Array, scale: Array, zero: Zero, y_scale: Array, y_zero: Zero, *, opset: int, axis: int | None = None
+    x: Array, scale: Array, zero: Zero, y_scale: Array, y_zero: Zero, *, opset: int, axis: int = -1
 ) -> Array:
     softmax = find_operator("", "Softmax", max(opset, 1)).function  # type: ignore[union-attr]
-    return _through_floats(lambda x: softmax(x, axis=-1 if axis is None else axis), [x, scale, zero], y_scale, y_zero)
+    return _through_floats(lambda x: softmax(x, axis=axis), [x, scale, zero], y_scale, y_zero)
 
 
 @operator("QLinearWhere", domain=MICROSOFT)

@@ -62,6 +62,23 @@ def to_levels(steps: Array, zero_point: Array | None, dtype: np.dtype, saturate:
 
 @operator("QuantizeLinear", since=10)
 @operator("QuantizeLinear", domain="com.microsoft")
+def quantize_10(
+    x: Array,
+    scale: Array,
+    zero_point: Array | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: np.dtype | None = None,
+    saturate: int = 1,
+) -> Array:
+    """These opsets leave the division's type open. ONNX Runtime takes float32."""
+    return quantize(
+        x, widen(scale), zero_point, axis=axis, block_size=block_size, output_dtype=output_dtype, saturate=saturate
+    )
+
+
+@operator("QuantizeLinear", since=23)
 def quantize(
     x: Array,
     scale: Array,
@@ -73,10 +90,11 @@ def quantize(
     precision: np.dtype | None = None,
     saturate: int = 1,
 ) -> Array:
-    """Unless `precision` says otherwise the division is in float32, as in ONNX Runtime."""
     dtype = zero_point.dtype if zero_point is not None else UINT8 if output_dtype is None else output_dtype
     require(output_dtype is None or output_dtype == dtype, f"output_dtype is {output_dtype}, the zero point {dtype}")
-    x, scale = (convert(each, FLOAT32 if precision is None else precision) for each in (x, scale))
+    if precision is None:
+        precision = scale.dtype if is_float(scale.dtype) and scale.dtype.itemsize == 2 else FLOAT32
+    x, scale = convert(x, precision), convert(scale, precision)
     zero_point = None if zero_point is None else spread(convert(zero_point, FLOAT32), x, axis, block_size)
     return to_levels(widen(x / spread(scale, x, axis, block_size)), zero_point, dtype, saturate)
 
