@@ -47,7 +47,7 @@ def _to_text(number: float) -> str:
 def _from_text(dtype: type, texts: np.ndarray) -> np.ndarray:
     def parse(text: str) -> float:
         try:
-            return dtype(int(text) if text.strip().lstrip("+-").isdigit() else float(text))  # type: ignore[no-any-return]
+            return dtype(int(text) if text.strip().lstrip("+-").isdigit() else float(text))
         except (ValueError, OverflowError) as error:
             raise InvalidArgument(f"cannot read {text!r} as {np.dtype(dtype)}") from error
 
@@ -59,7 +59,8 @@ def _to_power_of_two(saturate: int, round_mode: RoundMode, x: np.ndarray) -> np.
     inside = magnitude.clip(2.0**-127, 2.0**127)
     fraction, exponent = np.frexp(inside)
     rounds_up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}[round_mode]
-    return np.where(np.isnan(magnitude) if saturate else magnitude != inside, np.nan, np.exp2(exponent - 1.0 + rounds_up))
+    undefined = np.isnan(magnitude) if saturate else magnitude != inside
+    return np.where(undefined, np.nan, np.exp2(exponent - 1.0 + rounds_up))
 
 
 @operator("Cast")

@@ -57,9 +57,9 @@ def window_cells(
 ) -> list[Array]:
     """For each axis, where in the image each cell of each window lies. They broadcast to [*counts, *window]."""
     rank = len(counts)
-    return [xp.expand_dims(xp.arange(count)[:, None] * stride + xp.arange(size) * dilation - before,
-                           [other for other in range(2 * rank) if other % rank != axis])
-            for axis, (count, size, stride, dilation, (before, _)) in enumerate(zip(counts, window, strides, dilations, pads))]
+    cells = [xp.arange(count)[:, None] * stride + xp.arange(size) * dilation - before
+             for count, size, stride, dilation, (before, _) in zip(counts, window, strides, dilations, pads)]
+    return [xp.expand_dims(cells[axis], [at for at in range(2 * rank) if at % rank != axis]) for axis in range(rank)]
 
 
 def add_bias(y: Array, bias: Array | None) -> Array:
@@ -85,21 +85,24 @@ def conv_transpose(
     pads: Ints = None, strides: Ints = None,
 ) -> Array:
     image, window = x.shape[2:], window_of(w, kernel_shape)
-    strides, dilations, cuts = geometry(image, window, "NOTSET", None if auto_pad == "VALID" else pads, strides, dilations)
+    pads = None if auto_pad == "VALID" else pads
+    strides, dilations, cuts = geometry(image, window, "NOTSET", pads, strides, dilations)
     extra = per_axis("output_padding", output_padding, len(image), 0)
     if output_shape or auto_pad.startswith("SAME"):
         full = [(size - 1) * stride + span + more
                 for size, stride, span, more in zip(image, strides, spans(window, dilations), extra)]
         wanted = per_axis("output_shape", output_shape[-len(image):], len(image)) if output_shape else [
             min(size * stride, most) for size, stride, most in zip(image, strides, full)]
-        cuts = [_halves(most - size, auto_pad) if most >= size else (0, most - size) for most, size in zip(full, wanted)]
+        excesses = [most - size for most, size in zip(full, wanted)]
+        cuts = [_halves(excess, auto_pad) if excess >= 0 else (0, excess) for excess in excesses]
     cuts = [(before, after - more) for (before, after), more in zip(cuts, extra)]
     return add_bias(xp.conv_transpose(x, w, strides=strides, dilations=dilations, pads=cuts, groups=group), bias)
 
 
 @operator("Col2Im", since=18)
 def col2im(
-    x: Array, image_shape: Array, block_shape: Array, *, dilations: Ints = None, pads: Ints = None, strides: Ints = None,
+    x: Array, image_shape: Array, block_shape: Array, *, dilations: Ints = None, pads: Ints = None,
+    strides: Ints = None,
 ) -> Array:
     image, window = sizes(image_shape), sizes(block_shape)
     strides, dilations, padding = geometry(image, window, "NOTSET", pads, strides, dilations)

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
+
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
@@ -44,7 +46,9 @@ def _scatter(put: Callable[..., Array], x: Array, indices: Array, updates: Array
 
 @operator("Scatter", since=9)
 @operator("ScatterElements", since=11)
-def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none") -> Array:
+def scatter_elements(
+    x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none",
+) -> Array:
     require(indices.shape == updates.shape, f"indices {list(indices.shape)} and updates {list(updates.shape)} differ")
     return _scatter(functools.partial(xp.put_along_axis, axis=axis), x, indices, updates, reduction)
 
@@ -85,5 +89,10 @@ def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis
 
 
 def checked_lengths(lengths: Array, longest: Dim) -> Array:
-    """Lengths outside 0 to `longest` are an error when the model runs."""
-    return xp.check_index(xp.where(lengths < 0, lengths - longest - 1, lengths), longest + 1)
+    return xp.on_host(_check_lengths, lengths, shape=lengths.shape, dtype=xp.int64, sizes=[longest])
+
+
+def _check_lengths(lengths: np.ndarray, longest: int) -> np.ndarray:
+    for length in lengths.tolist():
+        require(0 <= length <= longest, f"a sequence's length must be from 0 to {longest}, not {length}")
+    return lengths

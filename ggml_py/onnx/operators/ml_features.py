@@ -68,8 +68,8 @@ def imputer(
 @ml_operator("FeatureVectorizer")
 def feature_vectorizer(*inputs: Array, inputdimensions: Ints) -> Array:
     rows = [as_rows(x).astype(xp.float32) for x in inputs]
-    return xp.concat([xp.pad(x, [(0, 0), (0, width - x.shape[1])]) for x, width in zip(rows, inputdimensions, strict=True)],
-                     axis=1)
+    fitted = [xp.pad(x, [(0, 0), (0, width - x.shape[1])]) for x, width in zip(rows, inputdimensions, strict=True)]
+    return xp.concat(fitted, axis=1)
 
 
 def _look_up(x: Array, keys: np.ndarray, values: np.ndarray, default: Any) -> Array:
@@ -90,7 +90,9 @@ def category_mapper(
     x: Array, *, cats_int64s: Ints, cats_strings: Strings, default_int64: int = -1, default_string: str = "_Unused",
 ) -> Array:
     numbers, names = one_of(ints=cats_int64s), one_of(strings=cats_strings)
-    return _look_up(x, names, numbers, default_int64) if x.dtype.hasobject else _look_up(x, numbers, names, default_string)
+    if x.dtype.hasobject:
+        return _look_up(x, names, numbers, default_int64)
+    return _look_up(x, numbers, names, default_string)
 
 
 @ml_operator("LabelEncoder")
@@ -118,12 +120,14 @@ def label_encoder(
 def one_hot_encoder(x: Array, *, cats_int64s: Ints = (), cats_strings: Strings = (), zeros: int = 1) -> Array:
     categories = one_of(ints=cats_int64s, strings=cats_strings)
     places = np.arange(len(categories))
-    return (_look_up(x.astype(categories.dtype), categories, places, -1 if zeros else None)[..., None] == places).astype(xp.float32)
+    found = _look_up(x.astype(categories.dtype), categories, places, -1 if zeros else None)
+    return (found[..., None] == places).astype(xp.float32)
 
 
 @ml_operator("ZipMap", eager=True)
-def zip_map(x: np.ndarray, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()) -> list[dict[Any, float]]:
-    return [dict(zip(classlabels_strings or classlabels_int64s, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+def zip_map(x: np.ndarray, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()) -> list[Any]:
+    labels = classlabels_strings or classlabels_int64s
+    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
 
 
 @ml_operator("DictVectorizer", eager=True)

@@ -42,7 +42,8 @@ def _linear(x: Array, coefficients: Floats, intercepts: Floats) -> Array:
 
 @ml_operator("LinearRegressor")
 def linear_regressor(
-    x: Array, *, coefficients: Floats, intercepts: Floats = (0.0,), post_transform: Transform = "NONE", targets: int = 1,
+    x: Array, *, coefficients: Floats, intercepts: Floats = (0.0,), post_transform: Transform = "NONE",
+    targets: int = 1,
 ) -> Array:
     scores = _linear(x, coefficients, intercepts)
     require(scores.shape[1] == targets, f"{len(coefficients)} coefficients do not fit {targets} target(s)")

@@ -20,6 +20,10 @@ Tensor = np.ndarray | None
 # Whether each mode's test holds of a feature that is below the threshold, equal to it, above it, or NaN.
 _HOLDS = ((1, 1, 0, 0), (1, 0, 0, 0), (0, 1, 1, 0), (0, 0, 1, 0), (0, 1, 0, 0), (1, 0, 1, 1))
 _EQUAL, _MEMBER = 4, 6
+_AGGREGATES: dict[Aggregate, tuple[Callable[..., Array], np.ufunc, float]] = {
+    "AVERAGE": (xp.mean, np.add, 0), "SUM": (xp.sum, np.add, 0), "MIN": (xp.min, np.minimum, math.inf),
+    "MAX": (xp.max, np.maximum, -math.inf),
+}
 
 
 class _Branch(NamedTuple):
@@ -35,8 +39,8 @@ class _Forest:
     """Nodes go by any hashable name. One that is not a branch is a leaf, which leads to itself."""
 
     def __init__(
-        self, roots: Sequence[Hashable], branches: dict[Hashable, _Branch], votes: Iterable[tuple[Hashable, int, float]],
-        targets: int, aggregate: Aggregate, dtype: np.dtype,
+        self, roots: Sequence[Hashable], branches: dict[Hashable, _Branch],
+        votes: Iterable[tuple[Hashable, int, float]], targets: int, aggregate: Aggregate, dtype: np.dtype,
     ) -> None:
         self.depth, level = 0, set(roots)
         while level := {child for name in level & branches.keys() for child in branches[name][-2:]}:
@@ -51,21 +55,21 @@ class _Forest:
         self.children = xp.asarray(np.array([
             numbers[node.if_true if holds or (outcome == 3 and node.nan_is_true) else node.if_false]
             for node in nodes for outcome, holds in enumerate(_HOLDS[node.mode])]))
-        combine, self.neutral = {"MIN": (min, math.inf), "MAX": (max, -math.inf)}.get(aggregate, (sum, 0))
+        self.aggregate, combine, self.neutral = _AGGREGATES[aggregate]
         values = np.full((len(nodes), targets), self.neutral, dtype)
         for name, target, weight in votes:
             if name in numbers:
-                values[numbers[name], target] = combine([values[numbers[name], target], weight])
-        self.values, self.aggregate = xp.asarray(values), aggregate
+                values[numbers[name], target] = combine(values[numbers[name], target], weight)
+        self.values = xp.asarray(values)
 
     def scores(self, x: Array) -> Array:
         rows = as_rows(x).astype(self.thresholds.dtype)
         at = xp.broadcast_to(self.roots, (rows.shape[0], self.roots.size))
         for _ in range(self.depth):
             feature, threshold = xp.take_along_axis(rows, self.features[at]), self.thresholds[at]
-            outcome = xp.where(feature < threshold, 0, xp.where(feature == threshold, 1, xp.where(feature > threshold, 2, 3)))
+            outcome = xp.where(xp.isnan(feature), 3, xp.where(feature < threshold, 0, 1 + (feature != threshold)))
             at = self.children[at * 4 + outcome]
-        total = {"AVERAGE": xp.mean, "SUM": xp.sum, "MIN": xp.min, "MAX": xp.max}[self.aggregate](self.values[at], axis=1)
+        total = self.aggregate(self.values[at], axis=1)
         return xp.where(total == self.neutral, 0, total)
 
 
@@ -89,7 +93,8 @@ def tree_ensemble(
         branches: dict[Hashable, _Branch] = {}
         for number, branch in enumerate(map(
             _Branch, nodes_featureids, nodes_splits.tolist(), nodes_modes.tolist(),
-            nodes_missing_value_tracks_true or itertools.repeat(0), zip(nodes_trueleafs, nodes_truenodeids, strict=True),
+            nodes_missing_value_tracks_true or itertools.repeat(0),
+            zip(nodes_trueleafs, nodes_truenodeids, strict=True),
             zip(nodes_falseleafs, nodes_falsenodeids, strict=True),
         )):
             if branch.mode == _MEMBER:  # a chain of tests for equality
@@ -98,7 +103,8 @@ def tree_ensemble(
                     branches["member", number, member] = branch
                     branch = branch._replace(threshold=member, if_false=("member", number, member))
             branches[0, number] = branch
-        votes = [((1, leaf), *vote) for leaf, vote in enumerate(zip(leaf_targetids, leaf_weights.tolist(), strict=True))]
+        leaves = [(1, leaf) for leaf in range(leaf_weights.size)]
+        votes = zip(leaves, leaf_targetids, leaf_weights.tolist(), strict=True)
         return _Forest([(0, root) for root in tree_roots], branches, votes, n_targets,
                        get_args(Aggregate)[aggregate_function], dtype)
 
@@ -108,7 +114,7 @@ def tree_ensemble(
 def _listed_trees(
     trees: Ints, ids: Ints, modes: Sequence[Mode], features: Ints, thresholds: np.ndarray, nan_is_true: Ints,
     if_true: Ints, if_false: Ints,
-) -> tuple[list[Hashable], dict[Hashable, _Branch]]:
+) -> tuple[Sequence[Hashable], dict[Hashable, _Branch]]:
     """Roots and branches, from the older operators' lists. A tree's first node is its root."""
     names = list(zip(trees, ids, strict=True))
     branches = map(_Branch, features, thresholds.tolist(), map(get_args(Mode).index, modes),
@@ -125,7 +131,8 @@ def tree_ensemble_regressor(
     target_treeids: Ints, aggregate_function: Aggregate = "SUM", base_values: Floats = (),
     base_values_as_tensor: Tensor = None, nodes_hitrates: Floats = (), nodes_hitrates_as_tensor: Tensor = None,
     nodes_missing_value_tracks_true: Ints = (), nodes_values: Floats = (), nodes_values_as_tensor: Tensor = None,
-    post_transform: Transform = "NONE", target_weights: Floats = (), target_weights_as_tensor: Tensor = None, site: Site,
+    post_transform: Transform = "NONE", target_weights: Floats = (), target_weights_as_tensor: Tensor = None,
+    site: Site,
 ) -> Array:
     def build(dtype: np.dtype) -> _Forest:
         trees = _listed_trees(

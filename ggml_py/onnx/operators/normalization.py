@@ -26,7 +26,8 @@ def batch_normalization_7(
 ) -> Array | tuple[Array, ...]:
     """Having more outputs is what asks for training. `spatial` shows in the shapes of the statistics."""
     training = sum(output is not None for output in site.node.outputs[1:])
-    return batch_normalization(x, scale, bias, mean, variance, epsilon=epsilon, momentum=momentum, training_mode=training)
+    return batch_normalization(
+        x, scale, bias, mean, variance, epsilon=epsilon, momentum=momentum, training_mode=training)
 
 
 @operator("BatchNormalization", since=14)
@@ -76,8 +77,8 @@ def _stashed(x: Array, stash_type: np.dtype) -> Array:
 @operator("LayerNormalization")
 @rounds_once
 def layer_normalization(
-    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: np.dtype = FLOAT32,
-    site: Site,
+    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5,
+    stash_type: np.dtype = FLOAT32, site: Site,
 ) -> Array | tuple[Array, ...]:
     """ONNX Runtime's optimiser writes this operator into models older than opset 17 too."""
     x, axes = _stashed(x, stash_type), range(normalize_axis(axis, x.ndim), x.ndim)
@@ -90,7 +91,9 @@ def layer_normalization(
 
 
 @operator("RMSNormalization", since=23)
-def rms_normalization(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: np.dtype = FLOAT32) -> Array:
+def rms_normalization(
+    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: np.dtype = FLOAT32,
+) -> Array:
     normalized = xp.normalize(_stashed(widen(x), stash_type), first_axis=axis, epsilon=epsilon, centre=False)
     return (normalized * scale).astype(scale.dtype)
 

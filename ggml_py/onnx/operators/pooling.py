@@ -25,9 +25,13 @@ class _Windows:
     pads: Pads
     counts: list[Dim]  # with ceil_mode, the last window may hang over the padding
 
+    def overhang(self, axis: int) -> Dim:
+        """How far the last window reaches beyond the image."""
+        reach = (self.counts[axis] - 1) * self.strides[axis] + spans(self.window, self.dilations)[axis]
+        return reach - self.pads[axis][0] - self.image[axis]
+
     def pool(self, x: Array, kind: Literal["max", "sum"]) -> Array:
-        pads = [(before, max(after, (count - 1) * stride + span - before - size)) for size, count, stride, span, (before, after)
-                in zip(self.image, self.counts, self.strides, spans(self.window, self.dilations), self.pads)]
+        pads = [(before, max(after, self.overhang(axis))) for axis, (before, after) in enumerate(self.pads)]
         pooled = xp.pool(x, kind, self.window, strides=self.strides, dilations=self.dilations, pads=pads)
         return pooled[(..., *map(slice, self.counts))]
 
@@ -36,8 +40,7 @@ class _Windows:
 
     def divisor(self, axis: int, count_pads: int) -> Array | int:
         before, after = self.pads[axis] if count_pads else (0, 0)
-        last = (self.counts[axis] - 1) * self.strides[axis] + spans(self.window, self.dilations)[axis] - 1
-        if before == self.pads[axis][0] and last - before < self.image[axis] + after:
+        if before == self.pads[axis][0] and self.overhang(axis) <= after:
             return self.window[axis]
         cells = self.cells()[axis]
         return xp.sum((cells >= -before) & (cells < self.image[axis] + after), axis=range(-len(self.image), 0))
@@ -76,9 +79,10 @@ def _places_of_peaks(x: Array, peaks: Array, windows: _Windows, column_major: in
 
     by_rows = flat([product(image[axis + 1:]) for axis in range(rank)])
     values = xp.take(xp.flatten(x, 2), by_rows, axis=2)
-    first = xp.argmax(xp.flatten(inside, rank) & ((values == peaks[..., None]) | xp.isnan(values)), axis=-1, keepdims=True)
+    is_peak = xp.flatten(inside, rank) & ((values == peaks[..., None]) | xp.isnan(values))
     places = flat([product(image[:axis]) for axis in range(rank)]) if column_major else by_rows
     planes = xp.reshape(xp.arange(x.shape[0] * x.shape[1]), x.shape[:2]) * product(image)
+    first = xp.argmax(is_peak, axis=-1, keepdims=True)
     return xp.take_along_axis(places[None, None], first)[..., 0] + along(planes, 0, x.ndim)
 
 

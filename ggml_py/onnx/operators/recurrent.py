@@ -19,12 +19,20 @@ Floats = Sequence[float]
 State = tuple[Array, ...]
 Activation = Callable[[Array], Array]
 
+
+def _affine(x: Array, *, alpha: float = 1.0, beta: float = 0.0) -> Array:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Array, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
+    return xp.tanh(x * beta) * alpha
+
+
 _ACTIVATIONS: dict[str, Callable[..., Array]] = {
     "relu": functions.relu, "tanh": functions.tanh, "sigmoid": functions.sigmoid, "elu": functions.elu,
     "leakyrelu": functions.leaky_relu, "thresholdedrelu": functions.thresholded_relu, "softsign": functions.softsign,
-    "hardsigmoid": functions.hard_sigmoid, "softplus": functions.softplus,
-    "affine": lambda x, *, alpha=1.0, beta=0.0: x * alpha + beta,
-    "scaledtanh": lambda x, *, alpha=1.0, beta=1.0: xp.tanh(x * beta) * alpha,
+    "hardsigmoid": functions.hard_sigmoid, "softplus": functions.softplus, "affine": _affine,
+    "scaledtanh": _scaled_tanh,
 }
 
 
@@ -51,7 +59,8 @@ class Recurrence:
         chosen = [(function, {name: values.pop(0) for name, values in unused.items()
                               if values and name in inspect.signature(function).parameters})
                   for function in (_ACTIVATIONS[name.lower()] for name in names)]
-        return [functools.partial(_activate, chosen[at::len(defaults)][:self.directions]) for at in range(len(defaults))]
+        roles = len(defaults)
+        return [functools.partial(_activate, chosen[role::roles][:self.directions]) for role in range(roles)]
 
     def clipped(self, x: Array) -> Array:
         return x if self.clip is None else xp.clip(x, -self.clip, self.clip)
@@ -118,7 +127,11 @@ def rnn(
 ) -> State:
     net = Recurrence(direction, layout, activations, activation_alpha, activation_beta, clip)
     (f,), inputs = net.functions("Tanh"), with_biases(net.project(x, w, r, 1, hidden_size), bias)
-    return net.run(lambda now, h, r: (f(net.clipped(now + h @ r.mT)),), inputs, 1, [h0], lengths, widen(r), dtype=x.dtype)
+
+    def cell(now: Array, h: Array, r: Array) -> State:
+        return (f(net.clipped(now + h @ r.mT)),)
+
+    return net.run(cell, inputs, 1, [h0], lengths, widen(r), dtype=x.dtype)
 
 
 @operator("GRU")
@@ -137,7 +150,8 @@ def gru(
         cut = 2 * h.shape[-1]
         recalled = h @ r.mT + state_bias if linear_before_reset else h @ r[:, :cut].mT + state_bias[..., :cut]
         update, reset = xp.split(f(net.clipped(now[..., :cut] + recalled[..., :cut])), 2, axis=-1)
-        memory = reset * recalled[..., cut:] if linear_before_reset else (reset * h) @ r[:, cut:].mT + state_bias[..., cut:]
+        memory = (reset * recalled[..., cut:] if linear_before_reset
+                  else (reset * h) @ r[:, cut:].mT + state_bias[..., cut:])
         return ((1 - update) * g(net.clipped(now[..., cut:] + memory)) + update * h,)
 
     return net.run(cell, inputs + input_bias, 3, [h0], lengths, widen(r), state_bias, dtype=x.dtype)

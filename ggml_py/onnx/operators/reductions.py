@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axes, normalize_axis
-from ggml_py.onnx.operators.common import ints, rounds_once, size
+from ggml_py.onnx.operators.common import ints, rounds_once, size, widen
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.meaning import is_float
 from ggml_py.trace.ops import require
@@ -47,7 +47,7 @@ def _log_sum_exp(x: Array, axes: Axes) -> Array:
 
 
 def _in_floats(reduce: Callable[[Array, Axes], Array]) -> Callable[[Array, Axes], Array]:
-    return lambda x, axes: reduce(x.astype(xp.float32 if is_float(x.dtype) and x.dtype.itemsize < 8 else xp.float64), axes)
+    return lambda x, axes: reduce(widen(x) if is_float(x.dtype) else x.astype(xp.float64), axes)
 
 
 _reduction("ReduceSum", _sum, axes_are_input_since=13)
@@ -56,7 +56,7 @@ _reduction("ReduceMax", lambda x, axes: xp.max(x, axis=axes, keepdims=True))
 _reduction("ReduceMin", lambda x, axes: xp.min(x, axis=axes, keepdims=True))
 _reduction("ReduceProd", lambda x, axes: xp.prod(x, axis=axes, dtype=x.dtype, keepdims=True))
 _reduction("ReduceL1", lambda x, axes: _sum(abs(x), axes))
-_reduction("ReduceSumSquare", lambda x, axes: _sum(x * x, axes))
+_reduction("ReduceSumSquare", lambda x, axes: _sum(xp.square(widen(x)), axes))
 _reduction("ReduceL2", _in_floats(lambda x, axes: xp.sqrt(_sum(x * x, axes))))
 _reduction("ReduceLogSum", _in_floats(lambda x, axes: xp.log(_sum(x, axes))))
 _reduction("ReduceLogSumExp", _in_floats(_log_sum_exp))

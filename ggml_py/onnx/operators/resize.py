@@ -1,10 +1,9 @@
 """Resize: one axis at a time, by tables of sources and weights that depend only on sizes."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axes
 from ggml_py.onnx.operators import common
-from ggml_py.onnx.operators.common import along, widen
+from ggml_py.onnx.operators.common import along
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.meaning import is_float
 from ggml_py.trace.ops import require
@@ -24,13 +23,14 @@ Coordinates = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
-_ROUNDINGS = {"floor": np.floor, "ceil": np.ceil, "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-              "round_prefer_ceil": lambda at: np.floor(at + 0.5)}
+Values = TypeVar("Values", Array, np.ndarray)
+_TIE = 1e-6  # a position this near to a half counts as one
 
 
-def cubic_weight(distance: Array, a: float) -> Array:
-    """Keys' kernel, for distances from 0 to 2. It takes numpy arrays too."""
-    near, far = ((a + 2) * distance - (a + 3)) * distance * distance + 1, a * (((distance - 5) * distance + 8) * distance - 4)
+def cubic_weight(distance: Values, a: float) -> Values:
+    """Keys' kernel, for distances from 0 to 2."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = a * (((distance - 5) * distance + 8) * distance - 4)
     return (distance <= 1) * near + (distance > 1) * far
 
 
@@ -48,28 +48,30 @@ class _Sampling:
     antialias: bool = False
 
     def positions(self, old: int, new: int) -> np.ndarray:
-        """Each formula divides once, so a position that is exactly whole, or exactly a half, comes out so."""
-        at = np.arange(new, dtype=np.float64)
-        top, bottom = (new, old) if self.scale is None else _as_fraction(self.scale)
+        """In float32, as ONNX Runtime works them out: at a tie, the rounding decides which pixel is nearest."""
+        at = np.arange(new, dtype=np.float32)
+        scale, (start, end) = np.float32(self.scale or new / old), map(np.float32, self.roi)
         match self.coordinates:
             case "asymmetric":
-                return at * bottom / top
+                return at / scale
             case "tf_half_pixel_for_nn":
-                return (at + 0.5) * bottom / top
-            case "align_corners":
-                return at * (old - 1) / (new - 1) if new > 1 else 0 * at
-            case "tf_crop_and_resize":
-                start, end = self.roi
-                steps = at * (old - 1) / (new - 1) if new > 1 else at + (old - 1) / 2
-                return start * (old - 1) + steps * (end - start)
-            case "pytorch_half_pixel" if new == 1:
+                return (at + 0.5) / scale
+            case "align_corners" | "pytorch_half_pixel" if new == 1:
                 return at
+            case "align_corners":
+                return at * (old - 1) / (new - 1)
+            case "tf_crop_and_resize" if new == 1:
+                return at + (start + end) / 2 * (old - 1)
+            case "tf_crop_and_resize":
+                return start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
             case "half_pixel_symmetric":
-                return ((2 * at + 1 - new) * bottom + (old - 1) * top) / (2 * top)
-        return ((2 * at + 1) * bottom - top) / (2 * top)
+                return (old / 2 * (1 - new / (scale * old)) + (at.astype(float) + 0.5) / scale - 0.5).astype(np.float32)
+        return (at + 0.5) / scale - 0.5
 
     def nearest(self, old: int, new: int) -> np.ndarray:
-        return _ROUNDINGS[self.rounding](self.positions(old, new)).clip(0, old - 1)
+        bias = {"round_prefer_floor": 0.5 - _TIE, "round_prefer_ceil": 0.5 + _TIE}.get(self.rounding, 0)
+        positions = self.positions(old, new).astype(float) + bias
+        return (np.ceil if self.rounding == "ceil" else np.floor)(positions).clip(0, old - 1)
 
     def outside(self, old: int, new: int) -> np.ndarray:
         positions = self.positions(old, new)
@@ -97,22 +99,13 @@ class _Sampling:
         return np.nan_to_num(weights / weights.sum(0))
 
 
-@functools.lru_cache(256)
-def _as_fraction(scale: float) -> tuple[float, float]:
-    """The simple fraction that a float32 scale stands for, as 0.6 does for 3/5."""
-    bottoms = np.arange(1, 1025)
-    tops = np.rint(bottoms * scale)
-    fits = np.flatnonzero((tops / bottoms).astype(np.float32) == scale)
-    return (float(tops[fits[0]]), float(bottoms[fits[0]])) if fits.size else (scale, 1)
-
-
 def _repeats(how: _Sampling, old: Dim, new: Dim) -> int | None:
     """The whole factor, if resizing only repeats each element."""
     factor = hint(new) // hint(old)
     if not agree(old * factor, new) or how.scale not in (None, factor) or how.coordinates == "tf_crop_and_resize":
         return None
-    centred = "half_pixel" in how.coordinates and how.coordinates != "tf_half_pixel_for_nn"
-    repeats = how.rounding.startswith("round") if centred else how.rounding == "floor" and how.coordinates != "align_corners"
+    from_edge = how.coordinates in ("asymmetric", "tf_half_pixel_for_nn")
+    repeats = how.rounding == "floor" if from_edge else "half_pixel" in how.coordinates and "round" in how.rounding
     return factor if factor == 1 or (how.mode == "nearest" and repeats) else None
 
 
@@ -136,7 +129,7 @@ def _resize_axis(x: Array, axis: int, new: Dim, how: _Sampling) -> Array:
 
 def _resize(x: Array, plans: dict[int, tuple[Dim, _Sampling]], extrapolation_value: float = 0) -> Array:
     blends = any(how.mode != "nearest" for _, how in plans.values())
-    y = x if not blends else widen(x) if is_float(x.dtype) else x.astype(xp.float32 if x.dtype.itemsize < 4 else xp.float64)
+    y = x.astype(xp.float32 if x.dtype.itemsize < 4 else x.dtype if is_float(x.dtype) else xp.float64) if blends else x
     for axis, (new, how) in plans.items():
         y = _resize_axis(y, axis, new, how)
     for axis, (new, how) in plans.items():
@@ -168,19 +161,21 @@ def resize(
     axes = normalize_axes(axes, x.ndim)
     given = [each for each in (scales, sizes) if each is not None and each.size != 0]
     require(len(given) == 1 and given[0].shape == (len(axes),), f"needs either {len(axes)} scales or {len(axes)} sizes")
-    old, factors = [x.shape[axis] for axis in axes], [None] * len(axes)
+    old = [x.shape[axis] for axis in axes]
+    factors: Sequence[float | None] = [None] * len(axes)
     if given[0] is scales:
         factors = scales.value().tolist()
-        new = list(map(_scaled, old, factors))
+        new = [_scaled(size, scale) for size, scale in zip(old, scales.value().tolist())]
     else:
         new = common.sizes(given[0])
         if keep_aspect_ratio_policy != "stretch":
-            factor = (min if keep_aspect_ratio_policy == "not_larger" else max)(int(a) / int(b) for a, b in zip(new, old))
+            ratios = [int(wanted) / int(size) for wanted, size in zip(new, old)]
+            factor = min(ratios) if keep_aspect_ratio_policy == "not_larger" else max(ratios)
             new, factors = [math.floor(factor * int(size) + 0.5) for size in old], [factor] * len(axes)
     regions = [(0.0, 1.0)] * len(axes)
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
         require(roi.shape == (2 * len(axes),), f"roi needs {2 * len(axes)} elements, and has {roi.size}")
-        regions = common.pairs(roi.value().tolist())
+        regions = list(zip(*roi.value().reshape(2, -1).tolist()))
     return _resize(x, {
         axis: (size, _Sampling(mode, coordinate_transformation_mode, nearest_mode, factor, region, cubic_coeff_a,
                                bool(exclude_outside), bool(antialias)))
@@ -190,8 +185,9 @@ def resize(
 @operator("Upsample")
 def upsample_7(x: Array, *, scales: Sequence[float], mode: Literal["nearest", "linear"] = "nearest") -> Array:
     require(len(scales) == x.ndim, f"{len(scales)} scales for rank {x.ndim}")
-    return _resize(x, {axis: (_scaled(size, scale), _Sampling(mode, "asymmetric", "ceil" if scale < 1 else "floor", scale))
-                       for axis, (size, scale) in enumerate(zip(x.shape, scales))})
+    return _resize(x, {
+        axis: (_scaled(size, scale), _Sampling(mode, "asymmetric", "ceil" if scale < 1 else "floor", scale))
+        for axis, (size, scale) in enumerate(zip(x.shape, scales))})
 
 
 @operator("Upsample", since=9)

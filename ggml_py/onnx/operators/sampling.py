@@ -149,7 +149,8 @@ def roi_align_10(
 def max_roi_pool(x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Array:
     def spans(first: int, last: int, bins: int) -> list[slice]:
         edges = np.arange(bins + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / np.float32(bins))
-        return list(map(slice, *((first + whole).clip(0).astype(int) for whole in (np.floor(edges), np.ceil(edges[1:])))))
+        starts, stops = ((first + whole).clip(0).astype(int) for whole in (np.floor(edges), np.ceil(edges[1:])))
+        return list(map(slice, starts, stops))
 
     def pool(x: np.ndarray, images: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         y = np.zeros((len(boxes), x.shape[1], *pooled_shape), x.dtype)

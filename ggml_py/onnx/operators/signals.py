@@ -55,13 +55,17 @@ def dft_17(x: Array, length: Array | None = None, *, axis: int = 1, inverse: int
 
 
 @operator("DFT", since=20)
-def dft(x: Array, length: Array | None = None, axis: Array | None = None, *, inverse: int = 0, onesided: int = 0) -> Array:
+def dft(
+    x: Array, length: Array | None = None, axis: Array | None = None, *, inverse: int = 0, onesided: int = 0,
+) -> Array:
     return dft_17(x, length, axis=-2 if axis is None else int(size(axis)), inverse=inverse, onesided=onesided)
 
 
 @operator("STFT", since=17)
 @rounds_once
-def stft(x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int = 1) -> Array:
+def stft(
+    x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int = 1,
+) -> Array:
     x = x[..., None] if x.ndim == 2 else x  # as torch exports a real signal
     hop, span = size(step), size(length) if length is not None else x.shape[1] if window is None else window.size
     require(x.ndim == 3 and hop > 0 and 0 < span <= x.shape[1] and (window is None or window.shape == (span,)),
@@ -106,7 +110,8 @@ def mel_weight_matrix(
     output_datatype: np.dtype = FLOAT32,
 ) -> np.ndarray:
     require(0 <= low.item() <= high.item() <= rate.item() / 2, f"{low} to {high} Hz cannot be sampled at {rate} Hz")
-    hertz = 700 * np.expm1(np.linspace(*np.log1p([low.item() / 700, high.item() / 700]), bands.item() + 2, False))
+    lowest, highest = math.log1p(low.item() / 700), math.log1p(high.item() / 700)
+    hertz = 700 * np.expm1(np.linspace(lowest, highest, bands.item() + 2, False))
     edges, bins = (length.item() + 1) * hertz // rate.item(), np.arange(length.item() // 2 + 1)[:, None]
     widths = np.maximum(np.diff(edges), 1)
     slopes = np.minimum(1 + (bins - edges[1:-1]) / widths[:-1], 1 - (bins - edges[1:-1]) / widths[1:])

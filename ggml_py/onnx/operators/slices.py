@@ -26,8 +26,9 @@ def _slice(
     axes, steps = normalize_axes(axes or range(len(starts)), x.ndim), steps or [1] * len(starts)
     require(len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps differ in length")
     for axis, start, end, step in zip(axes, starts, ends, steps):
-        # Going backwards from before the first element gives that element in ONNX, and nothing in Python.
-        x = xp.slice_axis(x, axis, 0 if step < 0 and start < -x.shape[axis] else start, end, step)
+        # Backwards, ONNX clamps a start to the first element, and ONNX Runtime takes the largest integers as "no end".
+        start = 0 if step < 0 and start < -x.shape[axis] else start
+        x = xp.slice_axis(x, axis, start, None if step < 0 and end in (2**31 - 1, 2**63 - 1) else end, step)
     return x
 
 

@@ -20,7 +20,8 @@ def string_concat(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 @operator("StringSplit", since=20, eager=True)
 def string_split(x: np.ndarray, *, delimiter: str = "", maxsplit: int = -1) -> tuple[np.ndarray, np.ndarray]:
-    rows = [(text if delimiter else text.rstrip()).split(delimiter or None, maxsplit) if text else [] for text in x.flat]
+    texts: list[str] = [text if delimiter else text.rstrip() for text in x.flat]
+    rows = [text.split(delimiter or None, maxsplit) if text else [] for text in texts]
     longest = max(map(len, rows), default=0)
     parts = np.array([row + [""] * (longest - len(row)) for row in rows], object)
     return parts.reshape(*x.shape, longest), np.array([len(row) for row in rows], np.int64).reshape(x.shape)
@@ -67,7 +68,8 @@ def tf_idf_vectorizer(
             for step in range(1, 2 + (max_skip_count if length > 1 else 0)):
                 for gram in filter(columns.__contains__, zip(*(items[at * step:] for at in range(length)))):
                     row[columns[gram]] += 1
-    factors = np.array(weights if weights and mode != "TF" else 1, np.float32)
+    factors = np.ones(counts.shape[1], np.float32)
+    factors[list(ngram_indexes)] = weights if weights and mode != "TF" else 1
     return ((counts > 0 if mode == "IDF" else counts) * factors).reshape(*x.shape[:-1], counts.shape[1])
 
 
@@ -80,7 +82,7 @@ def image_decoder(encoded: np.ndarray, *, pixel_format: Literal["RGB", "BGR", "G
         raise Unsupported("decoding images needs Pillow: pip install pillow") from error
     grey, formats = pixel_format == "Grayscale", ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
     try:
-        pixels = np.atleast_3d(Image.open(io.BytesIO(encoded.tobytes()), formats=formats).convert("L" if grey else "RGB"))
+        image = Image.open(io.BytesIO(encoded.tobytes()), formats=formats).convert("L" if grey else "RGB")
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         return np.zeros((0, 0, 1 if grey else 3), np.uint8)
-    return np.array(pixels[..., ::-1] if pixel_format == "BGR" else pixels)
+    return np.atleast_3d(np.asarray(image))[..., ::-1 if pixel_format == "BGR" else 1].copy()
