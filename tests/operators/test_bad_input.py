@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import ML, f32, i64, run
+from node_trials import ML, f32, i64, run
 
 import ggml_py as gg
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx.parser
 import pytest
-from harness import assert_close, f32, i64, run, session_of
+from node_trials import assert_close, f32, i64, run, session_of
 
 ONE_TO_NINE = f32(range(1, 10)).reshape(1, 1, 3, 3)
 

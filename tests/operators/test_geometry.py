@@ -1,7 +1,7 @@
 """Windows, resizing and sampling, in one to three spatial axes."""
 
 import numpy as np
-from harness import f32, i64, trials
+from node_trials import f32, i64, trials
 
 AUTO_PADS = ("SAME_UPPER", "SAME_LOWER", "VALID")
 COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")

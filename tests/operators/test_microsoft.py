@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from harness import assert_close, f32, i64, one_node, oracle, run, session_of, trials
+from node_trials import assert_close, f32, i64, one_node, oracle, run, session_of, trials
 
 import ggml_py as gg
 

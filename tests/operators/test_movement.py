@@ -1,7 +1,7 @@
 """Operators that move elements: any rank, any dtype, empty tensors, negative axes and indices, at every opset."""
 
 import numpy as np
-from harness import I64_MAX, I64_MIN, i64, trials
+from node_trials import I64_MAX, I64_MIN, i64, trials
 
 
 @trials(60)

@@ -2,7 +2,7 @@
 
 import ml_dtypes
 import numpy as np
-from harness import INTEGERS, f32, i64, trials
+from node_trials import INTEGERS, f32, i64, trials
 from onnx import helper
 
 FLOAT_FUNCTIONS = (

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from harness import assert_close, f32, oracle, session_of
+from node_trials import assert_close, f32, oracle, session_of
 from onnx import numpy_helper, parser
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType

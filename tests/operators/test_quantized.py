@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import assert_close, f32, one_node, oracle, run, session_of, trials
+from node_trials import assert_close, f32, one_node, oracle, run, session_of, trials
 from onnx import helper
 
 import ggml_py as gg

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx.parser
 import pytest
-from harness import assert_close, f32, one_node, session_of
+from node_trials import assert_close, f32, one_node, session_of
 
 COUNT = 40_000
 HALVES = np.full((2, 200), 0.5, np.float32)

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import onnx
 import pytest
-from harness import I64_MAX, I64_MIN, assert_close, f32, i64, model_of, oracle, session_of
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
+from node_trials import I64_MAX, I64_MIN, assert_close, f32, i64, model_of, oracle, session_of
 from onnx import helper, numpy_helper
 
 STEPS = []

@@ -7,7 +7,7 @@ last. Expected values are numpy's in float64 or int64, or literals.
 import numpy as np
 import onnx.parser
 import pytest
-from harness import I64_MAX, I64_MIN, assert_close, f32, i64, session_of
+from node_trials import I64_MAX, I64_MIN, assert_close, f32, i64, session_of
 from onnx import helper, numpy_helper
 
 CASES = {}

@@ -1,7 +1,7 @@
 """Recurrent layers, attention and Fourier transforms."""
 
 import numpy as np
-from harness import f32, i64, trials
+from node_trials import f32, i64, trials
 
 
 @trials(60)

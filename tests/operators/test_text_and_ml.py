@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from harness import ML, assert_close, f32, i64, one_node, oracle, session_of, trials
+from node_trials import ML, assert_close, f32, i64, one_node, oracle, session_of, trials
 from onnx import helper
 
 WORDS = ("", "a", "Cat", "cat", "a b", " a  b ", "a,b,,c", ",", "né", "12")

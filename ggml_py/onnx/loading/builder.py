@@ -105,6 +105,9 @@ class Builder:
             graph = self._subgraph(attribute.g, node, home, scope) if attribute.type == AttributeProto.GRAPH else None
             with self.problems.at(node.label):
                 node.attributes[name] = signature.attribute(name, graph or self._value(attribute))
+        if operator.name == "Gradient":  # the one operator whose attributes name values
+            named = [node.attributes.get("y", ""), *node.attributes.get("xs", ()), *node.attributes.get("zs", ())]
+            node.inputs[:0] = [scope.find(name, node.label) for name in named]
         node.function, node.eager, node.structural = operator.function, operator.eager, operator.structural
         node.wants_site, node.tensors_only = signature.wants_site, signature.tensors_only
         return node
