@@ -7,11 +7,13 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from ggml_py.plan.memory import DeviceArray, Tensor
 from ggml_py.plan.program import Program, Result
 from ggml_py.plan.runtime import Runtime
+from ggml_py.plan.target import SAFER, Arithmetic
 from ggml_py.trace.node import Node, Trace, emit
 from ggml_py.trace.sizes import Dim, Scope, agree, hint
 
 MAX_PROGRAMS = 32
 MAX_REMEMBERED_CALLS = 512
+MAX_MISSES = 3  # calls in a row that needed safer arithmetic, before it becomes the first choice
 
 Note = TypeVar("Note")
 # A name for each axis that may vary, and None for a fixed one. Axes of one name are likely to be equal.
@@ -35,25 +37,32 @@ class Function(Generic[Note]):
     def __init__(self, runtime: Runtime, tracer: Tracer[Note], axis_names: dict[int, AxisNames] | None = None) -> None:
         self._runtime, self._tracer, self._axis_names = runtime, tracer, axis_names or {}
         self._variants: list[_Variant[Note]] = []  # most recently used first
+        self._arithmetic, self._misses = runtime.arithmetic, 0
         self._first_sizes: dict[tuple[int, int], int] = {}
         self._varying: set[tuple[int, int]] = set()
 
     def __call__(self, arguments: Sequence[Tensor]) -> tuple[list[Tensor], Note]:
         with self._runtime.lock:
+            arithmetic = self._arithmetic
             while True:
-                variant, atoms = self._find(arguments)
+                variant, atoms = self._find(arguments, arithmetic)
                 if (results := variant.program.run(arguments, atoms)) is not None:
-                    return results, variant.note
-                self._variants.clear()  # the runtime has moved to safer arithmetic
+                    break
+                arithmetic = SAFER[arithmetic]
+            self._misses = 0 if arithmetic == self._arithmetic else self._misses + 1
+            if self._misses == MAX_MISSES:
+                self._arithmetic, self._misses = arithmetic, 0
+            return results, variant.note
 
     def prepare(self, arguments: Sequence[Tensor]) -> None:
         """Trace and plan for such arguments, without running."""
         with self._runtime.lock:
-            self._find(arguments)
+            self._find(arguments, self._arithmetic)
 
-    def _find(self, arguments: Sequence[Tensor]) -> tuple[_Variant[Note], list[int]]:
+    def _find(self, arguments: Sequence[Tensor], arithmetic: Arithmetic) -> tuple[_Variant[Note], list[int]]:
+        self._runtime.check_open()
         shapes = tuple([argument.shape for argument in arguments])
-        kinds = tuple([(argument.dtype, argument.ndim, type(argument) is DeviceArray) for argument in arguments])
+        kinds = (arithmetic, *[(argument.dtype, argument.ndim, type(argument)) for argument in arguments])
         for position, variant in enumerate(self._variants):
             if variant.kinds == kinds and (atoms := self._bind(variant, shapes, arguments)) is not None:
                 self._variants.insert(0, self._variants.pop(position))
@@ -93,7 +102,7 @@ class Function(Generic[Note]):
 
         with trace.recording():
             results, note = self._tracer(node_of)
-            return _Variant(kinds, trace.scope, Program(self._runtime, trace, results), note)
+            return _Variant(kinds, trace.scope, Program(self._runtime, trace, results, kinds[0]), note)
 
     def _name_of(self, position: int, axis: int, size: int) -> Hashable | None:
         if position in self._axis_names:

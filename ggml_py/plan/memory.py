@@ -1,14 +1,125 @@
-from typing import TypeAlias
+"""Memory on a device: allocations, the arena that activations share, and results that stay on the GPU."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+
+from ggml_py.plan.views import Buffer
+from ggml_py.trace.sizes import hint
+
+ALIGNMENT = 256
+GROWTH = 1.25
+
+
+def aligned(nbytes: Any) -> Any:
+    return (nbytes + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+class Allocation:
+    """`handle` and `address` are what a ggml tensor takes as its buffer and data. The host sees `host_address`."""
+
+    _serials = itertools.count(1)
+
+    def __init__(self, owner: Any, nbytes: int, handle: int, address: int, host_address: int = 0) -> None:
+        self.owner, self.nbytes, self.handle, self.address = owner, nbytes, handle, address
+        self.host_address = host_address
+        self.serial = next(self._serials)  # addresses come back after a free; these do not
+
+
+class Arena:
+    """One allocation that every program of a runtime uses in turn. It grows geometrically."""
+
+    def __init__(self, allocate: Callable[[int], Allocation]) -> None:
+        self._allocate = allocate
+        self.allocation: Allocation | None = None
+
+    def reserve(self, nbytes: int) -> Allocation:
+        if self.allocation is None or self.allocation.nbytes < nbytes:
+            grown = int(self.allocation.nbytes * GROWTH) if self.allocation else ALIGNMENT
+            self.allocation = None  # first, so that the two never exist together
+            self.allocation = self._allocate(max(nbytes, grown))
+        return self.allocation
+
+
+def assign_slots(steps: Sequence[Sequence[Buffer]]) -> dict[Buffer, int]:
+    """A slot for each buffer that the steps touch. Buffers whose lives do not overlap may share one.
+
+    The choice is made once, by today's sizes; on other calls each slot is as large as its largest buffer.
+    """
+    endings = defaultdict(list)
+    for buffer, last in {buffer: at for at, buffers in enumerate(steps) for buffer in buffers}.items():
+        endings[last].append(buffer)
+    slots: dict[Buffer, int] = {}
+    sizes: list[int] = []
+    free: list[tuple[int, int]] = []  # (size, slot), sorted
+    for at, buffers in enumerate(steps):
+        for buffer in buffers:
+            if buffer not in slots:
+                nbytes = hint(buffer.size) * buffer.dtype.itemsize
+                fit = bisect.bisect_left(free, (nbytes, 0))
+                if fit == len(free) or free[fit][0] > 8 * nbytes:  # a far larger slot will be wanted again
+                    fit -= 1
+                slots[buffer] = slot = free.pop(fit)[1] if fit >= 0 else len(sizes)
+                sizes[slot:slot + 1] = [max([nbytes, *sizes[slot:slot + 1]])]
+        for buffer in endings[at]:
+            bisect.insort(free, (sizes[slots[buffer]], slots[buffer]))
+    return slots
 
 
 class DeviceArray:
     """A result that stays on the GPU. `np.asarray` fetches it."""
 
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    ndim: int
+    __slots__ = ("_pool", "allocation", "dtype", "ndim", "shape")
+
+    def __init__(self, pool: Any, allocation: Allocation, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._pool, self.allocation, self.shape, self.dtype, self.ndim = pool, allocation, shape, dtype, len(shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        result = np.empty(self.shape, self.dtype)
+        self._pool.device.read(self.allocation, result)
+        return result if dtype is None else result.astype(dtype)
+
+    def is_on(self, device: Any) -> bool:
+        return self._pool.device is device
+
+    def __del__(self) -> None:
+        self._pool.give_back(self.allocation)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self.dtype}{list(self.shape)})"
+
+
+class Pool:
+    """Memory for DeviceArrays. A decoder drops and makes dozens per token, and allocating is slow."""
+
+    MAX_IDLE = 512
+    MAX_IDLE_BYTES = 1 << 30
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self._idle: dict[int, list[Allocation]] = defaultdict(list)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
+        nbytes = dtype.itemsize
+        for size in shape:
+            nbytes *= size
+        step = 1 << max(nbytes.bit_length() - (3 if nbytes > 1 << 22 else 1), 16)
+        nbytes = (nbytes // step + 1) * step
+        if idle := self._idle[nbytes]:
+            return DeviceArray(self, idle.pop(), shape, dtype)
+        spare = [allocation for each in list(self._idle.values()) for allocation in each]
+        if len(spare) > self.MAX_IDLE or sum(allocation.nbytes for allocation in spare) > self.MAX_IDLE_BYTES:
+            self._idle.clear()
+        return DeviceArray(self, self.device.allocate(nbytes), shape, dtype)
+
+    def give_back(self, allocation: Allocation) -> None:
+        self._idle[allocation.nbytes].append(allocation)
 
 
 Tensor: TypeAlias = np.ndarray | DeviceArray

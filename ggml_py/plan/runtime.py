@@ -1,14 +1,76 @@
+"""The settings, devices and memory that the functions of one model share."""
+
+import functools
 import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+import numpy as np
+
+from ggml_py.core.backend import Backend
+from ggml_py.core.device import Device, devices, find_device
+from ggml_py.errors import InvalidArgument, InvalidState
+from ggml_py.plan.costs import gains_from_gpu
+from ggml_py.plan.cpu.target import CpuTarget
+from ggml_py.plan.explanation import Explanation
+from ggml_py.plan.gpu.device import runs_kernels
+from ggml_py.plan.gpu.target import GpuTarget
+from ggml_py.plan.memory import Tensor
+from ggml_py.plan.target import Arithmetic, Target
+from ggml_py.trace.node import Node
 
 
 class Runtime:
-    def __init__(self, device="auto", precision="exact", host="allow", threads=None, *, rewrites=True):
+    """Activations belong to one run at a time: hold `lock` to trace or to run."""
+
+    def __init__(
+        self, device: str | Device = "auto", precision: str = "exact", host: str = "allow", threads: int | None = None,
+        *, rewrites: bool = True,
+    ) -> None:
+        for name, value, choices in (("precision", precision, ("exact", "fast")), ("host", host, ("allow", "forbid"))):
+            if value not in choices:
+                raise InvalidArgument(f'{name} must be "{choices[0]}" or "{choices[1]}", not {value!r}')
+        self.chooses = device == "auto"
+        self.device = _best_device() if self.chooses else find_device(device)
+        self.arithmetic: Arithmetic = "half" if precision == "fast" else "split"
+        self.forbids_host, self.rewrites = host == "forbid", rewrites
         self.lock = threading.RLock()
+        self.explanation: Explanation | None = None
+        self._cpu: CpuTarget | None = CpuTarget(Backend("cpu", threads=threads))
+        self._gpu = GpuTarget(self.device) if self.device.is_gpu else None
+
+    def check_open(self) -> None:
+        if self._cpu is None:
+            raise InvalidState("it has been closed")
+
+    def target_for(self, nodes: Sequence[Node], *, has_resident_inputs: bool) -> Target:
+        assert self._cpu
+        if self._gpu and (not self.chooses or has_resident_inputs or gains_from_gpu(nodes, self._cpu.threads)):
+            return self._gpu
+        return self._cpu
+
+    def to_device(self, array: np.ndarray) -> Tensor:
+        """A copy that stays where this runtime computes."""
+        with self.lock:
+            return self._gpu.put(array) if self._gpu else np.array(array)
 
     @contextmanager
-    def explaining(self):
-        yield []
+    def explaining(self) -> Iterator[Explanation]:
+        """Runs made inside are timed step by step."""
+        with self.lock:
+            self.explanation = Explanation()
+            try:
+                yield self.explanation
+            finally:
+                self.explanation = None
 
-    def close(self):
-        pass
+    def close(self) -> None:
+        """Memory goes with the last function that uses it."""
+        with self.lock:
+            self._cpu = self._gpu = None
+
+
+@functools.cache
+def _best_device() -> Device:
+    usable = (each for each in devices() if each.is_gpu and not each.is_software and runs_kernels(each))
+    return next(usable, None) or find_device("cpu")

@@ -1,0 +1,171 @@
+"""Fitting prepared steps to one call's sizes and addresses.
+
+ggml's nodes are built once. Their sizes, strides and addresses are words in memory that we own, so a new shape costs
+one evaluation of each distinct size and one scatter, however many nodes there are.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ggml_py.plan.memory import GROWTH, Allocation, Arena, aligned, assign_slots
+from ggml_py.plan.views import Buffer, View
+from ggml_py.raw import checked, ffi, lib
+from ggml_py.trace.sizes import Dim, Shape, Size, evaluate, hint
+
+_BUFFER, _DATA, _NE, _NB = (ffi.offsetof("struct ggml_tensor", field) // 8 for field in ("buffer", "data", "ne", "nb"))
+_TYPES = {1: "I8", 2: "I16", 4: "F32", 8: "I64"}
+
+
+def address_of(pointer: Any) -> int:
+    return int(ffi.cast("uintptr_t", pointer))
+
+
+class Binding:
+    """Steps are described to it first; then `seal`; then `resize`, `attach` and `commit` on each call."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._words = np.zeros(nbytes // 8 + 64, np.int64)
+        self._base = self._words.ctypes.data
+        memory = ffi.cast("void *", aligned(self._base))
+        self.context = ffi.gc(checked.ggml_init((nbytes, memory, True)), lib.ggml_free)
+        self._dims: dict[Dim, int] = {}
+        self._buffers: dict[Buffer, int] = {}
+        self._size_words: list[tuple[int, int]] = []
+        self._address_words: list[tuple[int, int, int]] = []
+
+    def dim(self, size: Dim) -> int:
+        """Where `sizes` will hold its value."""
+        return self._dims.setdefault(size, len(self._dims))
+
+    def buffer(self, buffer: Buffer) -> int:
+        """Where `addresses` will hold its address."""
+        return self._buffers.setdefault(buffer, len(self._buffers))
+
+    def track(self, pointer: Any, sizes: Iterable[Dim], first_word: int = 0) -> None:
+        """Keep consecutive 64-bit words of the context equal to these sizes."""
+        for word, size in enumerate(sizes, (address_of(pointer) - self._base) // 8 + first_word):
+            self._words[word] = hint(size)
+            if isinstance(size, Size):
+                self._size_words.append((word, self.dim(size)))
+
+    def reserve(self, nbytes: int) -> Any:
+        return lib.ggml_new_buffer(self.context, nbytes)
+
+    @staticmethod
+    def type_of(view: View) -> int:
+        """Only float32 is computed on; of other types, only the width matters."""
+        return getattr(lib, f"GGML_TYPE_{_TYPES[view.dtype.itemsize]}")
+
+    def tensor(self, view: View) -> Any:
+        """A ggml tensor that follows a view of up to four axes."""
+        return self.place(lib.ggml_new_tensor_1d(self.context, self.type_of(view), 1), view)
+
+    def place(self, tensor: Any, view: View) -> Any:
+        """Make a tensor or a node follow a view."""
+        counts, strides = [*view.shape[::-1], 1, 1, 1, 1][:4], []
+        natural: Dim = 1
+        for count, stride in zip(counts, (*view.strides[::-1], 0, 0, 0, 0)):
+            strides.append(natural if hint(count) == 1 and not isinstance(count, Size) else stride)
+            natural = strides[-1] * count
+        self.track(tensor, counts, _NE)
+        self.track(tensor, [stride * view.dtype.itemsize for stride in strides], _NB)
+        word = (address_of(tensor) - self._base) // 8
+        self._address_words.append((word, self.buffer(view.buffer), self.dim(view.offset * view.dtype.itemsize)))
+        tensor.view_src, tensor.view_offs = ffi.NULL, 0
+        return tensor
+
+    def seal(self, steps: Sequence[Sequence[Buffer]], arenas: dict[str, Arena]) -> None:
+        self._regions = []
+        for home, arena in arenas.items():
+            used = [[buffer for buffer in buffers if buffer.home == home] for buffers in steps]
+            # The host fills and reads mapped buffers outside the steps, so none of them can share.
+            slots = assign_slots(used if home == "arena" else [[buffer for buffers in used for buffer in buffers]])
+            if slots:
+                self._regions.append(_Region(arena, np.array([
+                    (self.buffer(buffer), self.dim(buffer.size * buffer.dtype.itemsize), slot)
+                    for buffer, slot in slots.items()])))
+        self.addresses, self.host_addresses, self._handles, self._serials = np.zeros((4, len(self._buffers)), np.int64)
+        for buffer, index in self._buffers.items():
+            if buffer.home == "weight":
+                self.attach(index, buffer.allocation, buffer.start)
+        self._size_table = np.array(self._size_words, np.int64).reshape(-1, 2).T.copy()
+        self._address_table = np.array(self._address_words, np.int64).reshape(-1, 3).T.copy()
+        self._atoms: list[int] | None = None
+        self._committed = b""
+        self.version = 0  # changes whenever a size or an address does
+
+    def resize(self, atoms: list[int]) -> None:
+        resized = atoms != self._atoms
+        if resized:
+            self._atoms, self._committed = None, b""
+            self.size_list = [evaluate(size, atoms) for size in self._dims]
+            self.sizes = np.array(self.size_list, np.int64)
+            words, dims = self._size_table
+            self._words[words] = self.sizes[dims]
+        for region in self._regions:
+            if resized or region.has_moved():
+                self.attach(region.buffers, *region.lay_out(self.sizes))
+        self._atoms = atoms
+
+    def resolve(self, shape: Shape) -> tuple[int, ...]:
+        return tuple(evaluate(size, self._atoms or ()) for size in shape)
+
+    def attach(self, buffers: Any, allocation: Allocation, starts: Any = 0) -> None:
+        self.addresses[buffers] = allocation.address + starts
+        self.host_addresses[buffers] = allocation.host_address + starts
+        self._handles[buffers] = allocation.handle
+        self._serials[buffers] = allocation.serial
+
+    def attach_array(self, buffer: int, array: np.ndarray) -> None:
+        self.addresses[buffer] = self.host_addresses[buffer] = array.__array_interface__["data"][0]
+
+    def commit(self) -> None:
+        state = self.addresses.tobytes() + self._serials.tobytes()
+        if state != self._committed:
+            words, buffers, offsets = self._address_table
+            self._words[words + _DATA] = self.addresses[buffers] + self.sizes[offsets]
+            self._words[words + _BUFFER] = self._handles[buffers]
+            self._committed = state
+            self.version += 1
+
+
+class _Region:
+    """A program's slots in one arena. They only ever grow, so that most addresses survive a change of shape."""
+
+    def __init__(self, arena: Arena, table: np.ndarray) -> None:
+        self._arena = arena
+        self.buffers, self._dims, self._slots = table.T.copy()
+        self._capacities = np.zeros(self._slots.max() + 1, np.int64)
+        self._serial = 0
+
+    def has_moved(self) -> bool:
+        return self._arena.allocation is None or self._arena.allocation.serial != self._serial
+
+    def lay_out(self, sizes: np.ndarray) -> tuple[Allocation, np.ndarray]:
+        needed = np.zeros_like(self._capacities)
+        np.maximum.at(needed, self._slots, sizes[self._dims])
+        grown = np.maximum(needed, (self._capacities * GROWTH).astype(np.int64))
+        capacities = np.where(needed > self._capacities, aligned(grown), self._capacities)
+        ends = np.cumsum(capacities)
+        allocation = self._arena.reserve(int(ends[-1]))
+        self._capacities, self._serial = capacities, allocation.serial
+        return allocation, (ends - capacities)[self._slots]
+
+
+class HostView:
+    """A view whose memory the host can reach, as numpy sees it."""
+
+    def __init__(self, binding: Binding, view: View) -> None:
+        itemsize = view.dtype.itemsize
+        self._binding, self._dtype, self._ndim = binding, view.dtype, view.ndim
+        self.buffer = binding.buffer(view.buffer)
+        in_bytes = (size * itemsize for size in (*view.strides, view.offset, view.buffer.size))
+        self.dims = [binding.dim(size) for size in (*view.shape, *in_bytes)]
+
+    def array(self) -> np.ndarray:
+        sizes = self._binding.size_list
+        *geometry, offset, nbytes = [sizes[dim] for dim in self.dims]
+        memory = ffi.buffer(ffi.cast("char *", int(self._binding.host_addresses[self.buffer])), nbytes)
+        return np.ndarray(geometry[:self._ndim], self._dtype, memory, offset, geometry[self._ndim:])  # type: ignore[arg-type]

@@ -1,0 +1,194 @@
+"""Each primitive as ggml nodes, where ggml has it; otherwise as its numpy meaning, written into the arena."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ggml_py.errors import Error
+from ggml_py.plan.binding import Binding
+from ggml_py.plan.lowering import Lowering, order_like
+from ggml_py.plan.rewriting import scalar_value
+from ggml_py.plan.simplify import FLOAT32
+from ggml_py.plan.steps import CallStep, GraphStep
+from ggml_py.plan.views import View, merge_views, new_view
+from ggml_py.raw import checked, ffi
+from ggml_py.trace import ops
+from ggml_py.trace.meaning import ELEMENTWISE, MEANINGS
+from ggml_py.trace.node import Node
+from ggml_py.trace.sizes import Shape, Size, hint, product, same
+from ggml_py.trace.values import substitute, symbols_in
+
+_BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
+_UNARY = {"silu": "silu", "gelu": "gelu_erf", "negative": "neg"}  # numpy's vector code beats ggml's other ones
+_SHORTEST_ROW = 8  # ggml's loops start afresh on each row
+
+
+class CpuLowering(Lowering):
+    def compute(self, node: Node) -> None:
+        method = self.elementwise if node.op in ELEMENTWISE else getattr(self, node.op, None)
+        if node.op in ("concat", "pad"):
+            getattr(self, node.op)(node)
+        elif not (method and node.dtype == node.inputs[0].dtype == FLOAT32 and method(node)):
+            self.in_numpy(node)
+
+    def ggml(self, name: str, reads: Sequence[View], write: View, *parameters: Any) -> bool:
+        def build(binding: Binding) -> Any:
+            tensors = map(binding.tensor, reads)
+            return binding.place(getattr(checked, f"ggml_{name}")(binding.context, *tensors, *parameters), write)
+
+        self.add(GraphStep(f"ggml {name}", list(reads), write, build))
+        return True
+
+    def in_numpy(self, node: Node) -> None:
+        reads = [self.view(source) for source in node.inputs]
+        order = order_like([view.broadcast(node.shape) for view in reads]) if node.op in ELEMENTWISE else None
+        function, symbols = MEANINGS[node.op], symbols_in(tuple(node.attrs.values()))
+        op, attrs, origin = node.op, node.attrs, node.origin
+
+        def prepare(out: np.ndarray, *arguments: Any) -> Callable[[], object]:
+            arrays, sizes = arguments[:len(reads)], dict(zip(symbols, arguments[len(reads):]))
+            if isinstance(function, np.ufunc):
+                return functools.partial(function, *arrays, out=out)
+            if op == "cast":
+                return functools.partial(np.copyto, out, *arrays, casting="unsafe")
+            return functools.partial(_call, origin, out, function, arrays, {
+                name: substitute(value, sizes.__getitem__) for name, value in attrs.items()})
+
+        self.add(CallStep(f"numpy {op}", reads, self.output(node, order), prepare, symbols))
+
+    def copy(self, source: View, target: View) -> None:
+        views = _in_rows([source, target], target)
+        if views and source.dtype.itemsize <= 8:
+            self.ggml("dup", views[:1], views[1])
+        else:
+            self.add(CallStep("numpy copy", [source], target, lambda out, x: functools.partial(np.copyto, out, x)))
+
+    def elementwise(self, node: Node) -> bool:
+        if node.op not in _BINARY and node.op not in _UNARY:
+            return False
+        reads = [self.view(source).broadcast(node.shape) for source in node.inputs]
+        out = self.output(node, order_like(reads))
+        name, parameters = _BINARY.get(node.op) or _UNARY[node.op], []
+        if node.op == "multiply" and (factors := [scalar_value(source) for source in node.inputs]) != [None, None]:
+            name, reads, parameters = "scale", [reads[factors.index(None)]], [f for f in factors if f is not None]
+        views = _in_rows([*reads, out], out)
+        return bool(views) and self.ggml(name, views[:-1], views[-1], *parameters)
+
+    def rows(self, node: Node) -> tuple[View, View]:
+        """The input and the output as dense matrices."""
+        shape = (product(node.shape[:-1]), node.shape[-1])
+        return _reshaped(self.dense(self.view(node.inputs[0])), shape), _reshaped(self.output(node), shape)
+
+    def with_rows(self, view: View) -> View:
+        """The view, or a copy of it, with contiguous rows."""
+        return view if view.is_contiguous_along(-1) and not view.runs_backwards else self.dense(view)
+
+    def as_4d(self, view: View) -> View:
+        """With contiguous rows, and its inner batch axes merged."""
+        shape = (view.shape[0], product(view.shape[1:-2]), *view.shape[-2:]) if view.ndim > 4 else view.shape
+        view = self.with_rows(view)
+        return view.reshape(shape) or _reshaped(self.dense(view), shape)
+
+    def softmax(self, node: Node) -> bool:
+        x, out = self.rows(node)
+        return self.ggml("soft_max", [x], out)
+
+    def normalize(self, node: Node) -> bool:
+        if not node.attrs["epsilon"] >= 0:
+            return False
+        x, out = self.rows(node)
+        return self.ggml("norm" if node.attrs["centre"] else "rms_norm", [x], out, node.attrs["epsilon"])
+
+    def matmul(self, node: Node) -> bool:
+        a, b = node.inputs
+        columns = ops.swap_last_axes(b)
+        b_rows = self.weights.dense(columns) if b.is_constant else self.view(b).swap_last_axes()
+        self.multiply(self.view(a), b_rows, self.output(node))
+        return True
+
+    def multiply(self, a: View, b: View, out: View) -> None:
+        """out = a @ bᵀ. ggml takes two batch axes and contiguous rows, and is fast when `a` has no gaps."""
+        batch = out.shape[:-2]
+        repeats_rows = same(b.strides[-2], 0) and not same(b.shape[-2], 1)
+        b = (self.dense(b) if repeats_rows else self.with_rows(b)).broadcast(batch + b.shape[-2:])
+        a = self.dense(a.broadcast(batch + a.shape[-2:]))
+        while batch and same(b.strides[len(batch) - 1], 0):  # batches that share `b` are more rows
+            batch = batch[:-1]
+        b = b._replace(shape=batch + b.shape[-2:], strides=b.strides[:len(batch)] + b.strides[-2:])
+        if len(batch) > 2:
+            shape = (product(batch[:-1]), *b.shape[-3:])
+            b = b.reshape(shape) or _reshaped(self.dense(b), shape)
+        rows = product(out.shape[len(batch):-1])
+        a, out = (_reshaped(each, (*b.shape[:-2], rows, each.shape[-1])) for each in (a, out))
+        self.ggml("mul_mat", [b, a], out)
+
+    def attention(self, node: Node) -> bool:
+        q, k, v, *mask = map(self.view, node.inputs)
+        scores, weights = (new_view(FLOAT32, (*node.shape[:-1], k.shape[-2])) for _ in range(2))
+        self.multiply(q, k, scores)
+        *operands, out = map(self.as_4d, [scores, *(each.broadcast(scores.shape) for each in mask), weights])
+        self.add(GraphStep("ggml soft_max", operands, out, functools.partial(
+            _masked_softmax, operands, out, node.attrs["scale"])))
+        self.multiply(weights, v.swap_last_axes(), self.output(node))
+        return True
+
+    def conv(self, node: Node) -> bool:
+        if node.ndim > 4:
+            return False
+        x, w = node.inputs
+        strides, dilations, pads, groups = (node.attrs[name] for name in ("strides", "dilations", "pads", "groups"))
+        signal = self.view(x)
+        if not all(same(before, after) and not isinstance(before, Size) for before, after in pads):
+            padded = ops.pad(x, ops.scalar(0, FLOAT32), ((0, 0), (0, 0), *pads))
+            self.pad(padded)
+            signal, pads = self.views[padded], [(0, 0)] * len(pads)
+        kernel = self.weights.dense(w) if w.is_constant else self.dense(self.view(w))
+        signal, kernel, out = (_reshaped(each, (*each.shape[:2], *(1,) * (4 - node.ndim), *each.shape[2:]))
+                               for each in (self.dense(signal), kernel, self.output(node)))
+        geometry = [n for values, absent in ((strides, 1), ([pad for pad, _ in pads], 0), (dilations, 1))
+                    for n in (*values[::-1], absent)[:2]]
+        if w.shape[1] == 1 and w.shape[0] == groups:
+            return self.ggml("conv_2d_dw_direct", [kernel, signal], out, *geometry)
+        for group in range(groups):
+            filters, channels = w.shape[0] // groups, w.shape[1]
+            part = out if groups == 1 else new_view(FLOAT32, (out.shape[0], filters, *out.shape[2:]))
+            reads = [kernel.narrow(0, group * filters, filters), self.dense(signal.narrow(1, group * channels, channels))]
+            self.ggml("conv_2d_direct", reads, part, *geometry)
+            if part is not out:
+                self.copy(part, out.narrow(1, group * filters, filters))
+        return True
+
+
+def _call(origin: str, out: np.ndarray, function: Callable[..., Any], arrays: Any, attrs: dict[str, Any]) -> None:
+    try:
+        out[...] = function(*arrays, **attrs)
+    except Error as error:
+        raise type(error)(f"{origin}: {error}" if origin else str(error)) from error
+
+
+def _reshaped(dense: View, shape: Shape) -> View:
+    view = dense.reshape(shape)
+    assert view
+    return view
+
+
+def _in_rows(views: Sequence[View], out: View) -> list[View]:
+    """The views with at most four axes and long contiguous rows, or nothing if they have no such form."""
+    merged = merge_views(views, out.order)
+    if merged[0].ndim == 1 and not isinstance(size := merged[0].shape[0], Size):  # threads share out whole rows
+        rows = math.gcd(size, 16) if size > 4096 else 1
+        merged = [_reshaped(view, (rows, size // rows)) for view in merged]
+    fits = 0 < merged[0].ndim <= 4 and (merged[0].ndim == 1 or hint(merged[0].shape[-1]) >= _SHORTEST_ROW)
+    return merged if fits and all(same(view.strides[-1], 1) and not view.runs_backwards for view in merged) else []
+
+
+def _masked_softmax(operands: Sequence[View], out: View, scale: float, binding: Binding) -> Any:
+    scores, *mask = map(binding.tensor, operands)
+    # ggml's constructor insists on a dense mask, but the operator follows strides.
+    node = checked.ggml_soft_max_ext(binding.context, scores, ffi.NULL, scale, 0)
+    if mask:
+        node.src[1] = mask[0]
+    return binding.place(node, out)

@@ -1,0 +1,133 @@
+"""A program's steps, ready to run on their device."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ggml_py.plan.binding import Binding, HostView
+from ggml_py.plan.explanation import ExplainedStep, Explanation
+from ggml_py.plan.memory import Tensor
+from ggml_py.plan.steps import CallStep, GraphStep, Stage, Step
+from ggml_py.plan.target import Target
+from ggml_py.plan.transfers import copy_array
+from ggml_py.raw import checked, ffi, lib
+from ggml_py.trace.node import Node
+
+_TIMING_REPEATS = 16
+_SHORT_STEP = 1e-3  # seconds
+
+
+class Executable:
+    def __init__(self, target: Target, stages: Sequence[Stage]) -> None:
+        steps = [step for stage in stages for step in stage.steps]
+        nodes = [step for step in steps if isinstance(step, GraphStep)]
+        tensors = sum(len(step.reads) + 4 for step in nodes)
+        graphs = 1 + len(steps) - len(nodes) + len(stages)
+        self.binding = Binding((tensors + len(nodes) + graphs) * (lib.ggml_tensor_overhead() + 256))
+        self.stages = [_DeviceStage(target, self.binding, stage) for stage in stages]
+        # A buffer that the host reads when a stage ends must outlive the stage's steps.
+        uses = [buffers for stage in stages for buffers in (
+            *(step.buffers for step in stage.steps), [view.buffer for _, view in stage.downloads])]
+        self.binding.seal(uses, target.arenas)
+
+
+class _DeviceStage:
+    def __init__(self, target: Target, binding: Binding, stage: Stage) -> None:
+        self._target, self._binding, self._steps = target, binding, stage.steps
+        self._given = [(node, binding.buffer(view.buffer)) for node, view in stage.uploads if view.buffer.home == "given"]
+        self._fresh = [(node, binding.buffer(view.buffer), [binding.dim(size) for size in view.shape])
+                       for node, view in stage.downloads if view.buffer.home == "fresh"]
+        self._written, self._read = ([(node, HostView(binding, view)) for node, view in transfers
+                                      if view.buffer.home == "mapped"] for transfers in (stage.uploads, stage.downloads))
+        self._nodes = {step: step.build(binding) for step in stage.steps if isinstance(step, GraphStep)}
+        self._calls = _Calls(binding, [step for step in stage.steps if isinstance(step, CallStep)])
+        self._launches: list[Callable[[], object]] = []
+        for in_graph, group in itertools.groupby(stage.steps, lambda step: step in self._nodes):
+            if in_graph:
+                self._launches.append(self._launcher(list(group), binding.context))
+            else:
+                self._launches += [self._calls.by_step[step] for step in group]
+
+    def _launcher(self, steps: Sequence[Step], context: Any) -> Callable[[], object]:
+        graph = checked.ggml_new_graph_custom(context, len(steps), False)
+        for step in steps:
+            node = self._nodes[step]  # type: ignore[index]
+            node.flags |= lib.GGML_TENSOR_FLAG_COMPUTE
+            lib.ggml_graph_add_node(graph, node)
+        return self._target.launcher(graph, self._binding)
+
+    def run(self, values: dict[Node, Any], alive: list[Tensor], explanation: Explanation | None) -> None:
+        target, binding, sizes = self._target, self._binding, self._binding.size_list
+        for node, buffer in self._given:
+            alive.append(target.attach(binding, buffer, values[node]))
+        for node, buffer, dims in self._fresh:
+            values[node] = target.attach(binding, buffer, target.empty(tuple([sizes[dim] for dim in dims]), node.dtype))
+            alive.append(values[node])
+        for node, view in self._written:
+            copy_array(view.array(), np.asarray(values[node]))
+        binding.commit()
+        self._calls.refresh()
+        if explanation is not None:
+            explanation += self._explain()
+        for launch in self._launches:
+            launch()
+        for node, view in self._read:
+            source = view.array()
+            values[node] = copy_array(np.empty_like(source), source)
+
+    def _explain(self) -> Iterator[ExplainedStep]:
+        for step in self._steps:
+            seconds = self._time([step])
+            if step in self._nodes and seconds < _SHORT_STEP:  # leave out the cost of starting and waiting
+                seconds = max(self._time([step] * (1 + _TIMING_REPEATS)) - seconds, 0) / _TIMING_REPEATS
+            what = f"{step.what} -> {step.write.dtype}{list(self._binding.resolve(step.write.shape if step.shape is None else step.shape))}"
+            yield ExplainedStep(self._target.where, what, step.origin, "", seconds)
+
+    def _time(self, steps: Sequence[Step]) -> float:
+        context = ffi.gc(checked.ggml_init((1 << 16, ffi.NULL, True)), lib.ggml_free)
+        launch = self._launcher(steps, context) if steps[0] in self._nodes else self._calls.by_step[steps[0]]
+        times: list[float] = []
+        while len(times) < 3 and sum(times) < 20 * _SHORT_STEP:
+            start = time.perf_counter()
+            launch()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+
+class _Call:
+    """A step that is called from Python, and prepared again when its sizes or addresses change."""
+
+    def __init__(self, binding: Binding, step: CallStep) -> None:
+        self._binding, self._step = binding, step
+        self.views = [HostView(binding, view) for view in (step.write, *step.reads)]
+        self.size_dims = [binding.dim(size) for size in step.sizes]
+        self.prepared: Callable[[], object] | None = None
+
+    def __call__(self) -> None:
+        if self.prepared is None:
+            sizes = [self._binding.size_list[dim] for dim in self.size_dims]
+            self.prepared = self._step.prepare(*[view.array() for view in self.views], *sizes)
+        self.prepared()
+
+
+class _Calls:
+    def __init__(self, binding: Binding, steps: Sequence[CallStep]) -> None:
+        self._binding, self._version = binding, 0
+        self.by_step: dict[Step, _Call] = {step: _Call(binding, step) for step in steps}
+        self._calls = list(self.by_step.values())
+        dims = [(at, dim) for at, call in enumerate(self._calls)
+                for dim in itertools.chain(call.size_dims, *(view.dims for view in call.views))]
+        buffers = [(at, view.buffer) for at, call in enumerate(self._calls) for view in call.views]
+        self._owners = np.array([at for at, _ in dims + buffers], np.int64)
+        self._dims, self._buffers = (np.array([index for _, index in each], np.int64) for each in (dims, buffers))
+        self._seen = np.full(len(self._owners), -1)
+
+    def refresh(self) -> None:
+        if self._calls and self._version != self._binding.version:
+            now = np.concatenate([self._binding.sizes[self._dims], self._binding.addresses[self._buffers]])
+            for at in set(self._owners[now != self._seen].tolist()):
+                self._calls[at].prepared = None
+            self._seen, self._version = now, self._binding.version

@@ -1,0 +1,96 @@
+"""One Vulkan device, shared by every runtime in the process: its limits, memory and compiled kernels."""
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ggml_py.core.device import Device
+from ggml_py.errors import DeviceError
+from ggml_py.plan.binding import address_of
+from ggml_py.plan.gpu.kernel import Limits
+from ggml_py.plan.memory import Allocation
+from ggml_py.raw import checked, ffi, lib
+
+MAX_KERNELS = 4096
+_USUAL_CORE_COUNT = 32  # where the driver does not say
+
+
+class Pipeline(NamedTuple):
+    handle: Any
+    parameters: tuple[Any, ...]  # the terms of each size that it takes
+
+
+def _reported_limits(device: Device) -> Any:
+    limits = ffi.new("struct ggml_vk_kernel_limits *")
+    checked.ggml_backend_vk_get_kernel_limits(device.handle, limits)
+    return limits
+
+
+def runs_kernels(device: Device) -> bool:
+    return bool(_reported_limits(device).supported)
+
+
+class Gpu:
+    def __init__(self, device: Device) -> None:
+        reported = _reported_limits(device)
+        if not reported.supported:
+            raise DeviceError(f"{device.description} lacks buffer addresses, 64-bit integers, 8-bit storage or "
+                              "subgroup shuffles; a newer driver may have them")
+        self.device = device
+        matrix = (reported.matrix_m, reported.matrix_n, reported.matrix_k)
+        usable = all(size in (8, 16) for size in matrix)
+        self.limits = Limits(
+            reported.subgroup_size, reported.core_count or _USUAL_CORE_COUNT, min(reported.shared_bytes, 48 << 10),
+            reported.push_bytes, matrix if usable else None, usable and reported.matrix_bf16,
+            divides_exactly=device.is_software, unrolls=not device.is_software)
+        self._pipelines: OrderedDict[Hashable, Pipeline] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def allocate(self, nbytes: int) -> Allocation:
+        buffer_type = checked.ggml_backend_dev_buffer_type(self.device.handle)
+        return _owning(checked.ggml_backend_buft_alloc_buffer(buffer_type, nbytes), nbytes)
+
+    def allocate_mapped(self, nbytes: int) -> Allocation:
+        memory = ffi.new("void **")
+        buffer = checked.ggml_backend_vk_alloc_mapped_buffer(self.device.handle, nbytes, memory)
+        return _owning(buffer, nbytes, address_of(memory[0]))
+
+    def write(self, allocation: Allocation, array: np.ndarray, start: int = 0) -> None:
+        _transfer(checked.ggml_backend_tensor_set, allocation, np.asarray(array, order="C"), start)
+
+    def read(self, allocation: Allocation, array: np.ndarray) -> None:
+        _transfer(checked.ggml_backend_tensor_get, allocation, array, 0)
+
+    def pipeline(self, key: Hashable, make: Callable[[], Pipeline | None]) -> Pipeline | None:
+        with self._lock:
+            pipeline = self._pipelines.pop(key, None)
+        pipeline = pipeline or make()
+        if pipeline:
+            with self._lock:
+                self._pipelines[key] = pipeline
+                if len(self._pipelines) > MAX_KERNELS:
+                    self._pipelines.popitem(last=False)
+        return pipeline
+
+    def compile(self, name: str, spirv: bytes, push_bytes: int) -> Any:
+        kernel = checked.ggml_backend_vk_kernel_new(self.device.handle, name.encode(), spirv, len(spirv), push_bytes)
+        return ffi.gc(kernel, lib.ggml_backend_vk_kernel_free)
+
+
+gpu_for = functools.cache(Gpu)
+
+
+def _owning(buffer: Any, nbytes: int, host_address: int = 0) -> Allocation:
+    return Allocation(ffi.gc(buffer, lib.ggml_backend_buffer_free), nbytes, address_of(buffer),
+                      address_of(lib.ggml_backend_buffer_get_base(buffer)), host_address)
+
+
+def _transfer(function: Callable[..., None], allocation: Allocation, array: np.ndarray, start: int) -> None:
+    tensor = ffi.new("struct ggml_tensor *", {
+        "type": lib.GGML_TYPE_I8, "buffer": allocation.owner, "data": ffi.cast("void *", allocation.address),
+        "ne": [allocation.nbytes, 1, 1, 1], "nb": [1, *[allocation.nbytes] * 3]})
+    function(tensor, ffi.cast("void *", array.ctypes.data), start, array.nbytes)

@@ -1,0 +1,116 @@
+"""A fused chain of elementwise primitives, ending in a store. Every kernel finishes its results with one."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ggml_py.plan.gpu import storage
+from ggml_py.plan.gpu.functions import DIVISIONS, FUNCTIONS, refined_divide
+from ggml_py.plan.gpu.kernel import Fault, Kernel
+from ggml_py.plan.gpu.spirv import BOOL, F32, I32, I64, Value
+from ggml_py.plan.views import View, merge_views
+from ggml_py.trace.sizes import divides, same
+
+LARGEST_FLOAT16 = 65504
+# Some axes of the result, and a position in them counted in that order.
+Position = tuple[Sequence[int], Value]
+
+
+class Term(NamedTuple):
+    op: str  # a primitive; or "root" for the kernel's own result, "load" of a view, or "number" of some bytes
+    dtype: np.dtype
+    inputs: tuple[int, ...] = ()
+    detail: Any = None
+
+
+class Formula(NamedTuple):
+    terms: tuple[Term, ...]
+    out: View
+
+    @classmethod
+    def copying(cls, source: View, out: View) -> "Formula":
+        return cls((Term("load", source.dtype, detail=source),), out)
+
+    @classmethod
+    def storing(cls, out: View, dtype: np.dtype) -> "Formula":
+        return cls((Term("root", dtype),), out)
+
+    def viewed(self, change: Callable[[View], View]) -> "Formula":
+        terms = (term._replace(detail=change(term.detail)) if term.op == "load" else term for term in self.terms)
+        return Formula(tuple(terms), change(self.out))
+
+    def merged(self) -> "Formula":
+        """With as few axes as its views allow."""
+        views = [*(term.detail for term in self.terms if term.op == "load"), self.out]
+        merged = iter(merge_views(views, self.out.order))
+        return self.viewed(lambda _: next(merged))
+
+    @property
+    def narrows(self) -> bool:
+        """Whether a float32 result is kept in 16 bits."""
+        return self.out.dtype.itemsize < self.terms[-1].dtype.itemsize
+
+    @property
+    def can_raise(self) -> bool:
+        return any(term.op == "check_index" or (term.op in DIVISIONS and term.dtype.kind in "iu") for term in self.terms)
+
+    def lanes(self, axis: int) -> int:
+        """How many neighbours along an axis one thread should finish."""
+        return 4 if self.out.ndim and same(self.out.strides[axis], 1) and divides(4, self.out.shape[axis]) else 1
+
+    def store(self, kernel: Kernel, positions: Sequence[Position], root: Sequence[Value] = (), lanes: int = 1) -> None:
+        """Lanes lie along the last axis of the last position."""
+        axis = positions[-1][0][-1] if lanes > 1 else 0
+
+        def offset(view: View) -> Any:
+            return sum(kernel.offset(view, axes, index) for axes, index in positions)
+
+        values: list[Sequence[Value]] = []
+        for term in self.terms:
+            if term.op == "root":
+                values.append(root)
+            elif term.op == "load":
+                values.append(kernel.read(term.detail, offset(term.detail), axis, lanes))
+            elif term.op == "number":
+                number = np.frombuffer(term.detail, term.dtype).item()
+                values.append([kernel.constant(number, storage.REGISTER_TYPES[term.dtype])] * lanes)
+            else:
+                dtype = self.terms[term.inputs[0]].dtype
+                values.append([_apply(kernel, term, dtype, *each) for each in zip(*(values[at] for at in term.inputs))])
+        if self.narrows:
+            kernel.fail(any_of([abs(value) > LARGEST_FLOAT16 for value in values[-1]]), Fault.RANGE)
+        kernel.write(self.out, offset(self.out), list(values[-1]), axis)
+
+
+def any_of(conditions: Sequence[Value]) -> Value:
+    return functools.reduce(operator.or_, conditions)
+
+
+def divide(kernel: Kernel, a: Value, b: Value) -> Value:
+    return (a / b).exactly() if kernel.limits.divides_exactly else refined_divide(a, b)
+
+
+def _apply(kernel: Kernel, term: Term, source: np.dtype, x: Value, *others: Value) -> Value:
+    type_ = storage.REGISTER_TYPES[term.dtype]
+    if term.op == "bitcast":
+        return storage.unpack(storage.pack([x], source), term.dtype, 1)[0]
+    if term.op == "check_index":
+        size = kernel.value(kernel.size(term.detail)).to(I64)
+        outside = (x < -size) | (x >= size)
+        kernel.fail(outside, Fault.INDEX, x, size)
+        return outside.select(0, (x < 0).select(x + size, x))
+    if term.op == "cast":
+        wraps = x.type == F32 and type_ not in (F32, BOOL) and term.dtype.itemsize < 4
+        result = (x.to(I32) if wraps else x).to(type_)
+    elif term.op == "divide":
+        result = divide(kernel, x, *others)
+    else:
+        if term.op in DIVISIONS and type_ != F32:
+            kernel.fail(others[0].equals(0), Fault.DIVISION)
+        result = FUNCTIONS[term.op](x, *others)
+        if term.op in ("add", "subtract", "multiply") and type_ == F32:
+            result.exactly()  # as written: (x + big) - big is how some models round
+    return storage.narrowed(result, term.dtype)

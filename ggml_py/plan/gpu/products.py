@@ -1,0 +1,192 @@
+"""Tiled matrix products and convolutions, on cooperative matrices or in plain arithmetic."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ggml_py.plan.gpu import transcendental as real
+from ggml_py.plan.gpu.formula import Formula, any_of
+from ggml_py.plan.gpu.kernel import Fault, Kernel, Limits
+from ggml_py.plan.gpu.spirv import BF16, F16, F32, U32, Shared, Type, Value, Variable
+from ggml_py.plan.gpu.storage import REGISTER_TYPES
+from ggml_py.plan.gpu.tiles import Source, Tile
+from ggml_py.plan.target import Arithmetic
+from ggml_py.trace.sizes import Dim, ceil_div, product
+
+
+class Tiling(NamedTuple):
+    """A workgroup computes `rows` × `columns` results, `depth` at a time, over one of `parts` of the whole depth."""
+
+    arithmetic: Arithmetic
+    rows: int
+    columns: int
+    depth: int
+    grid: tuple[int, int]  # subgroups, or in plain arithmetic threads, down and across
+    parts: int = 1
+
+    def groups(self, batch: Dim, rows: Dim, columns: Dim) -> Dim:
+        return batch * ceil_div(rows, self.rows) * ceil_div(columns, self.columns) * self.parts
+
+
+class Axes(NamedTuple):
+    """Which axes of the result make up the product's parts, batch, rows and columns."""
+
+    parts: tuple[int, ...]
+    batch: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+
+
+def multiply(kernel: Kernel, formula: Formula, axes: Axes, tiling: Tiling, a: Source, b: Source) -> None:
+    """a @ bᵀ. While one tile is multiplied, the next is on its way from memory."""
+    tiles = [Tile(a, tiling.rows, tiling.depth, tiling.arithmetic), Tile(b, tiling.columns, tiling.depth, tiling.arithmetic)]
+    type_ = REGISTER_TYPES[a.view.dtype]
+    sums = (_PlainSums if tiling.arithmetic == "plain" else _MatrixSums)(kernel, tiling, type_)
+    chunks, room = tiles[0].chunks + tiles[1].chunks, kernel.limits.shared_bytes // 16
+    doubled = 2 * chunks <= room
+    exit_ = _Exit(tiling, sums.strips, max(chunks * (1 + doubled), min(room, 1200)))
+    shared = Shared(kernel, U32.times(4), max(chunks * (1 + doubled), exit_.chunks))
+
+    across, down = (ceil_div(kernel.size(source.rows), tile.rows) for source, tile in ((b, tiles[1]), (a, tiles[0])))
+    first_column, rest = kernel.group % across * tiling.columns, kernel.group // across
+    first_row, rest = rest % down * tiling.rows, rest // down
+    part, batch = rest % tiling.parts, rest // tiling.parts
+    with kernel.when(batch < kernel.size(product(formula.out.shape[axis] for axis in axes.batch))):
+        steps = ceil_div(kernel.size(a.depth), tiling.depth)
+        first, stop = (0, steps) if tiling.parts == 1 else ((part + at) * steps // tiling.parts for at in (0, 1))
+        starts = (0, tiles[0].chunks)
+        for tile, start, row in zip(tiles, starts, (first_row, first_column)):
+            tile.aim(kernel, batch, row)
+        for tile, start, fetched in zip(tiles, starts, [tile.fetch(first * tiling.depth) for tile in tiles]):
+            tile.keep(fetched, shared, start)
+        kernel.barrier()
+        for step in kernel.loop(first, stop, unroll=False):
+            upcoming = [tile.fetch((step + 1).at_most(stop - 1) * tiling.depth) for tile in tiles]
+            side = (step - first & 1) * chunks if doubled else 0
+            sums.add(shared, tiles, [start + side for start in starts])
+            if not doubled:
+                kernel.barrier()
+            for tile, start, fetched in zip(tiles, starts, upcoming):
+                tile.keep(fetched, shared, start + (chunks - side if doubled else 0))
+            kernel.barrier()
+
+        lanes = formula.lanes(axes.columns[-1])
+        for row, column, words in exit_.results(kernel, shared, sums, lanes):
+            row, column, values = first_row + row, first_column + column, [word.bits_as(type_) for word in words]
+            with kernel.when((row < kernel.size(a.rows)) & (column < kernel.size(b.rows))):
+                if is_narrow(tiling.arithmetic, a, b):
+                    kernel.fail(any_of([~real.is_finite(value) for value in values]), Fault.RANGE)
+                formula.store(kernel, list(zip(axes, (part, batch, row, column))), values, lanes)
+
+
+def is_narrow(arithmetic: Arithmetic, *sources: Source) -> bool:
+    """Whether some value may have become infinite on its way into the product."""
+    return arithmetic != "plain" or any(source.view.dtype.name == "float16" for source in sources)
+
+
+class _Exit:
+    """Sums leave through shared memory, a band of rows at a time, so that threads store neighbouring results."""
+
+    def __init__(self, tiling: Tiling, strips: int, room: int) -> None:
+        self._tiling, self.pitch = tiling, tiling.columns // 4 + 1
+        self._bands = next(n for n in range(1, strips + 1)
+                           if strips % n == 0 and (tiling.rows // n * self.pitch <= room or n == strips))
+        self._strips, self._rows = strips // self._bands, tiling.rows // self._bands
+        self.chunks = self._rows * self.pitch
+
+    def results(self, kernel: Kernel, shared: Shared, sums: Any, lanes: int) -> Any:
+        per_row = self._tiling.columns // lanes
+        for band in kernel.loop(0, self._bands, unroll=False):
+            for each in range(self._bands):
+                with kernel.when(band.equals(each)):
+                    sums.spill(shared, range(each * self._strips, (each + 1) * self._strips), self.pitch)
+            kernel.barrier()
+            count = self._rows * per_row
+            for first in kernel.loop(0, count, kernel.threads, unroll=count <= 8 * kernel.threads and kernel.limits.unrolls):
+                at = first + kernel.thread
+                with kernel.when(at < count if count % kernel.threads else None):
+                    row, column = at // per_row, at % per_row * lanes
+                    chunk = row * self.pitch + column // 4
+                    yield band * self._rows + row, column, (shared[chunk] if lanes > 1 else shared[chunk, column % 4]).parts()
+            kernel.barrier()
+
+
+class _PlainSums:
+    """Each thread keeps a block of sums, whose rows and columns are a grid's width apart."""
+
+    def __init__(self, kernel: Kernel, tiling: Tiling, type_: Type) -> None:
+        self._kernel, self._tiling, self._type = kernel, tiling, type_
+        down, across = tiling.grid
+        kernel.threads, self.strips = down * across, tiling.rows // down
+        self._row, self._column = kernel.thread // across, kernel.thread % across
+        self._sums = [[Variable(kernel.constant(0, type_)) for _ in range(tiling.columns // across)]
+                      for _ in range(self.strips)]
+
+    def add(self, shared: Shared, tiles: Sequence[Tile], starts: Sequence[Any]) -> None:
+        for chunk in self._kernel.loop(0, self._tiling.depth // 4, unroll=self._kernel.limits.unrolls):
+            rows, columns = (
+                [shared[start + (mine + at) * tile.pitch + chunk].bits_as(self._type.times(4)).parts()
+                 for at in range(0, tile.rows, step)]
+                for tile, start, mine, step in zip(tiles, starts, (self._row, self._column), self._tiling.grid))
+            for row, sums in zip(rows, self._sums):
+                for column, variable in zip(columns, sums):
+                    total = variable.get()
+                    for x, y in zip(row, column):
+                        total = x.call("Fma", y, total) if self._type == F32 else total + x * y
+                    variable.set(total)
+
+    def spill(self, shared: Shared, strips: range, pitch: int) -> None:
+        down, across = self._tiling.grid
+        for at, strip in enumerate(strips):
+            for column, variable in zip(range(0, self._tiling.columns, across), self._sums[strip]):
+                column = self._column + column
+                shared[(self._row + at * down) * pitch + column // 4, column % 4] = variable.get().bits_as(U32)
+
+
+class Matrices:
+    """The device's cooperative matrices. A split operand is a list of two."""
+
+    def __init__(self, limits: Limits, arithmetic: Arithmetic) -> None:
+        assert limits.matrix
+        self.m, self.n, self.k = limits.matrix
+        element = F16 if arithmetic == "half" else BF16
+        self._types = element._replace(matrix=(self.m, self.k, 0)), element._replace(matrix=(self.k, self.n, 1))
+        self.sum_type = F32._replace(matrix=(self.m, self.n, 2))
+
+    def load(self, shared: Shared, tile: Tile, start: Any, side: int, row: Any, depth: Any) -> list[Value]:
+        """As the left (0) or the right (1) operand."""
+        return [shared.load_matrix(self._types[side], start + plane + tile.chunk_at(row, depth), tile.pitch,
+                                   by_columns=tile.by_rows == bool(side)) for plane in range(0, tile.chunks, tile.plane)]
+
+    @staticmethod
+    def multiply_add(a: Sequence[Value], b: Sequence[Value], total: Value) -> Value:
+        """The product of the two low parts is too small to matter."""
+        for left, right in [(1, 0), (0, 1), (0, 0)] if len(a) > 1 else [(0, 0)]:
+            total = total.module.emit("CooperativeMatrixMulAddKHR", total.type, a[left], b[right], total)
+        return total
+
+
+class _MatrixSums:
+    """Each subgroup keeps a block of matrices, a grid's width apart."""
+
+    def __init__(self, kernel: Kernel, tiling: Tiling, type_: Type) -> None:
+        self._tiling, self._matrices = tiling, Matrices(kernel.limits, tiling.arithmetic)
+        m, n, (down, across) = self._matrices.m, self._matrices.n, tiling.grid
+        kernel.threads, self.strips = down * across * kernel.limits.subgroup_size, tiling.rows // (down * m)
+        subgroup = kernel.thread // kernel.limits.subgroup_size
+        self._rows = [subgroup // across * m + at for at in range(0, tiling.rows, down * m)]
+        self._columns = [subgroup % across * n + at for at in range(0, tiling.columns, across * n)]
+        self._sums = [[Variable(kernel.constant(0, self._matrices.sum_type)) for _ in self._columns] for _ in self._rows]
+
+    def add(self, shared: Shared, tiles: Sequence[Tile], starts: Sequence[Any]) -> None:
+        matrices = self._matrices
+        for depth in range(0, self._tiling.depth, matrices.k):
+            columns = [matrices.load(shared, tiles[1], starts[1], 1, column, depth) for column in self._columns]
+            for row, sums in zip(self._rows, self._sums):
+                left = matrices.load(shared, tiles[0], starts[0], 0, row, depth)
+                for right, variable in zip(columns, sums):
+                    variable.set(matrices.multiply_add(left, right, variable.get()))
+
+    def spill(self, shared: Shared, strips: range, pitch: int) -> None:
+        for row, strip in zip(self._rows, strips):
+            for column, variable in zip(self._columns, self._sums[strip]):
+                shared.store_matrix(variable.get(), row * pitch + column // 4, pitch)

@@ -1,0 +1,52 @@
+"""Elements in memory and in registers. Memory is read as 32-bit words; narrow types compute in 32 bits."""
+
+import ml_dtypes
+import numpy as np
+
+from ggml_py.plan.gpu.spirv import BOOL, F32, I32, I64, U32, U64, Type, Value
+
+FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+REGISTER_TYPES: dict[np.dtype, Type] = {
+    np.dtype(dtype): type_ for type_, dtypes in (
+        (BOOL, [np.bool_]), (F32, [np.float32, FLOAT16, BFLOAT16]), (I32, [np.int8, np.int16, np.int32]),
+        (U32, [np.uint8, np.uint16, np.uint32]), (I64, [np.int64]), (U64, [np.uint64]))
+    for dtype in dtypes}  # type: ignore[attr-defined]
+
+
+def unpack(words: list[Value], dtype: np.dtype, count: int) -> list[Value]:
+    type_, bits = REGISTER_TYPES[dtype], 8 * dtype.itemsize
+    if bits == 64:
+        return [words[0].module.vector(words[at:at + 2]).bits_as(type_) for at in range(0, 2 * count, 2)]
+    if dtype == FLOAT16:
+        return [half for word in words for half in word.call("UnpackHalf2x16", result=F32.times(2)).parts()][:count]
+    places = [(words[at * bits // 32], at * bits % 32) for at in range(count)]
+    if dtype == BFLOAT16:
+        return [(word & 0xFFFF0000 if shift else word << 16).bits_as(F32) for word, shift in places]
+    if type_ == BOOL:
+        return [(word & 0xFF << shift).differs(0) for word, shift in places]
+    return [(word << 32 - bits - shift).bits_as(type_) >> 32 - bits for word, shift in places]
+
+
+def pack(values: list[Value], dtype: np.dtype) -> list[Value]:
+    bits = 8 * dtype.itemsize
+    if bits == 64:
+        return [word for value in values for word in value.bits_as(U32.times(2)).parts()]
+    if dtype == FLOAT16:
+        pairs = zip(values[::2], values[1::2] or values)
+        return [values[0].module.vector(pair).call("PackHalf2x16", result=U32) for pair in pairs]
+    fields = [_bfloat16_bits(value) if dtype == BFLOAT16 else value.to(U32) if value.type == BOOL else value.bits_as(U32)
+              for value in values]
+    if bits == 32:
+        return fields
+    shifted = [(field & (1 << bits) - 1) << at * bits % 32 for at, field in enumerate(fields)]
+    return [sum(shifted[at + 1:at + 32 // bits], shifted[at]) for at in range(0, len(shifted), 32 // bits)]
+
+
+def _bfloat16_bits(value: Value) -> Value:
+    bits = value.bits_as(U32)
+    return value.differs(value).select(0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+
+
+def narrowed(value: Value, dtype: np.dtype) -> Value:
+    """The value as it would come back from memory: rounded, or wrapped around."""
+    return value if dtype.itemsize >= 4 or value.type == BOOL else unpack(pack([value], dtype), dtype, 1)[0]

@@ -1,0 +1,103 @@
+"""A Vulkan GPU as a program's device."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from ggml_py.core.backend import Backend
+from ggml_py.core.device import Device
+from ggml_py.plan.binding import Binding
+from ggml_py.plan.gpu import rules
+from ggml_py.plan.gpu.device import gpu_for
+from ggml_py.plan.gpu.lowering import LARGEST_SEARCH, GpuLowering
+from ggml_py.plan.gpu.storage import REGISTER_TYPES
+from ggml_py.plan.memory import Allocation, Arena, DeviceArray, Pool, Tensor, aligned
+from ggml_py.plan.placement import Placement
+from ggml_py.plan.rewriting import Rule
+from ggml_py.plan.target import Arithmetic
+from ggml_py.plan.weights import Weights
+from ggml_py.raw import checked
+from ggml_py.trace.node import Node
+
+_SLAB = 1 << 20  # bytes: small weights share allocations, of which a device has only so many
+_LONGEST_SORT = 1 << 14
+
+
+class GpuTarget:
+    where = "gpu"
+
+    def __init__(self, device: Device) -> None:
+        self._gpu = gpu_for(device)
+        self.arenas = {"arena": Arena(self._gpu.allocate), "mapped": Arena(self._gpu.allocate_mapped)}
+        self._pool = Pool(self._gpu)
+        self._weights = Weights(_Slabs(self._gpu).store, shares_host_memory=False)
+        self.empty = self._pool.empty
+
+    def rules(self, arithmetic: Arithmetic) -> Sequence[Rule]:
+        return rules.RULES
+
+    def declines(self, node: Node) -> str | None:
+        if node.op == "host":
+            return "it is written in numpy"
+        if odd := [each.dtype for each in (node, *node.inputs) if each.dtype not in REGISTER_TYPES]:
+            return f"the GPU's kernels have no {odd[0]}"
+        if node.op in ("matmul", "conv") and node.dtype.itemsize != 4:
+            return f"the GPU's products have no {node.dtype}"
+        if node.op == "argsort" and node.shape[-1] > _LONGEST_SORT:
+            return f"the GPU sorts rows of at most {_LONGEST_SORT}"
+        if node.op == "scatter" and node.attrs["kind"] != "replace" and node.size * node.inputs[1].size > LARGEST_SEARCH:
+            return "too many updates to combine in order on the GPU"
+        return None
+
+    def lowering(
+        self, nodes: Sequence[Node], placement: Placement, kept: Collection[Node], arithmetic: Arithmetic,
+    ) -> GpuLowering:
+        return GpuLowering(self._gpu, self._weights, nodes, placement, kept, arithmetic)
+
+    def launcher(self, graph: Any, binding: Binding) -> Callable[[], object]:
+        return _Recording(Backend(self._gpu.device), graph, binding)
+
+    def put(self, array: np.ndarray) -> Tensor:
+        if array.dtype not in REGISTER_TYPES:
+            return np.array(array)
+        result = self.empty(array.shape, array.dtype)
+        self._gpu.write(result.allocation, array)
+        return result
+
+    def attach(self, binding: Binding, buffer: int, value: Tensor) -> Tensor:
+        here = value if isinstance(value, DeviceArray) and value.is_on(self._gpu) else self.put(np.asarray(value))
+        assert isinstance(here, DeviceArray)
+        binding.attach(buffer, here.allocation)
+        return here
+
+
+class _Slabs:
+    def __init__(self, gpu: Any) -> None:
+        self._gpu, self._used = gpu, _SLAB
+
+    def store(self, array: np.ndarray) -> tuple[Allocation, int]:
+        if array.nbytes > _SLAB // 4:
+            allocation, start = self._gpu.allocate(array.nbytes), 0
+        else:
+            if self._used + array.nbytes >= _SLAB:
+                self._slab, self._used = self._gpu.allocate(_SLAB), 0
+            allocation, start = self._slab, self._used
+            self._used += aligned(array.nbytes)
+        self._gpu.write(allocation, array, start)
+        return allocation, start
+
+
+class _Recording:
+    """A graph with a back end of its own, which keeps its commands for as long as nothing moves."""
+
+    def __init__(self, backend: Backend, graph: Any, binding: Binding) -> None:
+        self._backend, self._graph, self._binding = backend, graph, binding
+        self._version = -1
+
+    def __call__(self) -> None:
+        handle, version = self._backend.handle, self._version
+        self._version = -1
+        if version != self._binding.version or not checked.ggml_backend_vk_graph_replay(handle):
+            checked.ggml_backend_vk_graph_record(handle, self._graph)
+        self._version = self._binding.version

@@ -1,0 +1,173 @@
+"""Bringing tiles of a product's operands into shared memory, in the form that the arithmetic wants."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ggml_py.plan.gpu import storage
+from ggml_py.plan.gpu.kernel import Kernel, is_aligned
+from ggml_py.plan.gpu.pointwise import Windows, inside, is_padded
+from ggml_py.plan.gpu.spirv import BF16, U32, Shared, Value
+from ggml_py.plan.target import Arithmetic
+from ggml_py.plan.views import View
+from ggml_py.trace.sizes import Dim, Shape, divides, product, same
+
+
+def _widest(view: View, axis: int) -> int:
+    return next((width for width in (8, 4, 2) if is_aligned(view, axis, width)), 1)
+
+
+class Matrix(NamedTuple):
+    """An operand [batch..., rows..., depth]."""
+
+    view: View
+    batch_rank: int
+
+    @property
+    def rows(self) -> Dim:
+        return product(self.view.shape[self.batch_rank:-1])
+
+    @property
+    def depth(self) -> Dim:
+        return self.view.shape[-1]
+
+    @property
+    def along_depth(self) -> bool:
+        """Whether neighbours in memory are neighbours in depth, rather than in rows."""
+        return not same(self.view.strides[-2], 1)
+
+    @property
+    def width(self) -> int:
+        return _widest(self.view, -1 if self.along_depth else -2)
+
+    def start(self, kernel: Kernel, batch: Value, row: Value) -> Any:
+        axes = range(self.view.ndim)
+        return (kernel.offset(self.view, axes[:self.batch_rank], batch)
+                + kernel.offset(self.view, axes[self.batch_rank:-1], row))
+
+    def locate(self, kernel: Kernel, start: Any, depth: Value) -> tuple[Any, Value | None]:
+        return start + kernel.dot([depth], self.view.strides[-1:]), None
+
+
+class Patches(NamedTuple):
+    """A convolution's input [groups, batch, ..., channels], as a matrix with a row for each window."""
+
+    view: View
+    windows: Windows
+    counts: Shape
+
+    @property
+    def rows(self) -> Dim:
+        return self.view.shape[1] * product(self.counts)
+
+    @property
+    def depth(self) -> Dim:
+        return self.view.shape[-1] * math.prod(self.windows.window)
+
+    @property
+    def along_depth(self) -> bool:
+        return True
+
+    @property
+    def width(self) -> int:
+        return _widest(self.view, -1)
+
+    def start(self, kernel: Kernel, group: Value, row: Value) -> Any:
+        image, *position = kernel.unravel(row, (self.view.shape[1], *self.counts))
+        corner = self.windows.corner(kernel, position)
+        return kernel.dot([group, image, *corner], self.view.strides), corner
+
+    def locate(self, kernel: Kernel, start: Any, depth: Value) -> tuple[Any, Value | None]:
+        first, corner = start
+        *taps, channel = kernel.unravel(depth, (*self.windows.window, self.view.shape[-1]))
+        steps = [tap * dilation for tap, dilation in zip(taps, self.windows.dilations)]
+        cell = [at + step for at, step in zip(corner, steps)]
+        valid = inside(kernel, cell, self.view.shape[2:], is_padded(self.windows.pads))
+        return first + kernel.dot([*steps, channel], self.view.strides[2:]), valid
+
+
+Source = Matrix | Patches
+Fetched = list[list[tuple[list[Value], Value | None]]]  # for each chunk its pieces: words, and whether they count
+
+
+class Tile:
+    """`rows` × `depth` of an operand, in 16-byte chunks. Lines are one chunk apart, to spread them over the banks.
+
+    Split arithmetic keeps two planes: the leading 8 bits of each value, and the next 8.
+    """
+
+    def __init__(self, source: Source, rows: int, depth: int, arithmetic: Arithmetic) -> None:
+        self.source, self.rows, self.depth, self.arithmetic = source, rows, depth, arithmetic
+        self.per_chunk = 4 if arithmetic == "plain" else 8
+        self.by_rows = source.along_depth or arithmetic == "plain"  # whether a line in shared memory is a row
+        self.pitch = (depth if self.by_rows else rows) // self.per_chunk + 1
+        self.plane = self.pitch * (rows if self.by_rows else depth)
+        self.chunks = self.plane * (2 if arithmetic == "split" else 1)
+
+    def aim(self, kernel: Kernel, batch: Value, first_row: Any) -> None:
+        """Work out this thread's chunks. Rows past the end repeat the last ones; their results are dropped."""
+        self._kernel, source = kernel, self.source
+        self._width = min(source.width, self.per_chunk)
+        per_line = (self.depth if source.along_depth else self.rows) // self.per_chunk
+        count = self.rows * self.depth // self.per_chunk
+        self._mine = []
+        for first in range(0, count, kernel.threads):
+            chunk = kernel.thread + first
+            chunk = chunk if first + kernel.threads <= count else chunk.at_most(count - 1)
+            line, along = chunk // per_line, chunk % per_line * self.per_chunk
+            row, depth = (line, along) if source.along_depth else (along, line)
+            last = kernel.size(source.rows - (1 if source.along_depth else self._width))
+            steps = [0] if source.along_depth else range(0, self.per_chunk, self._width)
+            self._mine.append((row, depth, [source.start(kernel, batch, (first_row + row + step).at_most(last))
+                                            for step in steps]))
+
+    def fetch(self, first_depth: Any) -> Fetched:
+        """Start the loads. Nothing waits for them until `keep`."""
+        kernel, source = self._kernel, self.source
+        fetched: Fetched = []
+        for _, depth, starts in self._mine:
+            fetched.append([])
+            for piece in range(self.per_chunk // self._width):
+                at = first_depth + depth + (piece * self._width if source.along_depth else 0)
+                offset, valid = source.locate(kernel, starts[0 if source.along_depth else piece], at)
+                if not divides(self.depth, source.depth):
+                    valid = at < kernel.size(source.depth) if valid is None else valid & (at < kernel.size(source.depth))
+                offset = offset if valid is None else valid.select(kernel.value(offset), 0)
+                fetched[-1].append((kernel.read_words(source.view, offset, self._width), valid))
+        return fetched
+
+    def keep(self, fetched: Fetched, shared: Shared, first_chunk: Any) -> None:
+        for (row, depth, _), pieces in zip(self._mine, fetched):
+            planes = self._convert([[word if valid is None else valid.select(word, 0) for word in words]
+                                    for words, valid in pieces])
+            if self.by_rows != self.source.along_depth:
+                for lane, word in enumerate(planes[0]):
+                    shared[first_chunk + (row + lane) * self.pitch + depth // 4, depth % 4] = word
+                continue
+            for plane, words in enumerate(planes):
+                shared[first_chunk + plane * self.plane + self.chunk_at(row, depth)] = self._kernel.vector(words)
+
+    def chunk_at(self, row: Any, depth: Any) -> Any:
+        line, along = (row, depth) if self.by_rows else (depth, row)
+        return line * self.pitch + along // self.per_chunk
+
+    def _convert(self, pieces: list[list[Value]]) -> list[list[Value]]:
+        dtype = self.source.view.dtype
+        if self.arithmetic == "half" and dtype == storage.FLOAT16 and self._width > 1:
+            return [[word for words in pieces for word in words]]
+        return to_planes([value for words in pieces for value in storage.unpack(words, dtype, self._width)], self.arithmetic)
+
+
+def to_planes(values: Sequence[Value], arithmetic: Arithmetic) -> list[list[Value]]:
+    """The words of each plane."""
+    if arithmetic == "plain":
+        return [[value.bits_as(U32) for value in values]]
+    if arithmetic == "half":
+        return [storage.pack(list(values), storage.FLOAT16)]
+    high = _bfloat16_pairs(values)
+    kept = storage.unpack(high, storage.BFLOAT16, len(values))
+    return [high, _bfloat16_pairs([(value - part).exactly() for value, part in zip(values, kept)])]
+
+
+def _bfloat16_pairs(values: Sequence[Value]) -> list[Value]:
+    return [values[0].module.vector(pair).to(BF16.times(2)).bits_as(U32) for pair in zip(values[::2], values[1::2])]

@@ -1,0 +1,41 @@
+"""What a program needs from a device."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from ggml_py.plan.binding import Binding
+from ggml_py.plan.lowering import Lowering
+from ggml_py.plan.memory import Arena, Tensor
+from ggml_py.plan.placement import Placement
+from ggml_py.plan.rewriting import Rule
+from ggml_py.trace.node import Node
+
+# How products are computed. "half": 16-bit operands. "split": each float32 as two 16-bit parts. "plain": float32.
+# The first two notice a value that they cannot carry, and the run is then repeated with the next.
+Arithmetic = Literal["half", "split", "plain"]
+SAFER: dict[Arithmetic, Arithmetic] = {"half": "split", "split": "plain"}
+
+
+class Target(Protocol):
+    where: str
+    arenas: dict[str, Arena]
+
+    def rules(self, arithmetic: Arithmetic) -> Sequence[Rule]:
+        """Rewrites into what this device runs best."""
+
+    def declines(self, node: Node) -> str | None:
+        """Why the node must run on the host, if it must."""
+
+    def lowering(
+        self, nodes: Sequence[Node], placement: Placement, kept: Collection[Node], arithmetic: Arithmetic,
+    ) -> Lowering: ...
+
+    def launcher(self, graph: Any, binding: Binding) -> Callable[[], object]:
+        """What runs a ggml graph with the binding's current sizes and addresses."""
+
+    def attach(self, binding: Binding, buffer: int, value: Tensor) -> Tensor:
+        """Point a buffer at a value. What is returned must live until the run ends."""
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor: ...

@@ -1,0 +1,66 @@
+"""Constants on a device. Each is stored once, in the layout that its readers want, and serves every trace."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ggml_py.plan.memory import Allocation
+from ggml_py.plan.views import Buffer, View, dense_strides
+from ggml_py.trace.node import SMALL, Node
+from ggml_py.trace.values import constant_value
+
+_BAND = 128
+
+
+class Weights:
+    def __init__(self, store: Callable[[np.ndarray], tuple[Allocation, int]], *, shares_host_memory: bool) -> None:
+        self._store, self._shares_host_memory = store, shares_host_memory
+        self._views: dict[Node, View] = {}
+        self._lookalikes: dict[tuple[object, ...], list[Node]] = {}
+
+    def dense(self, node: Node) -> View:
+        """The constant's elements in row-major order."""
+        if node not in self._views:
+            value = constant_value(node)
+            twin = self._twin(node, value) if value.size > SMALL else None
+            self._views[node] = self._views[twin] if twin else self._new(value)
+            if self._shares_host_memory and value.size > SMALL:
+                _keep_only(node, self._views[node].buffer.allocation.owner)
+        return self._views[node]
+
+    def _new(self, value: np.ndarray) -> View:
+        return View(Buffer(value.dtype, value.size, "weight", *self._store(_row_major(value))), value.shape,
+                    dense_strides(value.shape))
+
+    def _twin(self, node: Node, value: np.ndarray) -> Node | None:
+        """Exporters write tied weights twice."""
+        sample = value.flat[np.linspace(0, value.size - 1, 64, dtype=np.int64)]
+        others = self._lookalikes.setdefault((value.dtype, value.shape, sample.tobytes()), [])
+        bits = np.dtype(f"u{value.itemsize}")
+        for other in others:
+            if other in self._views and all(np.array_equal(a.view(bits), b.view(bits))
+                                            for a, b in zip(_bands(value), _bands(constant_value(other)))):
+                return other
+        others.append(node)
+        return None
+
+
+def _bands(value: np.ndarray) -> list[np.ndarray]:
+    return [value[start:start + _BAND] for start in range(0, len(value), _BAND)]
+
+
+def _row_major(value: np.ndarray) -> np.ndarray:
+    if value.ndim != 2 or value.flags.c_contiguous:
+        return np.require(value, requirements="CA")
+    result = np.empty(value.shape, value.dtype)
+    for source, target in zip(_bands(value.T), _bands(result.T)):  # a band stays in cache while it is transposed
+        target[...] = source
+    return result
+
+
+def _keep_only(node: Node, stored: np.ndarray) -> None:
+    """Let the constant that `node` rearranges be a view of the stored copy, so that its own memory is freed."""
+    if node.op == "transpose":
+        node, stored = node.inputs[0], stored.transpose(np.argsort(node.attrs["axes"]))
+    if node.op == "constant":
+        node.value = stored
