@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import time
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,11 +18,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggml_py.array import Array, trees
-from ggml_py.errors import Error, InvalidModel, InvalidState, OutOfMemory
+from ggml_py.errors import Error, InvalidModel, InvalidState, OutOfMemory, Unsupported
 from ggml_py.onnx.graph import Constants, Graph, Node, forwarding
 from ggml_py.onnx.options import RunOptions
 from ggml_py.onnx.values import TENSOR_TYPES, Values, concrete, each_tensor, is_tensor, owned, symbolic, to_numpy
+from ggml_py.plan.explanation import ExplainedStep
 from ggml_py.plan.function import AxisNames, Function
+from ggml_py.plan.memory import DeviceArray
 from ggml_py.plan.program import Result
 from ggml_py.plan.runtime import Runtime
 from ggml_py.trace import node as traced
@@ -67,9 +70,17 @@ class Site:
         """Run a subgraph from an eager operator. Large results stay on the device."""
         if len(inputs) != len(body.inputs):
             raise InvalidModel(f"its body takes {len(body.inputs)} inputs, and gets {len(inputs)}")
-        values = {value: self.values[value] for value in self.node.captures if value in self.values}
-        values.update(zip(body.inputs, inputs))
-        return self.routine.subroutine(body).run(values, self.options)
+        return self.routine.subroutine(body).run(self._captured | dict(zip(body.inputs, inputs)), self.options)
+
+    @functools.cached_property
+    def _captured(self) -> Values:
+        """The outer values that subgraphs read. Large feeds go to the GPU once, and not on each iteration."""
+        runtime = self.routine.context.runtime
+        captured = {value: self.values[value] for value in self.node.captures if value in self.values}
+        if runtime.device.is_gpu and not runtime.chooses:
+            captured |= {value: runtime.to_device(content) for value, content in captured.items()
+                         if type(content) is np.ndarray and content.dtype == np.float32 and content.size > CHEAP}
+        return captured
 
     def generator(self, seed: float | None) -> np.random.RandomState:
         """The node's own stream of random numbers, from its `seed` attribute or else from the session's seed.
@@ -171,12 +182,24 @@ class _Segment:
         if ending.others:
             values.update(trees.unflatten(ending.others, iter(results[len(ending.tensors):])))
         for node in ending.eager:
-            inputs = [None if value is None else concrete(self.routine.lookup(values, value)) for value in node.inputs]
             with _blaming(node):
-                _store(values, node, _call(node, inputs, Site(node, self.routine, values, options)))
+                self.run_eagerly(node, values, options)
         for value in values.keys() - ending.rest.keeps if ending.rest else ():
             del values[value]
         return ending.rest
+
+    def run_eagerly(self, node: Node, values: Values, options: RunOptions | None) -> None:
+        runtime, start = self.routine.context.runtime, time.perf_counter()
+        inputs = [None if value is None else concrete(self.routine.lookup(values, value)) for value in node.inputs]
+        if runtime.forbids_host and _computes_on_host(node) and DeviceArray in map(type, inputs):
+            raise Unsupported('host="forbid", but it needs values from the GPU on the host')
+        _store(values, node, _call(node, inputs, Site(node, self.routine, values, options)))
+        if runtime.explanation is not None and _computes_on_host(node):
+            with runtime.lock:  # free only if the explanation is this thread's, or has ended
+                if runtime.explanation is not None:
+                    runtime.explanation.append(ExplainedStep(
+                        "host", node.function.__name__.strip("_"), node.label,
+                        "the operator works on values, between two plans", time.perf_counter() - start))
 
     def function_for(self, values: Values) -> tuple[Function[_Ending], list[Any]]:
         """An outline has a number for each tensor, and a pair of number and outline for any other value."""
@@ -281,7 +304,8 @@ class _Tracing:
         _store(self.values, node, node.state["folded"])
 
     def finish(self) -> tuple[list[Result], _Ending]:
-        readers = {value: node for node in (*self.blocked, *self.eager) for value in node.reads}
+        waiting = (*self.eager, *self.blocked, *filter(_computes_on_host, self.eager))  # the last reader decides
+        readers = {value: node for node in waiting for value in node.reads}
         wanted = {*self.routine.outputs, *readers, *(value for node in self.rest for value in node.reads)}
         produced = {value: _nodes(content) for value, content in self.values.items()
                     if value in wanted and value not in self.given}
@@ -298,8 +322,8 @@ class _Tracing:
 
     def result(self, value: int, leaf: traced.Node, reader: Node | None) -> Result:
         """The host gets what it has to look at, and the outputs that it asked for."""
-        passes_through = reader is None or reader.structural or (reader.eager and reader.wants_site)
-        if reader and not passes_through and (reader.eager or hint(leaf.size) <= CHEAP):
+        steers = reader in self.blocked and value in reader.inputs  # and is not just read by one of its branches
+        if reader and (_computes_on_host(reader) or (steers and hint(leaf.size) <= CHEAP)):
             return Result(leaf, True, reader.label)
         return Result(leaf, value in (self.routine.to_host or ()) or hint(leaf.size) <= 1)
 
@@ -312,6 +336,10 @@ def _needed(nodes: Sequence[Node], outputs: Sequence[int]) -> list[Node]:
             wanted.update(node.reads)
             kept.append(node)
     return kept[::-1]
+
+
+def _computes_on_host(node: Node) -> bool:
+    return node.eager and not node.wants_site
 
 
 def _opened_by(nodes: Sequence[Node]) -> Iterator[int | None]:

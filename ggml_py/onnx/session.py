@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ggml_py.core.device import Device
 from ggml_py.errors import InvalidArgument, InvalidState, InvalidType, OutOfMemory
 from ggml_py.onnx.binding import IOBinding
 from ggml_py.onnx.feeds import Feeder, check_shape
@@ -88,6 +89,10 @@ class InferenceSession:
         with self._runtime.explaining() as explanation:
             self.run(output_names, input_feed)
         return explanation
+
+    @property
+    def device(self) -> Device:
+        return self._runtime.device
 
     def get_inputs(self) -> list[NodeArg]:
         return copy.deepcopy(self._inputs)

@@ -177,6 +177,17 @@ def test_carried_and_gathered_values_stay_on_the_device(gpu, monkeypatch):
     assert fetched == [(4, 3), (20, 4, 3)]
 
 
+def test_a_large_feed_that_a_body_reads(device):
+    proto = model("""g (float[n,80] table, float[80] x) => (float[80] y) {
+        y = Loop(three, , x) <body = b (int64 i, bool c, float[80] s) => (bool go, float[80] r) {
+            go = Identity(c)
+            row = Gather(table, i)
+            r = Add(s, row)
+        }>
+    }""", three=np.array(3))
+    assert_agrees(proto, device, *({"table": normal(70, 80, seed=n).T.copy().T, "x": normal(80)} for n in range(2)))
+
+
 @pytest.mark.parametrize("source", [
     "h = MatMul(x, w)",
     "h = Loop(two, , x) <body = b (int64 i, bool c, float[2,3] s) => (bool c, float[2,3] r) { r = MatMul(s, w) }>",

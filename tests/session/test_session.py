@@ -1,8 +1,10 @@
+import gc
 import itertools
 import subprocess
 import sys
 import types
 import unittest
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -88,6 +90,40 @@ def test_explain_names_the_nodes(device):
     explanation = gg.InferenceSession(LAYER, device=device).explain({"x": normal(4, 3)})
     assert any(step.where == device for step in explanation)
     assert "MatMul" in str(explanation) or "Add" in str(explanation)
+
+
+def test_explain_says_why_a_step_is_on_the_host(device):
+    proto = model("g (float[n] x) => (int64[1,?] y) { h = Tanh(x) [search] y = NonZero(h) }")
+    step = gg.InferenceSession(proto, device=device).explain({"x": normal(4)})[-1]
+    assert (step.where, step.origin) == ("host", "node 'search' (NonZero)")
+    assert "values" in step.reason
+
+
+def test_a_request_for_terabytes_is_refused_and_a_smaller_one_still_runs(device):
+    session = gg.InferenceSession(model("""g (float x, int64[2] shape) => (float[?,?] y) {
+        wide = Expand(x, shape)
+        y = Neg(wide)
+    }"""), device=device)
+    with pytest.raises((gg.OutOfMemory, gg.Unsupported)):
+        session.run(None, {"x": 1, "shape": [1 << 24, 1 << 24]})
+    assert_same(session.run(None, {"x": 1, "shape": [2, 3]}), [np.full((2, 3), -1, np.float32)])
+
+
+@pytest.mark.parametrize("how", ["closed", "dropped"])
+def test_the_weights_go_with_the_session_without_a_garbage_collection(device, how):
+    proto = model("g (float[n,64] x) => (float[n,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
+    session = gg.InferenceSession(proto, device=device)
+    (weight,) = (weakref.ref(array.node) for array in session._loaded.routine(None, None).constants.values())
+    gc.disable()
+    try:
+        session.run(None, {"x": normal(2, 64)})
+        if how == "closed":
+            session.close()
+        else:
+            del session
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 def test_input_shapes_are_fixed(device):
