@@ -3,13 +3,16 @@
 import tempfile
 from pathlib import Path
 
-from codegen import raw
+from codegen import core, raw
 from vendor.source import write_patched_source
 
 ROOT = Path(__file__).parent.parent
 GENERATORS = {
     "ggml_py/raw/_declarations.py": raw.cffi_module,
     "vendor/shim/functions.inc": raw.shim_functions,
+    "ggml_py/core/enums.py": core.enums,
+    "ggml_py/core/operators.py": core.operators,
+    "ggml_py/core/signatures.py": core.signatures,
 }
 
 

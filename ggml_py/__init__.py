@@ -4,7 +4,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ggml_py.core.backend import Backend
+from ggml_py.core.context import Context
 from ggml_py.core.device import Device, default_threads, devices, find_device
+from ggml_py.core.enums import (
+    GluOp,
+    Hint,
+    Op,
+    Pool,
+    Prec,
+    RopeMode,
+    ScaleFlag,
+    ScaleMode,
+    SortOrder,
+    TriType,
+    Type,
+    UnaryOp,
+)
+from ggml_py.core.gguf import GGUF, write_gguf
+from ggml_py.core.graph import Graph
+from ggml_py.core.optimizers import SGD, AdamW
+from ggml_py.core.quantize import Quantized, quantize
+from ggml_py.core.scheduler import GraphAllocator, Scheduler
+from ggml_py.core.tensor import Tensor
 from ggml_py.errors import (
     DeviceError,
     Error,
@@ -24,32 +45,56 @@ if TYPE_CHECKING:
     from ggml_py.onnx import InferenceSession, IOBinding, OrtValue, RunOptions
 
 __all__ = [
+    "GGUF",
+    "SGD",
+    "AdamW",
     "Backend",
+    "Context",
     "Device",
     "DeviceError",
     "Error",
     "FileNotFound",
+    "GluOp",
+    "Graph",
+    "GraphAllocator",
+    "Hint",
     "IOBinding",
     "InferenceSession",
     "InvalidArgument",
     "InvalidModel",
     "InvalidState",
     "InvalidType",
+    "Op",
     "OrtValue",
     "OutOfMemory",
     "OutOfRange",
+    "Pool",
+    "Prec",
+    "Quantized",
+    "RopeMode",
     "RunOptions",
+    "ScaleFlag",
+    "ScaleMode",
+    "Scheduler",
+    "SortOrder",
+    "Tensor",
+    "TriType",
+    "Type",
+    "UnaryOp",
     "Unsupported",
     "array",
     "default_threads",
     "devices",
     "find_device",
     "jit",
+    "quantize",
+    "write_gguf",
 ]
 
 # The upper layers load on first use, so that those who script ggml do not wait for onnx.
 _LAZY_NAMES = dict.fromkeys(("IOBinding", "InferenceSession", "OrtValue", "RunOptions"), "onnx") | {
-    "jit": "array.tracing"}
+    "jit": "array.tracing"
+}
 _LAZY_PACKAGES = ("array",)
 
 

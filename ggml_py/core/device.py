@@ -56,6 +56,10 @@ class Device:
                 feature += 1
         return found
 
+    def new_backend_handle(self) -> Any:
+        """A `ggml_backend_t` that frees itself."""
+        return ffi.gc(checked.ggml_backend_dev_init(self.handle, ffi.NULL), lib.ggml_backend_free)
+
 
 def _device(name: str, registry: Any, index: int) -> Device:
     handle = checked.ggml_backend_reg_dev_get(registry, index)

@@ -1,5 +1,6 @@
 """Strategies and checks for property tests of operators. Needs hypothesis."""
 
+from ggml_py.testing.checks import assert_close, check_function, check_operator
 from ggml_py.testing.strategies import (
     Convolution,
     Window,
@@ -17,7 +18,10 @@ __all__ = [
     "Convolution",
     "Window",
     "arrays",
+    "assert_close",
     "broadcast_pairs",
+    "check_function",
+    "check_operator",
     "convolutions",
     "dtypes",
     "poolings",

@@ -54,7 +54,7 @@ def arrays(
     """
     shape = shapes() if shape is None else shape
     sides = draw(shape) if isinstance(shape, st.SearchStrategy) else shape
-    kind = np.dtype(draw(dtype) if isinstance(dtype, st.SearchStrategy) else dtype)
+    kind: Any = np.dtype(draw(dtype) if isinstance(dtype, st.SearchStrategy) else dtype)
     random = np.random.default_rng(draw(st.integers(0, 2**16)))
     if kind.kind == "b":
         return np.asarray(random.random(sides) < 0.5)
@@ -67,6 +67,11 @@ def arrays(
     return np.asarray(values).astype(kind)
 
 
+def _sliced(array: np.ndarray, last_axes: list[slice]) -> np.ndarray:
+    key: Any = (..., *last_axes)
+    return array[key]
+
+
 @st.composite
 def views(draw: st.DrawFn, values: np.ndarray | st.SearchStrategy[np.ndarray] | None = None) -> np.ndarray:
     """The same values, seen through permuted axes, offsets, and steps of either sign."""
@@ -76,8 +81,8 @@ def views(draw: st.DrawFn, values: np.ndarray | st.SearchStrategy[np.ndarray] | 
     steps = [draw(st.sampled_from([1, 2, -1])) for _ in order]
     starts = [draw(st.integers(0, 1)) for _ in order]
     sides = [array.shape[axis] * abs(step) + start for axis, step, start in zip(order, steps, starts)]
-    view = np.zeros(sides, array.dtype)[(..., *(slice(start, None) for start in starts))]
-    view = view[(..., *(slice(None, None, step) for step in steps))].transpose(np.argsort(order).tolist())
+    offset = _sliced(np.zeros(sides, array.dtype), [slice(start, None) for start in starts])
+    view = _sliced(offset, [slice(None, None, step) for step in steps]).transpose(np.argsort(order).tolist())
     view[...] = array
     return view
 
@@ -108,7 +113,7 @@ class Window:
         padded = np.pad(values, ((0, 0), (0, 0), *self.pads), constant_values=fill)
         spans = tuple(gap * (size - 1) + 1 for size, gap in zip(self.kernel, self.dilations))
         seen = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, values.ndim)))  # type: ignore[call-overload]
-        return seen[(..., *(slice(None, None, step) for step in self.strides + self.dilations))]
+        return _sliced(seen, [slice(None, None, step) for step in self.strides + self.dilations])
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,157 @@
+"""Turns a graph into the `ggml_tensor`s that are computed.
+
+They are copies, since ggml's scheduler rewires and allocates what it is given. That also leaves room to add steps: a
+dense copy of an operand whose layout a kernel cannot read, and a pause to check indices or to run Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ggml_py.core import transfer
+from ggml_py.core.arena import Arena
+from ggml_py.core.enums import Op, Prec, Type
+from ggml_py.core.graph import Graph
+from ggml_py.core.layouts import channels_last, dense, rows, strided
+from ggml_py.core.node import Node
+from ggml_py.core.quantize import QUANTIZED_TYPES
+from ggml_py.core.rules import Indices, rule_for
+from ggml_py.errors import Error, OutOfRange, Unsupported
+from ggml_py.raw import checked, ffi, lib
+
+_CONVOLUTIONS = (Op.CONV_2D, Op.CONV_3D, Op.CONV_TRANSPOSE_2D)
+_ROUNDED_ON_GPU = (Op.MUL_MAT, Op.MUL_MAT_ID, Op.FLASH_ATTN_EXT, *_CONVOLUTIONS)
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    handle: Any
+    node: Node
+    """The node that this step computes, or prepares an operand for."""
+    base: Step | None = None
+    is_added: bool = False
+
+
+def _check_indices(handle: Any, node: Node, indices: Indices) -> None:
+    values, limit = transfer.read(handle), indices.limit(node)
+    outside = values[(values < indices.lowest) | (values >= limit)]
+    if outside.size:
+        raise OutOfRange(f"{node}: index {outside[0]} is not from {indices.lowest} to {limit - 1}")
+
+
+def _run_function(handle: Any, node: Node) -> None:
+    sources = handle.src[0 : len(node.operands)]
+    values = node.tensor.context.functions[node.tensor.handle](
+        *(transfer.decode(source, transfer.read(source)) for source in sources)
+    )
+    try:
+        transfer.write(handle, transfer.encode(handle, values))
+    except Error as error:
+        raise type(error)(f"{node}: the function's result does not fit: {error}") from None
+
+
+def _set_precision(handle: Any, node: Node, exact: bool) -> None:
+    """Settings that the user made on the node stay."""
+    if lib.ggml_prec_get_acc(handle) == Prec.UNDEFINED:
+        lib.ggml_prec_set_acc(handle, Prec.F32)
+    all_f32 = node.sources[0].type == node.sources[1].type == Type.F32
+    if exact and (all_f32 or node.op in _CONVOLUTIONS) and lib.ggml_prec_get_src(handle, 1) == Prec.UNDEFINED:
+        lib.ggml_prec_set_src(handle, Prec.F32, 1)
+
+
+class Program:
+    def __init__(self, graph: Graph, alignment: int) -> None:
+        """`alignment` is the multiple of bytes at which the devices' kernels need a view to start."""
+        self.steps: list[Step] = []
+        self.checks: list[Callable[[], None]] = []
+        """To call before computing."""
+        self.pauses: dict[Any, Callable[[], None]] = {}
+        """By handle, what to call once that step is done."""
+        self._alignment = alignment
+        self._of: dict[Node, Step] = {}
+        self._overwritten = {node.base for node in graph.nodes if node.computes}
+        self._arena = Arena(sum(len(node.operands) for node in graph.nodes))
+        for node in graph.nodes:
+            self._add(node, exact=graph.precision == "exact")
+        visible = [node for node in graph.nodes if node.op == Op.NONE] + graph.outputs
+        self.kept = list({self._of[node.root]: None for node in visible if node.size})
+        """The steps that the user sets or reads, whose memory is therefore never reused."""
+        for step in self.kept:
+            lib.ggml_set_output(step.handle)
+            if step.node.op == Op.NONE:
+                lib.ggml_set_input(step.handle)
+
+    def _add(self, node: Node, exact: bool) -> None:
+        handle = ffi.new("struct ggml_tensor *", node.snapshot[0])
+        base = self._of[node.base] if node.base else None
+        step = self._of[node] = Step(handle, node, base)
+        handle.flags, handle.src = 0, [ffi.NULL] * len(node.sources)
+        if not node.size:
+            handle.op, handle.view_src, handle.buffer, handle.data = Op.NONE, ffi.NULL, ffi.NULL, ffi.NULL
+            return
+        if base:
+            handle.view_src, handle.buffer, handle.data = base.handle, ffi.NULL, ffi.NULL
+        else:
+            handle.buffer, handle.data = node.tensor.handle.buffer, node.tensor.handle.data
+        for slot, source in enumerate(node.sources):
+            if source is not None:
+                handle.src[slot] = self._operand(node, slot) if node.computes else self._of[source].handle
+        if node.op in _ROUNDED_ON_GPU:
+            _set_precision(handle, node, exact)
+        elif node.op == Op.CONCAT and not all(operand.size for operand in node.operands):
+            handle.op, handle.src = Op.CONT, [handle.src[0 if node.sources[0].size else 1], ffi.NULL]
+        elif node.op == Op.CUSTOM:
+            handle.op = Op.RESHAPE  # Which every back end skips.
+            self.pauses[handle] = partial(_run_function, handle, node)
+        self.steps.append(step)
+
+    def _operand(self, node: Node, slot: int) -> Any:
+        source, rule = node.sources[slot], rule_for(node)
+        handle = self._of[source].handle
+        if not source.size:
+            return handle
+        for indices in rule.indices:
+            if indices.slot == slot:
+                return self._checked_indices(node, source, indices)
+        if node.op == Op.CUSTOM:
+            # A GPU may run a later in-place step early, since it does not know that this one reads anything.
+            return self._dense_copy(node, source) if source.root in self._overwritten else handle
+        layout = channels_last if node.op == Op.CONV_2D_DW and not dense(node) else rule.layout
+        # Only kernels that read any strides, or that work on rows in place, add the offset of a view themselves.
+        in_place = source.root is node.base and slot == (2 if node.op == Op.SET_ROWS else 0)
+        any_offset = layout is strided or (layout is rows and in_place)
+        if layout(source) and (any_offset or self._is_aligned(source)):
+            return handle
+        if in_place or layout is channels_last or source.type in QUANTIZED_TYPES:
+            where = f"strides {list(source.nb)} and offset {source.snapshot.view_offs}"
+            raise Unsupported(f"{node}: operand {slot} is a view with {where}, which this device cannot use here")
+        return self._dense_copy(node, source)
+
+    def _is_aligned(self, node: Node) -> bool:
+        return bool(node.snapshot.view_offs % self._alignment == 0)
+
+    def _dense_copy(self, node: Node, source: Node) -> Any:
+        handle = checked.ggml_cont(self._arena.handle, self._of[source].handle)
+        self.steps.append(Step(handle, node, is_added=True))
+        return handle
+
+    def _checked_indices(self, node: Node, source: Node, indices: Indices) -> Any:
+        """Indices that the user sets are checked before the run; those that the graph computes, in mid-run."""
+        given = source.root.op == Op.NONE and source.root not in self._overwritten
+        if given and dense(source) and self._is_aligned(source):
+            handle = self._of[source].handle
+            self.checks.append(partial(_check_indices, handle, node, indices))
+        else:
+            handle = self._dense_copy(node, source)
+            self.pauses[handle] = partial(_check_indices, handle, node, indices)
+        return handle
+
+
+def disarm(handle: Any) -> None:
+    """Zero a step whose pause failed, since the scheduler cannot be made to skip every step that follows."""
+    transfer.write(handle, np.zeros_like(transfer.read(handle)))
