@@ -5,7 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import assert_matches, run, wide
+from plan_trials import assert_matches, run, wide
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from harness import assert_matches, run, wide
+from plan_trials import assert_matches, run, wide
 from hypothesis import given
 from hypothesis import strategies as st
 

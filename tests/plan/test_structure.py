@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import assert_matches, run, wide
+from plan_trials import assert_matches, run, wide
 from hypothesis import assume, given
 from hypothesis import strategies as st
 

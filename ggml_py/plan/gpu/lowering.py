@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.plan.gpu import pointwise, products, teams
+from ggml_py.plan.gpu import attention, pointwise, products, teams
 from ggml_py.plan.gpu.device import Gpu
 from ggml_py.plan.gpu.faults import GpuFaults
 from ggml_py.plan.gpu.formula import Formula, Term
@@ -13,9 +13,10 @@ from ggml_py.plan.gpu.functions import DIVISIONS
 from ggml_py.plan.gpu.fusion import Group, fuse
 from ggml_py.plan.gpu.kernel import THREADS
 from ggml_py.plan.gpu.launches import launch
+from ggml_py.plan.gpu.rules import flash_blocks
 from ggml_py.plan.gpu.storage import FLOAT16
 from ggml_py.plan.gpu.tiles import Matrix, Patches, Source
-from ggml_py.plan.gpu.tilings import arithmetic_for, choose_tiling
+from ggml_py.plan.gpu.tilings import MOST_THIN_ROWS, arithmetic_for, choose_tiling
 from ggml_py.plan.lowering import Lowering, order_like, slot_in
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.simplify import FLOAT32
@@ -28,7 +29,6 @@ from ggml_py.trace.node import Node
 from ggml_py.trace.sizes import Dim, ceil_div, divides, product, same
 
 LARGEST_SEARCH = 1 << 24  # comparisons that a scatter may spend to apply repeated indices in order
-_MOST_THIN_ROWS = 4
 _SMALLEST_TILED = 1 << 14  # multiply-adds
 
 
@@ -80,11 +80,19 @@ class GpuLowering(Lowering):
 
     def output(self, node: Node, order: Order | None = None) -> View:
         """A part of a concatenation is written straight into it."""
+        order = order or self._order_for_readers(node)
         whole = next((each for each in self.readers[node] if each.op == "concat" and each in self.placement.on_device), None)
         if whole is None or node in self.kept or self.storage(whole) != self.storage(node):
             return super().output(node, order)
         self.views[node] = slot_in(whole, self.views.get(whole) or self.output(whole, order), whole.inputs.index(node))
         return self.views[node]
+
+    def _order_for_readers(self, node: Node) -> Order | None:
+        """Where rows are about to be shuffled, as attention's heads are, they may as well be written so."""
+        if len(readers := self.readers[node]) == 1 and readers[0].op == "transpose":
+            axes = readers[0].attrs["axes"]
+            return axes if axes[-1] == node.ndim - 1 else None
+        return None
 
     def compute(self, node: Node) -> None:
         self._group = group = self._groups.get(node)
@@ -215,7 +223,7 @@ class GpuLowering(Lowering):
         rank = node.ndim - 2
         while rank and same(b.strides[rank - 1], 0):  # batches that share `b` are more rows
             rank -= 1
-        if product(node.shape[rank:-1]) <= _MOST_THIN_ROWS or node.size * a.shape[-1] < _SMALLEST_TILED:
+        if product(node.shape[rank:-1]) <= MOST_THIN_ROWS or node.size * a.shape[-1] < _SMALLEST_TILED:
             return self._thin_product(node, a, b)
         b = b._replace(shape=b.shape[:rank] + b.shape[-2:], strides=b.strides[:rank] + b.strides[-2:])
         axes = products.Axes((), tuple(range(rank)), tuple(range(rank, node.ndim - 1)), (node.ndim - 1,))
@@ -228,6 +236,15 @@ class GpuLowering(Lowering):
         plan = teams.Teams.choose([a, b], [node.ndim], self.limits)
         self.launch(teams.reduce, self.formula(), plan.groups(a), plan, "sum", a, b, what="thin matmul",
                     narrow=FLOAT16 in (a.dtype, b.dtype))
+
+    def attention(self, node: Node) -> None:
+        blocks, batch = flash_blocks(node, self.arithmetic, self.limits), node.shape[:-2]
+        assert blocks
+        q, k, v = (view.broadcast((*batch, view.shape[-2], int(view.shape[-1]))) for view in map(self.view, node.inputs[:3]))
+        masks = [self.view(mask).broadcast((*node.shape[:-1], k.shape[-2])) for mask in node.inputs[3:]]
+        self.launch(attention.attend, self.formula(), product(batch) * ceil_div(node.shape[-2], blocks.queries), blocks,
+                    q, k, v, next(iter(masks), None), node.attrs["scale"], node.attrs["zero_nan"],
+                    narrow=True, uses_matrices=True, what=f"attention {blocks.arithmetic}")
 
     def conv(self, node: Node) -> None:
         x, w = node.inputs

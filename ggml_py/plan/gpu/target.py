@@ -35,7 +35,7 @@ class GpuTarget:
         self.empty = self._pool.empty
 
     def rules(self, arithmetic: Arithmetic) -> Sequence[Rule]:
-        return rules.RULES
+        return rules.rules_for(arithmetic, self._gpu.limits)
 
     def declines(self, node: Node) -> str | None:
         if node.op == "host":

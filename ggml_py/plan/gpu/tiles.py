@@ -96,10 +96,11 @@ class Tile:
     Split arithmetic keeps two planes: the leading 8 bits of each value, and the next 8.
     """
 
-    def __init__(self, source: Source, rows: int, depth: int, arithmetic: Arithmetic) -> None:
+    def __init__(self, source: Any, rows: int, depth: int, arithmetic: Arithmetic) -> None:
+        """`source` is a Source, or None for a tile that the kernel fills itself."""
         self.source, self.rows, self.depth, self.arithmetic = source, rows, depth, arithmetic
         self.per_chunk = 4 if arithmetic == "plain" else 8
-        self.by_rows = source.along_depth or arithmetic == "plain"  # whether a line in shared memory is a row
+        self.by_rows = source is None or source.along_depth or arithmetic == "plain"  # whether a line is a row
         self.pitch = (depth if self.by_rows else rows) // self.per_chunk + 1
         self.plane = self.pitch * (rows if self.by_rows else depth)
         self.chunks = self.plane * (2 if arithmetic == "split" else 1)

@@ -5,6 +5,7 @@ from ggml_py.plan.gpu.products import Tiling
 from ggml_py.plan.target import Arithmetic
 from ggml_py.trace.sizes import Dim, Size
 
+MOST_THIN_ROWS = 4  # with no more, a product is a reduction for each result
 _SMALLEST_SPLIT = 1 << 21  # multiply-adds: smaller products gain nothing from the matrix units
 
 
