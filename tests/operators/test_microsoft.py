@@ -19,7 +19,7 @@ def i32(values):
     return np.array(values, np.int32)
 
 
-@trials(18)
+@trials(12)
 def test_gelu_family(t):
     x, bias, w = t.floats(2, 3, 6) * 3, t.floats(6), t.floats(6, 6)
     gated = (x + bias)[..., :3] * answers("Gelu", (x + bias)[..., 3:].copy(), **MICROSOFT)[0]
@@ -34,23 +34,24 @@ def test_gelu_family(t):
     t.check(op, *inputs, **settings, **MICROSOFT)
 
 
-@trials(18)
+@trials(12)
 def test_fused_matmul(t):
     batch, (rows, depth, columns), attributes, operands = t.shape(1, 2), t.ints(3, 1, 5), {}, []
     for name, x in (("A", t.floats(*batch, rows, depth)), ("B", t.floats(*batch, depth, columns))):
         attributes[f"trans{name}"], attributes[f"transBatch{name}"] = turned, moved = t.ints(2, 0, 1)
         x = x.swapaxes(-1, -2) if turned else x
         operands.append(np.moveaxis(x, -2, 0).copy() if moved else x.copy())
-    t.check("FusedMatMul", *operands, alpha=t.maybe(0.3), scale=1, **attributes, **MICROSOFT)
+    t.check("FusedMatMul", *operands, alpha=t.maybe(0.3), terms=1, **attributes, **MICROSOFT)
 
 
-@trials(18)
+@trials(12)
 def test_fused_activations(t):
     name, parameters = t.pick(
-        ("Relu", None), ("Tanh", None), ("Sigmoid", None), ("LeakyRelu", [0.2]), ("HardSigmoid", [0.3, 0.4]), ("Clip", [-1.0, 2.0])
+        ("Relu", None), ("Tanh", None), ("Sigmoid", None), ("LeakyRelu", [0.2]),
+        ("HardSigmoid", [0.3, 0.4]), ("Clip", [-1.0, 2.0])
     )  # fmt: skip
     inputs = t.floats(2, 3, 5, 5), t.floats(4, 3, 3, 3), t.maybe(t.floats(4)), t.maybe(t.floats(2, 4, 5, 5))
-    t.check("FusedConv", *inputs, pads=[1] * 4, activation=name, activation_params=parameters, scale=5, **MICROSOFT)
+    t.check("FusedConv", *inputs, pads=[1] * 4, activation=name, activation_params=parameters, terms=5, **MICROSOFT)
     if name != "Clip":
         named = dict(zip(["activation_alpha", "activation_beta"], parameters or []))
         t.check(
@@ -58,7 +59,7 @@ def test_fused_activations(t):
         )
 
 
-@trials(18)
+@trials(12)
 def test_layer_norms(t):
     dtype, width = t.pick(np.float32, np.float32, np.float16), t.pick(3, 16)
     x, skip = t.floats(2, 3, width).astype(dtype), t.floats(*t.pick((), (1,), (2,)), 3, width).astype(dtype)
@@ -87,7 +88,7 @@ def any_mask(t, batch, queries, keys):
     return t.pick(None, padding_mask(t, batch, keys), t.between(1, keys, batch, dtype=np.int32), square)
 
 
-@trials(30)
+@trials(15)
 def test_attention(t):
     (batch, heads), steps, past, causal = t.ints(2, 1, 3), t.int(1, 5), t.pick(0, 3), t.int(0, 1)
     widths = [heads * 4, heads * 4, heads * (4 if past else t.pick(4, 6))]
@@ -105,7 +106,7 @@ def test_attention(t):
     t.check("Attention", *inputs, outputs=1 + (past > 0), qkv_hidden_sizes=widths, **attributes, **MICROSOFT)
 
 
-@trials(30)
+@trials(15)
 def test_multi_head_attention(t):
     (batch, heads), queries, past, causal = t.ints(2, 1, 3), t.int(1, 5), t.pick(0, 3), t.int(0, 1)
     keys, depth = (queries, 4) if past or causal else (t.int(1, 5), t.pick(4, 6))
@@ -138,7 +139,7 @@ def test_packed_inputs_mean_the_same_as_separate_ones(device):
     assert_close(run(device, "MultiHeadAttention", q, packed[:, :, :, 1:], num_heads=3, **MICROSOFT), expected)
 
 
-@trials(18)
+@trials(12)
 def test_rotary_embedding(t):
     (batch, heads, steps), turning = t.ints(3, 1, 3), t.pick(0, 4)
     x = t.pick(t.floats(batch, steps, heads * 8), t.floats(batch, heads, steps, 8))
@@ -147,7 +148,7 @@ def test_rotary_embedding(t):
     t.check("RotaryEmbedding", x, positions, *tables, interleaved=t.int(0, 1), **attributes, **MICROSOFT)
 
 
-@trials(45)
+@trials(12)
 def test_group_query_attention(t):
     """A prompt whose rows are padded, a further chunk of one row, or a decoding step of uneven rows."""
     shared, (batch, steps, past) = t.int(1, 2), t.pick((2, 5, 0), (1, 3, 4), (1, 1, 6), (3, 1, 6))

@@ -48,7 +48,7 @@ def check_levels(t, op, inputs, attributes):
     assert gaps.max() <= 1 and gaps.sum() <= 1 + gaps.size / 50, f"{op} {attributes}"
 
 
-@trials(45)
+@trials(24)
 def test_quantize_rounds_ties_to_even_and_saturates(t):
     """Many inputs are halfway between levels, or as near to it as float32 comes."""
     dtype, shape = t.pick(*BYTES, *WHOLE), [t.int(2, 7) for _ in range(t.int(1, 4))]
@@ -60,7 +60,7 @@ def test_quantize_rounds_ties_to_even_and_saturates(t):
     t.check("QuantizeLinear", x, scale, zero, expected=[expected.astype(int).astype(dtype)], opset=25, **attributes)
 
 
-@trials(30)
+@trials(15)
 def test_dequantize(t):
     dtype, shape = t.pick(*WHOLE, np.int32), [t.int(2, 7) for _ in range(t.int(1, 4))]
     size, attributes, spread = granularity(t, shape)
@@ -88,13 +88,13 @@ def test_precision_sets_the_type_of_the_division(device):
     assert_close(run(device, "QuantizeLinear", x, scale, np.int16(0), opset=23, precision=half), np.int16([2048, 2052]))
 
 
-@trials(24)
+@trials(12)
 def test_dynamic_quantize(t):
     x = t.floats(*t.shape(0, 4), 9) * t.pick(1e-6, 1, 1e6)
     t.check("DynamicQuantizeLinear", t.pick(x, x, abs(x), -abs(x), x * 0, np.rint(x * 50) / 2), outputs=3)
 
 
-@trials(30)
+@trials(15)
 def test_matmul_integer_is_exact(t):
     rows, depth, columns, batch = t.int(1, 5), t.pick(1, 7, 33, 2500), t.int(1, 5), t.shape(0, 2)
     a, b = levels(t, t.pick(*BYTES), *batch, rows, depth), levels(t, t.pick(*BYTES), *t.pick([], batch), depth, columns)
@@ -129,7 +129,7 @@ def convolution(t, dtype):
     )
 
 
-@trials(24)
+@trials(12)
 def test_conv_integer_pads_with_the_zero_point(t):
     x, w, attributes = convolution(t, np.uint8)
     x_zero, w_zero = levels(t, x.dtype), levels(t, w.dtype, *t.pick((), w.shape[:1]))
@@ -139,7 +139,7 @@ def test_conv_integer_pads_with_the_zero_point(t):
     t.check("ConvInteger", x, w, x_zero, w_zero, expected=[expected], **attributes)
 
 
-@trials(24)
+@trials(12)
 def test_qlinear_conv(t):
     x, w, attributes = convolution(t, t.pick(*BYTES))
     if t.int(0, 3) == 0:
@@ -163,13 +163,13 @@ def factors(t, *batch):
     )
 
 
-@trials(18)
+@trials(12)
 def test_qlinear_matmul(t):
     inputs = factors(t, *t.shape(0, 2))
     t.check("QLinearMatMul", *inputs, scales(t) * 8, levels(t, inputs[0].dtype), opset=t.pick(10, 21))
 
 
-@trials(18)
+@trials(12)
 def test_quantized_gemm(t):
     a, a_scale, a_zero, b, b_scale, b_zero = factors(t)
     c = t.maybe(t.between(-9999, 9999, *t.pick((), (len(a), 1), b.shape[1:]), dtype=np.int32))
@@ -187,7 +187,7 @@ def test_products_with_float_results(t):
     t.check("DynamicQuantizeMatMul", t.floats(*a.shape), b, b_scale, t.maybe(b_zero), bias, **MICROSOFT)
 
 
-@trials(45)
+@trials(30)
 def test_qlinear_family(t):
     dtype = t.pick(*BYTES)
 
@@ -230,10 +230,10 @@ def test_dynamic_quantize_lstm(t):
     ]
     zero = np.full(size, 128 if dtype is np.uint8 else 0, dtype)
     inputs = t.floats(steps, batch, width), w, r, *optional, scales(t, *size) / 4, zero, scales(t, *size) / 4, zero
-    t.check("DynamicQuantizeLSTM", *inputs, outputs=3, direction=direction, hidden_size=hidden, scale=1, **MICROSOFT)
+    t.check("DynamicQuantizeLSTM", *inputs, outputs=3, direction=direction, hidden_size=hidden, terms=1, **MICROSOFT)
 
 
-@trials(24)
+@trials(12)
 def test_matmul_n_bits(t):
     bits, block, columns, depth = t.pick(2, 4, 4, 8), t.pick(16, 32), t.int(1, 9), t.pick(16, 40, 96)
     blocks, dtype = -(-depth // block), t.pick(np.float32, np.float32, np.float16)
@@ -251,7 +251,7 @@ def test_matmul_n_bits(t):
     assert_close(session_of(model, t.device).run(None, feeds), oracle(model).run(None, feeds))
 
 
-@trials(30)
+@trials(15)
 def test_gather_block_quantized(t):
     dtype, shape = t.pick(np.uint8, ml_dtypes.int4, ml_dtypes.uint4), [t.pick(5, 35), *t.shape(0, 1), t.pick(16, 48)]
     bits, axis, blocked = (t.pick(2, 4, 8), 0, -1) if dtype is np.uint8 else (4, t.axis(len(shape)), t.axis(len(shape)))

@@ -94,9 +94,10 @@ def quantize(
     require(output_dtype is None or output_dtype == dtype, f"output_dtype is {output_dtype}, the zero point {dtype}")
     if precision is None:
         precision = scale.dtype if is_float(scale.dtype) and scale.dtype.itemsize == 2 else FLOAT32
-    x, scale = convert(x, precision), convert(scale, precision)
+    x, scale = (widen(convert(each, precision)) for each in (x, scale))
+    steps = widen(convert(x / spread(scale, x, axis, block_size), precision))
     zero_point = None if zero_point is None else spread(convert(zero_point, FLOAT32), x, axis, block_size)
-    return to_levels(widen(x / spread(scale, x, axis, block_size)), zero_point, dtype, saturate)
+    return to_levels(steps, zero_point, dtype, saturate)
 
 
 @operator("DequantizeLinear", since=10)
