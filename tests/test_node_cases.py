@@ -1,12 +1,11 @@
 """onnx's own cases for each operator, through the `onnx.backend` adapter, at the suite's tolerances.
 
-A case passes, or is refused as unsupported, which shows as an expected failure: `-rx` lists those with their reasons.
-Choose some by name, as in `-k "cpu and conv"`. On Vulkan a fixed share runs by default, and the rest with `--slow`.
+A case passes, unless it is unreachable or refused for an opset newer than ours: `-rx` lists those with their reasons.
+Choose some by name, as in `-k "cpu and conv"`.
 """
 
 import re
 import warnings
-import zlib
 
 import numpy as np
 import onnx
@@ -16,8 +15,7 @@ from onnx.backend.test.runner import Runner
 
 import ggml_py as gg
 from ggml_py.onnx import backend
-
-ONE_IN = 4  # on Vulkan
+from ggml_py.onnx.registry import NEWEST_OPSETS
 
 # Cases whose expected values no correct runtime can be held to, by a pattern for their whole names.
 UNREACHABLE = {
@@ -44,6 +42,8 @@ def check(case, device):
         with model.session:
             results = [model.run(as_values(inputs)) for inputs, _ in case.data_sets]
     except gg.Unsupported as refusal:
+        if all(each.version <= NEWEST_OPSETS.get(each.domain, each.version) for each in case.model.opset_import):
+            raise
         pytest.xfail(" ".join(str(refusal).split()))
     for pattern, reason in UNREACHABLE.items():
         if re.fullmatch(pattern, name_of(case)):
@@ -69,12 +69,5 @@ def name_of(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)
-def test_cpu(case):
-    check(case, "CPU")
-
-
-@pytest.mark.parametrize("case", [
-    pytest.param(case, marks=[pytest.mark.slow] if zlib.crc32(case.name.encode()) % ONE_IN else []) for case in CASES
-], ids=name_of)
-def test_gpu(case, gpu):
-    check(case, gpu)
+def test_node_case(device, case):
+    check(case, device)
