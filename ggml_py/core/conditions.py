@@ -30,7 +30,8 @@ def binary(node: Node) -> Reasons:
 
 
 def _can_encode(kind: Type) -> bool:
-    return kind not in ACTIVATION_BLOCKS and bool(lib.ggml_get_type_traits_cpu(kind).from_float)
+    """Whether ggml's CPU kernels can round floats to this type."""
+    return kind not in (Type.I32, *ACTIVATION_BLOCKS) and bool(lib.ggml_get_type_traits_cpu(kind).from_float)
 
 
 def copy(node: Node) -> Reasons:

@@ -113,7 +113,7 @@ class Execution:
             context.memory.append(self.pool)
 
     def release(self) -> None:
-        """Take back the memory that was lent."""
+        """Take back the memory that was lent. Nothing but `is_stale` may be used afterwards."""
         if self.is_running:
             raise InvalidState("the graph is being computed")
         self._is_released = True
@@ -122,7 +122,7 @@ class Execution:
             tensor.handle.buffer = tensor.handle.data = ffi.NULL
             with suppress(ValueError):
                 tensor.context.memory.remove(self.pool)
-        self._lent = []
+        del self.pool
 
     @property
     def is_stale(self) -> bool:
@@ -136,8 +136,8 @@ class Execution:
                 held.enter_context(lock)
             # Holding the memory makes it safe for another thread, or a custom function, to close a context.
             held.callback(list.clear, [list(context.memory) for context in self._contexts])
-            if self.is_running or any(context.closed for context in self._contexts):
-                raise InvalidState("the graph is already being computed, or one of its contexts is closed")
+            if self.is_running or self.is_stale or any(context.closed for context in self._contexts):
+                raise InvalidState("the graph is already being computed, or has just lost its memory")
             self.is_running = True
             held.callback(setattr, self, "is_running", False)
             for check in self._program.checks:
