@@ -1,0 +1,103 @@
+"""GGUF files, checked against the `gguf` package in both directions."""
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+
+import ggml_py as gg
+
+MATRIX = np.random.default_rng(0).standard_normal((3, 64), np.float32)
+NUMBERS = {
+    name: np.dtype(name).type(7) for name in ["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
+}
+NUMBERS |= {"float32": np.float32(0.5), "float64": np.float64(0.1), "bool": np.True_}
+TEXTS = {"title": "naïve 名前", "words": ["a", "", "ü"]}
+PLAIN = {"f32": MATRIX, "f16": MATRIX.astype(np.float16), "ids": np.arange(30, dtype=np.int32).reshape(2, 3, 5)}
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
+
+
+@pytest.fixture(params=[32, 8, 64], ids="alignment {}".format)
+def theirs(tmp_path, request):
+    writer = gguf.GGUFWriter(tmp_path / "their model.gguf", "test")
+    writer.add_custom_alignment(request.param)
+    for name, value in NUMBERS.items():
+        getattr(writer, f"add_{name}")(name, value.item())
+    writer.add_string("title", TEXTS["title"])
+    writer.add_array("words", TEXTS["words"])
+    writer.add_array("sizes", [1, -2])
+    for name, values in PLAIN.items():
+        writer.add_tensor(name, values)
+    writer.add_tensor("q8", gguf.quantize(MATRIX, Q8_0), raw_dtype=Q8_0)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    return tmp_path / "their model.gguf"
+
+
+def test_reading_their_file(theirs):
+    file = gg.GGUF(theirs)
+    for name, value in (NUMBERS | TEXTS).items():
+        assert (file.metadata[name], type(file.metadata[name])) == (value, type(value))
+    assert file.metadata["sizes"].tolist() == [1, -2]
+    for name, values in PLAIN.items():
+        np.testing.assert_array_equal(file.tensors[name], values, strict=True)
+        assert not file.tensors[name].flags.owndata and not file.tensors[name].flags.writeable
+    np.testing.assert_array_equal(file.tensors["q8"].data, gguf.quantize(MATRIX, Q8_0))
+
+
+def test_loading_onto_a_device_leaves_the_file_alone(theirs, device):
+    backend, before = gg.Backend(device), theirs.read_bytes()
+    tensors = gg.GGUF(theirs).load(backend)
+    total = backend.evaluate(gg.Context().add_inplace(tensors["f32"], tensors["f32"]))
+    np.testing.assert_array_equal(total, 2 * MATRIX)
+    np.testing.assert_array_equal(tensors["q8"].numpy(), gguf.dequantize(gguf.quantize(MATRIX, Q8_0), Q8_0))
+    assert theirs.read_bytes() == before
+
+
+def test_they_read_our_file(tmp_path, device):
+    on_device = gg.Context().tensor(MATRIX, gg.Type.Q8_0)
+    gg.Backend(device).alloc(on_device.context)
+    others = {"q8": on_device, "transposed": MATRIX.T, "bf16": MATRIX.astype(ml_dtypes.bfloat16)}
+    python = {"count": 3, "shift": -3, "large": 2**40, "ratio": 0.25, "flag": False, "list": [1, 2]}
+    gg.write_gguf(tmp_path / "ours.gguf", PLAIN | others, NUMBERS | TEXTS | python)
+    reader = gguf.GGUFReader(tmp_path / "ours.gguf")
+    for name, value in (NUMBERS | TEXTS | python).items():
+        assert reader.fields[name].contents() == value
+    assert all(reader.fields[name].types[0].name.lower() == name for name in NUMBERS)
+    read = {tensor.name: tensor for tensor in reader.tensors}
+    for name, values in (PLAIN | {"transposed": MATRIX.T, "q8": gguf.quantize(MATRIX, Q8_0)}).items():
+        np.testing.assert_array_equal(read[name].data, values, strict=True)
+    np.testing.assert_array_equal(gguf.dequantize(read["bf16"].data, read["bf16"].tensor_type), others["bf16"])
+
+
+def test_a_file_can_be_rewritten_from_itself(theirs):
+    file = gg.GGUF(theirs)
+    gg.write_gguf(theirs, file.tensors, file.metadata)
+    test_reading_their_file(theirs)
+
+
+def test_a_cut_file_is_refused(theirs):
+    whole = theirs.read_bytes()
+    for length in range(0, len(whole) - 64, 37):
+        theirs.write_bytes(whole[:length])
+        with pytest.raises(gg.InvalidModel, match=r"their model\.gguf"):
+            gg.GGUF(theirs)
+
+
+def test_other_files_are_refused(tmp_path):
+    (tmp_path / "page.gguf").write_text("<html>Not found</html>")
+    with pytest.raises(gg.InvalidModel, match="magic"):
+        gg.GGUF(tmp_path / "page.gguf")
+    with pytest.raises(gg.InvalidModel, match="directory"):
+        gg.GGUF(tmp_path)
+    with pytest.raises(gg.FileNotFound):
+        gg.GGUF(tmp_path / "absent.gguf")
+
+
+@pytest.mark.parametrize(
+    ("tensors", "metadata"),
+    [({"n" * 64: MATRIX}, {}), ({"u": np.ones(2, np.uint8)}, {}), ({}, {"": 1}), ({}, {"k": [[1]]}), ({}, {"k": None})],
+)
+def test_what_cannot_be_written_leaves_no_file(tmp_path, tensors, metadata):
+    with pytest.raises(gg.Error):
+        gg.write_gguf(tmp_path / "bad.gguf", tensors, metadata)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,82 @@
+import gc
+
+import numpy as np
+import pytest
+
+import ggml_py as gg
+
+F32 = gg.Type.F32
+
+
+def chain(length=20):
+    ctx = gg.Context()
+    x = ctx.new_tensor(F32, 1024)
+    nodes = [x]
+    for _ in range(length):
+        nodes.append(nodes[-1] + 1)
+    return x, nodes[length // 2], nodes[-1], ctx.graph(nodes[-1])
+
+
+def test_the_allocator_reuses_intermediates_but_not_leaves(device):
+    (x, middle, result, graph), backend = chain(), gg.Backend(device)
+    allocator = gg.GraphAllocator(backend)
+    allocator.alloc(graph)
+    assert x.nbytes < allocator.size < 5 * x.nbytes
+    x.set(np.arange(1024))
+    for _ in range(2):
+        backend.compute(graph)
+        np.testing.assert_array_equal(result.numpy(), np.arange(1024) + 20)
+    with pytest.raises(gg.InvalidState, match="make it an output"):
+        middle.numpy()
+
+
+def test_the_next_graph_takes_the_memory_back(device):
+    (_, _, result, first), backend = chain(), gg.Backend(device)
+    allocator = gg.GraphAllocator(backend)
+    allocator.alloc(first)
+    dependent = result.context.graph(result.context.sqr(result))
+    other = gg.Scheduler(backend)
+    other.alloc(dependent)
+    other.compute(dependent)
+    allocator.alloc(chain(100)[-1])
+    for use in (result.numpy, lambda: backend.compute(first), lambda: allocator.compute(first)):
+        with pytest.raises(gg.InvalidState, match="no memory"):
+            use()
+    with pytest.raises(gg.InvalidState, match="no memory"):
+        other.compute(dependent)
+
+
+def test_outputs_outlive_a_forgotten_allocator(device):
+    _, _, result, graph = chain()
+    allocator = gg.GraphAllocator(gg.Backend(device))
+    allocator.alloc(graph)
+    allocator.compute(graph)
+    del allocator, graph
+    gc.collect()
+    assert (np.asarray(result) == 20).all()
+
+
+def test_a_graph_too_large_raises_and_a_small_one_then_works(device):
+    ctx, allocator = gg.Context(), gg.GraphAllocator(gg.Backend(device))
+    with pytest.raises((gg.OutOfMemory, gg.Unsupported), match="repeat"):
+        allocator.alloc(ctx.graph(ctx.sum(ctx.repeat_4d(ctx.tensor([1.0]), 2**24, 2**24, 1, 1))))
+    _, _, result, graph = chain()
+    allocator.alloc(graph)
+    allocator.compute(graph)
+    assert (result.numpy() == 20).all()
+
+
+def test_the_scheduler_gives_the_cpu_what_the_gpu_lacks(gpu):
+    ctx, values = gg.Context(), np.linspace(-1, 1, 6, dtype=np.float32)
+    doubled = ctx.tensor(values) * 2
+    slope = ctx.sigmoid_back(doubled, doubled)
+    result = ctx.neg(slope)
+    graph = ctx.graph(result)
+    with pytest.raises(gg.Unsupported, match=r"sigmoid_back\(F32\[6\], F32\[6\]\).*cannot run on gpu"):
+        gg.GraphAllocator(gg.Backend(gpu)).alloc(graph)
+    with gg.Scheduler(gg.Backend(gpu), gg.Backend("cpu")) as scheduler:
+        scheduler.alloc(graph)
+        scheduler.compute(graph)
+        assert [scheduler.placement(graph)[node].is_gpu for node in (doubled, slope, result)] == [True, False, True]
+        np.testing.assert_allclose(result.numpy(), -values / 2 / np.cosh(values) ** 2, rtol=1e-5)
+    assert not result.is_allocated

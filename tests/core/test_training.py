@@ -1,0 +1,125 @@
+"""Gradients against finite differences of the float64 references, and the optimisers against their formulas."""
+
+import numpy as np
+import pytest
+from operator_cases import CASES, Draw, as_tensor
+
+import ggml_py as gg
+from ggml_py.testing import assert_close
+
+F32 = gg.Type.F32
+STEP = 1e-6
+
+FIRST_OPERAND = """abs cont_2d cos exp expm1 log mean neg pool_2d permute relu repeat repeat_back reshape_3d rms_norm
+    rope rope_ext rope_multi scale scale_bias sigmoid silu sin soft_max soft_max_ext softplus sqr sqrt sum sum_rows tanh
+    transpose tri view_1d"""
+BOTH_OPERANDS = "acc add conv_1d conv_2d div mul mul_mat set sub swiglu_split"
+DIFFERENTIABLE = [(name, 0) for name in (FIRST_OPERAND + " " + BOTH_OPERANDS).split()]
+DIFFERENTIABLE += [(name, 1) for name in BOTH_OPERANDS.split()]
+
+
+class Nudged(Draw):
+    """Draws the same case for any `step`, except that one array moves that far in a fixed direction."""
+
+    def __init__(self, seed, which, step):
+        super().__init__(seed)
+        self.countdown, self.step = which, step
+
+    def floats(self, *shape, **limits):
+        values, self.countdown = super().floats(*shape, **limits), self.countdown - 1
+        return values + self.step * (self.countdown == -1) * np.random.default_rng(0).uniform(-1, 1, values.shape)
+
+
+def gradient_on(device, loss, parameter):
+    """Backward passes use some operators that only the CPU has."""
+    (gradient,) = loss.context.gradients(loss, [parameter])
+    graph = loss.context.graph(gradient)
+    with gg.Scheduler(*map(gg.Backend, dict.fromkeys([device, "cpu"]))) as scheduler:
+        scheduler.alloc(graph)
+        scheduler.compute(graph)
+        return gradient.numpy()
+
+
+@pytest.mark.parametrize(("name", "operand"), DIFFERENTIABLE)
+@pytest.mark.parametrize("seed", [1, 2])
+def test_gradient_matches_finite_differences(device, name, operand, seed):
+    for which in range(2):
+        (below, low), (arguments, _), (above, high) = (CASES[name](Nudged(seed, which, s)) for s in (-STEP, 0, STEP))
+        if (direction := above[operand] - below[operand]).any():
+            break
+    weights, ctx = np.random.default_rng(seed).uniform(-1, 1, np.shape(low)), gg.Context()
+    tensors = [as_tensor(ctx, x) if isinstance(x, np.ndarray) else x for x in arguments]
+    loss = ctx.sum(getattr(ctx, name)(*tensors) * weights)
+    terms = gradient_on(device, loss, tensors[operand]).ravel() * direction.ravel()
+    assert direction.any()
+    assert terms.sum() == pytest.approx((weights * (high - low)).sum(), abs=1e-5 * np.abs(terms).sum() + 1e-5 * STEP)
+
+
+def finite_differences(function, values):
+    nudges = STEP * np.eye(values.size).reshape(-1, *values.shape)
+    return np.reshape([function(values + d) - function(values - d) for d in nudges], values.shape) / (2 * STEP)
+
+
+def test_gradient_of_a_classifier_over_embeddings(device):
+    table, tokens, labels = np.random.default_rng(0).normal(size=(4, 3)), [1, 3, 1], np.eye(3)
+    ctx = gg.Context()
+    parameter = ctx.tensor(table, F32)
+    loss = ctx.cross_entropy_loss(ctx.get_rows(parameter, ctx.tensor(tokens)), ctx.tensor(labels, F32))
+
+    def reference(table):
+        return np.mean(np.log(np.exp(table[tokens]).sum(-1)) - (table[tokens] * labels).sum(-1))
+
+    assert_close(gradient_on(device, loss, parameter), finite_differences(reference, table), 1e-5)
+
+
+def test_gradient_through_a_rope_with_an_offset_and_a_transpose(device):
+    values, weights = np.random.default_rng(0).normal(size=(2, 6))
+    ctx = gg.Context()
+    x = ctx.tensor(values, F32)
+    turned = ctx.rope_set_offset(ctx.rope(ctx.cont(x), ctx.tensor([1]), 2, gg.RopeMode.NORMAL), 2)
+    loss = ctx.sum(ctx.transpose(ctx.relu(ctx.exp(turned))) * weights[:, None])
+
+    def reference(x):
+        pair = complex(*x[2:4]) * np.exp(1j)
+        return np.exp([*x[:2], pair.real, pair.imag, *x[4:]]) @ weights
+
+    assert_close(gradient_on(device, loss, x), finite_differences(reference, values), 1e-5)
+
+
+def test_what_cannot_be_differentiated():
+    ctx = gg.Context()
+    x = ctx.tensor([[1.0, 2.0], [3.0, 4.0]])
+    strided = ctx.view_1d(ctx.view_2d(x, 1, 2, 8, 0), 1, 8)
+    for loss, parameters, error, reason in [
+        (ctx.sum(ctx.gelu(x)), [x], gg.Unsupported, "backward pass: GELU"),
+        (ctx.sum(ctx.norm(x, 0)), [x], gg.Unsupported, "backward pass: NORM"),
+        (ctx.sum(strided), [x], gg.Unsupported, "contiguous"),
+        (ctx.sqr(x), [x], gg.InvalidArgument, "one F32 value"),
+        (ctx.sum(x), [ctx.sqr(x)], gg.InvalidArgument, "F32 leaf"),
+        (ctx.sum(x), [ctx.tensor([1.0])], gg.InvalidArgument, "does not depend"),
+    ]:
+        with pytest.raises(error, match=reason):
+            ctx.gradients(loss, parameters)
+    assert not gradient_on("cpu", ctx.sum(ctx.step(x)), x).any()
+
+
+def adamw_update(gradients):
+    mean = np.average(gradients, 0, 0.9 ** np.arange(len(gradients))[::-1])
+    square = np.average(np.square(gradients), 0, 0.999 ** np.arange(len(gradients))[::-1])
+    return mean / (np.sqrt(square) + 1e-8)
+
+
+@pytest.mark.parametrize(("kind", "update"), [(gg.SGD, lambda gradients: gradients[-1]), (gg.AdamW, adamw_update)])
+def test_optimizer_follows_its_formula(device, kind, update):
+    expected, history = np.array([[1.0, -2.0], [0.5, 3.0]]), []
+    ctx, backend = gg.Context(), gg.Backend(device)
+    a, b = ctx.tensor(expected[0], F32), ctx.tensor(expected[1], F32)
+    loss = ctx.sum(ctx.sqr(a * b))
+    backend.alloc(ctx)
+    optimizer = kind(loss, [a, b], backend, weight_decay=0.1)
+    for rate in (0.01, 0.02, 0.005):
+        optimizer.learning_rate = rate
+        assert optimizer.step() == pytest.approx(np.square(expected.prod(0)).sum(), rel=1e-5)
+        history.append(2 * expected * expected[::-1] ** 2)
+        expected = expected * (1 - 0.1 * rate) - rate * update(history)
+    assert_close(np.stack([a.numpy(), b.numpy()]), expected, 1e-5)

@@ -1,0 +1,66 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from ggml_py.raw.libraries import LIBRARIES
+from vendor import cache, source
+
+
+def build_with(**variables):
+    command, root = [sys.executable, "-m", "vendor.build"], source.VENDOR.parent
+    return subprocess.run(command, cwd=root, env=os.environ | variables, capture_output=True, text=True, check=False)
+
+
+def test_a_missing_compiler_is_one_line():
+    result = build_with(CXX="absent-c++")
+    assert result.returncode == 1
+    assert result.stderr == "build_ggml: no compiler named absent-c++; install one (apt install g++) or set CXX\n"
+
+
+@pytest.fixture
+def given_source(tmp_path, monkeypatch):
+    copy = shutil.copytree(source.pristine_source(), tmp_path / "given")
+    monkeypatch.setattr(cache, "CACHE", tmp_path / "cache")
+    monkeypatch.setenv("GGML_SOURCE", str(copy))
+    return copy
+
+
+def test_a_given_source_is_used(given_source, tmp_path):
+    assert source.pristine_source().is_relative_to(tmp_path)
+
+
+def test_a_modified_source_is_refused(given_source):
+    (given_source / "src" / "ggml.c").write_text("")
+    with pytest.raises(SystemExit, match="does not match the pinned hash; set GGML_SOURCE"):
+        source.pristine_source()
+
+
+def test_a_missing_source_is_refused(given_source):
+    shutil.rmtree(given_source)
+    with pytest.raises(SystemExit, match="is not ggml's source"):
+        source.pristine_source()
+
+
+def test_staging_touches_only_what_changed(tmp_path):
+    new, old = tmp_path / "new", tmp_path / "old"
+    for root, files in ((new, {"same": "1", "changed": "2"}), (old, {"same": "1", "changed": "1", "gone": "1"})):
+        root.mkdir()
+        for name, content in files.items():
+            (root / name).write_text(content)
+            os.utime(root / name, (0, 0))
+    cache.mirror(new, old)
+    assert cache.tree_hash(old) == cache.tree_hash(new)
+    assert (old / "same").stat().st_mtime == 0 < (old / "changed").stat().st_mtime
+
+
+def test_the_libraries_hold_no_build_path():
+    libraries = sorted(LIBRARIES.glob("*.so"))
+    assert len(libraries) > 4
+    assert not [library.name for library in libraries if os.fsencode(cache.CACHE) in library.read_bytes()]
+
+
+def test_only_the_chosen_cpu_variants_are_built():
+    assert not (LIBRARIES / "libggml-cpu-sandybridge.so").exists()
