@@ -133,15 +133,20 @@ class Trial:
             return self.between(np.iinfo(dtype).min, np.iinfo(dtype).max, *shape, dtype=dtype)
         return self.between(0, 1, *shape, dtype=bool) if dtype is np.bool_ else self.floats(*shape).astype(dtype)
 
-    def check(self, op, *inputs, expected=None, terms=0, **settings):
+    def check(self, op, *inputs, expected=None, terms=0, grow=(), **settings):
         """Against `expected`, or else ONNX Runtime. Each input but the first is either fed or a constant.
 
-        `terms` is the size of the terms, for a result in which they may cancel.
+        `terms` is the size of the terms, for a result in which they may cancel. The session runs twice more with
+        the first input grown along the axes in `grow`.
         """
         model, feeds = one_node(op, *inputs, fed=lambda position: position == 0 or self.pick(0, 1), **settings)
         try:
-            actual = session_of(model, self.device).run(None, feeds)
-            assert_close(actual, expected or oracle(model).run(None, feeds), terms)
+            session = session_of(model, self.device)
+            for _ in range(3 if grow else 1):
+                assert_close(session.run(None, feeds), expected or oracle(model).run(None, feeds), terms)
+                if grow:
+                    sizes = enumerate(feeds["x0"].shape)
+                    feeds["x0"] = self.floats(*(size + self.int(0, 3) * (axis in grow) for axis, size in sizes))
         except Exception as error:
             error.add_note(f"{onnx.printer.to_text(model)}\n{feeds}")
             raise

@@ -23,7 +23,7 @@ def test_conv(t):
     (image, geometry), groups, (inputs, outputs) = window(t, t.int(1, 3)), t.int(1, 3), t.ints(2, 1, 3)
     w = t.floats(groups * outputs, inputs, *geometry["kernel_shape"])
     t.check("Conv", t.floats(t.int(1, 3), groups * inputs, *image), w, t.maybe(t.floats(len(w))), group=groups,
-            **geometry)
+            grow=(0, 2, 3, 4), **geometry)
 
 
 @trials(60)
@@ -35,7 +35,7 @@ def test_conv_transpose(t):
                                     for size, stride, k in zip(image, strides, kernel)]
     t.check("ConvTranspose", t.floats(t.int(1, 2), groups * inputs, *image),
             t.floats(groups * inputs, outputs, *kernel),
-            t.maybe(t.floats(groups * outputs)), group=groups,
+            t.maybe(t.floats(groups * outputs)), group=groups, grow=[0] if "output_shape" in geometry else (2, 3, 4),
             output_padding=t.maybe([t.int(0, stride - 1) for stride in strides]), **geometry)
 
 
@@ -43,8 +43,8 @@ def test_conv_transpose(t):
 def test_pooling(t):
     image, geometry = window(t, t.int(1, 3))
     x, geometry["ceil_mode"] = t.floats(2, t.int(1, 3), *image) - 4, t.int(0, 1)
-    t.check("MaxPool", x, **geometry)
-    t.check("AveragePool", x, count_include_pad=t.int(0, 1), **geometry)
+    t.check("MaxPool", x, grow=(2, 3, 4), **geometry)
+    t.check("AveragePool", x, count_include_pad=t.int(0, 1), grow=(2, 3, 4), **geometry)
     t.check("LpPool", x, p=t.int(1, 3), **geometry)
 
 
@@ -67,6 +67,27 @@ def test_col2im_and_deformable_conv(t):
             strides=strides, pads=pads)
 
 
+@trials(9)
+def test_what_exporters_get_away_with(t):
+    """ONNX Runtime runs these, so models rely on them."""
+    x = t.floats(1, 2, 2, 3)
+    t.check(t.pick("MaxPool", "AveragePool"), x, kernel_shape=[3, 3], strides=[2, 2])
+    t.check("Conv", x, t.floats(1, 2, 2, 2), auto_pad="", pads=[1, 0, 0, 1])
+    t.check("Resize", x, None, f32([1, 1, 1.2, 1.2]), mode="linear")
+    t.check("Resize", t.between(0, 255, 1, 2, 4, 5, dtype=np.uint8), None, f32([1, 1, 2, 2]), mode="linear")
+    t.check("Concat", t.floats(0, 0, 0, 0), x, axis=t.axis(4))
+
+
+@trials(3)
+def test_an_empty_batch(t):
+    x, w = t.floats(0, 2, 4, 4), t.floats(2, 2, 2, 2)
+    t.check("Conv", x, w)
+    t.check("ConvTranspose", x, w, strides=[2, 2])
+    t.check(t.pick("MaxPool", "AveragePool"), x, kernel_shape=[2, 2], pads=[1, 1, 1, 1])
+    t.check("Resize", x, None, f32([1, 1, 2, 2]), mode=t.pick("nearest", "linear"))
+    t.check(t.pick("Softmax", "LogSoftmax", "Hardmax"), x, axis=t.axis(4))
+
+
 def target(t):
     """Scales or sizes for the last two of four axes."""
     scales = f32([1, 1, *(t.pick(0.3, 0.5, 0.6, 0.7, 1.25, 1.5, 2, 2, 3, 2.4) for _ in "hw")])
@@ -76,14 +97,14 @@ def target(t):
 @trials(90)
 def test_resize_nearest(t):
     t.check("Resize", t.floats(2, 3, *t.ints(2, 4, 10)), None, *target(t), nearest_mode=t.pick(*ROUNDINGS),
-            coordinate_transformation_mode=t.pick(*COORDINATES))
+            coordinate_transformation_mode=t.pick(*COORDINATES), grow=(2, 3))
 
 
 @trials(60)
 def test_resize_blending(t):
     t.check("Resize", t.floats(2, 3, *t.ints(2, 4, 10)), None, *target(t), mode=t.pick("linear", "cubic"),
             coordinate_transformation_mode=t.pick(*COORDINATES), antialias=t.pick(0, 0, 1), cubic_coeff_a=t.maybe(-0.5),
-            terms=1)
+            terms=1, grow=(2, 3))
 
 
 @trials(24)
@@ -110,7 +131,7 @@ def test_grid_sample(t):
     rank, align = t.int(2, 3), t.int(0, 1)
     t.check("GridSample", t.floats(2, 3, *t.ints(rank, 2, 5)), t.floats(2, *t.ints(rank, 1, 4), rank) * t.pick(1, 3),
             mode=t.pick("linear", "nearest", "cubic" if rank == 2 else None), align_corners=align,
-            padding_mode=t.pick("zeros", "border", "reflection"), terms=1)
+            padding_mode=t.pick("zeros", "border", "reflection"), terms=1, grow=(2, 3))
     t.check("AffineGrid", t.floats(2, rank, rank + 1), i64([2, 3, *t.ints(rank, 2, 4)]), align_corners=align)
 
 

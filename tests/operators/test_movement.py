@@ -13,6 +13,7 @@ def test_slice(t):
     if opset == 9:
         return t.check("Slice", x, opset=9, starts=starts, ends=ends, axes=[axis % x.ndim for axis in axes])
     t.check("Slice", x, i64(starts), i64(ends), t.maybe(i64(axes)), steps and i64(steps), opset=opset)
+    t.check("Slice", t.floats(*x.shape), i64(starts), i64(ends), i64(axes), steps and i64(steps), grow=range(x.ndim))
 
 
 @trials(30)
@@ -58,7 +59,7 @@ def test_pad(t):
     mode, shape = t.pick("constant", "edge", "reflect", "wrap"), t.ints(t.int(1, 4), 5, 6)
     x, axes = t.floats(*shape), t.maybe(t.axes(len(shape)))
     pads = t.ints(2 * len(axes or shape), -1 if mode != "wrap" else 0, 2)
-    t.check("Pad", x, i64(pads), t.maybe(t.floats()), axes and i64(axes), mode=mode)
+    t.check("Pad", x, i64(pads), t.maybe(t.floats()), axes and i64(axes), mode=mode, grow=range(x.ndim))
     if not axes and mode != "wrap":
         t.check("Pad", x, opset=10, pads=pads, mode=mode, value=t.maybe(1.5))
 

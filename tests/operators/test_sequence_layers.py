@@ -17,7 +17,7 @@ def test_recurrent_layers(t):
     attributes = {"GRU": {"linear_before_reset": t.int(0, 1)}, "LSTM": {"input_forget": t.int(0, 1)}}.get(op, {})
     t.check(op, *inputs, *[t.maybe(t.floats(both, 3 * hidden))] * (op == "LSTM"), opset=t.pick(7, 14),
             outputs=1 + states,
-            direction=direction, hidden_size=hidden, clip=t.maybe(0.8), terms=1,
+            direction=direction, hidden_size=hidden, clip=t.maybe(0.8), terms=1, grow=[0],
             activations=t.maybe([t.pick("Tanh", "Sigmoid", "Softsign") for _ in range(roles * both)]), **attributes)
 
 
@@ -65,7 +65,7 @@ def test_fourier_transforms(t):
 def test_spectrograms(t):
     length = t.pick(8, 10, 16)
     t.check("STFT", t.floats(2, t.int(16, 60), 1), i64(t.int(1, 7)), t.maybe(t.floats(length)), i64(length),
-            onesided=t.int(0, 1))
+            onesided=t.int(0, 1), grow=(0, 1))
     t.check(t.pick("HannWindow", "HammingWindow", "BlackmanWindow"), i64(length), periodic=t.int(0, 1))
     t.check("MelWeightMatrix", i64(t.int(2, 20)), i64(8 * length), i64(16000), f32(t.int(0, 300)),
             f32(t.int(4000, 8000)))

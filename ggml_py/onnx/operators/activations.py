@@ -108,6 +108,8 @@ def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
 
 
 def _hardmax(x: Array, *, axis: int) -> Array:
+    if x.size == 0:
+        return x
     first = xp.argmax(x, axis=axis, keepdims=True)
     return (first == along(xp.arange(x.shape[axis]), axis, x.ndim)).astype(x.dtype)
 

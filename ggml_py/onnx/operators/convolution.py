@@ -11,7 +11,7 @@ from ggml_py.trace.meaning import window_count
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim, ceil_div, product
 
-AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
+AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]  # some exporters write "" for NOTSET
 Ints = Sequence[int] | None
 Pads = list[tuple[Dim, Dim]]
 
@@ -39,8 +39,8 @@ def geometry(
     rank = len(image)
     require(len(window) == rank > 0, f"a window of {list(window)} does not fit spatial axes {list(image)}")
     strides, dilations = per_axis("strides", strides, rank), per_axis("dilations", dilations, rank)
-    if auto_pad in ("NOTSET", "VALID"):
-        return strides, dilations, pairs(per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0))
+    if not auto_pad.startswith("SAME"):
+        return strides, dilations, pairs(per_axis("pads", None if auto_pad == "VALID" else pads, 2 * rank, 0))
     totals = [max((ceil_div(size, stride) - 1) * stride + span - size, 0)
               for size, stride, span in zip(image, strides, spans(window, dilations))]
     return strides, dilations, [_halves(total, auto_pad) for total in totals]

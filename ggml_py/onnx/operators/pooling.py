@@ -53,7 +53,8 @@ def _windows(
     counts = []
     for size, stride, span, (before, after) in zip(x.shape[2:], strides, spans(window, dilations), padding):
         slack = size + before + after - span
-        count = (ceil_div(slack, stride) if ceil_mode else slack // stride) + 1
+        # ONNX divides as C does, so a window that is slightly too large still gives one result.
+        count = (ceil_div(slack, stride) if ceil_mode or slack < 0 else slack // stride) + 1
         require(count >= 0, f"window {list(window)} is larger than input {list(x.shape)}")
         counts.append(count - 1 if ceil_mode and (count - 1) * stride >= size + before else count)
     return _Windows(x.shape[2:], window, strides, dilations, padding, counts)

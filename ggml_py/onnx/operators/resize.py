@@ -128,6 +128,8 @@ def _resize_axis(x: Array, axis: int, new: Dim, how: _Sampling) -> Array:
 
 
 def _resize(x: Array, plans: dict[int, tuple[Dim, _Sampling]], extrapolation_value: float = 0) -> Array:
+    if all(agree(new, x.shape[axis]) and how.roi == (0, 1) for axis, (new, how) in plans.items()):
+        return x  # whatever the scales, in ONNX Runtime and PyTorch
     blends = any(how.mode != "nearest" for _, how in plans.values())
     y = x.astype(xp.float32 if x.dtype.itemsize < 4 else x.dtype if is_float(x.dtype) else xp.float64) if blends else x
     for axis, (new, how) in plans.items():
@@ -137,7 +139,8 @@ def _resize(x: Array, plans: dict[int, tuple[Dim, _Sampling]], extrapolation_val
             outside = xp.on_host(how.outside, shape=[new], dtype=bool, sizes=(x.shape[axis], new))
             y = xp.where(along(outside, axis, x.ndim), xp.astype(extrapolation_value, y.dtype), y)
     if blends and not is_float(x.dtype):
-        y = xp.clip(xp.round(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        truncates = all(how.mode == "linear" and not how.antialias for _, how in plans.values())  # as ONNX Runtime does
+        y = xp.clip(y if truncates else xp.round(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     return y.astype(x.dtype)
 
 

@@ -10,14 +10,17 @@ from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.common import ints, pairs, scalar, sizes
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim, ceil_div
+from ggml_py.trace.sizes import Dim, agree, ceil_div
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
 
 
 @operator("Concat")
 def concat(*parts: Array, axis: int) -> Array:
-    return xp.concat(parts, axis=axis)
+    """As in ONNX Runtime, an empty part need not fit the others: exporters use them as placeholders."""
+    axis = normalize_axis(axis, parts[0].ndim)
+    placeholders = [agree(part.size, 0) and part.ndim > axis and part.shape[axis] == 0 for part in parts]
+    return xp.concat([part for part, empty in zip(parts, placeholders) if not empty] or parts, axis=axis)
 
 
 def _slice(
