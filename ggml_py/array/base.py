@@ -185,7 +185,7 @@ def _slice_axis(node: Node, axis: int, part: slice) -> Node:
         step = 1
 
     def along(value: Any, others: Sequence[Any]) -> tuple[Any, ...]:
-        return (*others[:axis], value, *others[axis + 1:])
+        return (*others[:axis], value, *others[axis + 1 :])
 
     return ops.slice_(node, along(start, [0] * node.ndim), along(step, [1] * node.ndim), along(count, node.shape))
 
@@ -209,8 +209,11 @@ def asarray(value: Any, /, *, dtype: DTypeLike | None = None) -> Array:
 
 def result_type(*values: ArrayLike | np.dtype) -> np.dtype:
     """numpy's promotion, except that nothing becomes float64 unless an operand is."""
-    strong = {value if isinstance(value, np.dtype) else value.dtype  # type: ignore[union-attr]
-              for value in values if type(value) not in _WEAK}
+    strong = {
+        value if isinstance(value, np.dtype) else value.dtype  # type: ignore[union-attr]
+        for value in values
+        if type(value) not in _WEAK
+    }
     floats = {dtype for dtype in strong if is_float(dtype)}
     if floats:
         return floats.pop() if len(floats) == 1 else max(*floats, FLOAT32, key=lambda dtype: dtype.itemsize)

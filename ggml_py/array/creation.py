@@ -69,7 +69,11 @@ def triu(x: Array, /, *, k: ArrayLike = 0) -> Array:
 
 
 def on_host(
-    function: Callable[..., Any], *inputs: Array, shape: Sequence[Dim], dtype: DTypeLike, sizes: Sequence[Dim] = (),
+    function: Callable[..., Any],
+    *inputs: Array,
+    shape: Sequence[Dim],
+    dtype: DTypeLike,
+    sizes: Sequence[Dim] = (),
     varies: bool = False,
 ) -> Array:
     """`function(*inputs, *sizes)` computed by numpy on each run, giving an array of this shape and dtype.

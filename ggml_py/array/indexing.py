@@ -39,13 +39,14 @@ def _positions(shape: Shape, axis: int) -> Array:
 def _along_axis(shape: Shape, indices: Array, axis: int) -> Array:
     """Flat indices of the elements that `indices` names along `axis`; its other axes may be shorter than `shape`."""
     axis = normalize_axis(axis, len(shape))
-    ops.require(indices.ndim == len(shape) and all(
-        at == axis or indices.shape[at] <= size for at, size in enumerate(shape)),
-        f"indices of shape {list(indices.shape)} do not fit {list(shape)} along axis {axis}")
-    flat = check_index(indices, shape[axis]) * product(shape[axis + 1:])
+    ops.require(
+        indices.ndim == len(shape) and all(at == axis or indices.shape[at] <= size for at, size in enumerate(shape)),
+        f"indices of shape {list(indices.shape)} do not fit {list(shape)} along axis {axis}",
+    )
+    flat = check_index(indices, shape[axis]) * product(shape[axis + 1 :])
     for other in range(len(shape)):
         if other != axis and not same(indices.shape[other], 1):
-            flat = flat + _positions(indices.shape, other) * product(shape[other + 1:])
+            flat = flat + _positions(indices.shape, other) * product(shape[other + 1 :])
     return flat
 
 
@@ -53,8 +54,8 @@ def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1, broadcast: b
     """Without `broadcast`, the other axes of `indices` select a leading part of `x`."""
     axis = normalize_axis(axis, x.ndim)
     if broadcast and x.ndim == indices.ndim:
-        others = ops.broadcast_shapes(*((*a.shape[:axis], 1, *a.shape[axis + 1:]) for a in (x, indices)))
-        x, indices = (broadcast_to(a, (*others[:axis], a.shape[axis], *others[axis + 1:])) for a in (x, indices))
+        others = ops.broadcast_shapes(*((*a.shape[:axis], 1, *a.shape[axis + 1 :]) for a in (x, indices)))
+        x, indices = (broadcast_to(a, (*others[:axis], a.shape[axis], *others[axis + 1 :])) for a in (x, indices))
     return Array(ops.take(flatten(x).node, _along_axis(x.shape, indices, axis).node, 0))
 
 
@@ -66,9 +67,12 @@ def put_along_axis(x: Array, indices: Array, updates: Array, /, *, axis: int, co
 
 def _rows(x: Array, indices: Array, batch_dims: int) -> tuple[Array, Array]:
     """`x` with its indexed axes merged, and the row of that which each index tuple names."""
-    ops.require(indices.ndim > batch_dims and batch_dims + indices.shape[-1] <= x.ndim
-                and indices.shape[:batch_dims] == x.shape[:batch_dims],
-                f"index tuples of shape {list(indices.shape)} do not fit {list(x.shape)}")
+    ops.require(
+        indices.ndim > batch_dims
+        and batch_dims + indices.shape[-1] <= x.ndim
+        and indices.shape[:batch_dims] == x.shape[:batch_dims],
+        f"index tuples of shape {list(indices.shape)} do not fit {list(x.shape)}",
+    )
     depth = batch_dims + int(indices.shape[-1])
     coordinates = [_positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
     coordinates += [check_index(indices[..., at], size) for at, size in enumerate(x.shape[batch_dims:depth])]

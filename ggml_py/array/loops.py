@@ -36,16 +36,27 @@ def scan(step: Step, carry: Sequence[Array], xs: Sequence[Array], *shared: Any) 
     state = tuple(Array(emit("row", (), x.shape, x.dtype, varies=True)) for x in carry)
     row = tuple(Array(emit("row", (), x.shape[1:], x.dtype, varies=True)) for x in xs)
     after, ys = step(state, row, *shared)
-    ops.require([(x.shape, x.dtype) for x in after] == [(x.shape, x.dtype) for x in carry],
-                "a scan's carry must keep its shapes and dtypes")
+    ops.require(
+        [(x.shape, x.dtype) for x in after] == [(x.shape, x.dtype) for x in carry],
+        "a scan's carry must keep its shapes and dtypes",
+    )
     loop = _Loop(*([x.node for x in each] for each in (state, row, after, ys)))
     scope = current_trace().scope
-    results = on_host(loop, *carry, *xs, *map(Array, loop.invariants), shape=(), dtype=object,
-                      sizes=[scope.atom(number) for number in range(len(scope.hints))])
+    results = on_host(
+        loop,
+        *carry,
+        *xs,
+        *map(Array, loop.invariants),
+        shape=(),
+        dtype=object,
+        sizes=[scope.atom(number) for number in range(len(scope.hints))],
+    )
     kinds = [(x.shape, x.dtype) for x in carry] + [((length, *y.shape), y.dtype) for y in ys]
-    parts = tuple(on_host(lambda held, at=at: held.item()[at], results, shape=shape, dtype=dtype)
-                  for at, (shape, dtype) in enumerate(kinds))
-    return parts[:len(carry)], parts[len(carry):]
+    parts = tuple(
+        on_host(lambda held, at=at: held.item()[at], results, shape=shape, dtype=dtype)
+        for at, (shape, dtype) in enumerate(kinds)
+    )
+    return parts[: len(carry)], parts[len(carry) :]
 
 
 class _Loop:
@@ -64,7 +75,7 @@ class _Loop:
 
     def __call__(self, *arguments: Any) -> np.ndarray:
         given = [*self._state, *self._row, *self.invariants]
-        values, atoms = dict(zip(given, arguments)), arguments[len(given):]
+        values, atoms = dict(zip(given, arguments)), arguments[len(given) :]
         xs = [values[node] for node in self._row]
         body = [(node, MEANINGS[node.op], resolve_attrs(node, atoms)) for node in self._body]
         ys = [np.empty((len(xs[0]), *(evaluate(size, atoms) for size in y.shape)), y.dtype) for y in self._ys]

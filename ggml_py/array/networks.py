@@ -22,7 +22,14 @@ def _geometry(x: Array, strides: Ints, dilations: Ints, pads: Pads) -> tuple[Any
 
 
 def conv(
-    x: Array, w: Array, /, *, strides: Ints = None, dilations: Ints = None, pads: Pads = None, groups: int = 1,
+    x: Array,
+    w: Array,
+    /,
+    *,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Pads = None,
+    groups: int = 1,
 ) -> Array:
     """Cross-correlation with `w` [filters, channels / groups, ...], in any number of spatial axes."""
     signal, weights = promote(x, w)
@@ -30,7 +37,14 @@ def conv(
 
 
 def conv_transpose(
-    x: Array, w: Array, /, *, strides: Ints = None, dilations: Ints = None, pads: Pads = None, groups: int = 1,
+    x: Array,
+    w: Array,
+    /,
+    *,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Pads = None,
+    groups: int = 1,
 ) -> Array:
     """The transpose of `conv`, with `w` [channels, filters / groups, ...]. Pads cut the result; negative ones grow it.
 
@@ -38,10 +52,15 @@ def conv_transpose(
     """
     strides, dilations, pads = _geometry(x, strides, dilations, pads)
     rank, window = x.ndim - 2, w.shape[2:]
-    ops.require(rank > 0 and len(window) == len(strides) == len(dilations) == len(pads) == rank
-                and min(*strides, *dilations, groups) > 0 and x.shape[1] == w.shape[0] and w.shape[0] % groups == 0,
-                f"input {list(x.shape)} does not fit weights {list(w.shape)} in {groups} group(s), "
-                f"with strides {list(strides)} and dilations {list(dilations)}")
+    ops.require(
+        rank > 0
+        and len(window) == len(strides) == len(dilations) == len(pads) == rank
+        and min(*strides, *dilations, groups) > 0
+        and x.shape[1] == w.shape[0]
+        and w.shape[0] % groups == 0,
+        f"input {list(x.shape)} does not fit weights {list(w.shape)} in {groups} group(s), "
+        f"with strides {list(strides)} and dilations {list(dilations)}",
+    )
     for axis, dilation in enumerate(dilations, 2):
         w = _spread(w, axis, dilation)
     reach, filters = w.shape[2:], w.shape[1] * groups
@@ -53,9 +72,11 @@ def conv_transpose(
     phases = conv(x, flatten(w, 0, rank + 2), pads=[(t - 1, t - 1) for t in taps], groups=groups)
     phases = reshape(phases, (x.shape[0], groups, *strides, filters // groups, *phases.shape[2:]))
     order = (0, 1, rank + 2, *_interleave(range(rank + 3, phases.ndim), range(2, rank + 2)))
-    sizes = [size * stride for size, stride in zip(phases.shape[rank + 3:], strides, strict=True)]
+    sizes = [size * stride for size, stride in zip(phases.shape[rank + 3 :], strides, strict=True)]
     result = reshape(permute_dims(phases, order), (x.shape[0], filters, *sizes))
-    for axis, (size, stride, span, (before, after)) in enumerate(zip(x.shape[2:], strides, reach, pads, strict=True), 2):
+    for axis, (size, stride, span, (before, after)) in enumerate(
+        zip(x.shape[2:], strides, reach, pads, strict=True), 2
+    ):
         stop = (size - 1) * stride + span - after
         ops.require(stop >= before, f"pads {list(pads)} cut more than the whole result")
         grow = [(0, 0)] * axis + [(max(-before, 0), max(stop - result.shape[axis], 0))]
@@ -71,11 +92,17 @@ def _interleave(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
 def _spread(w: Array, axis: int, dilation: int) -> Array:
     """Taps `dilation` apart, with zeros between."""
     spaced = pad(moveaxis(w, axis, -1)[..., None], [(0, 0)] * w.ndim + [(0, dilation - 1)])
-    return w if dilation == 1 else moveaxis(flatten(spaced, -2)[..., :1 - dilation], -1, axis)
+    return w if dilation == 1 else moveaxis(flatten(spaced, -2)[..., : 1 - dilation], -1, axis)
 
 
 def pool(
-    x: Array, kind: Literal["max", "sum"], window: Sequence[int], /, *, strides: Ints = None, dilations: Ints = None,
+    x: Array,
+    kind: Literal["max", "sum"],
+    window: Sequence[int],
+    /,
+    *,
+    strides: Ints = None,
+    dilations: Ints = None,
     pads: Pads = None,
 ) -> Array:
     """The maximum or sum of each window. Padding counts for nothing."""
@@ -90,8 +117,10 @@ def softmax(x: Array, /, *, axis: int = -1) -> Array:
 def log_softmax(x: Array, /, *, axis: int = -1) -> Array:
     shifted = x - statistics.max(x, axis=axis, keepdims=True)
     # The peak's own 1 is left out of the sum, so that a log-probability near 0 keeps its digits.
-    ties, others = (statistics.sum(each, axis=axis, keepdims=True)
-                    for each in ((shifted == 0).astype(x.dtype), where(shifted == 0, 0, exp(shifted))))
+    ties, others = (
+        statistics.sum(each, axis=axis, keepdims=True)
+        for each in ((shifted == 0).astype(x.dtype), where(shifted == 0, 0, exp(shifted)))
+    )
     return shifted - log1p(ties - 1 + others)
 
 

@@ -15,8 +15,10 @@ def reshape(x: Array, /, shape: Dim | Sequence[Dim]) -> Array:
     unknown = [axis for axis, size in enumerate(sizes) if size < 0]
     if unknown:
         known = product(size for axis, size in enumerate(sizes) if axis != unknown[0])
-        ops.require(len(unknown) == 1 and sizes[unknown[0]] == -1 and known != 0 and x.size % known == 0,
-                    f"cannot reshape {list(x.shape)} to {sizes}")
+        ops.require(
+            len(unknown) == 1 and sizes[unknown[0]] == -1 and known != 0 and x.size % known == 0,
+            f"cannot reshape {list(x.shape)} to {sizes}",
+        )
         sizes[unknown[0]] = x.size // known
     return Array(ops.reshape(x.node, tuple(sizes)))
 
@@ -81,8 +83,10 @@ def split(x: Array, sizes: int | Sequence[Dim], /, *, axis: int = 0) -> list[Arr
     """Pieces of the given sizes, or a given number of equal pieces."""
     axis = normalize_axis(axis, x.ndim)
     sizes = [x.shape[axis] // sizes] * sizes if isinstance(sizes, int) else as_shape(sizes)
-    ops.require(all(size >= 0 for size in sizes) and sum(sizes) == x.shape[axis],
-                f"cannot split an axis of size {x.shape[axis]} into {list(sizes)}")
+    ops.require(
+        all(size >= 0 for size in sizes) and sum(sizes) == x.shape[axis],
+        f"cannot split an axis of size {x.shape[axis]} into {list(sizes)}",
+    )
     return [Array(ops.narrow(x.node, axis, sum(sizes[:at]), size)) for at, size in enumerate(sizes)]
 
 
@@ -112,7 +116,7 @@ def tile(x: Array, repetitions: Sequence[Dim], /) -> Array:
 
 def repeat(x: Array, repeats: Dim, /, *, axis: int | None = None) -> Array:
     x, axis = (flatten(x), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
-    copies = broadcast_to(expand_dims(x, axis + 1), (*x.shape[:axis + 1], repeats, *x.shape[axis + 1:]))
+    copies = broadcast_to(expand_dims(x, axis + 1), (*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :]))
     return flatten(copies, axis, axis + 2)
 
 
@@ -124,7 +128,11 @@ def roll(x: Array, /, shift: int, *, axis: int | None = None) -> Array:
 
 
 def pad(
-    x: Array, pads: Sequence[tuple[Dim, Dim]], /, *, mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+    x: Array,
+    pads: Sequence[tuple[Dim, Dim]],
+    /,
+    *,
+    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
     value: ArrayLike = 0,
 ) -> Array:
     """A (before, after) pair for each axis. Negative amounts cut, and cutting comes first."""

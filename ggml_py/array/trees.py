@@ -1,12 +1,12 @@
 """Nested lists, tuples and dicts of arrays, taken apart into their arrays and a hashable outline, and put together."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _LEAF = object()
 
 
-def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Hashable:
+def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Any:
     """Append the leaves to `leaves`. Whatever is neither a leaf nor a container becomes part of the outline."""
     if is_leaf(tree):
         leaves.append(tree)

@@ -83,9 +83,17 @@ class Binding:
             # The host fills and reads mapped buffers outside the steps, so none of them can share.
             slots = assign_slots(used if home == "arena" else [[buffer for buffers in used for buffer in buffers]])
             if slots:
-                self._regions.append(_Region(arena, np.array([
-                    (self.buffer(buffer), self.dim(buffer.size * buffer.dtype.itemsize), slot)
-                    for buffer, slot in slots.items()])))
+                self._regions.append(
+                    _Region(
+                        arena,
+                        np.array(
+                            [
+                                (self.buffer(buffer), self.dim(buffer.size * buffer.dtype.itemsize), slot)
+                                for buffer, slot in slots.items()
+                            ]
+                        ),
+                    )
+                )
         self.addresses, self.host_addresses, self._handles, self._serials = np.zeros((4, len(self._buffers)), np.int64)
         for buffer, index in self._buffers.items():
             if buffer.home == "weight":
@@ -168,4 +176,4 @@ class HostView:
         sizes = self._binding.size_list
         *geometry, offset, nbytes = [sizes[dim] for dim in self.dims]
         memory = ffi.buffer(ffi.cast("char *", int(self._binding.host_addresses[self.buffer])), nbytes)
-        return np.ndarray(geometry[:self._ndim], self._dtype, memory, offset, geometry[self._ndim:])  # type: ignore[arg-type]
+        return np.ndarray(geometry[: self._ndim], self._dtype, memory, offset, geometry[self._ndim :])  # type: ignore[arg-type]

@@ -12,7 +12,6 @@ from ggml_py.plan.explanation import ExplainedStep, Explanation
 from ggml_py.plan.memory import Tensor
 from ggml_py.plan.steps import CallStep, GraphStep, Stage, Step
 from ggml_py.plan.target import Target
-from ggml_py.plan.transfers import copy_array
 from ggml_py.raw import checked, ffi, lib
 from ggml_py.trace.node import Node
 
@@ -29,19 +28,29 @@ class Executable:
         self.binding = Binding((tensors + len(nodes) + graphs) * (lib.ggml_tensor_overhead() + 256))
         self.stages = [_DeviceStage(target, self.binding, stage) for stage in stages]
         # A buffer that the host reads when a stage ends must outlive the stage's steps.
-        uses = [buffers for stage in stages for buffers in (
-            *(step.buffers for step in stage.steps), [view.buffer for _, view in stage.downloads])]
+        uses = [
+            buffers
+            for stage in stages
+            for buffers in (*(step.buffers for step in stage.steps), [view.buffer for _, view in stage.downloads])
+        ]
         self.binding.seal(uses, target.arenas)
 
 
 class _DeviceStage:
     def __init__(self, target: Target, binding: Binding, stage: Stage) -> None:
         self._target, self._binding, self._steps = target, binding, stage.steps
-        self._given = [(node, binding.buffer(view.buffer)) for node, view in stage.uploads if view.buffer.home == "given"]
-        self._fresh = [(node, binding.buffer(view.buffer), [binding.dim(size) for size in view.shape])
-                       for node, view in stage.downloads if view.buffer.home == "fresh"]
-        self._written, self._read = ([(node, HostView(binding, view)) for node, view in transfers
-                                      if view.buffer.home == "mapped"] for transfers in (stage.uploads, stage.downloads))
+        self._given = [
+            (node, binding.buffer(view.buffer)) for node, view in stage.uploads if view.buffer.home == "given"
+        ]
+        self._fresh = [
+            (node, binding.buffer(view.buffer), [binding.dim(size) for size in view.shape])
+            for node, view in stage.downloads
+            if view.buffer.home == "fresh"
+        ]
+        self._written, self._read = (
+            [(node, HostView(binding, view)) for node, view in transfers if view.buffer.home == "mapped"]
+            for transfers in (stage.uploads, stage.downloads)
+        )
         self._nodes = {step: step.build(binding) for step in stage.steps if isinstance(step, GraphStep)}
         self._calls = _Calls(binding, [step for step in stage.steps if isinstance(step, CallStep)])
         self._launches: list[Callable[[], object]] = []
@@ -67,7 +76,7 @@ class _DeviceStage:
             values[node] = target.attach(binding, buffer, target.empty(tuple([sizes[dim] for dim in dims]), node.dtype))
             alive.append(values[node])
         for node, view in self._written:
-            copy_array(view.array(), np.asarray(values[node]))
+            target.copy(view.array(), np.asarray(values[node]))
         binding.commit()
         self._calls.refresh()
         if explanation is not None:
@@ -76,14 +85,15 @@ class _DeviceStage:
             launch()
         for node, view in self._read:
             source = view.array()
-            values[node] = copy_array(np.empty_like(source), source)
+            values[node] = target.copy(np.empty_like(source), source)
 
     def _explain(self) -> Iterator[ExplainedStep]:
         for step in self._steps:
             seconds = self._time([step])
             if step in self._nodes and seconds < _SHORT_STEP:  # leave out the cost of starting and waiting
                 seconds = max(self._time([step] * (1 + _TIMING_REPEATS)) - seconds, 0) / _TIMING_REPEATS
-            what = f"{step.what} -> {step.write.dtype}{list(self._binding.resolve(step.write.shape if step.shape is None else step.shape))}"
+            shape = self._binding.resolve(step.write.shape if step.shape is None else step.shape)
+            what = f"{step.what} -> {step.write.dtype}{list(shape)}"
             yield ExplainedStep(self._target.where, what, step.origin, "", seconds)
 
     def _time(self, steps: Sequence[Step]) -> float:
@@ -118,8 +128,11 @@ class _Calls:
         self._binding, self._version = binding, 0
         self.by_step: dict[Step, _Call] = {step: _Call(binding, step) for step in steps}
         self._calls = list(self.by_step.values())
-        dims = [(at, dim) for at, call in enumerate(self._calls)
-                for dim in itertools.chain(call.size_dims, *(view.dims for view in call.views))]
+        dims = [
+            (at, dim)
+            for at, call in enumerate(self._calls)
+            for dim in itertools.chain(call.size_dims, *(view.dims for view in call.views))
+        ]
         buffers = [(at, view.buffer) for at, call in enumerate(self._calls) for view in call.views]
         self._owners = np.array([at for at, _ in dims + buffers], np.int64)
         self._dims, self._buffers = (np.array([index for _, index in each], np.int64) for each in (dims, buffers))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from ggml_py.plan.memory import DeviceArray, Tensor
+from ggml_py.plan.memory import Tensor
 from ggml_py.plan.program import Program, Result
 from ggml_py.plan.runtime import Runtime
 from ggml_py.plan.target import SAFER, Arithmetic
@@ -68,7 +68,7 @@ class Function(Generic[Note]):
                 self._variants.insert(0, self._variants.pop(position))
                 return variant, atoms
         variant = self._trace(kinds, arguments)
-        self._variants = [variant, *self._variants[:MAX_PROGRAMS - 1]]
+        self._variants = [variant, *self._variants[: MAX_PROGRAMS - 1]]
         return variant, variant.scope.hints
 
     @staticmethod

@@ -119,6 +119,7 @@ def slot_in(concat: Node, whole: View, position: int) -> View:
 
 def order_like(views: Sequence[View]) -> Order:
     """The order of the view with the most distinct elements, so that a result is laid out like its main input."""
+
     def distinct_elements(view: View) -> int:
         return int(np.prod([hint(size) for size, stride in zip(view.shape, view.strides) if not same(stride, 0)]))
 

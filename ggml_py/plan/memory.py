@@ -66,7 +66,7 @@ def assign_slots(steps: Sequence[Sequence[Buffer]]) -> dict[Buffer, int]:
                 if fit == len(free) or free[fit][0] > 8 * nbytes:  # a far larger slot will be wanted again
                     fit -= 1
                 slots[buffer] = slot = free.pop(fit)[1] if fit >= 0 else len(sizes)
-                sizes[slot:slot + 1] = [max([nbytes, *sizes[slot:slot + 1]])]
+                sizes[slot : slot + 1] = [max([nbytes, *sizes[slot : slot + 1]])]
         for buffer in endings[at]:
             bisect.insort(free, (sizes[slots[buffer]], slots[buffer]))
     return slots

@@ -41,8 +41,10 @@ def _is_tanh_gelu_argument(u: Node, x: Node) -> bool:
     outer, inner = factors(u)
     if inner.total() != 1 or not _near(outer, math.sqrt(2 / math.pi)):
         return False
-    return any(linear is x and factors(cubic)[1] == Counter({x: 3}) and _near(factors(cubic)[0], 0.044715)
-               for linear, cubic in either_order(next(iter(inner)), "add"))
+    return any(
+        linear is x and factors(cubic)[1] == Counter({x: 3}) and _near(factors(cubic)[0], 0.044715)
+        for linear, cubic in either_order(next(iter(inner)), "add")
+    )
 
 
 def activation(node: Node) -> Node | None:
@@ -71,9 +73,15 @@ def _row_mean_of(node: Node) -> Node | None:
 
 def normalization(node: Node) -> Node | None:
     """x / √(mean(x²) + ε), perhaps after subtracting the mean, and perhaps written with a reciprocal."""
-    quotients = [node.inputs] if node.op == "divide" else [
-        (x, inverse.inputs[1]) for x, inverse in either_order(node, "multiply")
-        if inverse.op == "divide" and scalar_value(inverse.inputs[0]) == 1]
+    quotients = (
+        [node.inputs]
+        if node.op == "divide"
+        else [
+            (x, inverse.inputs[1])
+            for x, inverse in either_order(node, "multiply")
+            if inverse.op == "divide" and scalar_value(inverse.inputs[0]) == 1
+        ]
+    )
     for x, root in quotients:
         for variance, small in either_order(root.inputs[0], "add") if root.op == "sqrt" else ():
             squares, epsilon = _row_mean_of(variance), scalar_value(small)
@@ -84,6 +92,9 @@ def normalization(node: Node) -> Node | None:
 
 
 def _unscaled(node: Node) -> tuple[float, Node]:
+    if node.op in ("reshape", "transpose"):
+        scale, source = _unscaled(node.inputs[0])
+        return scale, ops.with_inputs(node, [source])
     if node.op in ("multiply", "divide"):
         coefficient, parts = factors(node, 1)
         if parts.total() == 1 and ops.same_shape((only := next(iter(parts))).shape, node.shape):
@@ -108,8 +119,12 @@ def attention(node: Node) -> Node | None:
     if node.op != "matmul" or node.dtype != FLOAT32:
         return None
     weights, v = node.inputs
-    zero_nan = (weights.op == "where" and scalar_value(weights.inputs[1]) == 0 and weights.inputs[0].op == "not_equal"
-                and weights.inputs[0].inputs == (weights.inputs[2],) * 2)
+    zero_nan = (
+        weights.op == "where"
+        and scalar_value(weights.inputs[1]) == 0
+        and weights.inputs[0].op == "not_equal"
+        and weights.inputs[0].inputs == (weights.inputs[2],) * 2
+    )
     weights = weights.inputs[2] if zero_nan else weights
     if weights.op != "softmax":
         return None
@@ -125,8 +140,14 @@ def attention(node: Node) -> Node | None:
 def _grouped_attention(q: Node, k: Node, v: Node, mask: Node | None, scale: float, zero_nan: bool) -> Node:
     """Where query heads share keys and values, those are not copied."""
     keys, values = _ungrouped(k), _ungrouped(v)
-    if not (keys and values and keys.shape[1] == values.shape[1] and q.ndim == 4 and q.shape[1] == k.shape[1]
-            and (mask is None or mask.ndim <= 4)):
+    if not (
+        keys
+        and values
+        and keys.shape[1] == values.shape[1]
+        and q.ndim == 4
+        and q.shape[1] == k.shape[1]
+        and (mask is None or mask.ndim <= 4)
+    ):
         return ops.attention(q, k, v, mask, scale, zero_nan)
 
     def grouped(x: Node) -> Node:

@@ -14,7 +14,10 @@ class Placement:
     """A node that only moves elements has no place of its own: whichever side reads it makes the view."""
 
     def __init__(
-        self, nodes: Sequence[Node], declines: Callable[[Node], str | None], resident: Collection[int],
+        self,
+        nodes: Sequence[Node],
+        declines: Callable[[Node], str | None],
+        resident: Collection[int],
         pinned: Collection[Node],
     ) -> None:
         self.reasons: dict[Node, str] = {}  # for each node that the host computes
@@ -26,7 +29,11 @@ class Placement:
                 self._place(node, declines, resident, pinned)
 
     def _place(
-        self, node: Node, declines: Callable[[Node], str | None], resident: Collection[int], pinned: Collection[Node],
+        self,
+        node: Node,
+        declines: Callable[[Node], str | None],
+        resident: Collection[int],
+        pinned: Collection[Node],
     ) -> None:
         inputs = [source for source in node.inputs if not source.is_constant]
         from_integers = all(source in self._prepared for source in inputs)
@@ -44,17 +51,24 @@ class Placement:
         elif not is_float(node.dtype) or (from_integers and node.op not in ("input", "host")):
             self._prepared.add(node)
         self.stages[node] = max(
-            (self.stages[source] + (not on_device and source in self.on_device) for source in inputs), default=0)
+            (self.stages[source] + (not on_device and source in self.on_device) for source in inputs), default=0
+        )
 
     def leaves_device(self, node: Node) -> bool:
         return node in self.reasons and any(source in self.on_device for source in node.inputs)
 
 
 def _is_light(node: Node) -> bool:
-    reads_weights = any(source.is_constant and is_float(source.dtype) and _stored_size(source) > CHEAP
-                        for source in node.inputs)
-    return (node.op not in ("matmul", "conv", "attention", "host") and not reads_weights
-            and node.size <= LARGEST_PREPARED)
+    reads_weights = any(
+        source.is_constant and is_float(source.dtype) and _stored_size(source) > CHEAP for source in node.inputs
+    )
+    looks_up_vectors = node.op == "take" and is_float(node.dtype) and node.ndim > node.inputs[1].ndim
+    return (
+        node.op not in ("matmul", "conv", "attention", "host")
+        and not reads_weights
+        and not looks_up_vectors
+        and node.size <= LARGEST_PREPARED
+    )
 
 
 def _stored_size(node: Node) -> int:

@@ -38,8 +38,9 @@ class Program:
         pinned = set(_live(trace.read))  # the host has used its own values of these, so the device must not differ
         outputs = rewrite([result.node for result in results], simplify.RULES, pinned)
         outputs = rewrite(outputs, patterns.RULES, pinned) if runtime.rewrites else outputs
-        target = runtime.target_for(_live(outputs), has_resident_inputs=bool(resident))
-        self._outputs = outputs = rewrite(outputs, target.rules(arithmetic), pinned)
+        nodes = _live(outputs)
+        target = runtime.target_for(nodes, has_resident_inputs=bool(resident))
+        self._outputs = outputs = rewrite(outputs, target.rules(nodes if runtime.rewrites else (), arithmetic), pinned)
         nodes = _live(outputs)
         self._placement = placement = Placement(nodes, target.declines, resident, pinned)
         if runtime.forbids_host and target.where == "gpu":
@@ -72,7 +73,9 @@ class Program:
         self._per_shape: dict[Node, None] = {}
         for node in nodes:
             if node in wanted and node not in placement.on_device and not node.is_constant and node.op != "input":
-                if node.attrs.get("varies") or not all(each in self._per_shape or each.is_constant for each in node.inputs):
+                if node.attrs.get("varies") or not all(
+                    each in self._per_shape or each.is_constant for each in node.inputs
+                ):
                     self._stages[placement.stages[node]].host_nodes.append(node)
                 else:
                     self._per_shape[node] = None
@@ -94,9 +97,15 @@ class Program:
                     start = time.perf_counter()
                     self._compute(node, values)
                     if explanation is not None and node in self._placement.reasons:
-                        explanation.append(ExplainedStep(
-                            "host", f"{node.op} -> {node.dtype}{list(values[node].shape)}", node.origin,
-                            self._placement.reasons[node], time.perf_counter() - start))
+                        explanation.append(
+                            ExplainedStep(
+                                "host",
+                                f"{node.op} -> {node.dtype}{list(values[node].shape)}",
+                                node.origin,
+                                self._placement.reasons[node],
+                                time.perf_counter() - start,
+                            )
+                        )
                 if stage.steps:
                     on_device.run(values, alive, explanation)
                     if not self._faults.check():
@@ -131,9 +140,15 @@ class Program:
 
 
 def _refuse_host_steps(placement: Placement, results: Sequence[Result], outputs: Sequence[Node]) -> None:
-    trips = [f"{node.origin or node.op} ({reason})" for node, reason in placement.reasons.items()
-             if placement.leaves_device(node)]
-    trips += [f"{result.reader} (it needs the values on the host)" for result, output in zip(results, outputs)
-              if result.reader and output in placement.on_device]
+    trips = [
+        f"{node.origin or node.op} ({reason})"
+        for node, reason in placement.reasons.items()
+        if placement.leaves_device(node)
+    ]
+    trips += [
+        f"{result.reader} (it needs the values on the host)"
+        for result, output in zip(results, outputs)
+        if result.reader and output in placement.on_device
+    ]
     if trips:
         raise Unsupported(f'host="forbid", but these would leave the GPU: {"; ".join(dict.fromkeys(trips))}')

@@ -24,8 +24,13 @@ class Runtime:
     """Activations belong to one run at a time: hold `lock` to trace or to run."""
 
     def __init__(
-        self, device: str | Device = "auto", precision: str = "exact", host: str = "allow", threads: int | None = None,
-        *, rewrites: bool = True,
+        self,
+        device: str | Device = "auto",
+        precision: str = "exact",
+        host: str = "allow",
+        threads: int | None = None,
+        *,
+        rewrites: bool = True,
     ) -> None:
         for name, value, choices in (("precision", precision, ("exact", "fast")), ("host", host, ("allow", "forbid"))):
             if value not in choices:
@@ -37,7 +42,7 @@ class Runtime:
         self.lock = threading.RLock()
         self.explanation: Explanation | None = None
         self._cpu: CpuTarget | None = CpuTarget(Backend("cpu", threads=threads))
-        self._gpu = GpuTarget(self.device) if self.device.is_gpu else None
+        self._gpu = GpuTarget(self.device, self._cpu.threads) if self.device.is_gpu else None
 
     def check_open(self) -> None:
         if self._cpu is None:

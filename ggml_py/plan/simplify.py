@@ -42,7 +42,14 @@ def _is_short(dtype: np.dtype) -> bool:
 def _widened(node: Node) -> Node:
     if node.attrs.get("implicit"):
         return node.inputs[0]
-    return ops.cast(node, FLOAT32) if _is_short(node.dtype) else node
+    return emit("cast", [node], node.shape, FLOAT32, dtype=FLOAT32, widening=True) if _is_short(node.dtype) else node
+
+
+def was_float16(node: Node) -> bool:
+    """Whether the model itself computes with this operand in float16."""
+    while node.op in (*MOVEMENT, "concat", "pad"):
+        node = node.inputs[0]
+    return "widening" in node.attrs and node.inputs[0].dtype == np.float16
 
 
 def compute_in_float32(node: Node) -> Node | None:

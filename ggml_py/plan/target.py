@@ -12,7 +12,7 @@ from ggml_py.plan.placement import Placement
 from ggml_py.plan.rewriting import Rule
 from ggml_py.trace.node import Node
 
-# How products are computed. "half": 16-bit operands. "split": each float32 as two 16-bit parts. "plain": float32.
+# How products are computed. "half": 16-bit operands. "split": each float32 as two float16 parts. "plain": float32.
 # The first two notice a value that they cannot carry, and the run is then repeated with the next.
 Arithmetic = Literal["half", "split", "plain"]
 SAFER: dict[Arithmetic, Arithmetic] = {"half": "split", "split": "plain"}
@@ -22,14 +22,18 @@ class Target(Protocol):
     where: str
     arenas: dict[str, Arena]
 
-    def rules(self, arithmetic: Arithmetic) -> Sequence[Rule]:
+    def rules(self, nodes: Sequence[Node], arithmetic: Arithmetic) -> Sequence[Rule]:
         """Rewrites into what this device runs best."""
 
     def declines(self, node: Node) -> str | None:
         """Why the node must run on the host, if it must."""
 
     def lowering(
-        self, nodes: Sequence[Node], placement: Placement, kept: Collection[Node], arithmetic: Arithmetic,
+        self,
+        nodes: Sequence[Node],
+        placement: Placement,
+        kept: Collection[Node],
+        arithmetic: Arithmetic,
     ) -> Lowering: ...
 
     def launcher(self, graph: Any, binding: Binding) -> Callable[[], object]:
@@ -37,5 +41,10 @@ class Target(Protocol):
 
     def attach(self, binding: Binding, buffer: int, value: Tensor) -> Tensor:
         """Point a buffer at a value. What is returned must live until the run ends."""
+
+    def copy(self, target: np.ndarray, source: np.ndarray) -> np.ndarray:
+        """To or from a mapped buffer. Returns `target`."""
+        target[...] = source
+        return target
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor: ...

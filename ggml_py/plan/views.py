@@ -70,8 +70,10 @@ class View(NamedTuple):
         return self.transpose((*range(self.ndim - 2), -1, -2))
 
     def broadcast(self, shape: Shape) -> View:
-        kept = (stride if agree(old, new) else 0
-                for old, new, stride in zip(self.shape, shape[len(shape) - self.ndim:], self.strides))
+        kept = (
+            stride if agree(old, new) else 0
+            for old, new, stride in zip(self.shape, shape[len(shape) - self.ndim :], self.strides)
+        )
         return self._replace(shape=shape, strides=(0,) * (len(shape) - self.ndim) + tuple(kept))
 
     def slice(self, starts: Shape, steps: Sequence[int], shape: Shape) -> View:
@@ -81,7 +83,7 @@ class View(NamedTuple):
     def narrow(self, axis: int, start: Dim, size: Dim) -> View:
         axis %= self.ndim
         starts = tuple(start if at == axis else 0 for at in range(self.ndim))
-        return self.slice(starts, (1,) * self.ndim, (*self.shape[:axis], size, *self.shape[axis + 1:]))
+        return self.slice(starts, (1,) * self.ndim, (*self.shape[:axis], size, *self.shape[axis + 1 :]))
 
     def reshape(self, shape: Shape) -> View | None:
         """None if the elements would have to move."""
@@ -133,7 +135,7 @@ def merge_axes(shape: Shape, strides: Sequence[Shape], equal: Any = agree) -> tu
         joins = bool(sizes) and all(equal(done[-1], each[axis] * size) for done, each in zip(merged, strides))
         sizes.append(sizes.pop() * size if joins else size)
         for done, each in zip(merged, strides):
-            done[len(done) - joins:] = [each[axis]]
+            done[len(done) - joins :] = [each[axis]]
     return tuple(sizes), [tuple(done) for done in merged]
 
 

@@ -10,12 +10,14 @@ from ggml_py.trace.node import SMALL, Node
 from ggml_py.trace.values import constant_value
 
 _BAND = 128
+_SAMPLE = 4096
 
 
 class Weights:
     def __init__(self, store: Callable[[np.ndarray], tuple[Allocation, int]], *, shares_host_memory: bool) -> None:
         self._store, self._shares_host_memory = store, shares_host_memory
         self._views: dict[Node, View] = {}
+        self._magnitudes: dict[Buffer, float] = {}
         self._lookalikes: dict[tuple[object, ...], list[Node]] = {}
 
     def dense(self, node: Node) -> View:
@@ -29,8 +31,17 @@ class Weights:
         return self._views[node]
 
     def _new(self, value: np.ndarray) -> View:
-        return View(Buffer(value.dtype, value.size, "weight", *self._store(_row_major(value))), value.shape,
-                    dense_strides(value.shape))
+        value = _row_major(value)
+        buffer = Buffer(value.dtype, value.size, "weight", *self._store(value))
+        if not self._shares_host_memory:
+            self._magnitudes[buffer] = float(
+                np.abs(value.ravel()[:: value.size // _SAMPLE | 1].astype(np.float32)).max(initial=0)
+            )
+        return View(buffer, value.shape, dense_strides(value.shape))
+
+    def magnitude(self, view: View) -> float:
+        """No more than the largest absolute value in the view's buffer."""
+        return self._magnitudes[view.buffer]
 
     def _twin(self, node: Node, value: np.ndarray) -> Node | None:
         """Exporters write tied weights twice."""
@@ -38,20 +49,21 @@ class Weights:
         others = self._lookalikes.setdefault((value.dtype, value.shape, sample.tobytes()), [])
         bits = np.dtype(f"u{value.itemsize}")
         for other in others:
-            if other in self._views and all(np.array_equal(a.view(bits), b.view(bits))
-                                            for a, b in zip(_bands(value), _bands(constant_value(other)))):
+            if other in self._views and all(
+                np.array_equal(a.view(bits), b.view(bits)) for a, b in zip(_bands(value), _bands(constant_value(other)))
+            ):
                 return other
         others.append(node)
         return None
 
 
 def _bands(value: np.ndarray) -> list[np.ndarray]:
-    return [value[start:start + _BAND] for start in range(0, len(value), _BAND)]
+    return [value[start : start + _BAND] for start in range(0, len(value), _BAND)]
 
 
 def _row_major(value: np.ndarray) -> np.ndarray:
     if value.ndim != 2 or value.flags.c_contiguous:
-        return np.require(value, requirements="CA")
+        return np.require(value, requirements=["C", "A"])
     result = np.empty(value.shape, value.dtype)
     for source, target in zip(_bands(value.T), _bands(result.T)):  # a band stays in cache while it is transposed
         target[...] = source

@@ -62,17 +62,57 @@ def _check_index(indices: np.ndarray, *, size: int) -> np.ndarray:
     return indices
 
 
-def _cast(x: np.ndarray, *, dtype: np.dtype, implicit: bool = False) -> np.ndarray:
+def _cast(x: np.ndarray, *, dtype: np.dtype, **_marks: bool) -> np.ndarray:
     return x.astype(dtype)
 
 
 ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
-    **{name: getattr(np, name) for name in (
-        "abs", "negative", "sign", "floor", "ceil", "trunc", "sqrt", "exp", "expm1", "log", "log1p",
-        "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
-        "add", "subtract", "multiply", "divide", "maximum", "minimum", "equal", "not_equal", "less", "less_equal",
-        "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift",
-        "where")},
+    **{
+        name: getattr(np, name)
+        for name in (
+            "abs",
+            "negative",
+            "sign",
+            "floor",
+            "ceil",
+            "trunc",
+            "sqrt",
+            "exp",
+            "expm1",
+            "log",
+            "log1p",
+            "sin",
+            "cos",
+            "tan",
+            "asin",
+            "acos",
+            "atan",
+            "atan2",
+            "sinh",
+            "cosh",
+            "tanh",
+            "asinh",
+            "acosh",
+            "atanh",
+            "add",
+            "subtract",
+            "multiply",
+            "divide",
+            "maximum",
+            "minimum",
+            "equal",
+            "not_equal",
+            "less",
+            "less_equal",
+            "bitwise_and",
+            "bitwise_or",
+            "bitwise_xor",
+            "bitwise_invert",
+            "bitwise_left_shift",
+            "bitwise_right_shift",
+            "where",
+        )
+    },
     "round": np.rint,
     "erf": _erf,
     "sigmoid": _sigmoid,
@@ -91,8 +131,9 @@ ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
 
 
 def _slice(x: np.ndarray, *, starts: Ints, steps: Ints, shape: Ints) -> np.ndarray:
-    x = x[(..., *(slice(start, None, step) for start, step in zip(starts, steps, strict=True)))]
-    return x[(..., *map(slice, shape))]
+    strided: tuple[Any, ...] = (..., *(slice(start, None, step) for start, step in zip(starts, steps, strict=True)))
+    counted: tuple[Any, ...] = (..., *map(slice, shape))
+    return x[strided][counted]
 
 
 MOVEMENT: dict[str, Callable[..., np.ndarray]] = {
@@ -187,7 +228,13 @@ def _normalize(x: np.ndarray, *, epsilon: float, centre: bool) -> np.ndarray:
 
 
 def _attention(
-    q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None = None, *, scale: float, zero_nan: bool,
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    mask: np.ndarray | None = None,
+    *,
+    scale: float,
+    zero_nan: bool,
 ) -> np.ndarray:
     scores = q @ k.swapaxes(-1, -2) * scale
     weights = _softmax(scores if mask is None else scores + mask)

@@ -20,8 +20,25 @@ LARGEST_GROWN_CONSTANT = 1 << 22  # elements: a result that outgrows its inputs 
 
 # What shape arithmetic is made of. numpy runs these on arrays of `Size` objects as well.
 _FOLDS_ON_SIZES = {
-    *MOVEMENT, "concat", "take", "where", "add", "subtract", "multiply", "negative", "abs", "maximum", "minimum",
-    "floor_divide", "truncating_divide", "remainder", "equal", "not_equal", "less", "less_equal", "reduce",
+    *MOVEMENT,
+    "concat",
+    "take",
+    "where",
+    "add",
+    "subtract",
+    "multiply",
+    "negative",
+    "abs",
+    "maximum",
+    "minimum",
+    "floor_divide",
+    "truncating_divide",
+    "remainder",
+    "equal",
+    "not_equal",
+    "less",
+    "less_equal",
+    "reduce",
 }
 
 
@@ -143,7 +160,7 @@ def _fold_sizes(node: Node) -> Node | None:
 
 
 def _share(node: Node) -> Node:
-    key = (node.op, node.inputs, node.shape, node.dtype, *node.attrs.values())
+    key = (node.op, node.inputs, node.shape, node.dtype, *node.attrs.items())
     if node.is_constant:
         return _constants.setdefault(key, node)
     trace = current_trace()

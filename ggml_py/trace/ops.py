@@ -108,8 +108,7 @@ def swap_last_axes(x: Node) -> Node:
 
 
 def broadcast(x: Node, shape: Shape) -> Node:
-    fits = x.ndim <= len(shape) and all(
-        agree(a, b) or a == 1 for a, b in zip(x.shape[::-1], shape[::-1], strict=False))
+    fits = x.ndim <= len(shape) and all(agree(a, b) or a == 1 for a, b in zip(x.shape[::-1], shape[::-1], strict=False))
     require(fits and all(size >= 0 for size in shape), f"cannot broadcast {list(x.shape)} to {list(shape)}")
     return x if same_shape(x.shape, shape) else emit("broadcast", (x,), shape, x.dtype, shape=shape)
 
@@ -126,14 +125,15 @@ def narrow(x: Node, axis: int, start: Dim, size: Dim) -> Node:
 
 
 def _replace(shape: Shape, axis: int, *sizes: Dim) -> Shape:
-    return (*shape[:axis], *sizes, *shape[axis + 1:])
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
     first = parts[0]
-    require(all(_replace(part.shape, axis) == _replace(first.shape, axis) and part.ndim == first.ndim
-                for part in parts),
-            f"cannot join {', '.join(str(list(part.shape)) for part in parts[:8])} along axis {axis}")
+    require(
+        all(_replace(part.shape, axis) == _replace(first.shape, axis) and part.ndim == first.ndim for part in parts),
+        f"cannot join {', '.join(str(list(part.shape)) for part in parts[:8])} along axis {axis}",
+    )
     parts = [part for part in parts if not same(part.shape[axis], 0)] or [first]
     if len(parts) == 1:
         return parts[0]
@@ -156,8 +156,10 @@ def take(x: Node, indices: Node, axis: int) -> Node:
 
 def scatter(x: Node, indices: Node, updates: Node, kind: str) -> Node:
     """`x` with row `indices[i]` replaced by, or combined with, `updates[i]`, in order. Indices are as for `take`."""
-    require(updates.shape == (*indices.shape, *x.shape[1:]) and indices.ndim == 1,
-            f"updates of shape {list(updates.shape)} do not fit {list(indices.shape)} rows of {list(x.shape)}")
+    require(
+        updates.shape == (*indices.shape, *x.shape[1:]) and indices.ndim == 1,
+        f"updates of shape {list(updates.shape)} do not fit {list(indices.shape)} rows of {list(x.shape)}",
+    )
     return x if agree(updates.size, 0) else emit("scatter", (x, indices, updates), x.shape, x.dtype, kind=kind)
 
 
@@ -187,11 +189,15 @@ def matmul(a: Node, b: Node) -> Node:
 
 def _windows(x: Node, window: Shape, strides: tuple[int, ...], dilations: tuple[int, ...], pads: Pads) -> Shape:
     rank = x.ndim - 2
-    require(rank > 0 and len(window) == len(strides) == len(dilations) == len(pads) == rank,
-            f"window {list(window)}, strides, dilations and pads need one entry per spatial axis of {list(x.shape)}")
-    require(all(n > 0 for n in (*window, *strides, *dilations)) and all(n >= 0 for pair in pads for n in pair),
-            f"window {list(window)}, strides {list(strides)} and dilations {list(dilations)} must be positive, "
-            f"and pads {list(pads)} not negative")
+    require(
+        rank > 0 and len(window) == len(strides) == len(dilations) == len(pads) == rank,
+        f"window {list(window)}, strides, dilations and pads need one entry per spatial axis of {list(x.shape)}",
+    )
+    require(
+        all(n > 0 for n in (*window, *strides, *dilations)) and all(n >= 0 for pair in pads for n in pair),
+        f"window {list(window)}, strides {list(strides)} and dilations {list(dilations)} must be positive, "
+        f"and pads {list(pads)} not negative",
+    )
     counts = tuple(map(window_count, x.shape[2:], window, strides, dilations, pads))
     require(all(count >= 0 for count in counts), f"window {list(window)} is larger than input {list(x.shape)}")
     return counts
@@ -200,14 +206,21 @@ def _windows(x: Node, window: Shape, strides: tuple[int, ...], dilations: tuple[
 def conv(x: Node, w: Node, strides: tuple[int, ...], dilations: tuple[int, ...], pads: Pads, groups: int) -> Node:
     """Cross-correlation of `x` [batch, channels, ...] with `w` [filters, channels / groups, ...]."""
     counts = _windows(x, w.shape[2:], strides, dilations, pads)
-    require(groups > 0 and x.shape[1] == w.shape[1] * groups and w.shape[0] % groups == 0,
-            f"input {list(x.shape)} does not fit weights {list(w.shape)} in {groups} group(s)")
+    require(
+        groups > 0 and x.shape[1] == w.shape[1] * groups and w.shape[0] % groups == 0,
+        f"input {list(x.shape)} does not fit weights {list(w.shape)} in {groups} group(s)",
+    )
     shape = (x.shape[0], w.shape[0], *counts)
     return emit("conv", (x, w), shape, x.dtype, strides=strides, dilations=dilations, pads=pads, groups=groups)
 
 
 def pool(
-    x: Node, kind: str, window: tuple[int, ...], strides: tuple[int, ...], dilations: tuple[int, ...], pads: Pads,
+    x: Node,
+    kind: str,
+    window: tuple[int, ...],
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    pads: Pads,
 ) -> Node:
     """Max or sum over windows of `x` [batch, channels, ...]. Padding counts for nothing."""
     shape = (*x.shape[:2], *_windows(x, window, strides, dilations, pads))
@@ -232,7 +245,12 @@ def attention(q: Node, k: Node, v: Node, mask: Node | None, scale: float, zero_n
 
 
 def host(
-    function: Callable[..., Any], inputs: Sequence[Node], shape: Shape, dtype: np.dtype, sizes: Shape, varies: bool,
+    function: Callable[..., Any],
+    inputs: Sequence[Node],
+    shape: Shape,
+    dtype: np.dtype,
+    sizes: Shape,
+    varies: bool,
 ) -> Node:
     """`function(*inputs, *sizes)` in numpy. One that `varies` from run to run is never folded or shared."""
     require(all(hint(size) >= 0 for size in shape), f"negative size in {list(shape)}")

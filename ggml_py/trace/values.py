@@ -66,8 +66,11 @@ def read_value(node: Node) -> np.ndarray:
 
     def unchanged(atoms: list[int], arguments: Sequence[Any]) -> bool:
         again = _compute_again(nodes, atoms, arguments)
-        return again is not None and again.shape == value.shape and (
-            again.tolist() == value.tolist() if value.dtype.hasobject else again.tobytes() == value.tobytes())
+        return (
+            again is not None
+            and again.shape == value.shape
+            and (again.tolist() == value.tolist() if value.dtype.hasobject else again.tobytes() == value.tobytes())
+        )
 
     current_trace().scope.derive([], unchanged)
     return value

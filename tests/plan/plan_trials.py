@@ -19,7 +19,9 @@ def _disguise(draw, array):
     order = draw(st.permutations(range(array.ndim)))
     steps = [draw(st.sampled_from([1, 1, 2, -1])) for _ in order]
     starts = [draw(st.integers(0, 1)) for _ in order]
-    base = np.ones([array.shape[axis] * abs(step) + start for axis, step, start in zip(order, steps, starts)], array.dtype)
+    base = np.ones(
+        [array.shape[axis] * abs(step) + start for axis, step, start in zip(order, steps, starts)], array.dtype
+    )
 
     def view(x, namespace=xp):
         x = x[(..., *(slice(start, None) for start in starts))][(..., *(slice(None, None, step) for step in steps))]
@@ -35,8 +37,10 @@ def run(data, device, function, *arrays, precision="exact", weights=()):
     symbolic, constant = data.draw(st.booleans()), [at for at in weights if data.draw(st.booleans())]
 
     def tracer(argument):
-        inputs = [view(xp.asarray(base) if at in constant else xp.Array(argument(at)))
-                  for at, (base, view) in enumerate(operands)]
+        inputs = [
+            view(xp.asarray(base) if at in constant else xp.Array(argument(at)))
+            for at, (base, view) in enumerate(operands)
+        ]
         return [Result(function(*inputs).node)], None
 
     names = {at: [object() if symbolic else None for _ in base.shape] for at, (base, _) in enumerate(operands)}

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from plan_trials import assert_matches, run, wide
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from plan_trials import assert_matches, run, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
@@ -24,7 +24,9 @@ def axis_of(x):
 def check(data, device, name, *arrays, **keywords):
     """The function of this name in both namespaces."""
     expected = getattr(np, name)(*arrays, **keywords)
-    assert_matches(run(data, device, lambda *x: getattr(xp, name)(*x, **keywords), *arrays), expected, expected.dtype, rtol=0)
+    assert_matches(
+        run(data, device, lambda *x: getattr(xp, name)(*x, **keywords), *arrays), expected, expected.dtype, rtol=0
+    )
 
 
 @given(data=st.data(), x=gs.arrays(dtype=DTYPES))
@@ -47,16 +49,23 @@ def test_broadcast(device, data, shapes):
     check(data, device, "broadcast_to", data.draw(gs.arrays(shapes[0], DTYPES)), shape=np.broadcast_shapes(*shapes))
 
 
-@given(data=st.data(), x=gs.arrays(gs.shapes(min_rank=1), DTYPES), sizes=st.lists(st.integers(0, 8), min_size=1, max_size=3))
+@given(
+    data=st.data(),
+    x=gs.arrays(gs.shapes(min_rank=1), DTYPES),
+    sizes=st.lists(st.integers(0, 8), min_size=1, max_size=3),
+)
 def test_concat(device, data, x, sizes):
     axis = data.draw(axis_of(x)) % x.ndim
-    parts = [x, *(data.draw(gs.arrays((*x.shape[:axis], size, *x.shape[axis + 1:]), x.dtype)) for size in sizes)]
+    parts = [x, *(data.draw(gs.arrays((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype)) for size in sizes)]
     actual = run(data, device, lambda x, *rest: xp.concat([xp.maximum(x, x), *rest, x], axis=axis), *parts, weights=[1])
     assert_matches(actual, np.concatenate([*parts, x], axis), x.dtype, rtol=0)
 
 
-@given(data=st.data(), x=gs.arrays(gs.shapes(min_rank=1, max_side=4), DTYPES),
-       mode=st.sampled_from(["constant", "constant", "edge", "reflect", "wrap"]))
+@given(
+    data=st.data(),
+    x=gs.arrays(gs.shapes(min_rank=1, max_side=4), DTYPES),
+    mode=st.sampled_from(["constant", "constant", "edge", "reflect", "wrap"]),
+)
 def test_pad(device, data, x, mode):
     assume(x.size or mode == "constant")
     pads = [data.draw(st.just((0, 0)) | st.tuples(st.integers(0, 5), st.integers(0, 2))) for _ in x.shape]
@@ -66,10 +75,16 @@ def test_pad(device, data, x, mode):
 
 @given(data=st.data(), x=gs.arrays(gs.shapes(min_rank=1, max_rank=1, max_side=40)))
 def test_iota(device, data, x):
-    assert_matches(run(data, device, lambda x: xp.arange(3, 3 - 2 * x.shape[0], -2) + x, x), 3 - 2 * np.arange(len(x)) + wide(x))
+    assert_matches(
+        run(data, device, lambda x: xp.arange(3, 3 - 2 * x.shape[0], -2) + x, x), 3 - 2 * np.arange(len(x)) + wide(x)
+    )
 
 
-@given(data=st.data(), x=gs.arrays(gs.shapes(min_rank=1, max_rank=4, max_side=8, empty=False), DTYPES), shape=gs.shapes(max_rank=3))
+@given(
+    data=st.data(),
+    x=gs.arrays(gs.shapes(min_rank=1, max_rank=4, max_side=8, empty=False), DTYPES),
+    shape=gs.shapes(max_rank=3),
+)
 def test_take(device, data, x, shape):
     axis = data.draw(axis_of(x))
     indices = data.draw(gs.arrays(shape, np.int32, low=-x.shape[axis], high=x.shape[axis] - 1))
@@ -79,7 +94,9 @@ def test_take(device, data, x, shape):
 @given(data=st.data(), x=gs.arrays(gs.shapes(min_rank=1, empty=False), DTYPES), count=st.integers(0, 4))
 def test_take_along_axis(device, data, x, count):
     axis = data.draw(axis_of(x)) % x.ndim
-    indices = data.draw(gs.arrays((*x.shape[:axis], count, *x.shape[axis + 1:]), np.int64, low=0, high=x.shape[axis] - 1))
+    indices = data.draw(
+        gs.arrays((*x.shape[:axis], count, *x.shape[axis + 1 :]), np.int64, low=0, high=x.shape[axis] - 1)
+    )
     check(data, device, "take_along_axis", x, indices, axis=axis)
 
 
@@ -97,15 +114,23 @@ def test_no_index_is_in_range_of_an_empty_axis(device):
         gg.jit(lambda table, at: table[at], device=device)(np.zeros((0, 3), np.float32), np.array([0]))
 
 
-@given(data=st.data(), x=gs.arrays(gs.shapes(min_rank=1, max_rank=5, empty=False), NUMBERS), count=st.integers(0, 7),
-       combine=st.sampled_from(["replace", "sum", "prod", "max", "min"]))
+@given(
+    data=st.data(),
+    x=gs.arrays(gs.shapes(min_rank=1, max_rank=5, empty=False), NUMBERS),
+    count=st.integers(0, 7),
+    combine=st.sampled_from(["replace", "sum", "prod", "max", "min"]),
+)
 def test_scatter_applies_repeated_indices_in_order(device, data, x, count, combine):
     rows = data.draw(gs.arrays((count, 1), np.int64, low=-len(x), high=len(x) - 1))
     updates, expected = data.draw(gs.arrays((count, *x.shape[1:]), x.dtype)), wide(x).copy()
-    apply = {"replace": lambda _, b: b, "sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[combine]
+    apply = {"replace": lambda _, b: b, "sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[
+        combine
+    ]
     for (row,), update in zip(rows, updates):
         expected[row] = apply(expected[row], update)
-    assert_matches(run(data, device, lambda *x: xp.put_nd(*x, combine=combine), x, rows, updates), expected, x.dtype, scale=4)
+    assert_matches(
+        run(data, device, lambda *x: xp.put_nd(*x, combine=combine), x, rows, updates), expected, x.dtype, scale=4
+    )
 
 
 def test_large_scatter(device):
@@ -126,12 +151,19 @@ def test_reduce(device, kind, data, shape, dtype, special):
     expected = getattr(np, kind)(wide(x), axes, **start)
     actual = run(data, device, lambda x: getattr(xp, kind)(x, axis=axes), x)
     terms = x.size // max(actual.size, 1)
-    assert_matches(actual, expected, np.float32 if x.dtype == np.float32 else expected.dtype,
-                   scale=terms**0.5 if kind == "sum" else 1)
+    assert_matches(
+        actual,
+        expected,
+        np.float32 if x.dtype == np.float32 else expected.dtype,
+        scale=terms**0.5 if kind == "sum" else 1,
+    )
 
 
-@given(data=st.data(), x=gs.arrays(RANKED, st.sampled_from([np.float32, np.int64, np.uint8, np.bool_]), non_finite=True),
-       name=st.sampled_from(["argmax", "argmin"]))
+@given(
+    data=st.data(),
+    x=gs.arrays(RANKED, st.sampled_from([np.float32, np.int64, np.uint8, np.bool_]), non_finite=True),
+    name=st.sampled_from(["argmax", "argmin"]),
+)
 def test_the_first_extreme_is_found(device, data, x, name):
     axis = data.draw(axis_of(x))
     assume(x.shape[axis])
@@ -141,7 +173,12 @@ def test_the_first_extreme_is_found(device, data, x, name):
 @given(data=st.data(), x=gs.arrays(RANKED, NUMBERS))
 def test_cumulative_sum(device, data, x):
     axis = data.draw(axis_of(x))
-    assert_matches(run(data, device, lambda x: xp.cumulative_sum(x, axis=axis, dtype=x.dtype), x), wide(x).cumsum(axis), x.dtype, scale=10)
+    assert_matches(
+        run(data, device, lambda x: xp.cumulative_sum(x, axis=axis, dtype=x.dtype), x),
+        wide(x).cumsum(axis),
+        x.dtype,
+        scale=10,
+    )
 
 
 @given(data=st.data(), x=gs.arrays(RANKED, NUMBERS, non_finite=True), descending=st.booleans())
@@ -172,7 +209,12 @@ def test_scan(device, length):
         total = xp.tanh(carry[0] * gain + row[0])
         return (total,), (total * 2,)
 
-    x, gain, total, rows = np.float32(np.cos(np.arange(length * 4))).reshape(length, 4), np.float32(0.5), np.zeros(4), []
+    x, gain, total, rows = (
+        np.float32(np.cos(np.arange(length * 4))).reshape(length, 4),
+        np.float32(0.5),
+        np.zeros(4),
+        [],
+    )
     for row in x:
         total = np.tanh(total * 0.5 + row)
         rows.append(total * 2)

@@ -49,13 +49,19 @@ class CpuLowering(Lowering):
         op, attrs, origin = node.op, node.attrs, node.origin
 
         def prepare(out: np.ndarray, *arguments: Any) -> Callable[[], object]:
-            arrays, sizes = arguments[:len(reads)], dict(zip(symbols, arguments[len(reads):]))
+            arrays, sizes = arguments[: len(reads)], dict(zip(symbols, arguments[len(reads) :]))
             if isinstance(function, np.ufunc):
                 return functools.partial(function, *arrays, out=out)
             if op == "cast":
-                return functools.partial(np.copyto, out, *arrays, casting="unsafe")
-            return functools.partial(_call, origin, out, function, arrays, {
-                name: substitute(value, sizes.__getitem__) for name, value in attrs.items()})
+                return functools.partial(np.copyto, out, arrays[0], casting="unsafe")
+            return functools.partial(
+                _call,
+                origin,
+                out,
+                function,
+                arrays,
+                {name: substitute(value, sizes.__getitem__) for name, value in attrs.items()},
+            )
 
         self.add(CallStep(f"numpy {op}", reads, self.output(node, order), prepare, symbols))
 
@@ -117,11 +123,11 @@ class CpuLowering(Lowering):
         a = self.dense(a.broadcast(batch + a.shape[-2:]))
         while batch and same(b.strides[len(batch) - 1], 0):  # batches that share `b` are more rows
             batch = batch[:-1]
-        b = b._replace(shape=batch + b.shape[-2:], strides=b.strides[:len(batch)] + b.strides[-2:])
+        b = b._replace(shape=batch + b.shape[-2:], strides=b.strides[: len(batch)] + b.strides[-2:])
         if len(batch) > 2:
             shape = (product(batch[:-1]), *b.shape[-3:])
             b = b.reshape(shape) or _reshaped(self.dense(b), shape)
-        rows = product(out.shape[len(batch):-1])
+        rows = product(out.shape[len(batch) : -1])
         a, out = (_reshaped(each, (*b.shape[:-2], rows, each.shape[-1])) for each in (a, out))
         self.ggml("mul_mat", [b, a], out)
 
@@ -130,8 +136,11 @@ class CpuLowering(Lowering):
         scores, weights = (new_view(FLOAT32, (*node.shape[:-1], k.shape[-2])) for _ in range(2))
         self.multiply(q, k, scores)
         *operands, out = map(self.as_4d, [scores, *(each.broadcast(scores.shape) for each in mask), weights])
-        self.add(GraphStep("ggml soft_max", operands, out, functools.partial(
-            _masked_softmax, operands, out, node.attrs["scale"])))
+        self.add(
+            GraphStep(
+                "ggml soft_max", operands, out, functools.partial(_masked_softmax, operands, out, node.attrs["scale"])
+            )
+        )
         self.multiply(weights, v.swap_last_axes(), self.output(node))
         return True
 
@@ -146,16 +155,24 @@ class CpuLowering(Lowering):
             self.pad(padded)
             signal, pads = self.views[padded], [(0, 0)] * len(pads)
         kernel = self.weights.dense(w) if w.is_constant else self.dense(self.view(w))
-        signal, kernel, out = (_reshaped(each, (*each.shape[:2], *(1,) * (4 - node.ndim), *each.shape[2:]))
-                               for each in (self.dense(signal), kernel, self.output(node)))
-        geometry = [n for values, absent in ((strides, 1), ([pad for pad, _ in pads], 0), (dilations, 1))
-                    for n in (*values[::-1], absent)[:2]]
+        signal, kernel, out = (
+            _reshaped(each, (*each.shape[:2], *(1,) * (4 - node.ndim), *each.shape[2:]))
+            for each in (self.dense(signal), kernel, self.output(node))
+        )
+        geometry = [
+            n
+            for values, absent in ((strides, 1), ([pad for pad, _ in pads], 0), (dilations, 1))
+            for n in (*values[::-1], absent)[:2]
+        ]
         if w.shape[1] == 1 and w.shape[0] == groups:
             return self.ggml("conv_2d_dw_direct", [kernel, signal], out, *geometry)
         for group in range(groups):
             filters, channels = w.shape[0] // groups, w.shape[1]
             part = out if groups == 1 else new_view(FLOAT32, (out.shape[0], filters, *out.shape[2:]))
-            reads = [kernel.narrow(0, group * filters, filters), self.dense(signal.narrow(1, group * channels, channels))]
+            reads = [
+                kernel.narrow(0, group * filters, filters),
+                self.dense(signal.narrow(1, group * channels, channels)),
+            ]
             self.ggml("conv_2d_direct", reads, part, *geometry)
             if part is not out:
                 self.copy(part, out.narrow(1, group * filters, filters))

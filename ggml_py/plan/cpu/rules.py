@@ -48,9 +48,14 @@ def integer_product(node: Node) -> Node | None:
     if not run or (run < depth and node.attrs.get("groups", 1) > 1):
         return None
     x, w = ops.cast(x, FLOAT32), ops.cast(w, FLOAT32)
-    parts = [(x, w)] if run >= depth else [
-        (ops.narrow(x, x_axis, at, min(run, depth - at)), ops.narrow(w, w_axis, at, min(run, depth - at)))
-        for at in range(0, depth, run)]
+    parts = (
+        [(x, w)]
+        if run >= depth
+        else [
+            (ops.narrow(x, x_axis, at, min(run, depth - at)), ops.narrow(w, w_axis, at, min(run, depth - at)))
+            for at in range(0, depth, run)
+        ]
+    )
     sums = (ops.cast(getattr(ops, node.op)(*part, **node.attrs), node.dtype) for part in parts)
     return functools.reduce(functools.partial(ops.elementwise, "add"), sums)
 

@@ -14,7 +14,7 @@ from ggml_py.plan.cpu.lowering import CpuLowering
 from ggml_py.plan.memory import ALIGNMENT, Allocation, Arena, Tensor, aligned
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.rewriting import Rule
-from ggml_py.plan.target import Arithmetic
+from ggml_py.plan.target import Arithmetic, Target
 from ggml_py.plan.weights import Weights
 from ggml_py.raw import checked
 from ggml_py.trace.node import Node
@@ -36,7 +36,7 @@ def _allocate(nbytes: int) -> Allocation:
     return _holding(memory[:nbytes], aligned(memory.ctypes.data))
 
 
-class CpuTarget:
+class CpuTarget(Target):
     where = "cpu"
 
     def __init__(self, backend: Backend) -> None:
@@ -44,7 +44,7 @@ class CpuTarget:
         self.arenas = {"arena": Arena(_allocate)}
         self._weights = Weights(lambda array: (_holding(array, array.ctypes.data), 0), shares_host_memory=True)
 
-    def rules(self, arithmetic: Arithmetic) -> Sequence[Rule]:
+    def rules(self, nodes: Sequence[Node], arithmetic: Arithmetic) -> Sequence[Rule]:
         return rules.RULES
 
     def declines(self, node: Node) -> str | None:
@@ -54,7 +54,11 @@ class CpuTarget:
         return f"ggml has no {odd[0]}" if odd else None
 
     def lowering(
-        self, nodes: Sequence[Node], placement: Placement, kept: Collection[Node], arithmetic: Arithmetic,
+        self,
+        nodes: Sequence[Node],
+        placement: Placement,
+        kept: Collection[Node],
+        arithmetic: Arithmetic,
     ) -> CpuLowering:
         return CpuLowering(self._weights, nodes, placement, kept)
 

@@ -38,15 +38,22 @@ class Gpu:
     def __init__(self, device: Device) -> None:
         reported = _reported_limits(device)
         if not reported.supported:
-            raise DeviceError(f"{device.description} lacks buffer addresses, 64-bit integers, 8-bit storage or "
-                              "subgroup shuffles; a newer driver may have them")
+            raise DeviceError(
+                f"{device.description} lacks buffer addresses, 64-bit integers, 8-bit storage or "
+                "subgroup shuffles; a newer driver may have them"
+            )
         self.device = device
         matrix = (reported.matrix_m, reported.matrix_n, reported.matrix_k)
         usable = all(size in (8, 16) for size in matrix)
         self.limits = Limits(
-            reported.subgroup_size, reported.core_count or _USUAL_CORE_COUNT, min(reported.shared_bytes, 48 << 10),
-            reported.push_bytes, matrix if usable else None, usable and reported.matrix_bf16,
-            divides_exactly=device.is_software, unrolls=not device.is_software)
+            reported.subgroup_size,
+            reported.core_count or _USUAL_CORE_COUNT,
+            min(reported.shared_bytes, 48 << 10),
+            reported.push_bytes,
+            matrix if usable else None,
+            usable and not device.is_software,
+            device.is_software,
+        )
         self._pipelines: OrderedDict[Hashable, Pipeline] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -85,12 +92,24 @@ gpu_for = functools.cache(Gpu)
 
 
 def _owning(buffer: Any, nbytes: int, host_address: int = 0) -> Allocation:
-    return Allocation(ffi.gc(buffer, lib.ggml_backend_buffer_free), nbytes, address_of(buffer),
-                      address_of(lib.ggml_backend_buffer_get_base(buffer)), host_address)
+    return Allocation(
+        ffi.gc(buffer, lib.ggml_backend_buffer_free),
+        nbytes,
+        address_of(buffer),
+        address_of(lib.ggml_backend_buffer_get_base(buffer)),
+        host_address,
+    )
 
 
 def _transfer(function: Callable[..., None], allocation: Allocation, array: np.ndarray, start: int) -> None:
-    tensor = ffi.new("struct ggml_tensor *", {
-        "type": lib.GGML_TYPE_I8, "buffer": allocation.owner, "data": ffi.cast("void *", allocation.address),
-        "ne": [allocation.nbytes, 1, 1, 1], "nb": [1, *[allocation.nbytes] * 3]})
+    tensor = ffi.new(
+        "struct ggml_tensor *",
+        {
+            "type": lib.GGML_TYPE_I8,
+            "buffer": allocation.owner,
+            "data": ffi.cast("void *", allocation.address),
+            "ne": [allocation.nbytes, 1, 1, 1],
+            "nb": [1, *[allocation.nbytes] * 3],
+        },
+    )
     function(tensor, ffi.cast("void *", array.ctypes.data), start, array.nbytes)

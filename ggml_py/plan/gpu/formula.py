@@ -1,6 +1,7 @@
 """A fused chain of elementwise primitives, ending in a store. Every kernel finishes its results with one."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -55,34 +56,54 @@ class Formula(NamedTuple):
 
     @property
     def can_raise(self) -> bool:
-        return any(term.op == "check_index" or (term.op in DIVISIONS and term.dtype.kind in "iu") for term in self.terms)
+        return any(
+            term.op == "check_index" or (term.op in DIVISIONS and term.dtype.kind in "iu") for term in self.terms
+        )
 
     def lanes(self, axis: int) -> int:
-        """How many neighbours along an axis one thread should finish."""
-        return 4 if self.out.ndim and same(self.out.strides[axis], 1) and divides(4, self.out.shape[axis]) else 1
+        """How many neighbours along an axis one thread should finish: 16 bytes' worth, if the result allows."""
+        if not self.out.ndim or not same(self.out.strides[axis], 1):
+            return 1
+        widths = (8, 4) if self.out.dtype.itemsize <= 2 else (4,)
+        return next((width for width in widths if divides(width, self.out.shape[axis])), 1)
 
     def store(self, kernel: Kernel, positions: Sequence[Position], root: Sequence[Value] = (), lanes: int = 1) -> None:
-        """Lanes lie along the last axis of the last position."""
+        self.begin(kernel, positions, lanes)(root)
+
+    def begin(self, kernel: Kernel, positions: Sequence[Position], lanes: int) -> Callable[..., None]:
+        """Start the loads, and return what finishes the job given the root's values. Loads begun together overlap.
+
+        Lanes lie along the last axis of the last position.
+        """
         axis = positions[-1][0][-1] if lanes > 1 else 0
 
         def offset(view: View) -> Any:
             return sum(kernel.offset(view, axes, index) for axes, index in positions)
 
-        values: list[Sequence[Value]] = []
-        for term in self.terms:
-            if term.op == "root":
-                values.append(root)
-            elif term.op == "load":
-                values.append(kernel.read(term.detail, offset(term.detail), axis, lanes))
-            elif term.op == "number":
-                number = np.frombuffer(term.detail, term.dtype).item()
-                values.append([kernel.constant(number, storage.REGISTER_TYPES[term.dtype])] * lanes)
-            else:
-                dtype = self.terms[term.inputs[0]].dtype
-                values.append([_apply(kernel, term, dtype, *each) for each in zip(*(values[at] for at in term.inputs))])
-        if self.narrows:
-            kernel.fail(any_of([abs(value) > LARGEST_FLOAT16 for value in values[-1]]), Fault.RANGE)
-        kernel.write(self.out, offset(self.out), list(values[-1]), axis)
+        loaded = {
+            at: kernel.read(term.detail, offset(term.detail), axis, lanes)
+            for at, term in enumerate(self.terms)
+            if term.op == "load"
+        }
+
+        def finish(root: Sequence[Value], *, check_root: bool = False) -> None:
+            values: list[Sequence[Value]] = []
+            for at, term in enumerate(self.terms):
+                if term.op == "number":
+                    number = np.frombuffer(term.detail, term.dtype).item()
+                    values.append([kernel.constant(number, storage.REGISTER_TYPES[term.dtype])] * lanes)
+                elif term.inputs:
+                    dtype, operands = self.terms[term.inputs[0]].dtype, zip(*(values[each] for each in term.inputs))
+                    values.append([_apply(kernel, term, dtype, *each) for each in operands])
+                else:
+                    values.append(loaded.get(at, root))
+            lost = [~(abs(value) < math.inf) for value in root] if check_root else []
+            lost += [abs(value) > LARGEST_FLOAT16 for value in values[-1]] if self.narrows else []
+            kernel.write(self.out, offset(self.out), list(values[-1]), axis)
+            if lost:
+                kernel.fail(any_of(lost), Fault.RANGE)
+
+        return finish
 
 
 def any_of(conditions: Sequence[Value]) -> Value:
@@ -90,13 +111,13 @@ def any_of(conditions: Sequence[Value]) -> Value:
 
 
 def divide(kernel: Kernel, a: Value, b: Value) -> Value:
-    return (a / b).exactly() if kernel.limits.divides_exactly else refined_divide(a, b)
+    return (a / b).exactly() if kernel.limits.is_software else refined_divide(a, b)
 
 
 def _apply(kernel: Kernel, term: Term, source: np.dtype, x: Value, *others: Value) -> Value:
     type_ = storage.REGISTER_TYPES[term.dtype]
     if term.op == "bitcast":
-        return storage.unpack(storage.pack([x], source), term.dtype, 1)[0]
+        return storage.unpack([word.opaque() for word in storage.pack([x], source)], term.dtype, 1)[0]
     if term.op == "check_index":
         size = kernel.value(kernel.size(term.detail)).to(I64)
         outside = (x < -size) | (x >= size)

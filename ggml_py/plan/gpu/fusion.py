@@ -31,9 +31,12 @@ class Group:
         return (self.loads - {node}) | {source for source in inputs if not _is_built_in(source, node)}
 
     def accepts(self, node: Node) -> bool:
-        return ((node.op in ELEMENTWISE or (node.op in ROOTS and self.root is None))
-                and ops.same_shape(node.shape, self.last.shape)
-                and len(self.nodes) < MAX_NODES and len(self.loads_with(node)) <= MAX_LOADS)
+        return (
+            (node.op in ELEMENTWISE or (node.op in ROOTS and self.root is None))
+            and ops.same_shape(node.shape, self.last.shape)
+            and len(self.nodes) < MAX_NODES
+            and len(self.loads_with(node)) <= MAX_LOADS
+        )
 
     def add(self, node: Node) -> None:
         self.loads = self.loads_with(node)
@@ -42,7 +45,10 @@ class Group:
 
 
 def fuse(
-    nodes: Sequence[Node], readers: Mapping[Node, Sequence[Node]], kept: Collection[Node], on_device: Callable[[Node], bool],
+    nodes: Sequence[Node],
+    readers: Mapping[Node, Sequence[Node]],
+    kept: Collection[Node],
+    on_device: Callable[[Node], bool],
 ) -> dict[Node, Group]:
     """A node joins a group when that group's elementwise nodes are its only readers."""
     groups: dict[Node, Group] = {}
@@ -50,8 +56,11 @@ def fuse(
         if not on_device(node) or not (node.op in ELEMENTWISE or node.op in ROOTS):
             continue
         group = groups.get(readers[node][0]) if readers[node] and node not in kept else None
-        if not (group and all(groups.get(each) is group and each.op in ELEMENTWISE for each in readers[node])
-                and group.accepts(node)):
+        if not (
+            group
+            and all(groups.get(each) is group and each.op in ELEMENTWISE for each in readers[node])
+            and group.accepts(node)
+        ):
             group = Group(node)
         group.add(node)
         groups[node] = group

@@ -27,9 +27,8 @@ class Limits(NamedTuple):
     shared_bytes: int
     push_bytes: int
     matrix: tuple[int, int, int] | None  # m, n and k of the device's cooperative matrices
-    matrix_bf16: bool
-    divides_exactly: bool
-    unrolls: bool  # whether long unrolled code pays for its compilation
+    splits: bool  # whether three 16-bit matrix products are quicker than one in float32
+    is_software: bool  # it divides exactly, and takes long to compile long kernels
 
 
 class Pointer(NamedTuple):
@@ -47,8 +46,11 @@ class Fault(enum.IntEnum):
 def is_aligned(view: View, axis: int, width: int) -> bool:
     """Whether `width` elements along an axis, from a multiple of `width`, can be moved as one."""
     others = (stride for at, stride in enumerate(view.strides) if at != axis % view.ndim)
-    return (same(view.strides[axis], 1) and getattr(view.buffer, "alignment", width) % width == 0
-            and all(divides(width, size) for size in (view.shape[axis], view.offset, *others)))
+    return (
+        same(view.strides[axis], 1)
+        and getattr(view.buffer, "alignment", width) % width == 0
+        and all(divides(width, size) for size in (view.shape[axis], view.offset, *others))
+    )
 
 
 class Kernel(Module):
@@ -60,14 +62,14 @@ class Kernel(Module):
         self._push = self.new_id()
         self._addresses = [self._pushed(at, U64) for at in range(pointers)]
         self.thread = self.built_in("LocalInvocationIndex", U32).bits_as(I32)
-        group = self.built_in("WorkgroupId", U32.times(3))
-        self.group = (group[0] + group[1] * GRID_WIDTH).bits_as(I32)
+        self.group = (self.workgroup[0] + self.workgroup[1] * GRID_WIDTH).bits_as(I32)
 
     def _pushed(self, member: int, type_: Type) -> Value:
         """Loaded ahead of all other code, so that any block may use it."""
         type_id = self.type_id(type_)
-        pointer = self.result("prologue", "AccessChain", self.pointer("PushConstant", type_id), self._push,
-                              self.constant(member, I32))
+        pointer = self.result(
+            "prologue", "AccessChain", self.pointer("PushConstant", type_id), self._push, self.constant(member, I32)
+        )
         return Value(self, self.result("prologue", "Load", type_id, pointer), type_)
 
     @property
@@ -79,7 +81,9 @@ class Kernel(Module):
         block = self.intern("TypeStruct", *map(self.type_id, members))
         self.declare("decorations", "Decorate", block, Constant["Block"])
         for at in range(len(members)):
-            self.declare("decorations", "MemberDecorate", block, at, Constant["Offset"], 4 * (at + min(at, self._pointers)))
+            self.declare(
+                "decorations", "MemberDecorate", block, at, Constant["Offset"], 4 * (at + min(at, self._pointers))
+            )
         self.declare_variable(self._push, "PushConstant", block)
         return self.assemble(self.threads)
 
@@ -115,7 +119,11 @@ class Kernel(Module):
         address, nbytes = self._address(view, offset), count * view.dtype.itemsize
         if nbytes < 4:
             return [self.load(address, Type("uint", 8 * nbytes)).to(U32)]
-        return [word for at in range(0, nbytes, 16) for word in self.load(address + at, U32.times(min(nbytes // 4, 4))).parts()]
+        return [
+            word
+            for at in range(0, nbytes, 16)
+            for word in self.load(address + at, U32.times(min(nbytes // 4, 4))).parts()
+        ]
 
     def read(self, view: View, offset: Index, axis: int = 0, lanes: int = 1) -> list[Value]:
         """`lanes` neighbours along an axis, from a multiple of `lanes`."""
@@ -133,7 +141,7 @@ class Kernel(Module):
         address, nbytes = self._address(view, offset), len(values) * view.dtype.itemsize
         words = storage.pack(values, view.dtype)
         for at in range(0, nbytes, 16):
-            part = self.vector(words[at // 4:at // 4 + 4])
+            part = self.vector(words[at // 4 : at // 4 + 4])
             self.store(address + at, part.to(Type("uint", 8 * nbytes)) if nbytes < 4 else part)
 
     def fail(self, condition: Value, fault: Fault, *details: Value) -> None:

@@ -44,8 +44,14 @@ class _Operands:
 
 
 def launch(
-    gpu: Gpu, what: str, out: View, groups: Dim, generator: Callable[..., None], arguments: tuple[Any, ...],
-    status: View | None, uses_matrices: bool,
+    gpu: Gpu,
+    what: str,
+    out: View,
+    groups: Dim,
+    generator: Callable[..., None],
+    arguments: tuple[Any, ...],
+    status: View | None,
+    uses_matrices: bool,
 ) -> GraphStep:
     operands = _Operands()
     _, status, arguments = _mapped((out, status, arguments), View, operands.pointing)
@@ -56,7 +62,9 @@ def launch(
         generator(kernel, *arguments)
         if kernel.push_bytes > gpu.limits.push_bytes or len(kernel.parameters) > _MOST_PARAMETERS:
             return None
-        return Pipeline(gpu.compile(what, kernel.finish(), kernel.push_bytes), tuple(size.terms for size in kernel.parameters))
+        return Pipeline(
+            gpu.compile(what, kernel.finish(), kernel.push_bytes), tuple(size.terms for size in kernel.parameters)
+        )
 
     while True:
         key = (gpu.limits, generator, status, _mapped(arguments, Size, lambda size: frozenset(size.terms.items())))

@@ -13,11 +13,16 @@ from ggml_py.plan.gpu.spirv import F32, I32, I64, Value, Variable
 from ggml_py.plan.gpu.storage import REGISTER_TYPES
 from ggml_py.plan.views import Order, View
 from ggml_py.trace.meaning import identity
-from ggml_py.trace.sizes import Dim, Shape, same
+from ggml_py.trace.sizes import Dim, Shape, divides, same
 
 COMBINE: dict[str, Callable[[Value, Value], Value]] = {
-    "sum": operator.add, "mean": operator.add, "prod": operator.mul, "max": maximum, "min": minimum,
-    "replace": lambda _, new: new}
+    "sum": operator.add,
+    "mean": operator.add,
+    "prod": operator.mul,
+    "max": maximum,
+    "min": minimum,
+    "replace": lambda _, new: new,
+}
 _LONGEST_UNROLLED = 9
 
 
@@ -30,7 +35,12 @@ class Place(NamedTuple):
 
 
 def pointwise(
-    kernel: Kernel, formula: Formula, order: Order, lanes: int, root: Callable[..., list[Value]] | None, *operands: Any,
+    kernel: Kernel,
+    formula: Formula,
+    order: Order,
+    lanes: int,
+    root: Callable[..., list[Value]] | None,
+    *operands: Any,
 ) -> None:
     """`root`, given the operands, supplies what the formula starts from."""
     index = (kernel.group * kernel.threads + kernel.thread) * lanes
@@ -63,8 +73,11 @@ def take(kernel: Kernel, place: Place, x: View, indices: View, step: Dim) -> lis
 
 def inside(kernel: Kernel, coordinates: Sequence[Any], shape: Shape, padded: Sequence[bool]) -> Value | None:
     """None if no axis is padded."""
-    outside = [(kernel.value(at) < 0) | (kernel.value(at) >= kernel.size(size))
-               for at, size, check in zip(coordinates, shape, padded) if check]
+    outside = [
+        (kernel.value(at) < 0) | (kernel.value(at) >= kernel.size(size))
+        for at, size, check in zip(coordinates, shape, padded)
+        if check
+    ]
     return ~any_of(outside) if outside else None
 
 
@@ -95,7 +108,9 @@ class Windows(NamedTuple):
         return [at * stride - kernel.size(before) for at, stride, (before, _) in zip(result, self.strides, self.pads)]
 
     def cell(self, kernel: Kernel, corner: Sequence[Any], tap: Value) -> list[Any]:
-        return [at + step * dilation for at, step, dilation in zip(corner, kernel.unravel(tap, self.window), self.dilations)]
+        return [
+            at + step * dilation for at, step, dilation in zip(corner, kernel.unravel(tap, self.window), self.dilations)
+        ]
 
     def cells(self, kernel: Kernel, place: Place) -> Iterator[tuple[Value, list[Any]]]:
         """A loop over the window of a result [batch, channel, ...]: each tap, and where in the input it falls."""
@@ -103,8 +118,10 @@ class Windows(NamedTuple):
         for row in kernel.loop(0, math.prod(rows), unroll=math.prod(self.window) <= _LONGEST_UNROLLED):
             steps = kernel.unravel(row, tuple(rows))
             for column in kernel.loop(0, width, unroll=width <= _LONGEST_UNROLLED or None):
-                yield row * width + column, [
-                    at + step * dilation for at, step, dilation in zip(corner, (*steps, column), self.dilations)]
+                yield (
+                    row * width + column,
+                    [at + step * dilation for at, step, dilation in zip(corner, (*steps, column), self.dilations)],
+                )
 
 
 def pool(kernel: Kernel, place: Place, x: View, kind: str, windows: Windows) -> list[Value]:
@@ -118,16 +135,18 @@ def pool(kernel: Kernel, place: Place, x: View, kind: str, windows: Windows) -> 
 
 
 def thin_conv(kernel: Kernel, place: Place, x: View, w: View, groups: int, windows: Windows) -> list[Value]:
-    """For groups of few filters. `w` is [taps, channels of a group, filters]. Only depthwise ones have lanes."""
+    """For groups of few filters. `w` is [taps, filters, channels of a group]. Only depthwise ones have lanes."""
     batch, filter_, *_ = place.coordinates
     zero, padded = start_of(kernel, "sum", x), [False, False, *is_padded(windows.pads)]
     totals = [Variable(zero) for _ in range(place.lanes)]
-    _, channels, filters = w.shape
+    _, filters, channels = w.shape
+    step = next(width for width in (8, 4, 1) if divides(width, channels))
+    loads = place._replace(axis=1, lanes=max(place.lanes, step))
     for tap, cell in windows.cells(kernel, place):
-        for channel in kernel.loop(0, channels, unroll=channels <= _LONGEST_UNROLLED or None):
+        for channel in kernel.loop(0, channels, step, unroll=channels <= _LONGEST_UNROLLED * step or None):
             at = [batch, filter_ // (filters // groups) * channels + channel, *cell]
-            weights = kernel.read(w, kernel.dot([tap, channel, filter_], w.strides), 2, place.lanes)
-            for total, value, weight in zip(totals, _read_or(kernel, x, at, padded, place, zero), weights):
+            weights = kernel.read(w, kernel.dot([tap, filter_, channel], w.strides), 2 if step > 1 else 1, loads.lanes)
+            for total, value, weight in zip(totals * step, _read_or(kernel, x, at, padded, loads, zero), weights):
                 total.set(total.get() + value * weight)
     return [total.get() for total in totals]
 
@@ -162,7 +181,9 @@ def _each_element(kernel: Kernel, shape: Shape) -> Iterator[list[Any]]:
 def scatter_rows(kernel: Kernel, out: View, indices: View, updates: View) -> None:
     for at in _each_element(kernel, updates.shape):
         (row,) = kernel.read(indices, kernel.dot(at, indices.strides))
-        kernel.write(out, kernel.dot([row.to(I32), *at[1:]], out.strides), kernel.read(updates, kernel.dot(at, updates.strides)))
+        kernel.write(
+            out, kernel.dot([row.to(I32), *at[1:]], out.strides), kernel.read(updates, kernel.dot(at, updates.strides))
+        )
 
 
 def cumsum(kernel: Kernel, out: View, x: View) -> None:
@@ -188,5 +209,7 @@ def argsort(kernel: Kernel, out: View, x: View, descending: bool) -> None:
         key, rank = sort_key(kernel.read(x, kernel.dot([*line, mine], x.strides))[0]), Variable(kernel.value(0))
         for at in kernel.loop(0, kernel.size(x.shape[-1])):
             other = sort_key(kernel.read(x, kernel.dot([*line, at], x.strides))[0])
-            rank.set(rank.get() + ((other > key if descending else other < key) | (other.equals(key) & (at < mine))).to(I32))
+            rank.set(
+                rank.get() + ((other > key if descending else other < key) | (other.equals(key) & (at < mine))).to(I32)
+            )
         kernel.write(out, kernel.dot([*line, rank.get()], out.strides), [kernel.value(mine).to(I64)])

@@ -1,16 +1,18 @@
 """Tiled matrix products and convolutions, on cooperative matrices or in plain arithmetic."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ggml_py.plan.gpu import transcendental as real
-from ggml_py.plan.gpu.formula import Formula, any_of
-from ggml_py.plan.gpu.kernel import Fault, Kernel, Limits
-from ggml_py.plan.gpu.spirv import BF16, F16, F32, U32, Shared, Type, Value, Variable
+from ggml_py.plan.gpu.formula import Formula
+from ggml_py.plan.gpu.kernel import Kernel, Limits
+from ggml_py.plan.gpu.spirv import F16, F32, U32, Shared, Type, Value, Variable
 from ggml_py.plan.gpu.storage import REGISTER_TYPES
-from ggml_py.plan.gpu.tiles import Source, Tile
+from ggml_py.plan.gpu.tiles import LOW_PART_SCALE, Source, Tile
 from ggml_py.plan.target import Arithmetic
 from ggml_py.trace.sizes import Dim, ceil_div, product
+
+_MOST_IN_FLIGHT = 16  # results whose other operands a thread loads at once
 
 
 class Tiling(NamedTuple):
@@ -38,7 +40,10 @@ class Axes(NamedTuple):
 
 def multiply(kernel: Kernel, formula: Formula, axes: Axes, tiling: Tiling, a: Source, b: Source) -> None:
     """a @ bᵀ. While one tile is multiplied, the next is on its way from memory."""
-    tiles = [Tile(a, tiling.rows, tiling.depth, tiling.arithmetic), Tile(b, tiling.columns, tiling.depth, tiling.arithmetic)]
+    tiles = [
+        Tile(a, tiling.rows, tiling.depth, tiling.arithmetic),
+        Tile(b, tiling.columns, tiling.depth, tiling.arithmetic),
+    ]
     type_ = REGISTER_TYPES[a.view.dtype]
     sums = (_PlainSums if tiling.arithmetic == "plain" else _MatrixSums)(kernel, tiling, type_)
     chunks, room = tiles[0].chunks + tiles[1].chunks, kernel.limits.shared_bytes // 16
@@ -54,7 +59,7 @@ def multiply(kernel: Kernel, formula: Formula, axes: Axes, tiling: Tiling, a: So
         steps = ceil_div(kernel.size(a.depth), tiling.depth)
         first, stop = (0, steps) if tiling.parts == 1 else ((part + at) * steps // tiling.parts for at in (0, 1))
         starts = (0, tiles[0].chunks)
-        for tile, start, row in zip(tiles, starts, (first_row, first_column)):
+        for tile, row in zip(tiles, (first_row, first_column)):
             tile.aim(kernel, batch, row)
         for tile, start, fetched in zip(tiles, starts, [tile.fetch(first * tiling.depth) for tile in tiles]):
             tile.keep(fetched, shared, start)
@@ -69,13 +74,22 @@ def multiply(kernel: Kernel, formula: Formula, axes: Axes, tiling: Tiling, a: So
                 tile.keep(fetched, shared, start + (chunks - side if doubled else 0))
             kernel.barrier()
 
+        for tile in tiles:
+            tile.check_range()
+
+        def begin(row: Value, column: Value) -> Callable[[list[Value]], None]:
+            row, column = first_row + row, first_column + column
+            inner = row.at_most(kernel.size(a.rows - 1)), column.at_most(kernel.size(b.rows - lanes))
+            finish = formula.begin(kernel, list(zip(axes, (part, batch, *inner))), lanes)
+
+            def finish_if_inside(words: list[Value]) -> None:
+                with kernel.when((row < kernel.size(a.rows)) & (column < kernel.size(b.rows))):
+                    finish([word.bits_as(type_) for word in words], check_root=is_narrow(tiling.arithmetic, a, b))
+
+            return finish_if_inside
+
         lanes = formula.lanes(axes.columns[-1])
-        for row, column, words in exit_.results(kernel, shared, sums, lanes):
-            row, column, values = first_row + row, first_column + column, [word.bits_as(type_) for word in words]
-            with kernel.when((row < kernel.size(a.rows)) & (column < kernel.size(b.rows))):
-                if is_narrow(tiling.arithmetic, a, b):
-                    kernel.fail(any_of([~real.is_finite(value) for value in values]), Fault.RANGE)
-                formula.store(kernel, list(zip(axes, (part, batch, row, column))), values, lanes)
+        exit_.drain(kernel, shared, sums, lanes, begin)
 
 
 def is_narrow(arithmetic: Arithmetic, *sources: Source) -> bool:
@@ -88,25 +102,40 @@ class _Exit:
 
     def __init__(self, tiling: Tiling, strips: int, room: int) -> None:
         self._tiling, self.pitch = tiling, tiling.columns // 4 + 1
-        self._bands = next(n for n in range(1, strips + 1)
-                           if strips % n == 0 and (tiling.rows // n * self.pitch <= room or n == strips))
+        self._bands = next(
+            n
+            for n in range(1, strips + 1)
+            if strips % n == 0 and (tiling.rows // n * self.pitch <= room or n == strips)
+        )
         self._strips, self._rows = strips // self._bands, tiling.rows // self._bands
         self.chunks = self._rows * self.pitch
 
-    def results(self, kernel: Kernel, shared: Shared, sums: Any, lanes: int) -> Any:
+    def drain(self, kernel: Kernel, shared: Shared, sums: Any, lanes: int, begin: Callable[..., Any]) -> None:
         per_row = self._tiling.columns // lanes
+        count = self._rows * per_row
+        together = (
+            1
+            if kernel.limits.is_software
+            else math.gcd(ceil_div(count, kernel.threads), _MOST_IN_FLIGHT // max(lanes, 4))
+        )
         for band in kernel.loop(0, self._bands, unroll=False):
             for each in range(self._bands):
                 with kernel.when(band.equals(each)):
                     sums.spill(shared, range(each * self._strips, (each + 1) * self._strips), self.pitch)
             kernel.barrier()
-            count = self._rows * per_row
-            for first in kernel.loop(0, count, kernel.threads, unroll=count <= 8 * kernel.threads and kernel.limits.unrolls):
-                at = first + kernel.thread
-                with kernel.when(at < count if count % kernel.threads else None):
-                    row, column = at // per_row, at % per_row * lanes
+            for first in kernel.loop(kernel.thread, count, together * kernel.threads, unroll=False):
+                places = [
+                    (at // per_row, at % per_row * lanes)
+                    for at in (first + n * kernel.threads for n in range(together))
+                ]
+                for (row, column), finish in zip(
+                    places, [begin(band * self._rows + row, column) for row, column in places]
+                ):
                     chunk = row * self.pitch + column // 4
-                    yield band * self._rows + row, column, (shared[chunk] if lanes > 1 else shared[chunk, column % 4]).parts()
+                    finish(
+                        [word for at in range(lanes // 4) for word in shared[chunk + at].parts()]
+                        or [shared[chunk, column % 4]]
+                    )
             kernel.barrier()
 
 
@@ -118,15 +147,19 @@ class _PlainSums:
         down, across = tiling.grid
         kernel.threads, self.strips = down * across, tiling.rows // down
         self._row, self._column = kernel.thread // across, kernel.thread % across
-        self._sums = [[Variable(kernel.constant(0, type_)) for _ in range(tiling.columns // across)]
-                      for _ in range(self.strips)]
+        self._sums = [
+            [Variable(kernel.constant(0, type_)) for _ in range(tiling.columns // across)] for _ in range(self.strips)
+        ]
 
     def add(self, shared: Shared, tiles: Sequence[Tile], starts: Sequence[Any]) -> None:
-        for chunk in self._kernel.loop(0, self._tiling.depth // 4, unroll=self._kernel.limits.unrolls):
+        for chunk in self._kernel.loop(0, self._tiling.depth // 4, unroll=not self._kernel.limits.is_software):
             rows, columns = (
-                [shared[start + (mine + at) * tile.pitch + chunk].bits_as(self._type.times(4)).parts()
-                 for at in range(0, tile.rows, step)]
-                for tile, start, mine, step in zip(tiles, starts, (self._row, self._column), self._tiling.grid))
+                [
+                    shared[start + (mine + at) * tile.pitch + chunk].bits_as(self._type.times(4)).parts()
+                    for at in range(0, tile.rows, step)
+                ]
+                for tile, start, mine, step in zip(tiles, starts, (self._row, self._column), self._tiling.grid)
+            )
             for row, sums in zip(rows, self._sums):
                 for column, variable in zip(columns, sums):
                     total = variable.get()
@@ -137,32 +170,45 @@ class _PlainSums:
     def spill(self, shared: Shared, strips: range, pitch: int) -> None:
         down, across = self._tiling.grid
         for at, strip in enumerate(strips):
-            for column, variable in zip(range(0, self._tiling.columns, across), self._sums[strip]):
-                column = self._column + column
+            for first, variable in zip(range(0, self._tiling.columns, across), self._sums[strip]):
+                column = self._column + first
                 shared[(self._row + at * down) * pitch + column // 4, column % 4] = variable.get().bits_as(U32)
 
 
 class Matrices:
-    """The device's cooperative matrices. A split operand is a list of two."""
+    """The device's cooperative matrices. Operands and sums are lists: of one part, or of a high and a low part."""
 
     def __init__(self, limits: Limits, arithmetic: Arithmetic) -> None:
         assert limits.matrix
         self.m, self.n, self.k = limits.matrix
-        element = F16 if arithmetic == "half" else BF16
-        self._types = element._replace(matrix=(self.m, self.k, 0)), element._replace(matrix=(self.k, self.n, 1))
+        self.parts = 1 if arithmetic == "half" else 2
+        self._types = F16._replace(matrix=(self.m, self.k, 0)), F16._replace(matrix=(self.k, self.n, 1))
         self.sum_type = F32._replace(matrix=(self.m, self.n, 2))
 
     def load(self, shared: Shared, tile: Tile, start: Any, side: int, row: Any, depth: Any) -> list[Value]:
         """As the left (0) or the right (1) operand."""
-        return [shared.load_matrix(self._types[side], start + plane + tile.chunk_at(row, depth), tile.pitch,
-                                   by_columns=tile.by_rows == bool(side)) for plane in range(0, tile.chunks, tile.plane)]
+        return [
+            shared.load_matrix(
+                self._types[side],
+                start + plane + tile.chunk_at(row, depth),
+                tile.pitch,
+                by_columns=tile.by_rows == bool(side),
+            )
+            for plane in range(0, tile.chunks, tile.plane)
+        ]
 
     @staticmethod
-    def multiply_add(a: Sequence[Value], b: Sequence[Value], total: Value) -> Value:
+    def multiply_add(a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
         """The product of the two low parts is too small to matter."""
-        for left, right in [(1, 0), (0, 1), (0, 0)] if len(a) > 1 else [(0, 0)]:
-            total = total.module.emit("CooperativeMatrixMulAddKHR", total.type, a[left], b[right], total)
-        return total
+        sums = list(sums)
+        for left, right in [(1, 0), (0, 0), (0, 1)] if len(sums) > 1 else [(0, 0)]:
+            total = sums[left + right]
+            sums[left + right] = total.module.emit("CooperativeMatrixMulAddKHR", total.type, a[left], b[right], total)
+        return sums
+
+    @staticmethod
+    def whole(sums: Sequence[Value]) -> Value:
+        return sums[0] + sums[1] * (1 / LOW_PART_SCALE) if len(sums) > 1 else sums[0]
 
 
 class _MatrixSums:
@@ -175,7 +221,10 @@ class _MatrixSums:
         subgroup = kernel.thread // kernel.limits.subgroup_size
         self._rows = [subgroup // across * m + at for at in range(0, tiling.rows, down * m)]
         self._columns = [subgroup % across * n + at for at in range(0, tiling.columns, across * n)]
-        self._sums = [[Variable(kernel.constant(0, self._matrices.sum_type)) for _ in self._columns] for _ in self._rows]
+        zero = kernel.constant(0, self._matrices.sum_type)
+        self._sums = [
+            [[Variable(zero) for _ in range(self._matrices.parts)] for _ in self._columns] for _ in self._rows
+        ]
 
     def add(self, shared: Shared, tiles: Sequence[Tile], starts: Sequence[Any]) -> None:
         matrices = self._matrices
@@ -183,10 +232,13 @@ class _MatrixSums:
             columns = [matrices.load(shared, tiles[1], starts[1], 1, column, depth) for column in self._columns]
             for row, sums in zip(self._rows, self._sums):
                 left = matrices.load(shared, tiles[0], starts[0], 0, row, depth)
-                for right, variable in zip(columns, sums):
-                    variable.set(matrices.multiply_add(left, right, variable.get()))
+                for right, parts in zip(columns, sums):
+                    for part, total in zip(parts, matrices.multiply_add(left, right, [part.get() for part in parts])):
+                        part.set(total)
 
     def spill(self, shared: Shared, strips: range, pitch: int) -> None:
         for row, strip in zip(self._rows, strips):
-            for column, variable in zip(self._columns, self._sums[strip]):
-                shared.store_matrix(variable.get(), row * pitch + column // 4, pitch)
+            for column, parts in zip(self._columns, self._sums[strip]):
+                shared.store_matrix(
+                    self._matrices.whole([part.get() for part in parts]), row * pitch + column // 4, pitch
+                )

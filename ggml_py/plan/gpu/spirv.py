@@ -12,7 +12,7 @@ from ggml_py.plan.gpu.opcodes import Capability, Constant, Glsl, Op, Storage
 
 
 class Type(NamedTuple):
-    kind: str  # "bool", "int", "uint", "float" or "bfloat"
+    kind: str  # "bool", "int", "uint" or "float"
     bits: int = 32
     lanes: int = 1
     matrix: tuple[int, int, int] | None = None  # rows, columns, and use: 0 for A, 1 for B, 2 for sums
@@ -21,12 +21,16 @@ class Type(NamedTuple):
         return self._replace(lanes=lanes)
 
 
-BOOL, F32, F16, BF16 = Type("bool"), Type("float"), Type("float", 16), Type("bfloat", 16)
+BOOL, F32, F16 = Type("bool"), Type("float"), Type("float", 16)
 I32, U32, I64, U64 = Type("int"), Type("uint"), Type("int", 64), Type("uint", 64)
 
 
 def _operator(
-    names: str, *, swap: bool = False, compares: bool = False, neutral: int | None = None,
+    names: str,
+    *,
+    swap: bool = False,
+    compares: bool = False,
+    neutral: int | None = None,
 ) -> Callable[[Value, Any], Value]:
     """`names` are the instructions for floats, signed and unsigned integers, and booleans."""
     opcodes = dict(zip(("float", "int", "uint", "bool"), names.split()))
@@ -35,7 +39,9 @@ def _operator(
         if type(other) is int and other == neutral:
             return self
         operands = (self, self.like(other))
-        return self.module.emit(opcodes[self.type.kind], BOOL if compares else self.type, *operands[::-1 if swap else 1])
+        return self.module.emit(
+            opcodes[self.type.kind], BOOL if compares else self.type, *operands[:: -1 if swap else 1]
+        )
 
     return method
 
@@ -56,8 +62,9 @@ class Value:
     __lshift__ = _operator("- ShiftLeftLogical ShiftLeftLogical", neutral=0)
     __rshift__ = _operator("- ShiftRightArithmetic ShiftRightLogical", neutral=0)
     __lt__, __gt__ = (_operator("FOrdLessThan SLessThan ULessThan", swap=swap, compares=True) for swap in (False, True))
-    __le__, __ge__ = (_operator("FOrdLessThanEqual SLessThanEqual ULessThanEqual", swap=swap, compares=True)
-                      for swap in (False, True))
+    __le__, __ge__ = (
+        _operator("FOrdLessThanEqual SLessThanEqual ULessThanEqual", swap=swap, compares=True) for swap in (False, True)
+    )
     equals = _operator("FOrdEqual IEqual IEqual LogicalEqual", compares=True)
     differs = _operator("FUnordNotEqual INotEqual INotEqual LogicalNotEqual", compares=True)
 
@@ -93,8 +100,9 @@ class Value:
 
     def call(self, function: str, *others: Any, result: Type | None = None) -> Value:
         """A function of GLSL.std.450."""
-        return self.module.emit("ExtInst", result or self.type, self.module.glsl, Glsl[function], self,
-                                *map(self.like, others))
+        return self.module.emit(
+            "ExtInst", result or self.type, self.module.glsl, Glsl[function], self, *map(self.like, others)
+        )
 
     def at_most(self, other: Any) -> Value:
         """The minimum; which one, if either is NaN, is left open."""
@@ -105,7 +113,9 @@ class Value:
 
     def select(self, if_true: Any, if_false: Any, type_: Type = F32) -> Value:
         type_ = next((each.type for each in (if_true, if_false) if isinstance(each, Value)), type_)
-        return self.module.emit("Select", type_, self, *(self.module.value(each, type_) for each in (if_true, if_false)))
+        return self.module.emit(
+            "Select", type_, self, *(self.module.value(each, type_) for each in (if_true, if_false))
+        )
 
     def bits_as(self, type_: Type) -> Value:
         return self if type_ == self.type else self.module.emit("Bitcast", type_, self)
@@ -116,8 +126,8 @@ class Value:
             return self
         if BOOL in (source, type_):
             return self.differs(0) if type_ == BOOL else self.select(1, 0, type_)
-        if "float" in source.kind:
-            name = {"int": "ConvertFToS", "uint": "ConvertFToU"}.get(type_.kind, "FConvert")
+        if source.kind == "float":
+            name = "ConvertFToS" if type_.kind == "int" else "ConvertFToU"
         elif type_.kind == "float":
             name = "ConvertSToF" if source.kind == "int" else "ConvertUToF"
         elif source.bits == type_.bits:
@@ -133,11 +143,27 @@ class Value:
         self.module.declare("decorations", "Decorate", self.id, Constant["NoContraction"])
         return self
 
+    def opaque(self) -> Value:
+        """The same word, by a route that the compiler cannot follow: drivers drop a rounding that is undone at once."""
+        return self ^ self.module.workgroup[2]  # the grid is one layer deep
+
     def shuffle_xor(self, mask: int) -> Value:
         module = self.module
         module.require("GroupNonUniform", "GroupNonUniformShuffle")
-        return module.emit("GroupNonUniformShuffleXor", self.type, module.constant(Constant["SubgroupScope"], U32), self,
-                           module.constant(mask, U32))
+        return module.emit(
+            "GroupNonUniformShuffleXor",
+            self.type,
+            module.constant(Constant["SubgroupScope"], U32),
+            self,
+            module.constant(mask, U32),
+        )
+
+    def across(self, threads: int, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combined over this many neighbouring threads of a subgroup, a power of two."""
+        value = self
+        for bit in range(threads.bit_length() - 1):
+            value = combine(value, value.shuffle_xor(1 << bit))
+        return value
 
 
 class Variable:
@@ -168,8 +194,13 @@ class Shared:
         """An index may be (element, lane)."""
         module, path = self._module, index if isinstance(index, tuple) else (index,)
         type_ = self._type.times(1) if len(path) > 1 else self._type
-        pointer = module.result("code", "AccessChain", module.pointer("Workgroup", module.type_id(type_)), self._id,
-                                *(module.value(each, I32) for each in path))
+        pointer = module.result(
+            "code",
+            "AccessChain",
+            module.pointer("Workgroup", module.type_id(type_)),
+            self._id,
+            *(module.value(each, I32) for each in path),
+        )
         return pointer, type_
 
     def __getitem__(self, index: Any) -> Value:
@@ -181,13 +212,26 @@ class Shared:
 
     def load_matrix(self, type_: Type, index: Any, pitch: int, *, by_columns: bool = False) -> Value:
         module = self._module
-        return module.emit("CooperativeMatrixLoadKHR", type_, self._pointer(index)[0],
-                           module.constant(by_columns, I32), module.constant(pitch, U32), *self._access)
+        return module.emit(
+            "CooperativeMatrixLoadKHR",
+            type_,
+            self._pointer(index)[0],
+            module.constant(by_columns, I32),
+            module.constant(pitch, U32),
+            *self._access,
+        )
 
     def store_matrix(self, value: Value, index: Any, pitch: int, *, by_columns: bool = False) -> None:
         module = self._module
-        module.declare("code", "CooperativeMatrixStoreKHR", self._pointer(index)[0], value,
-                       module.constant(by_columns, I32), module.constant(pitch, U32), *self._access)
+        module.declare(
+            "code",
+            "CooperativeMatrixStoreKHR",
+            self._pointer(index)[0],
+            value,
+            module.constant(by_columns, I32),
+            module.constant(pitch, U32),
+            *self._access,
+        )
 
 
 class Module:
@@ -207,19 +251,26 @@ class Module:
             self.require("VulkanMemoryModel", "CooperativeMatrixKHR", extension="SPV_KHR_cooperative_matrix")
         self.glsl = self.new_id()
         self.declare("header", "ExtInstImport", self.glsl, *_text("GLSL.std.450"))
-        self.declare("header", "MemoryModel", Constant["PhysicalAddressing"],
-                     Constant["VulkanMemory" if uses_matrices else "Glsl450Memory"])
+        self.declare(
+            "header",
+            "MemoryModel",
+            Constant["PhysicalAddressing"],
+            Constant["VulkanMemory" if uses_matrices else "Glsl450Memory"],
+        )
         void = self.intern("TypeVoid")
         self._main = self.result("start", "Function", void, 0, self.intern("TypeFunction", void))
         self.declare("start", "Label", self.new_id())
+        self.workgroup = self.built_in("WorkgroupId", U32.times(3))
 
     def new_id(self) -> int:
         self._last_id += 1
         return self._last_id
 
     def declare(self, section: str, name: str, *operands: Any) -> None:
-        self._sections[section] += [(len(operands) + 1) << 16 | Op[name],
-                                    *[each.id if type(each) is Value else each for each in operands]]
+        self._sections[section] += [
+            (len(operands) + 1) << 16 | Op[name],
+            *[each.id if type(each) is Value else each for each in operands],
+        ]
 
     def result(self, section: str, name: str, type_id: int, *operands: Any) -> int:
         id_ = self.new_id()
@@ -250,17 +301,12 @@ class Module:
 
     def _new_type(self, type_: Type) -> int:
         if type_.matrix:
-            if type_.kind == "bfloat":
-                self.require("BFloat16CooperativeMatrixKHR")
             sizes = (self.constant(each, U32).id for each in (Constant["SubgroupScope"], *type_.matrix))
             return self.intern("TypeCooperativeMatrixKHR", self.type_id(type_._replace(matrix=None)), *sizes)
         if type_.lanes > 1:
             return self.intern("TypeVector", self.type_id(type_.times(1)), type_.lanes)
         if type_.kind == "bool":
             return self.intern("TypeBool")
-        if type_.kind == "bfloat":
-            self.require("BFloat16TypeKHR", extension="SPV_KHR_bfloat16")
-            return self.intern("TypeFloat", 16, 0)
         if type_.bits < 32:
             self.require("Float16" if type_ == F16 else f"StorageBuffer{type_.bits}BitAccess")
         if type_.kind == "float":
@@ -276,7 +322,9 @@ class Module:
 
     def declare_variable(self, id_: int, storage: str, type_id: int) -> None:
         is_local = storage == "Function"
-        self.declare("locals" if is_local else "types", "Variable", self.pointer(storage, type_id), id_, Storage[storage])
+        self.declare(
+            "locals" if is_local else "types", "Variable", self.pointer(storage, type_id), id_, Storage[storage]
+        )
         self._interface += [] if is_local else [id_]
 
     def constant(self, number: Any, type_: Type) -> Value:
@@ -337,7 +385,9 @@ class Module:
         self._fall_into(header)
         index = counter.get()
         proceed = index < stop
-        self.declare("code", "LoopMerge", end, again, 0 if unroll is None else Constant["Unroll" if unroll else "DontUnroll"])
+        self.declare(
+            "code", "LoopMerge", end, again, 0 if unroll is None else Constant["Unroll" if unroll else "DontUnroll"]
+        )
         self.declare("code", "BranchConditional", proceed, body, end)
         self.declare("code", "Label", body)
         yield index

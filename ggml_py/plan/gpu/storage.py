@@ -3,20 +3,24 @@
 import ml_dtypes
 import numpy as np
 
-from ggml_py.plan.gpu.spirv import BOOL, F32, I32, I64, U32, U64, Type, Value
+from ggml_py.plan.gpu.spirv import BOOL, F32, I32, I64, U32, U64, Value
 
 FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
-REGISTER_TYPES: dict[np.dtype, Type] = {
-    np.dtype(dtype): type_ for type_, dtypes in (
-        (BOOL, [np.bool_]), (F32, [np.float32, FLOAT16, BFLOAT16]), (I32, [np.int8, np.int16, np.int32]),
-        (U32, [np.uint8, np.uint16, np.uint32]), (I64, [np.int64]), (U64, [np.uint64]))
-    for dtype in dtypes}  # type: ignore[attr-defined]
+_HELD_AS = {
+    BOOL: "bool",
+    F32: "float32 float16 bfloat16",
+    I32: "int8 int16 int32",
+    U32: "uint8 uint16 uint32",
+    I64: "int64",
+    U64: "uint64",
+}
+REGISTER_TYPES = {np.dtype(name): type_ for type_, names in _HELD_AS.items() for name in names.split()}
 
 
 def unpack(words: list[Value], dtype: np.dtype, count: int) -> list[Value]:
     type_, bits = REGISTER_TYPES[dtype], 8 * dtype.itemsize
     if bits == 64:
-        return [words[0].module.vector(words[at:at + 2]).bits_as(type_) for at in range(0, 2 * count, 2)]
+        return [words[0].module.vector(words[at : at + 2]).bits_as(type_) for at in range(0, 2 * count, 2)]
     if dtype == FLOAT16:
         return [half for word in words for half in word.call("UnpackHalf2x16", result=F32.times(2)).parts()][:count]
     places = [(words[at * bits // 32], at * bits % 32) for at in range(count)]
@@ -34,12 +38,14 @@ def pack(values: list[Value], dtype: np.dtype) -> list[Value]:
     if dtype == FLOAT16:
         pairs = zip(values[::2], values[1::2] or values)
         return [values[0].module.vector(pair).call("PackHalf2x16", result=U32) for pair in pairs]
-    fields = [_bfloat16_bits(value) if dtype == BFLOAT16 else value.to(U32) if value.type == BOOL else value.bits_as(U32)
-              for value in values]
+    fields = [
+        _bfloat16_bits(value) if dtype == BFLOAT16 else value.to(U32) if value.type == BOOL else value.bits_as(U32)
+        for value in values
+    ]
     if bits == 32:
         return fields
     shifted = [(field & (1 << bits) - 1) << at * bits % 32 for at, field in enumerate(fields)]
-    return [sum(shifted[at + 1:at + 32 // bits], shifted[at]) for at in range(0, len(shifted), 32 // bits)]
+    return [sum(shifted[at + 1 : at + 32 // bits], shifted[at]) for at in range(0, len(shifted), 32 // bits)]
 
 
 def _bfloat16_bits(value: Value) -> Value:
@@ -49,4 +55,6 @@ def _bfloat16_bits(value: Value) -> Value:
 
 def narrowed(value: Value, dtype: np.dtype) -> Value:
     """The value as it would come back from memory: rounded, or wrapped around."""
-    return value if dtype.itemsize >= 4 or value.type == BOOL else unpack(pack([value], dtype), dtype, 1)[0]
+    if dtype.itemsize >= 4 or value.type == BOOL:
+        return value
+    return unpack([word.opaque() for word in pack([value], dtype)], dtype, 1)[0]

@@ -8,14 +8,15 @@ import numpy as np
 from ggml_py.core.backend import Backend
 from ggml_py.core.device import Device
 from ggml_py.plan.binding import Binding
-from ggml_py.plan.gpu import rules
+from ggml_py.plan.gpu import product_steps, rules, simple_steps
 from ggml_py.plan.gpu.device import gpu_for
-from ggml_py.plan.gpu.lowering import LARGEST_SEARCH, GpuLowering
+from ggml_py.plan.gpu.lowering import GpuLowering
 from ggml_py.plan.gpu.storage import REGISTER_TYPES
+from ggml_py.plan.gpu.transfers import Copier
 from ggml_py.plan.memory import Allocation, Arena, DeviceArray, Pool, Tensor, aligned
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.rewriting import Rule
-from ggml_py.plan.target import Arithmetic
+from ggml_py.plan.target import Arithmetic, Target
 from ggml_py.plan.weights import Weights
 from ggml_py.raw import checked
 from ggml_py.trace.node import Node
@@ -24,18 +25,24 @@ _SLAB = 1 << 20  # bytes: small weights share allocations, of which a device has
 _LONGEST_SORT = 1 << 14
 
 
-class GpuTarget:
+class GpuTarget(Target):
     where = "gpu"
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, threads: int) -> None:
         self._gpu = gpu_for(device)
         self.arenas = {"arena": Arena(self._gpu.allocate), "mapped": Arena(self._gpu.allocate_mapped)}
         self._pool = Pool(self._gpu)
         self._weights = Weights(_Slabs(self._gpu).store, shares_host_memory=False)
-        self.empty = self._pool.empty
+        self._copier = Copier(threads)
 
-    def rules(self, arithmetic: Arithmetic) -> Sequence[Rule]:
-        return rules.rules_for(arithmetic, self._gpu.limits)
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
+        return self._pool.empty(shape, dtype)
+
+    def copy(self, target: np.ndarray, source: np.ndarray) -> np.ndarray:
+        return self._copier(target, source)
+
+    def rules(self, nodes: Sequence[Node], arithmetic: Arithmetic) -> Sequence[Rule]:
+        return rules.rules_for(nodes, arithmetic, self._gpu.limits)
 
     def declines(self, node: Node) -> str | None:
         if node.op == "host":
@@ -46,14 +53,23 @@ class GpuTarget:
             return f"the GPU's products have no {node.dtype}"
         if node.op == "argsort" and node.shape[-1] > _LONGEST_SORT:
             return f"the GPU sorts rows of at most {_LONGEST_SORT}"
-        if node.op == "scatter" and node.attrs["kind"] != "replace" and node.size * node.inputs[1].size > LARGEST_SEARCH:
+        if (
+            node.op == "scatter"
+            and node.attrs["kind"] != "replace"
+            and node.size * node.inputs[1].size > simple_steps.LARGEST_SEARCH
+        ):
             return "too many updates to combine in order on the GPU"
         return None
 
     def lowering(
-        self, nodes: Sequence[Node], placement: Placement, kept: Collection[Node], arithmetic: Arithmetic,
+        self,
+        nodes: Sequence[Node],
+        placement: Placement,
+        kept: Collection[Node],
+        arithmetic: Arithmetic,
     ) -> GpuLowering:
-        return GpuLowering(self._gpu, self._weights, nodes, placement, kept, arithmetic)
+        steps = (*simple_steps.STEPS, *product_steps.STEPS)
+        return GpuLowering(self._gpu, self._weights, nodes, placement, kept, arithmetic, steps)
 
     def launcher(self, graph: Any, binding: Binding) -> Callable[[], object]:
         return _Recording(Backend(self._gpu.device), graph, binding)

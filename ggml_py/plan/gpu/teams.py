@@ -10,6 +10,7 @@ from ggml_py.plan.gpu.formula import Formula, divide
 from ggml_py.plan.gpu.kernel import THREADS, Fault, Kernel, Limits, is_aligned
 from ggml_py.plan.gpu.pointwise import COMBINE, sort_key, start_of
 from ggml_py.plan.gpu.spirv import F32, I64, Shared, Value, Variable
+from ggml_py.plan.gpu.storage import FLOAT16
 from ggml_py.plan.views import View
 from ggml_py.trace.sizes import Dim, Size, ceil_div, hint, product, same
 
@@ -51,8 +52,11 @@ class _Team:
     def __init__(self, kernel: Kernel, teams: Teams, x: View) -> None:
         self.kernel, self.teams = kernel, teams
         self._per_group = per_group = THREADS // teams.size
-        self._slot, self.member = ((kernel.thread % per_group, kernel.thread // per_group) if teams.interleaved
-                                   else (kernel.thread // teams.size, kernel.thread % teams.size))
+        self._slot, self.member = (
+            (kernel.thread % per_group, kernel.thread // per_group)
+            if teams.interleaved
+            else (kernel.thread // teams.size, kernel.thread % teams.size)
+        )
         rows, self.length = (product(x.shape[axis] for axis in axes) for axes in (teams.kept, teams.along))
         row = kernel.group * per_group + self._slot
         self.has_row, self.row = row < kernel.size(rows), row.at_most(kernel.size(rows - 1))
@@ -79,9 +83,9 @@ class _Team:
         starts = range(0, self.length, step)
         if view not in self._held:
             self._held[view] = [self._read(view, (first + at).at_most(self.length - self.teams.lanes)) for at in starts]
-        for at, values in zip(starts, self._held[view]):
-            with kernel.when(first + at < self.length if at + step > self.length else None):
-                yield first + at, values
+        for start, values in zip(starts, self._held[view]):
+            with kernel.when(first + start < self.length if start + step > self.length else None):
+                yield first + start, values
 
     def combine(self, values: Sequence[Value], merge: Callable[..., Sequence[Value]]) -> Sequence[Value]:
         """Every member gets the team's result."""
@@ -96,7 +100,9 @@ class _Team:
             for board, value in zip(boards, values):
                 board[self.member // together * self._per_group + self._slot] = value
         kernel.barrier()
-        return functools.reduce(merge, ([board[self._slot + at * self._per_group] for board in boards] for at in range(count)))
+        return functools.reduce(
+            merge, ([board[self._slot + at * self._per_group] for board in boards] for at in range(count))
+        )
 
     def total(self, kind: str, views: Sequence[View], term: Callable[..., Value], *, hold: bool = False) -> Value:
         combine = COMBINE[kind]
@@ -104,7 +110,11 @@ class _Team:
         for _, *operands in self.share(*views, hold=hold):
             result.set(combine(result.get(), functools.reduce(combine, map(term, *operands))))
         (value,) = self.combine([result.get()], lambda a, b: [combine(*a, *b)])
-        return divide(self.kernel, value, self.kernel.value(self.kernel.size(self.length)).to(F32)) if kind == "mean" else value
+        return (
+            divide(self.kernel, value, self.kernel.value(self.kernel.size(self.length)).to(F32))
+            if kind == "mean"
+            else value
+        )
 
     def store_one(self, formula: Formula, value: Value) -> None:
         with self.kernel.when(self.has_row & self.member.equals(0)):
@@ -121,13 +131,14 @@ def reduce(kernel: Kernel, formula: Formula, teams: Teams, kind: str, *factors: 
     """Of the product of the factors. The result has their kept axes."""
     team = _Team(kernel, teams, factors[0])
     value = team.total(kind, factors, lambda *values: functools.reduce(operator.mul, values))
-    if len(factors) > 1 and any(factor.dtype.itemsize == 2 and value.type == F32 for factor in factors):
+    if len(factors) > 1 and any(factor.dtype == FLOAT16 for factor in factors):
         kernel.fail(~real.is_finite(value), Fault.RANGE)
     team.store_one(formula, value)
 
 
 def find(kernel: Kernel, formula: Formula, teams: Teams, kind: str, x: View) -> None:
     """The first largest or smallest. As in numpy, NaN is both."""
+
     def key_of(value: Value) -> Value:
         return sort_key(value) if kind == "argmax" else sort_key(-value) if value.type == F32 else ~sort_key(value)
 

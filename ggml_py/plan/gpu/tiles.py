@@ -1,16 +1,20 @@
 """Bringing tiles of a product's operands into shared memory, in the form that the arithmetic wants."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ggml_py.plan.gpu import storage
-from ggml_py.plan.gpu.kernel import Kernel, is_aligned
+from ggml_py.plan.gpu.kernel import Fault, Kernel, is_aligned
 from ggml_py.plan.gpu.pointwise import Windows, inside, is_padded
-from ggml_py.plan.gpu.spirv import BF16, U32, Shared, Value
+from ggml_py.plan.gpu.spirv import F32, U32, Shared, Value, Variable
 from ggml_py.plan.target import Arithmetic
 from ggml_py.plan.views import View
 from ggml_py.trace.sizes import Dim, Shape, divides, product, same
+
+LOW_PART_SCALE = 2048.0  # keeps a low part out of float16's subnormal range
+SMALLEST_SPLIT = 2.0**-20  # two parts are right to 2⁻³⁶, so a row with nothing larger has lost digits
 
 
 def _widest(view: View, axis: int) -> int:
@@ -22,10 +26,11 @@ class Matrix(NamedTuple):
 
     view: View
     batch_rank: int
+    in_range: bool = False  # known to suit split arithmetic
 
     @property
     def rows(self) -> Dim:
-        return product(self.view.shape[self.batch_rank:-1])
+        return product(self.view.shape[self.batch_rank : -1])
 
     @property
     def depth(self) -> Dim:
@@ -42,8 +47,9 @@ class Matrix(NamedTuple):
 
     def start(self, kernel: Kernel, batch: Value, row: Value) -> Any:
         axes = range(self.view.ndim)
-        return (kernel.offset(self.view, axes[:self.batch_rank], batch)
-                + kernel.offset(self.view, axes[self.batch_rank:-1], row))
+        return kernel.offset(self.view, axes[: self.batch_rank], batch) + kernel.offset(
+            self.view, axes[self.batch_rank : -1], row
+        )
 
     def locate(self, kernel: Kernel, start: Any, depth: Value) -> tuple[Any, Value | None]:
         return start + kernel.dot([depth], self.view.strides[-1:]), None
@@ -55,6 +61,7 @@ class Patches(NamedTuple):
     view: View
     windows: Windows
     counts: Shape
+    in_range: bool = False
 
     @property
     def rows(self) -> Dim:
@@ -93,7 +100,7 @@ Fetched = list[list[tuple[list[Value], Value | None]]]  # for each chunk its pie
 class Tile:
     """`rows` × `depth` of an operand, in 16-byte chunks. Lines are one chunk apart, to spread them over the banks.
 
-    Split arithmetic keeps two planes: the leading 8 bits of each value, and the next 8.
+    Split arithmetic keeps two planes of float16: the leading 11 bits of each value, and the next 11.
     """
 
     def __init__(self, source: Any, rows: int, depth: int, arithmetic: Arithmetic) -> None:
@@ -104,12 +111,13 @@ class Tile:
         self.pitch = (depth if self.by_rows else rows) // self.per_chunk + 1
         self.plane = self.pitch * (rows if self.by_rows else depth)
         self.chunks = self.plane * (2 if arithmetic == "split" else 1)
+        self._largest: list[Variable] = []
 
     def aim(self, kernel: Kernel, batch: Value, first_row: Any) -> None:
         """Work out this thread's chunks. Rows past the end repeat the last ones; their results are dropped."""
         self._kernel, source = kernel, self.source
         self._width = min(source.width, self.per_chunk)
-        per_line = (self.depth if source.along_depth else self.rows) // self.per_chunk
+        self._per_line = per_line = (self.depth if source.along_depth else self.rows) // self.per_chunk
         count = self.rows * self.depth // self.per_chunk
         self._mine = []
         for first in range(0, count, kernel.threads):
@@ -119,8 +127,11 @@ class Tile:
             row, depth = (line, along) if source.along_depth else (along, line)
             last = kernel.size(source.rows - (1 if source.along_depth else self._width))
             steps = [0] if source.along_depth else range(0, self.per_chunk, self._width)
-            self._mine.append((row, depth, [source.start(kernel, batch, (first_row + row + step).at_most(last))
-                                            for step in steps]))
+            self._mine.append(
+                (row, depth, [source.start(kernel, batch, (first_row + row + step).at_most(last)) for step in steps])
+            )
+        if self.arithmetic == "split" and not source.in_range and not self._largest:
+            self._largest = [Variable(kernel.constant(0, F32)) for _ in self._mine]
 
     def fetch(self, first_depth: Any) -> Fetched:
         """Start the loads. Nothing waits for them until `keep`."""
@@ -132,15 +143,24 @@ class Tile:
                 at = first_depth + depth + (piece * self._width if source.along_depth else 0)
                 offset, valid = source.locate(kernel, starts[0 if source.along_depth else piece], at)
                 if not divides(self.depth, source.depth):
-                    valid = at < kernel.size(source.depth) if valid is None else valid & (at < kernel.size(source.depth))
+                    valid = (
+                        at < kernel.size(source.depth) if valid is None else valid & (at < kernel.size(source.depth))
+                    )
                 offset = offset if valid is None else valid.select(kernel.value(offset), 0)
                 fetched[-1].append((kernel.read_words(source.view, offset, self._width), valid))
         return fetched
 
     def keep(self, fetched: Fetched, shared: Shared, first_chunk: Any) -> None:
-        for (row, depth, _), pieces in zip(self._mine, fetched):
-            planes = self._convert([[word if valid is None else valid.select(word, 0) for word in words]
-                                    for words, valid in pieces])
+        dtype = self.source.view.dtype
+        for at, ((row, depth, _), loaded) in enumerate(zip(self._mine, fetched)):
+            pieces = [[word if valid is None else valid.select(word, 0) for word in words] for words, valid in loaded]
+            if self.arithmetic == "half" and dtype == storage.FLOAT16 and self._width > 1:
+                planes = [[word for words in pieces for word in words]]
+            else:
+                values = [value for words in pieces for value in storage.unpack(words, dtype, self._width)]
+                planes = to_planes(values, self.arithmetic)
+                for largest in self._largest[at : at + 1]:
+                    largest.set(functools.reduce(Value.at_least, map(abs, values), largest.get()))
             if self.by_rows != self.source.along_depth:
                 for lane, word in enumerate(planes[0]):
                     shared[first_chunk + (row + lane) * self.pitch + depth // 4, depth % 4] = word
@@ -152,23 +172,25 @@ class Tile:
         line, along = (row, depth) if self.by_rows else (depth, row)
         return line * self.pitch + along // self.per_chunk
 
-    def _convert(self, pieces: list[list[Value]]) -> list[list[Value]]:
-        dtype = self.source.view.dtype
-        if self.arithmetic == "half" and dtype == storage.FLOAT16 and self._width > 1:
-            return [[word for words in pieces for word in words]]
-        return to_planes([value for words in pieces for value in storage.unpack(words, dtype, self._width)], self.arithmetic)
+    def check_range(self) -> None:
+        """Report a row that was too small for split arithmetic. One too large shows in the results."""
+        kernel = self._kernel
+        shares_lines = self.source.along_depth and self._per_line & self._per_line - 1 == 0
+        sharers = min(self._per_line if shares_lines else kernel.threads, kernel.limits.subgroup_size)
+        for variable in self._largest:
+            largest = variable.get().across(sharers, Value.at_least)
+            kernel.fail((largest > 0) & (largest < SMALLEST_SPLIT), Fault.RANGE)
 
 
 def to_planes(values: Sequence[Value], arithmetic: Arithmetic) -> list[list[Value]]:
     """The words of each plane."""
     if arithmetic == "plain":
         return [[value.bits_as(U32) for value in values]]
+    high = storage.pack(list(values), storage.FLOAT16)
     if arithmetic == "half":
-        return [storage.pack(list(values), storage.FLOAT16)]
-    high = _bfloat16_pairs(values)
-    kept = storage.unpack(high, storage.BFLOAT16, len(values))
-    return [high, _bfloat16_pairs([(value - part).exactly() for value, part in zip(values, kept)])]
-
-
-def _bfloat16_pairs(values: Sequence[Value]) -> list[Value]:
-    return [values[0].module.vector(pair).to(BF16.times(2)).bits_as(U32) for pair in zip(values[::2], values[1::2])]
+        return [high]
+    kept = storage.unpack([word.opaque() for word in high], storage.FLOAT16, len(values))
+    return [
+        high,
+        storage.pack([(value - part).exactly() * LOW_PART_SCALE for value, part in zip(values, kept)], storage.FLOAT16),
+    ]

@@ -1,7 +1,7 @@
 """float32 functions to a few units in the last place. Vulkan promises far less of its own, and nothing at the edges."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
@@ -65,14 +65,18 @@ def tanh(x: Value) -> Value:
     return with_sign_of(abs(small) / (small + 2.0), x)
 
 
+def _half_exp(x: Value) -> Value:
+    """Finite a little past where exp(x) is not."""
+    return (x * math.log2(math.e) - 1.0).call("Exp2")
+
+
 def sinh(x: Value) -> Value:
-    half, grown = exp(abs(x) * 0.5), expm1(abs(x))
-    return with_sign_of((abs(x) < 20).select((grown + grown / (grown + 1.0)) * 0.5, (half * 0.5).exactly() * half), x)
+    grown = expm1(abs(x))
+    return with_sign_of((abs(x) < 20).select((grown + grown / (grown + 1.0)) * 0.5, _half_exp(abs(x))), x)
 
 
 def cosh(x: Value) -> Value:
-    half = exp(abs(x) * 0.5)
-    return (half * 0.5).exactly() * half + exp(-abs(x)) * 0.5
+    return _half_exp(abs(x)) + _half_exp(-abs(x))
 
 
 def asinh(x: Value) -> Value:
@@ -90,8 +94,9 @@ def atanh(x: Value) -> Value:
     return (log1p(x) - log1p(-x)) * 0.5
 
 
-def _fit(function: object, degree: int, high: float) -> list[float]:
-    return Chebyshev.interpolate(np.vectorize(function), degree, [0, high]).convert(kind=Polynomial).coef.tolist()
+def _fit(function: Callable[[float], float], degree: int, high: float) -> list[float]:
+    series = Chebyshev.interpolate(np.vectorize(function), degree, [0, high])
+    return [float(coefficient) for coefficient in series.convert(kind=Polynomial).coef]
 
 
 _LOG2_ERFC_OVER_X = _fit(lambda x: math.log2(math.erfc(x)) / x, 11, 4)
@@ -120,7 +125,9 @@ def gelu_tanh(x: Value) -> Value:
 def _two_over_pi(bits: int) -> int:
     """2/π in fixed point, by Machin's formula."""
     one = 1 << 2 * bits
-    pi = sum((-1) ** k * (16 * one // 5 ** (2 * k + 1) - 4 * one // 239 ** (2 * k + 1)) // (2 * k + 1) for k in range(bits))
+    pi = sum(
+        (-1) ** k * (16 * one // 5 ** (2 * k + 1) - 4 * one // 239 ** (2 * k + 1)) // (2 * k + 1) for k in range(bits)
+    )
     return (2 * one << bits) // pi
 
 
@@ -135,7 +142,7 @@ def _quarter_turns(size: Value) -> tuple[Value, Value]:
     for first in range(3):
         word = size.module.constant(0, U64)
         for at in range(5):
-            high, low = (*_TWO_OVER_PI, 0)[at + first:at + first + 2]
+            high, low = (*_TWO_OVER_PI, 0)[at + first : at + first + 2]
             word = (skipped >> 5).equals(at).select(high << 32 | low, word)
         words.append(word << (skipped & 31).to(U64) >> 32)
     mantissa = (bits & 0x7FFFFF | 0x800000).to(U64)
@@ -208,7 +215,8 @@ def power(base: Value, exponent: Value) -> Value:
 def fmod(a: Value, b: Value) -> Value:
     """Exact: long division of the mantissas."""
     (a_exponent, a_mantissa), (b_exponent, b_mantissa) = (
-        (bits >> 23, bits & 0x7FFFFF | 0x800000) for bits in (abs(a).bits_as(I32), abs(b).bits_as(I32)))
+        (bits >> 23, bits & 0x7FFFFF | 0x800000) for bits in (abs(a).bits_as(I32), abs(b).bits_as(I32))
+    )
     rest = Variable(a_mantissa % b_mantissa)
     for done in a.module.loop(0, a_exponent - b_exponent, 7):
         rest.set((rest.get() << (a_exponent - b_exponent - done).at_most(7)) % b_mantissa)

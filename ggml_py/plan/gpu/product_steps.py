@@ -1,0 +1,117 @@
+"""The kernels, and their operands, for matrix products, convolutions and attention."""
+
+from ggml_py.plan.gpu import pointwise, products, teams
+from ggml_py.plan.gpu.attention import attend
+from ggml_py.plan.gpu.formula import Formula
+from ggml_py.plan.gpu.lowering import GpuLowering
+from ggml_py.plan.gpu.rules import flash_blocks
+from ggml_py.plan.gpu.storage import FLOAT16
+from ggml_py.plan.gpu.tiles import Matrix, Patches, Source
+from ggml_py.plan.gpu.tilings import MOST_THIN_ROWS, arithmetic_for, choose_tiling
+from ggml_py.plan.simplify import FLOAT32
+from ggml_py.plan.views import View, channels_last, new_view
+from ggml_py.trace import ops
+from ggml_py.trace.node import Node
+from ggml_py.trace.sizes import ceil_div, divides, product, same
+
+_SMALLEST_WEIGHTS = 2.0**-12  # that 16-bit parts can carry
+_SMALLEST_TILED = 1 << 14  # multiply-adds
+
+
+def _second_operand(on: GpuLowering, node: Node, arranged: Node) -> View:
+    """Weights are stored as arranged."""
+    if not arranged.is_constant:
+        return on.view(arranged)
+    if (
+        on.arithmetic_of(node) == "half"
+        and on.weights.magnitude(halved := on.weights.dense(ops.cast(arranged, FLOAT16))) > _SMALLEST_WEIGHTS
+    ):
+        return halved
+    return on.weights.dense(arranged)
+
+
+def matmul(on: GpuLowering, node: Node) -> None:
+    a, b = on.view(node.inputs[0]), _second_operand(on, node, ops.swap_last_axes(node.inputs[1]))
+    a, b = (each.broadcast((*node.shape[:-2], *each.shape[-2:])) for each in (a, b))
+    rank = node.ndim - 2
+    while rank and same(b.strides[rank - 1], 0):  # batches that share `b` are more rows
+        rank -= 1
+    if product(node.shape[rank:-1]) <= MOST_THIN_ROWS or node.size * a.shape[-1] < _SMALLEST_TILED:
+        return _thin_product(on, node, a, b)
+    b = b._replace(shape=b.shape[:rank] + b.shape[-2:], strides=b.strides[:rank] + b.strides[-2:])
+    axes = products.Axes((), tuple(range(rank)), tuple(range(rank, node.ndim - 1)), (node.ndim - 1,))
+    _multiply(on, node, on.formula(), axes, Matrix(a, rank), Matrix(b, rank))
+
+
+def _thin_product(on: GpuLowering, node: Node, a: View, b: View) -> None:
+    shape = (*node.shape, a.shape[-1])
+    a = a._replace(shape=shape, strides=(*a.strides[:-1], 0, a.strides[-1]))
+    b = b._replace(shape=shape, strides=(*b.strides[:-2], 0, *b.strides[-2:]))
+    plan, narrow = teams.Teams.choose([a, b], [node.ndim], on.limits), FLOAT16 in (a.dtype, b.dtype)
+    on.launch(teams.reduce, on.formula(), plan.groups(a), plan, "sum", a, b, what="thin matmul", narrow=narrow)
+
+
+def attention(on: GpuLowering, node: Node) -> None:
+    blocks, batch = flash_blocks(node, on.arithmetic, on.limits), node.shape[:-2]
+    assert blocks
+    q, k, v = (each.broadcast((*batch, each.shape[-2], int(each.shape[-1]))) for each in map(on.view, node.inputs[:3]))
+    mask = on.view(node.inputs[3]).broadcast((*node.shape[:-1], k.shape[-2])) if node.inputs[3:] else None
+    groups = product(batch) * ceil_div(node.shape[-2], blocks.queries)
+    operands = (blocks, q, k, v, mask, node.attrs["scale"], node.attrs["zero_nan"])
+    on.launch(
+        attend, on.formula(), groups, *operands, narrow=True, matrices=True, what=f"attention {blocks.arithmetic}"
+    )
+
+
+def conv(on: GpuLowering, node: Node) -> None:
+    x, w = node.inputs
+    groups, (filters, channels, *window) = node.attrs["groups"], map(int, w.shape)
+    windows = pointwise.Windows(tuple(window), *(node.attrs[name] for name in pointwise.Windows._fields[1:]))
+    last, signal = channels_last(node.ndim), on.view(x)
+    if divides(4, x.shape[1]) and not same(signal.strides[1], 1):
+        signal, scattered = new_view(on.storage(x), x.shape, last), signal
+        on.copy(scattered, signal)
+    if filters // groups < 4:
+        taps = ops.reshape(ops.transpose(w, (*range(2, w.ndim), 0, 1)), (product(window), filters, channels))
+        weights = on.weights.dense(taps) if w.is_constant else on.view(taps)
+        lane_axes = (1,) if filters == groups and channels == 1 else ()
+        return on.pointwise(
+            on.formula(last), pointwise.thin_conv, signal, weights, groups, windows, lane_axes=lane_axes
+        )
+    rows = ops.reshape(ops.transpose(w, last), (groups, filters // groups, product(window) * channels))
+    spatial = range(3, node.ndim + 1)
+    patches = Patches(_grouped(signal, groups).transpose((1, 0, *spatial, 2)), windows, node.shape[2:])
+    formula = on.formula(last).viewed(lambda view: _grouped(view, groups))
+    axes = products.Axes((), (1,), (0, *spatial), (2,))
+    _multiply(on, node, formula, axes, patches, Matrix(_second_operand(on, node, rows), 1))
+
+
+def _grouped(view: View, groups: int) -> View:
+    """[batch, channels, ...] as [batch, groups, channels of a group, ...]."""
+    stride, each = view.strides[1], view.shape[1] // groups
+    strides = (view.strides[0], stride * each if groups > 1 else 0, stride, *view.strides[2:])
+    return view._replace(shape=(view.shape[0], groups, each, *view.shape[2:]), strides=strides)
+
+
+def _multiply(on: GpuLowering, node: Node, formula: Formula, axes: products.Axes, a: Source, b: Source) -> None:
+    out = formula.out
+    arithmetic = arithmetic_for(on.arithmetic_of(node), on.limits, out.size * a.depth)
+    if b.view.buffer.home == "weight" and node.dtype == FLOAT32:
+        # Trained layers have dead filters, so weights are judged as a whole and not row by row.
+        b = b._replace(in_range=True)
+        arithmetic = arithmetic if on.weights.magnitude(b.view) > _SMALLEST_WEIGHTS else "plain"
+    batch = product(out.shape[axis] for axis in axes.batch)
+    tiling = choose_tiling(arithmetic, on.limits, batch, a.rows, b.rows, a.depth)
+    first = formula
+    if tiling.parts > 1:
+        parts = new_view(node.dtype, (tiling.parts, *out.shape), (0, *(axis + 1 for axis in out.order)))
+        first = Formula.storing(parts, node.dtype)
+        axes = products.Axes((0,), *(tuple(axis + 1 for axis in each) for each in axes[1:]))
+    what, narrow = f"{node.op} {arithmetic} {tiling.rows}x{tiling.columns}", products.is_narrow(arithmetic, a, b)
+    groups, matrices = tiling.groups(batch, a.rows, b.rows), arithmetic != "plain"
+    on.launch(products.multiply, first, groups, axes, tiling, a, b, narrow=narrow, matrices=matrices, what=what)
+    if tiling.parts > 1:
+        on.pointwise(formula, pointwise.combine_parts, parts, "sum")
+
+
+STEPS = (matmul, attention, conv)
