@@ -64,7 +64,7 @@ def webgpu_session(
 
     model = onnx.load(zoo.path(name))
     for value in model.graph.input:
-        for axis, size in zip(value.type.tensor_type.shape.dim, np.shape(fixed.get(value.name))):
+        for axis, size in zip(value.type.tensor_type.shape.dim, np.shape(fixed.get(value.name, 0))):
             axis.dim_value = size
     if half:
         converter = OnnxModel(model)
@@ -78,6 +78,16 @@ def webgpu_session(
     settings = {key: str(int(value)) for key, value in switches.items()} | {"validationMode": "disabled"}
     options.add_provider_for_devices([_webgpu_device()], settings)
     return ort.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+
+
+def webgpu_session_of_file(name: str, _: Feeds) -> Any:
+    """The quickest to open: the file as it is."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    options.add_provider_for_devices([_webgpu_device()], {"validationMode": "disabled"})
+    return ort.InferenceSession(zoo.path(name), options, enable_fallback=False)
 
 
 def webgpu(name: str, example: Feeds, capture: bool, **settings: bool) -> Runner:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.plan.memory import GROWTH, Allocation, Arena, aligned, assign_slots
+from ggml_py.plan.memory import GROWTH, Allocation, Arena, aligned
+from ggml_py.plan.packing import Row, Stack
 from ggml_py.plan.views import Buffer, View
 from ggml_py.raw import checked, ffi, lib
 from ggml_py.trace.sizes import Dim, Shape, Size, evaluate, hint
@@ -81,19 +82,9 @@ class Binding:
         for home, arena in arenas.items():
             used = [[buffer for buffer in buffers if buffer.home == home] for buffers in steps]
             # The host fills and reads mapped buffers outside the steps, so none of them can share.
-            slots = assign_slots(used if home == "arena" else [[buffer for buffers in used for buffer in buffers]])
-            if slots:
-                self._regions.append(
-                    _Region(
-                        arena,
-                        np.array(
-                            [
-                                (self.buffer(buffer), self.dim(buffer.size * buffer.dtype.itemsize), slot)
-                                for buffer, slot in slots.items()
-                            ]
-                        ),
-                    )
-                )
+            packing = (Stack if home == "arena" else Row)(used)
+            if packing.buffers:
+                self._regions.append(_Region(self, arena, packing))
         self.addresses, self.host_addresses, self._handles, self._serials = np.zeros((4, len(self._buffers)), np.int64)
         for buffer, index in self._buffers.items():
             if buffer.home == "weight":
@@ -140,26 +131,26 @@ class Binding:
 
 
 class _Region:
-    """A program's slots in one arena. They only ever grow, so that most addresses survive a change of shape."""
+    """A program's part of one arena. Room for a buffer only ever grows, so most addresses survive a change of shape."""
 
-    def __init__(self, arena: Arena, table: np.ndarray) -> None:
-        self._arena = arena
-        self.buffers, self._dims, self._slots = table.T.copy()
-        self._capacities = np.zeros(self._slots.max() + 1, np.int64)
+    def __init__(self, binding: Binding, arena: Arena, packing: Row) -> None:
+        self._arena, self._packing = arena, packing
+        self.buffers = np.array([binding.buffer(buffer) for buffer in packing.buffers])
+        self._dims = np.array([binding.dim(buffer.size * buffer.dtype.itemsize) for buffer in packing.buffers])
+        self._room = self._starts = np.zeros(len(self.buffers), np.int64)
         self._serial = 0
 
     def has_moved(self) -> bool:
         return self._arena.allocation is None or self._arena.allocation.serial != self._serial
 
     def lay_out(self, sizes: np.ndarray) -> tuple[Allocation, np.ndarray]:
-        needed = np.zeros_like(self._capacities)
-        np.maximum.at(needed, self._slots, sizes[self._dims])
-        grown = np.maximum(needed, (self._capacities * GROWTH).astype(np.int64))
-        capacities = np.where(needed > self._capacities, aligned(grown), self._capacities)
-        ends = np.cumsum(capacities)
-        allocation = self._arena.reserve(int(ends[-1]))
-        self._capacities, self._serial = capacities, allocation.serial
-        return allocation, (ends - capacities)[self._slots]
+        needed, room, starts = sizes[self._dims], self._room, self._starts
+        if (outgrown := needed > room).any():
+            room = np.where(outgrown, aligned(np.maximum(needed, (room * GROWTH).astype(np.int64))), room)
+            starts = self._packing.starts(room)
+        allocation = self._arena.reserve(int((starts + room).max()))
+        self._room, self._starts, self._serial = room, starts, allocation.serial
+        return allocation, starts
 
 
 class HostView:

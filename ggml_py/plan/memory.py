@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
-
-from ggml_py.plan.views import Buffer
-from ggml_py.trace.sizes import hint
 
 ALIGNMENT = 256
 GROWTH = 1.25
@@ -45,31 +41,6 @@ class Arena:
             self.allocation = None  # first, so that the two never exist together
             self.allocation = self._allocate(max(nbytes, grown))
         return self.allocation
-
-
-def assign_slots(steps: Sequence[Sequence[Buffer]]) -> dict[Buffer, int]:
-    """A slot for each buffer that the steps touch. Buffers whose lives do not overlap may share one.
-
-    The choice is made once, by today's sizes; on other calls each slot is as large as its largest buffer.
-    """
-    endings = defaultdict(list)
-    for buffer, last in {buffer: at for at, buffers in enumerate(steps) for buffer in buffers}.items():
-        endings[last].append(buffer)
-    slots: dict[Buffer, int] = {}
-    sizes: list[int] = []
-    free: list[tuple[int, int]] = []  # (size, slot), sorted
-    for at, buffers in enumerate(steps):
-        for buffer in buffers:
-            if buffer not in slots:
-                nbytes = hint(buffer.size) * buffer.dtype.itemsize
-                fit = bisect.bisect_left(free, (nbytes, 0))
-                if fit == len(free) or free[fit][0] > 8 * nbytes:  # a far larger slot will be wanted again
-                    fit -= 1
-                slots[buffer] = slot = free.pop(fit)[1] if fit >= 0 else len(sizes)
-                sizes[slot : slot + 1] = [max([nbytes, *sizes[slot : slot + 1]])]
-        for buffer in endings[at]:
-            bisect.insort(free, (sizes[slots[buffer]], slots[buffer]))
-    return slots
 
 
 class DeviceArray:

@@ -1,14 +1,16 @@
 """One Vulkan device, shared by every runtime in the process: its limits, memory and compiled kernels."""
 
 import functools
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggml_py.core.device import Device
+from ggml_py.core.device import Device, default_threads
 from ggml_py.errors import DeviceError
 from ggml_py.plan.binding import address_of
 from ggml_py.plan.gpu.kernel import Limits
@@ -20,7 +22,7 @@ _USUAL_CORE_COUNT = 32  # where the driver does not say
 
 
 class Pipeline(NamedTuple):
-    handle: Any
+    handle: Future[Any]
     parameters: tuple[Any, ...]  # the terms of each size that it takes
 
 
@@ -75,7 +77,8 @@ class Gpu:
     def pipeline(self, key: Hashable, make: Callable[[], Pipeline | None]) -> Pipeline | None:
         with self._lock:
             pipeline = self._pipelines.pop(key, None)
-        pipeline = pipeline or make()
+        if not pipeline or (pipeline.handle.done() and pipeline.handle.exception()):
+            pipeline = make()
         if pipeline:
             with self._lock:
                 self._pipelines[key] = pipeline
@@ -83,9 +86,21 @@ class Gpu:
                     self._pipelines.popitem(last=False)
         return pipeline
 
-    def compile(self, name: str, spirv: bytes, push_bytes: int) -> Any:
-        kernel = checked.ggml_backend_vk_kernel_new(self.device.handle, name.encode(), spirv, len(spirv), push_bytes)
-        return ffi.gc(kernel, lib.ggml_backend_vk_kernel_free)
+    def compile(self, name: str, spirv: bytes, push_bytes: int) -> Future[Any]:
+        """The driver compiles on other cores while the next kernel is written."""
+
+        def in_driver() -> Any:
+            kernel = checked.ggml_backend_vk_kernel_new(
+                self.device.handle, name.encode(), spirv, len(spirv), push_bytes
+            )
+            return ffi.gc(kernel, lib.ggml_backend_vk_kernel_free)
+
+        return _compilers(os.getpid()).submit(in_driver)
+
+
+@functools.cache
+def _compilers(_process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(default_threads(), "ggml_py compiler")
 
 
 gpu_for = functools.cache(Gpu)

@@ -76,7 +76,7 @@ def launch(
 
     def build(binding: Binding) -> Any:
         words = binding.reserve(ffi.sizeof("struct ggml_vk_launch"))
-        binding.track(words, (address_of(pipeline.handle), *grid, len(parameters), *parameters))
+        binding.track(words, (address_of(pipeline.handle.result()), *grid, len(parameters), *parameters))
         node = checked.ggml_custom_4d(binding.context, lib.GGML_TYPE_I8, 1, 1, 1, 1, ffi.NULL, 0, ffi.NULL, 1, words)
         for at, view in enumerate(reads):
             node.src[at] = binding.tensor(view)

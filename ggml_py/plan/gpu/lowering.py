@@ -42,15 +42,21 @@ class GpuLowering(Lowering):
         self._steps = {step.__name__: step for step in steps}
         self._faults = GpuFaults(gpu)
         self._groups = fuse(nodes, self.readers, kept, placement.on_device.__contains__)
+        self._has_depthwise = any(
+            node.op == "conv" and node.attrs["groups"] > 1 and same(node.inputs[1].shape[1], 1) for node in nodes
+        )
         self._halved = self._product_operands()
         self._group: Group | None = None
 
     def arithmetic_of(self, product: Node) -> Arithmetic:
         if product.dtype != FLOAT32 or self.arithmetic == "plain":
             return "plain"
-        if product.op == "conv" and same(product.inputs[0].shape[1], 1):
-            return "split"  # a filter bank, whose quiet bands lie far below its loud ones
-        return "half" if was_float16(product.inputs[1]) else self.arithmetic
+        if was_float16(product.inputs[1]):
+            return "half"
+        # Rounding drowns a filter bank's quiet bands, and depthwise layers amplify it. Both wait on memory anyway.
+        if product.op == "conv" and (same(product.inputs[0].shape[1], 1) or self._has_depthwise):
+            return "split"
+        return self.arithmetic
 
     def _product_operands(self) -> set[Node]:
         """The nodes worth keeping in 16 bits: a product would round them anyway, and nobody outside sees them."""
