@@ -32,7 +32,9 @@ class Decoder:
 
     def load(self, name: str, past: int) -> None:
         feeds = zoo.feeds(name, f"1x1x{past}")
-        self._session = self._open(name, {key: feeds[key] for key in ("input_ids", "position_ids")}, **self._options)
+        self._session: Any = self._open(
+            name, {key: feeds[key] for key in ("input_ids", "position_ids")}, **self._options
+        )
         dtype = np.float16 if self._options.get("half_io") else np.float32
         self._cache: dict[str, Any] = {key: feeds[key].astype(dtype) for key in cache_names(feeds)}
         self._position = past

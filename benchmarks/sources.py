@@ -62,7 +62,7 @@ class Export(NamedTuple):
         if self.additive_mask:
             inputs["attention_mask"] = (inputs["attention_mask"].to(model.dtype)[:, None, None] - 1) * 1e4
         if past := cache_names(inputs):
-            cache = transformers.DynamicCache()
+            cache: Any = transformers.DynamicCache()
             for layer, (key, value) in enumerate(zip(past[::2], past[1::2])):
                 cache.update(inputs.pop(key), inputs.pop(value), layer)
             logits = model(**inputs, past_key_values=cache, use_cache=True).logits

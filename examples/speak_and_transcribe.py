@@ -18,7 +18,7 @@ import ggml_py as gg
 
 PIPER, VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 WHISPER, WHISPER_ONNX = "openai/whisper-tiny", "Xenova/whisper-tiny"
-PHONEMES = "ɪɾ ɪz ɐ lˈʌvli mˈɔːɹnɪŋ, sˌoʊ wiː wɪl wˈɔːk tə ðə ɹˈɪvɚ."
+PHONEMES = "ɡˈʊd mˈɔːɹnɪŋ, wiː wɪl wˈɔːk tə ðə ɹˈɪvɚ tədˈeɪ."
 PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
 MOST_TOKENS = 200
 
@@ -58,7 +58,8 @@ def transcribe(sound: np.ndarray, rate: int, device: str) -> str:
     names = [each.name for each in decoder.get_inputs() if each.name.startswith("past")]
     wanted = ["logits", *(name.replace("past_key_values", "present") for name in names)]
     cache = dict.fromkeys(names, np.zeros((1, 6, 0, 64), np.float32))
-    tokens, end = [tokenizer.token_to_id(token) for token in PROMPT], tokenizer.token_to_id("<|endoftext|>")
+    vocabulary = tokenizer.get_vocab()
+    tokens, end = [vocabulary[token] for token in PROMPT], vocabulary["<|endoftext|>"]
     while tokens[-1] != end and len(tokens) < MOST_TOKENS:
         cached = len(tokens) > len(PROMPT)
         feeds = {"input_ids": [tokens[-1:] if cached else tokens], "use_cache_branch": [cached]}

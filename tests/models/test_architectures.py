@@ -37,10 +37,12 @@ ARCHITECTURES = {
     "Wav2Vec2ForCTC": (
         LAYERS | {"conv_dim": [16] * 7}, SEQUENCE, speech, (2, 4000), [(1, 3000), (3, 7001)]),
     "DebertaV2ForTokenClassification": (
-        LAYERS | {"vocab_size": 20000, "relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]},
+        LAYERS | {"vocab_size": 20000, "relative_attention": True, "position_buckets": 8,
+                  "pos_att_type": ["p2c", "c2p"]},
         SEQUENCE, feeds.text, (2, 9), [(1, 5), (3, 40)]),
     "Gemma2ForCausalLM": (
-        LAYERS | {"vocab_size": 20000, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 6, "use_cache": False},
+        LAYERS | {"vocab_size": 20000, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 6,
+                  "use_cache": False},
         SEQUENCE, feeds.text, (2, 9), [(1, 5), (3, 40)]),
 }
 # fmt: on

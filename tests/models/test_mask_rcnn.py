@@ -62,12 +62,27 @@ def int8(float32, tmp_path_factory):
     return target
 
 
-@pytest.mark.parametrize("form", ["float32", "int8"])
-def test_boxes_labels_scores_and_masks(request, device, form):
-    file = request.getfixturevalue(form)
+def both_results(file, device):
+    """Boxes, labels, scores and masks, ours and then ONNX Runtime's, for pictures of two sizes."""
     reference = reference_session(file)
     with gg.InferenceSession(file, device=device) as session:
-        for inputs in (picture(1), picture(2, 176, 128)):
-            actual, expected = session.run(None, inputs), reference.run(None, inputs)
-            assert actual[1].tolist() == expected[1].tolist() != []
-            assert model_error("mask-rcnn", actual, expected) <= TOLERANCE["exact"]
+        return [(session.run(None, each), reference.run(None, each)) for each in (picture(1), picture(2, 176, 128))]
+
+
+def test_float32(float32, device):
+    for actual, expected in both_results(float32, device):
+        assert actual[1].tolist() == expected[1].tolist() != []
+        assert model_error("mask-rcnn", actual, expected) <= TOLERANCE["exact"]
+
+
+def test_int8(int8, device):
+    """RoiAlign's sums differ in their last bit, which takes a few values in a million to the next int8 level.
+
+    The heads spread that to about a level everywhere, so detections are compared as a user would see them.
+    """
+    for (boxes, labels, scores, masks), expected in both_results(int8, device):
+        assert labels.tolist() == expected[1].tolist() != []
+        assert abs(boxes - expected[0]).max() < 1  # pixel
+        assert abs(scores - expected[2]).max() < 0.02
+        ours, theirs = masks > 0.5, expected[3] > 0.5
+        assert (ours & theirs).sum() > 0.98 * (ours | theirs).sum()

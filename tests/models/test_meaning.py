@@ -1,5 +1,6 @@
 """What a user sees, with real weights on real inputs: labels, detections, text and perplexity."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -56,7 +57,7 @@ def test_sentences_are_ranked_by_meaning(device):
 @slow
 def test_whisper_transcribes_piper(device):
     heard = example("speak_and_transcribe.py", device)[-1]
-    assert heard.lower().replace(",", "") == "whisper heard: it is a lovely morning so we will walk to the river."
+    assert " ".join(re.findall(r"\w+", heard.lower())) == "whisper heard good morning we will walk to the river today"
 
 
 @slow

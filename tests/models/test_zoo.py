@@ -15,10 +15,11 @@ CORE = ["minilm", "resnet50", "vit-base", "whisper-encoder", "yolov8n", "smollm2
 # These amplify rounding so much that ONNX Runtime differs from itself, with its optimiser off, by more than 1e-4.
 SENSITIVE = ["minilm-int8", "piper"]
 KOKORO = ["kokoro", "kokoro-int8"]
-KOKORO_DURATIONS = "/encoder/Div_output_0"
-# Its text features, pitch, energy, and the vocoder's input. The vocoder's phase comes after them.
+KOKORO_FRAMES, KOKORO_TONE = "/encoder/Round_output_0", "/decoder/decoder/generator/Concat_3_output_0"
+# Its text features, durations, pitch, energy, and the vocoder's input.
 KOKORO_TENSORS = [
     "/encoder/bert_encoder/Add_output_0",
+    "/encoder/Div_output_0",
     "/encoder/F0_proj/Conv_output_0",
     "/encoder/N_proj/Conv_output_0",
     "/decoder/decoder/decode.3/Div_4_output_0",
@@ -47,11 +48,22 @@ def outputs(model, feeds, device, **settings):
         return session.run(None, feeds)
 
 
+def expected_of(name, size):
+    feeds = zoo.feeds(name, size)
+    if (name, size) != ("whisper-encoder", "large"):
+        return reference_session(zoo.path(name)).run(None, feeds)
+    # On these inputs ONNX Runtime itself can be 1.4e-4 from the truth, so the reference is PyTorch in float64.
+    import torch
+
+    module = zoo.model(name).source.module(list(feeds)).double()
+    return [module(torch.from_numpy(feeds["input_features"]).double())[0].detach().numpy()]
+
+
 @over(name for name in zoo.MODELS if name not in SENSITIVE + KOKORO)
 def test_exact(name, size, device):
     file, feeds = zoo.path(name), zoo.feeds(name, size)
     actual = outputs(file, feeds, device, host="forbid" if name in CORE and device == "gpu" else "allow")
-    assert model_error(name, actual, reference_session(file).run(None, feeds)) <= TOLERANCE["exact"]
+    assert model_error(name, actual, expected_of(name, size)) <= TOLERANCE["exact"]
 
 
 @pytest.mark.slow
@@ -59,7 +71,7 @@ def test_exact(name, size, device):
 def test_fast(name, device):
     file, feeds = zoo.path(name), zoo.feeds(name)
     actual = outputs(file, feeds, device, precision="fast")
-    assert model_error(name, actual, reference_session(file).run(None, feeds)) <= TOLERANCE["fast"]
+    assert model_error(name, actual, expected_of(name, "small")) <= TOLERANCE["fast"]
 
 
 def nudged(model, seed):
@@ -74,7 +86,8 @@ def nudged(model, seed):
 
 
 def check_within_own_spread(model, names, feeds, actual):
-    """Each output may be twice as far from ONNX Runtime as that is from itself with its optimiser off.
+    """Each output may be twice as far from ONNX Runtime as that is from itself with its optimiser off,
+    both at the worst element and on average.
 
     In an int8 model, the two agree to the last bit or differ by a few percent, as one value happens to round to the
     next level or not. So that luck does not set the bound, the weights are also nudged.
@@ -85,7 +98,9 @@ def check_within_own_spread(model, names, feeds, actual):
     for name, ours, theirs, *their_others in zip(names, actual, expected, *others, strict=True):
         spread = max(relative_error(other, theirs) for other in their_others)
         print(f"{name}: {relative_error(ours, theirs):.1e} from ONNX Runtime, which is {spread:.1e} from itself")
-        assert relative_error(ours, theirs) <= max(TOLERANCE["exact"], 2 * spread) < 1, name
+        assert relative_error(ours, theirs) <= max(TOLERANCE["exact"], 2 * spread) < np.inf, name
+        typical = max(abs(other - theirs).mean() for other in their_others)
+        assert abs(ours - theirs).mean() <= max(TOLERANCE["exact"] * abs(theirs).mean(), 2 * typical), name
 
 
 @over(SENSITIVE)
@@ -95,27 +110,53 @@ def test_sensitive(name, size, device):
     check_within_own_spread(model, names, feeds, outputs(model, feeds, device))
 
 
-def with_durations(model, frames):
-    """Kokoro, with the rounding of its durations replaced by this result."""
+def pinned(model, name, value):
+    """The model with one of its tensors replaced by a constant."""
     model = onnx.load_from_string(model)
-    rounding = next(node for node in model.graph.node if node.input[:1] == [KOKORO_DURATIONS])
-    rounding.CopyFrom(helper.make_node("Constant", [], rounding.output, value=numpy_helper.from_array(frames)))
+    node = next(node for node in model.graph.node if name in node.output)
+    node.CopyFrom(helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value)))
     return model.SerializeToString()
 
 
 @over(KOKORO)
 def test_kokoro(name, size, device):
-    """Its waveform differs from run to run of ONNX Runtime by its whole size, so only its length is compared.
+    """The phases of its source tone jump by 2π at the least rounding, and the whole waveform changes with them.
 
-    In int8 even a duration may round the other way, so the reference is given ours, once they are found close.
+    So the reference is given our phases. In int8 a duration may round the other way, so it is given those too.
     """
-    model, feeds, names = onnx.load(zoo.path(name)), zoo.feeds(name, size), [KOKORO_DURATIONS, *KOKORO_TENSORS]
-    model.graph.output.extend(onnx.ValueInfoProto(name=each) for each in names)
+    model, feeds = onnx.load(zoo.path(name)), zoo.feeds(name, size)
+    model.graph.output.extend(onnx.ValueInfoProto(name=each) for each in [*KOKORO_TENSORS, KOKORO_FRAMES, KOKORO_TONE])
     model = model.SerializeToString()
-    waveform, *actual = outputs(model, feeds, device)
-    if name == "kokoro-int8":
-        model = with_durations(model, np.rint(actual[0]))
-    (expected,) = reference_session(model).run(["waveform"], feeds)
-    assert waveform.shape == expected.shape
-    assert waveform.std() == pytest.approx(expected.std(), rel=0.2)
-    check_within_own_spread(model, names, feeds, actual)
+    *actual, frames, tone = outputs(model, feeds, device)
+    model = pinned(model, KOKORO_FRAMES, frames) if name == "kokoro-int8" else model
+    check_within_own_spread(pinned(model, KOKORO_TONE, tone), ["waveform", *KOKORO_TENSORS], feeds, actual)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("form", "operators"),
+    [
+        ("float32", "EmbedLayerNormalization Attention SkipLayerNormalization BiasGelu"),
+        ("int4", "MatMulNBits Attention"),
+        ("int8", "QAttention MatMulInteger"),
+    ],
+    ids=["float32", "int4", "int8"],
+)
+def test_minilm_after_the_transformer_optimiser(device, form, operators, tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimised = optimize_model(str(zoo.path("minilm")), "bert", num_heads=12, hidden_size=384, opt_level=0)
+    optimised.save_model_to_file(str(tmp_path / "float32.onnx"))
+    model = onnx.load(tmp_path / "float32.onnx")
+    if form == "int4":
+        (quantiser := MatMulNBitsQuantizer(model, block_size=32)).process()
+        model = quantiser.model.model
+    elif form == "int8":
+        options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+        quantize_dynamic(model, tmp_path / "int8.onnx", reduce_range=True, extra_options=options)
+        model = onnx.load(tmp_path / "int8.onnx")
+    assert set(operators.split()) <= {node.op_type for node in model.graph.node}
+    model, feeds = model.SerializeToString(), zoo.feeds("minilm", "3x24")
+    check_within_own_spread(model, ["last_hidden_state"], feeds, outputs(model, feeds, device))
