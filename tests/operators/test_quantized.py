@@ -211,6 +211,24 @@ def test_qlinear_family(t):
     check_levels(t, op, inputs, attributes)
 
 
+@trials(6)
+def test_quantized_attention(t):
+    w, size, past = weights(t, t.pick(*BYTES), 7, 24), t.pick((), (24,)), t.maybe(t.floats(2, 2, 2, 3, 4))
+    inputs = levels(t, np.uint8, 2, 5, 7), w, t.floats(24), scales(t) / 4, scales(t, *size) / 4
+    optional = t.maybe(np.int32([5, 4])), levels(t, np.uint8), weights(t, w.dtype.type, *size), past
+    attributes = {"num_heads": 2, "unidirectional": t.int(0, 1), "outputs": 1 if past is None else 2}
+    t.check("QAttention", *inputs, *optional, **attributes, **MICROSOFT)
+
+
+@trials(3)
+def test_quantized_embed_layer_normalization(t):
+    ids, dtype = [t.between(0, most, 2, 5, dtype=np.int32) for most in (9, 1)], t.pick(*BYTES)
+    tables = [levels(t, dtype, *shape) for shape in ((10, 8), (7, 8), (2, 8), (8,), (8,))]
+    inputs = *ids, *tables, np.int32([[1] * 5, [1, 1, 0, 0, 0]]), *scales(t, 5), *levels(t, dtype, 5)
+    model, feeds = one_node("QEmbedLayerNormalization", *inputs, outputs=2, **MICROSOFT)
+    assert_close(session_of(model, t.device).run(None, feeds), oracle(model).run(None, feeds))
+
+
 def test_qlinear_reduce_mean(device):
     inputs = np.uint8([[10, 20, 33], [0, 255, 0]]), f32(0.5), np.uint8(10), f32(0.25), np.uint8(3)
     assert_close(run(device, "QLinearReduceMean", *inputs, axes=[1], keepdims=0, **MICROSOFT), np.uint8([25, 153]))

@@ -6,10 +6,12 @@ from typing import Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.errors import InvalidModel
 from ggml_py.onnx.operators.attention import (
     as_bias,
     merge_heads,
     rotary_embedding,
+    rotate,
     share_heads,
     soft_capped,
     split_heads,
@@ -253,10 +255,11 @@ def group_query_attention(
     starts = xp.maximum(lengths - steps, 0)
     places = starts + xp.arange(steps)[:, None]
     if do_rotary:
-        require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
-        turns, width = places[:, 0, :, 0] if positions is None else positions, 2 * int(cos.shape[-1])  # type: ignore[union-attr]
+        if cos is None or sin is None:
+            raise InvalidModel("do_rotary needs cos_cache and sin_cache")
+        turns = places[:, 0, :, 0] if positions is None else positions
         q, k = (
-            rotary_embedding(x, cos, sin, turns, interleaved=rotary_interleaved, rotary_embedding_dim=width)  # type: ignore[arg-type]
+            rotate(widen(x), cos[turns][:, None], sin[turns][:, None], rotary_interleaved).astype(x.dtype)
             for x in (q, k)
         )
     k, v = (
@@ -266,7 +269,7 @@ def group_query_attention(
     behind = places - xp.arange(total)
     visible = (behind >= 0) & (behind < local_window_size) if local_window_size >= 0 else behind >= 0
     scores = soft_capped(_scores(q, k[:, :, :total], scale), softcap)
-    masked = scores + _sum(as_bias(visible), attention_bias)
+    masked = plus(scores, _sum(as_bias(visible), attention_bias))
     weights = _softmax_with_sink(masked, xp.zeros(1) if head_sink is None and smooth_softmax == 1 else head_sink)
     shown = weights if qk_output == 2 else xp.where(visible, masked, 0)
     return _mix(weights, v[:, :, :total]), k, v, shown.astype(q.dtype)

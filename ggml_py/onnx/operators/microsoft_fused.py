@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
@@ -11,6 +13,7 @@ from ggml_py.onnx.operators.common import rounds_once, widen
 from ggml_py.onnx.operators.convolution import AutoPad, Ints, conv
 from ggml_py.onnx.operators.normalization import rms_normalization
 from ggml_py.onnx.operators.products import gemm, scaled
+from ggml_py.onnx.operators.quantized import FLOAT32
 from ggml_py.onnx.registry import find_operator, operator
 from ggml_py.trace.ops import require
 
@@ -136,7 +139,7 @@ def _inverse_rms(x: Array, epsilon: float, axis: int = -1) -> Array:
 
 @operator("SimplifiedLayerNormalization")  # the optimiser writes it into the standard domain
 def simplified_layer_normalization(
-    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: np.dtype = FLOAT32
 ) -> tuple[Array, Array]:
     y = rms_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
     return y, _inverse_rms(widen(x), epsilon, axis)

@@ -1,10 +1,13 @@
 """What ONNX Runtime's quantiser writes where the standard has no operator."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.array.base import normalize_axis
+from ggml_py.errors import InvalidModel
 from ggml_py.onnx.operators.activations import leaky_relu
 from ggml_py.onnx.operators.common import scalar, widen
 from ggml_py.onnx.operators.convolution import AutoPad, Ints
@@ -24,7 +27,7 @@ from ggml_py.onnx.operators.quantized import (
     requantize,
 )
 from ggml_py.onnx.operators.recurrent import Direction, Floats, Recurrence, State, run_lstm, with_biases
-from ggml_py.onnx.registry import find_operator, operator
+from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
 
 Zero = Array | None
@@ -104,12 +107,15 @@ def quantized_embed_layer_normalization(
 ) -> tuple[Array, Array]:
     """`inputs` are the three tables, the scale and the shift; the mask; their five scales; their five zero points."""
     require(len(inputs) == 16, f"needs 18 inputs, not {len(inputs) + 2}")
-    weights = [
-        None if levels is None or scale is None else dequantize(levels, scale, zero)
-        for levels, scale, zero in zip(inputs[:5], inputs[6:11], inputs[11:])
-    ]
-    require(all(weights[at] is not None for at in (0, 1, 3, 4)), "only the segments' table may be absent")
-    return embed_layer_normalization(ids, segment_ids, *weights, inputs[5], epsilon=epsilon)[:2]  # type: ignore[arg-type, call-arg]
+    words, positions, segments, scale, shift = (
+        None if levels is None or step is None else dequantize(levels, step, zero)
+        for levels, step, zero in zip(inputs[:5], inputs[6:11], inputs[11:])
+    )
+    if words is None or positions is None or scale is None or shift is None:
+        raise InvalidModel("only the segments' table may be absent")
+    return embed_layer_normalization(
+        ids, segment_ids, words, positions, segments, scale, shift, inputs[5], epsilon=epsilon
+    )[:2]
 
 
 @operator("DynamicQuantizeLSTM", domain=MICROSOFT)
@@ -158,11 +164,10 @@ def dynamic_quantize_lstm(
     )
 
 
-def _through_floats(function: Callable[..., Array], operands: Sequence[Zero], scale: Array, zero: Zero) -> Array:
+def _through_floats(function: Callable[..., Array], operands: Sequence[Any], scale: Array, zero: Zero) -> Array:
     """`function` of the operands, each given as levels, scale and zero point, quantised to their type."""
-    triples = [operands[at : at + 3] for at in range(0, len(operands), 3)]
-    y = function(*(dequantize(*triple) for triple in triples))  # type: ignore[arg-type]
-    return quantize(y, scale, zero, output_dtype=operands[0].dtype)  # type: ignore[union-attr]
+    y = function(*(dequantize(*operands[at : at + 3]) for at in range(0, len(operands), 3)))
+    return quantize(y, scale, zero, output_dtype=operands[0].dtype)
 
 
 def _binary(name: str, function: Callable[[Array, Array], Array]) -> None:
@@ -200,8 +205,10 @@ def qlinear_leaky_relu(
 def qlinear_softmax(
     x: Array, scale: Array, zero: Zero, y_scale: Array, y_zero: Zero, *, opset: int, axis: int = -1
 ) -> Array:
-    softmax = find_operator("", "Softmax", max(opset, 1)).function  # type: ignore[union-attr]
-    return _through_floats(lambda x: softmax(x, axis=axis), [x, scale, zero], y_scale, y_zero)
+    """Before opset 13, Softmax is over all the axes from `axis` on."""
+    rows = x if opset >= 13 else xp.flatten(x, normalize_axis(axis, x.ndim))
+    softmax = functools.partial(xp.softmax, axis=axis if opset >= 13 else -1)
+    return xp.reshape(_through_floats(softmax, [rows, scale, zero], y_scale, y_zero), x.shape)
 
 
 @operator("QLinearWhere", domain=MICROSOFT)
