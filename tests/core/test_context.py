@@ -1,6 +1,8 @@
 """Building graphs, and what happens when it is done wrong."""
 
+import ctypes
 import gc
+import mmap
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 
 import ggml_py as gg
+from ggml_py.raw import ffi, lib
 
 F32 = gg.Type.F32
 
@@ -202,3 +205,17 @@ def test_devices_describe_themselves(device):
     found = gg.find_device(device)
     assert found in gg.devices() and found.is_gpu == (device == "gpu")
     assert found.description and found.features and found.memory.total > 2**20
+
+
+def test_a_partial_rope_reads_only_its_own_factors(ctx):
+    # The factors end where their page does, and the next page cannot be read.
+    pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.float32)
+    pages[:], end = 1, pages.ctypes.data + mmap.PAGESIZE
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0) == 0
+    buffer = ffi.gc(
+        lib.ggml_backend_cpu_buffer_from_ptr(ffi.from_buffer(pages), mmap.PAGESIZE), lib.ggml_backend_buffer_free
+    )
+    factors = ctx.new_tensor(F32, 8)
+    lib.ggml_backend_tensor_alloc(buffer, factors.handle, ffi.cast("void *", end - factors.nbytes))
+    turned = ctx.rope_ext(ctx.tensor(np.ones(64), F32), ctx.tensor([0]), factors, 16, 0, 0, 100, 1, 0, 1, 0, 0)
+    assert (gg.Backend().evaluate(turned) == 1).all()
