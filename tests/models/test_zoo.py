@@ -93,7 +93,7 @@ def check_within_own_spread(model, names, feeds, actual):
     next level or not. So that luck does not set the bound, the weights are also nudged.
     """
     expected = reference_session(model).run(names, feeds)
-    variants = (nudged(model, seed) if seed else model for seed in range(4))
+    variants = (nudged(model, seed) if seed else model for seed in range(8))
     others = [reference_session(variant, optimise=False).run(names, feeds) for variant in variants]
     for name, ours, theirs, *their_others in zip(names, actual, expected, *others, strict=True):
         spread = max(relative_error(other, theirs) for other in their_others)
@@ -110,11 +110,22 @@ def test_sensitive(name, size, device):
     check_within_own_spread(model, names, feeds, outputs(model, feeds, device))
 
 
-def pinned(model, name, value):
-    """The model with one of its tensors replaced by a constant."""
+def exposed(name, tensors):
+    """The zoo's model, with these tensors as further outputs."""
+    model = onnx.load(zoo.path(name))
+    model.graph.output.extend(onnx.ValueInfoProto(name=each) for each in tensors)
+    return model.SerializeToString()
+
+
+def pinned(model, values):
+    """The model still computes these tensors, but goes on from the values given."""
     model = onnx.load_from_string(model)
-    node = next(node for node in model.graph.node if name in node.output)
-    node.CopyFrom(helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value)))
+    for node in model.graph.node:
+        node.input[:] = [f"pinned{name}" if name in values else name for name in node.input]
+    for name, value in values.items():
+        model.graph.node.insert(
+            0, helper.make_node("Constant", [], [f"pinned{name}"], value=numpy_helper.from_array(value))
+        )
     return model.SerializeToString()
 
 
@@ -124,12 +135,28 @@ def test_kokoro(name, size, device):
 
     So the reference is given our phases. In int8 a duration may round the other way, so it is given those too.
     """
-    model, feeds = onnx.load(zoo.path(name)), zoo.feeds(name, size)
-    model.graph.output.extend(onnx.ValueInfoProto(name=each) for each in [*KOKORO_TENSORS, KOKORO_FRAMES, KOKORO_TONE])
-    model = model.SerializeToString()
+    model, feeds = exposed(name, [*KOKORO_TENSORS, KOKORO_FRAMES, KOKORO_TONE]), zoo.feeds(name, size)
     *actual, frames, tone = outputs(model, feeds, device)
-    model = pinned(model, KOKORO_FRAMES, frames) if name == "kokoro-int8" else model
-    check_within_own_spread(pinned(model, KOKORO_TONE, tone), ["waveform", *KOKORO_TENSORS], feeds, actual)
+    given = {KOKORO_TONE: tone} | ({KOKORO_FRAMES: frames} if name == "kokoro-int8" else {})
+    check_within_own_spread(pinned(model, given), ["waveform", *KOKORO_TENSORS], feeds, actual)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["minilm-int8", "kokoro-int8"])
+def test_int8_layer_by_layer(name, device):
+    """The reference goes on from our values wherever it quantises, so nothing is amplified and 1e-4 holds."""
+    nodes = onnx.load(zoo.path(name)).graph.node
+    checked = {node.input[0] for node in nodes if node.op_type.startswith("DynamicQuantize")}
+    # Rounding is amplified inside a quantised LSTM, and in the making of Kokoro's source tone.
+    given = {node.output[0] for node in nodes if node.op_type == "DynamicQuantizeLSTM"}
+    given |= {each for each in checked if "m_source" in each} | ({KOKORO_TONE} if name in KOKORO else set())
+    tensors, feeds = sorted(checked | given), zoo.feeds(name)
+    model = exposed(name, tensors)
+    result, *actual = outputs(model, feeds, device)
+    expected_result, *expected = reference_session(pinned(model, dict(zip(tensors, actual))), False).run(None, feeds)
+    errors = {tensor: relative_error(*pair) for tensor, *pair in zip(tensors, actual, expected) if tensor not in given}
+    errors["the result"] = relative_error(result, expected_result)
+    assert {tensor: error for tensor, error in errors.items() if error > TOLERANCE["exact"]} == {}
 
 
 @pytest.mark.slow
