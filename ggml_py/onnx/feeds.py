@@ -4,11 +4,11 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from ggml_py.deferred import ml_dtypes
 from ggml_py.errors import InvalidArgument, InvalidType
-from ggml_py.onnx.dtypes import TYPE_NAMES
+from ggml_py.onnx.dtypes import type_number
 from ggml_py.onnx.graph import Model
 from ggml_py.onnx.ortvalue import OrtValue
 from ggml_py.onnx.value_types import MapType, OptionalType, SequenceType, TensorType, ValueType
@@ -92,7 +92,7 @@ def _undeclared(feed: Any, what: str) -> Any:
     if isinstance(feed, DeviceArray):
         return feed
     dtype = _as_array(feed, what).dtype.newbyteorder("=")
-    return _as_dtype(feed, dtype if dtype in TYPE_NAMES else np.dtype(object), what)
+    return _as_dtype(feed, dtype if type_number(dtype) else np.dtype(object), what)
 
 
 def check_shape(shape: tuple[int, ...], declared: TensorType, what: str) -> None:
@@ -137,7 +137,7 @@ def _as_dtype(feed: Any, dtype: np.dtype, what: str) -> np.ndarray:
 def _holds_numbers(array: np.ndarray) -> bool:
     if array.dtype.hasobject:
         return all(isinstance(each, (int, float, np.integer, np.floating)) for each in array.flat)
-    return array.dtype.kind in "biufc" or array.dtype in TYPE_NAMES
+    return array.dtype.kind in "biufc" or type_number(array.dtype) > 0
 
 
 def _rounds(dtype: np.dtype) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.errors import InvalidArgument, InvalidType
-from ggml_py.onnx.dtypes import DTYPES, TYPE_NUMBERS
+from ggml_py.errors import InvalidArgument, InvalidType, Unsupported
+from ggml_py.onnx.dtypes import to_dtype, type_number
 from ggml_py.onnx.value_types import SequenceType, TensorType
 from ggml_py.onnx.values import is_tensor
 from ggml_py.plan.memory import DeviceArray
@@ -26,7 +26,7 @@ class OrtValue:
     @staticmethod
     def ortvalue_from_numpy(numpy_obj: np.ndarray, /, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
         """On the CPU it shares the array's memory."""
-        if not isinstance(numpy_obj, np.ndarray) or numpy_obj.dtype not in TYPE_NUMBERS:
+        if not isinstance(numpy_obj, np.ndarray) or not type_number(numpy_obj.dtype):
             kind = numpy_obj.dtype if isinstance(numpy_obj, np.ndarray) else type(numpy_obj).__name__
             raise InvalidType(f"an OrtValue is made from a numpy array of one of ONNX's types, not {kind}")
         return OrtValue(numpy_obj.copy() if is_device(device_type) else numpy_obj, device_type)
@@ -61,7 +61,7 @@ class OrtValue:
         return list(self._tensor().shape)
 
     def element_type(self) -> int:
-        return TYPE_NUMBERS[self._tensor().dtype]
+        return type_number(self._tensor().dtype)
 
     def data_type(self) -> str:
         if self.is_tensor_sequence():
@@ -106,8 +106,8 @@ def is_device(device_type: str) -> bool:
 def element_dtype(element_type: Any) -> np.dtype:
     """From a numpy type or ONNX's number for one."""
     try:
-        return DTYPES[element_type if isinstance(element_type, int) else TYPE_NUMBERS[np.dtype(element_type)]]
-    except (KeyError, TypeError) as error:
+        return to_dtype(element_type if isinstance(element_type, int) else type_number(np.dtype(element_type)))
+    except (Unsupported, TypeError) as error:
         raise InvalidType(f"{element_type!r} is none of ONNX's element types") from error
 
 

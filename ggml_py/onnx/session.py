@@ -7,6 +7,7 @@ import functools
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,15 +46,17 @@ class InferenceSession:
         host: str = "allow", threads: int | None = None, input_shapes: Mapping[str, Sequence[int]] | None = None,
         seed: int | None = None, rewrites: bool = True,
     ) -> None:
-        from ggml_py.onnx.loading import load  # which imports onnx
-
         seeds = _seeds(seed)
         if _first_provider(providers) == "CPUExecutionProvider" and device == "auto":
             device = "cpu"
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", 0) or None
-        self._runtime = Runtime(device, precision, host, threads, rewrites=rewrites)
-        model = load(path_or_bytes)
+        with ThreadPoolExecutor(1) as aside:  # a GPU takes as long to start as a model to load
+            starting = aside.submit(Runtime, device, precision, host, threads, rewrites=rewrites)
+            from ggml_py.onnx.loading import load  # which imports protobuf
+
+            model = load(path_or_bytes)
+        self._runtime = starting.result()
         _fix_shapes(model, input_shapes or {})
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, (str, os.PathLike)) else None
         self._inputs = [_described(*each) for each in model.inputs.items() if each[1].value not in model.constants]

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ggml_py.onnx.dtypes import TYPE_NAMES
+from ggml_py.onnx.dtypes import type_name
 
 Axis: TypeAlias = int | str | None  # a size, or the name of one that varies, or nothing known
 
@@ -18,7 +18,7 @@ class TensorType:
     shape: tuple[Axis, ...] | None = None  # None: of any rank
 
     def __str__(self) -> str:
-        return f"tensor({TYPE_NAMES[self.dtype]})"
+        return f"tensor({type_name(self.dtype)})"
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class MapType:
     element: ValueType | None
 
     def __str__(self) -> str:
-        return f"map({TYPE_NAMES[self.key]},{self.element})"
+        return f"map({type_name(self.key)},{self.element})"
 
 
 ValueType: TypeAlias = TensorType | SequenceType | OptionalType | MapType

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from ggml_py.onnx import operators  # noqa: F401
-from ggml_py.onnx.dtypes import DTYPES
+from ggml_py.onnx.dtypes import type_number
 from ggml_py.onnx.registry import OLDEST_OPSET, find_operator
 
 SCHEMAS = {(schema.domain, schema.name, max(schema.since_version, 1 if schema.domain else OLDEST_OPSET)): schema
@@ -17,7 +17,7 @@ def plain(value):
     if isinstance(value, (list, tuple)):
         return list(map(plain, value))
     if isinstance(value, np.dtype):
-        return next(number for number, dtype in DTYPES.items() if dtype == value)
+        return type_number(np.dtype(value))
     return value.decode() if isinstance(value, bytes) else np.float32(value) if isinstance(value, float) else value
 
 

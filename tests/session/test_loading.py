@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from small_models import assert_same, model, normal
 
 import ggml_py as gg
-from ggml_py.onnx.dtypes import DTYPES
+from ggml_py.onnx.dtypes import DTYPE_NAMES, to_dtype
 from ggml_py.onnx.loading import load, tensors
 
 X, W = normal(2, 40), normal(40, 40, seed=1)
@@ -78,9 +78,9 @@ def test_a_weight_is_read_once_into_an_aligned_array_of_its_own(tmp_path, place)
     tracemalloc.stop()
 
 
-@pytest.mark.parametrize("number", DTYPES, ids=TensorProto.DataType.Name)
+@pytest.mark.parametrize("number", DTYPE_NAMES, ids=TensorProto.DataType.Name)
 def test_every_element_type_in_every_encoding(number):
-    dtype = DTYPES[number]
+    dtype = to_dtype(number)
     assert dtype == helper.tensor_dtype_to_np_dtype(number)
     for size in 0, 7, 20001:
         array = np.resize(["a", "é"] if dtype.hasobject else [1, 1, 0.5 if "float" in dtype.name else 0], size)
@@ -108,7 +108,7 @@ def test_sparse_tensors(indices):
     (TensorProto(name="w", data_type=22, dims=[9], raw_data=bytes(4)), "takes 5 bytes"),
     (TensorProto(name="w", data_type=1, dims=[1 << 40], float_data=[1]), "do not fill"),
     (TensorProto(name="w", data_type=22, dims=[1 << 40], int32_data=[1]), "do not fill"),
-    (TensorProto(name="w", data_type=8, dims=[2], string_data=[b"a"]), "does not hold"),
+    (TensorProto(name="w", data_type=8, dims=[2], string_data=[b"a"]), "do not fill"),
     (TensorProto(name="w", data_type=1, dims=[-1], float_data=[1]), "no tensor can have"),
     (TensorProto(name="w", data_type=1, dims=[1 << 40, 1 << 40, 0]), "no tensor can have"),
     (TensorProto(name="w", data_type=1, dims=[1] * 99, float_data=[1]), "more than 32 axes"),

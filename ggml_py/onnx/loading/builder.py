@@ -8,11 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import AttributeProto, FunctionProto, NodeProto
-from onnx.defs import OpSchema
 
 from ggml_py.array import Array
+from ggml_py.deferred import onnx
 from ggml_py.errors import InvalidModel, Unsupported
 from ggml_py.onnx import operators  # noqa: F401  (registers them)
 from ggml_py.onnx.graph import Constants, Graph, Node, forwarding, new_value
@@ -21,6 +19,7 @@ from ggml_py.onnx.loading import functions
 from ggml_py.onnx.loading.functions import LocalFunctions, domain_of, find_schema
 from ggml_py.onnx.loading.order import in_order
 from ggml_py.onnx.loading.problems import Problems, printable
+from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.scope import Attributes, Scope
 from ggml_py.onnx.loading.signatures import signature_of
 from ggml_py.onnx.loading.tensors import TensorReader, read_type, text
@@ -29,9 +28,16 @@ from ggml_py.onnx.value_types import TensorType
 from ggml_py.trace.node import constant
 
 _LONGEST_NAME = 200
+_ATTRIBUTE_FIELDS = {"float": "f", "int": "i", "string": "s", "tensor": "t", "graph": "g", "type_proto": "tp"}
 _CONSTANT_FORMS = {
-    "value": None, "sparse_value": None, "value_float": np.float32, "value_floats": np.float32,
-    "value_int": np.int64, "value_ints": np.int64, "value_string": object, "value_strings": object,
+    "value": None,
+    "sparse_value": None,
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+    "value_string": object,
+    "value_strings": object,
 }
 
 
@@ -42,7 +48,7 @@ class Builder:
         self._expanded = 0
         self._shared: dict[int, tuple[Any, Array]] = {}
 
-    def graph(self, proto: onnx.GraphProto, scope: Scope) -> Graph:
+    def graph(self, proto: pb.GraphProto, scope: Scope) -> Graph:
         """`scope` is the graph's own. Inputs that have an initializer are left out of the result's."""
         inputs = {each.name: scope.define(each.name) for each in proto.input}
         sparse = ((each.values.name, each) for each in proto.sparse_initializer)
@@ -61,7 +67,7 @@ class Builder:
                     graph.types[scope.names[info.name]] = read_type(info.type)  # type: ignore[index]
         return graph
 
-    def nodes(self, protos: Sequence[NodeProto], scope: Scope) -> list[Node]:
+    def nodes(self, protos: Sequence[pb.NodeProto], scope: Scope) -> list[Node]:
         functions.check_depth(scope.depth)
         self._expanded += len(protos) if scope.caller else 0
         functions.check_size(self._expanded)
@@ -74,7 +80,7 @@ class Builder:
             nodes += self._node(proto, Node(label, _unresolved, inputs, values), scope)
         return nodes
 
-    def _node(self, proto: NodeProto, node: Node, scope: Scope) -> list[Node]:
+    def _node(self, proto: pb.NodeProto, node: Node, scope: Scope) -> list[Node]:
         """What runs for `proto`: `node` once it has been filled in, a function's body, or nothing."""
         domain, name, attributes = domain_of(proto), proto.op_type, scope.attributes_of(proto)
         if function := self.local_functions.called_by(proto):
@@ -85,14 +91,15 @@ class Builder:
         with self.problems.at(node.label):
             node.opset = _opset(domain, name, scope.opsets)
             if not find_operator(domain, name, node.opset) and not _schema_with_body(domain, name, node.opset):
-                raise Unsupported(f"operator {printable(domain) + '.' * bool(domain)}{printable(name)} "
-                                  f"of opset {node.opset}")
+                raise Unsupported(
+                    f"operator {printable(domain) + '.' * bool(domain)}{printable(name)} of opset {node.opset}"
+                )
         if node.opset and (operator := find_operator(domain, name, node.opset)):
             return [self._bound(node, operator, attributes, scope)]
         if node.opset and (schema := _schema_with_body(domain, name, node.opset)):
             return self._by_definition(node, schema, attributes, scope)
         for attribute, home in attributes.values():  # what its subgraphs need belongs in the list too
-            if attribute.type == AttributeProto.GRAPH:
+            if attribute.type == pb.AttributeProto.GRAPH:
                 self._subgraph(attribute.g, node, home, scope)
         return [node]
 
@@ -102,7 +109,9 @@ class Builder:
             node.inputs = signature.inputs(node.inputs)
             signature.require(attributes)
         for name, (attribute, home) in attributes.items():
-            graph = self._subgraph(attribute.g, node, home, scope) if attribute.type == AttributeProto.GRAPH else None
+            graph = (
+                self._subgraph(attribute.g, node, home, scope) if attribute.type == pb.AttributeProto.GRAPH else None
+            )
             with self.problems.at(node.label):
                 node.attributes[name] = signature.attribute(name, graph or self._value(attribute))
         if operator.name == "Gradient":  # the one operator whose attributes name values
@@ -112,25 +121,26 @@ class Builder:
         node.wants_site, node.tensors_only = signature.wants_site, signature.tensors_only
         return node
 
-    def _subgraph(self, proto: onnx.GraphProto, node: Node, home: Scope, scope: Scope) -> Graph:
+    def _subgraph(self, proto: pb.GraphProto, node: Node, home: Scope, scope: Scope) -> Graph:
         first_inner = new_value()
         graph = self.graph(proto, replace(home, names=home.names.new_child(), depth=scope.depth + 1))
         reads = (*graph.outputs, *(value for inner in graph.nodes for value in inner.reads))
         node.captures = sorted({*node.captures, *(value for value in reads if value < first_inner)})
         return graph
 
-    def _value(self, attribute: AttributeProto) -> Any:
+    def _value(self, attribute: pb.AttributeProto) -> Any:
         def decoded(value: Any) -> Any:
-            if isinstance(value, (onnx.TensorProto, onnx.SparseTensorProto)):
+            if isinstance(value, (pb.TensorProto, pb.SparseTensorProto)):
                 return self.tensors.read(value)
-            if isinstance(value, onnx.TypeProto):
+            if isinstance(value, pb.TypeProto):
                 return read_type(value)
             return text(value) if isinstance(value, bytes) else value
 
-        if attribute.type == AttributeProto.UNDEFINED:
+        if attribute.type == pb.AttributeProto.UNDEFINED:
             raise InvalidModel(f"its attribute {attribute.name!r} has no type")
-        value = onnx.helper.get_attribute_value(attribute)
-        return list(map(decoded, value)) if isinstance(value, list) else decoded(value)
+        kind = pb.AttributeProto.AttributeType.Name(attribute.type).lower()
+        value = getattr(attribute, _ATTRIBUTE_FIELDS.get(kind, kind))
+        return list(map(decoded, value)) if kind.endswith("s") else decoded(value)
 
     def _constant(self, node: Node, attributes: Attributes) -> list[Node]:
         """As an initializer, so that no attribute keeps the array alive once a device has its own copy."""
@@ -140,7 +150,9 @@ class Builder:
             if len(node.outputs) != 1:
                 raise InvalidModel("it must have one output")
             ((form, (attribute, _)),) = attributes.items()
-            _check_against(onnx.defs.get_schema("Constant"), node, attributes)
+            kind = form.removeprefix("value_").replace("value", "tensor")
+            if node.inputs or attribute.type != pb.AttributeProto.AttributeType.Value(kind.upper()):
+                raise InvalidModel(f"it must have no inputs, and its attribute {form!r} must be {kind}")
             if node.outputs[0] is not None:
                 self.constants[node.outputs[0]] = self._constant_from(attribute, self._value, _CONSTANT_FORMS[form])
         return []
@@ -151,35 +163,48 @@ class Builder:
             self._shared[id(proto)] = proto, Array(constant(np.asarray(read(proto), dtype)))
         return self._shared[id(proto)][1]
 
-    def _by_definition(self, node: Node, schema: OpSchema, attributes: Attributes, scope: Scope) -> list[Node]:
+    def _by_definition(
+        self, node: Node, schema: onnx.defs.OpSchema, attributes: Attributes, scope: Scope
+    ) -> list[Node]:
         """An operator that we lack, through the function body that defines it."""
         for name in attributes.keys() - schema.attributes.keys():
             self.problems.add(f"attribute {name!r} of {schema.name}", node.label)
         with self.problems.at(node.label):
             _check_against(schema, node, attributes)
         home = Scope(scope.opsets)
-        defaults = {name: (each.default_value, home) for name, each in schema.attributes.items()
-                    if each.default_value.type}
+        defaults = {
+            name: (each.default_value, home) for name, each in schema.attributes.items() if each.default_value.type
+        }
         if body := functions.fixed_body(schema, node.opset):
             return self.expand(body, node, defaults | attributes, scope)
         call = onnx.helper.make_node(schema.name, _names(node.inputs), _names(node.outputs), domain=schema.domain)
         for name in attributes.keys() & schema.attributes.keys():
             call.attribute.append(attributes[name][0])
             call.attribute[-1].name = name
-        if any(each.type == AttributeProto.GRAPH for each in call.attribute):
+        if any(each.type == pb.AttributeProto.GRAPH for each in call.attribute):
             self.problems.add(f"operator {schema.name} of opset {node.opset}", node.label)
         node.function, node.wants_site = _LateExpansion(schema, call, defaults, scope.opsets, self.constants), True
         return [node]
 
-    def expand(self, function: FunctionProto, call: Node, arguments: Attributes, scope: Scope) -> list[Node]:
-        if any(value is not None for value in call.inputs[len(function.input):] + call.outputs[len(function.output):]):
+    def expand(self, function: pb.FunctionProto, call: Node, arguments: Attributes, scope: Scope) -> list[Node]:
+        if any(
+            value is not None for value in call.inputs[len(function.input) :] + call.outputs[len(function.output) :]
+        ):
             raise InvalidModel(f"{call.label} has more inputs or outputs than its function")
         names = dict.fromkeys(function.input) | dict(zip(function.input, call.inputs))
-        inner = Scope(scope.opsets | functions.opsets_of(function), ChainMap(names), arguments,
-                      scope.caller or f" in {call.label}", scope.depth + 1)
+        inner = Scope(
+            scope.opsets | functions.opsets_of(function),
+            ChainMap(names),
+            arguments,
+            scope.caller or f" in {call.label}",
+            scope.depth + 1,
+        )
         nodes = self.nodes(function.node, inner)
-        results = {value: inner.find(name, call.label) for name, value in zip(function.output, call.outputs)
-                   if value is not None}
+        results = {
+            value: inner.find(name, call.label)
+            for name, value in zip(function.output, call.outputs)
+            if value is not None
+        }
         return nodes + [forwarding(call.label, [result], [value]) for value, result in results.items()]
 
 
@@ -187,8 +212,8 @@ class Builder:
 class _LateExpansion:
     """An operator whose body depends on the types of its inputs, which are known only while tracing."""
 
-    schema: OpSchema
-    call: NodeProto
+    schema: onnx.defs.OpSchema
+    call: pb.NodeProto
     defaults: Attributes
     opsets: dict[str, int]
     constants: Constants
@@ -215,7 +240,7 @@ def _type_of(array: Array) -> TensorType:
     return TensorType(array.dtype, tuple(size if isinstance(size, int) else None for size in array.shape))
 
 
-def _label(proto: NodeProto) -> str:
+def _label(proto: pb.NodeProto) -> str:
     operator = printable(proto.op_type[:_LONGEST_NAME])
     if proto.name or not proto.output:
         return f"node {proto.name[-_LONGEST_NAME:]!r} ({operator})"
@@ -242,15 +267,16 @@ def _opset(domain: str, name: str, opsets: dict[str, int]) -> int:
     return OLDEST_OPSET
 
 
-def _schema_with_body(domain: str, name: str, opset: int) -> OpSchema | None:
+def _schema_with_body(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
     schema = find_schema(domain, name, opset)
     return schema if schema and functions.has_body(schema) else None
 
 
 def _check_against(schema: Any, node: Node, attributes: Attributes) -> None:
     if not schema.min_input <= len(node.inputs) <= schema.max_input:
-        raise InvalidModel(f"it has {len(node.inputs)} inputs, and {schema.name} takes {schema.min_input} "
-                           f"to {schema.max_input}")
+        raise InvalidModel(
+            f"it has {len(node.inputs)} inputs, and {schema.name} takes {schema.min_input} to {schema.max_input}"
+        )
     for name, declared in schema.attributes.items():
         if declared.required and name not in attributes:
             raise InvalidModel(f"it lacks the attribute {name!r}")

@@ -1,45 +1,45 @@
 """Function bodies: a model's own, and those by which ONNX defines some operators in terms of others."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Iterable, Sequence
 
-import onnx
-from onnx import FunctionProto, NodeProto
-from onnx.defs import OpSchema
-
+from ggml_py.deferred import onnx
 from ggml_py.errors import InvalidModel, Unsupported
-from ggml_py.onnx.dtypes import TYPE_NUMBERS
+from ggml_py.onnx.dtypes import type_number
 from ggml_py.onnx.loading.problems import printable
+from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.value_types import TensorType
 
 MAX_DEPTH = 64  # of function calls and subgraphs within one another
 MAX_EXPANDED_NODES = 1_000_000
 
 
-def domain_of(proto: NodeProto | FunctionProto | onnx.OperatorSetIdProto) -> str:
+def domain_of(proto: pb.NodeProto | pb.FunctionProto | pb.OperatorSetIdProto) -> str:
     return "" if proto.domain == "ai.onnx" else proto.domain
 
 
-def opsets_of(proto: onnx.ModelProto | FunctionProto) -> dict[str, int]:
+def opsets_of(proto: pb.ModelProto | pb.FunctionProto) -> dict[str, int]:
     return {domain_of(each): each.version for each in proto.opset_import}
 
 
 class LocalFunctions:
-    def __init__(self, functions: Sequence[FunctionProto] = ()) -> None:
+    def __init__(self, functions: Sequence[pb.FunctionProto] = ()) -> None:
         self._functions = {(domain_of(each), each.name, each.overload): each for each in functions}
         self._sizes: dict[int, int | None] = {}  # None while it is being measured
         if len(self._functions) < len(functions):
             raise InvalidModel("the model defines a function twice")
 
-    def called_by(self, node: NodeProto) -> FunctionProto | None:
+    def called_by(self, node: pb.NodeProto) -> pb.FunctionProto | None:
         return self._functions.get((domain_of(node), node.op_type, node.overload)) if self._functions else None
 
-    def check_expansion(self, nodes: Iterable[NodeProto]) -> None:
+    def check_expansion(self, nodes: Iterable[pb.NodeProto]) -> None:
         """Refuse a model that would grow too large, before spending any time on it."""
         if self._functions:
             check_size(self._size(nodes, 0))
 
-    def _size(self, nodes: Iterable[NodeProto], depth: int) -> int:
+    def _size(self, nodes: Iterable[pb.NodeProto], depth: int) -> int:
         check_depth(depth)
         total = 0
         for node in nodes:
@@ -66,39 +66,44 @@ def check_size(nodes: int) -> None:
 
 
 @functools.lru_cache(1024)
-def find_schema(domain: str, name: str, opset: int) -> OpSchema | None:
+def find_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
     try:
         return onnx.defs.get_schema(name, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
 
 
-def has_body(schema: OpSchema) -> bool:
+def has_body(schema: onnx.defs.OpSchema) -> bool:
     return schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
 
 
-def fixed_body(schema: OpSchema, opset: int) -> FunctionProto | None:
+def fixed_body(schema: onnx.defs.OpSchema, opset: int) -> pb.FunctionProto | None:
     """The body, if it is the same for all inputs."""
     versions = schema.function_opset_versions  # type: ignore[attr-defined]
     if not versions:
         return None
     serialized = schema.get_function_with_opset_version(_nearest(versions, opset))  # type: ignore[attr-defined]
-    return FunctionProto.FromString(serialized)
+    return pb.FunctionProto.FromString(serialized)
 
 
-def body_for(schema: OpSchema, opset: int, node: NodeProto, inputs: Sequence[TensorType | None]) -> FunctionProto:
+def body_for(
+    schema: onnx.defs.OpSchema, opset: int, node: pb.NodeProto, inputs: Sequence[TensorType | None]
+) -> pb.FunctionProto:
     """The body for inputs of these types."""
-    types = [onnx.TypeProto() if each is None else
-             onnx.helper.make_tensor_type_proto(TYPE_NUMBERS[each.dtype], each.shape) for each in inputs]
+    types = [
+        pb.TypeProto() if each is None else onnx.helper.make_tensor_type_proto(type_number(each.dtype), each.shape)
+        for each in inputs
+    ]
     version = _nearest(schema.context_dependent_function_opset_versions, opset)  # type: ignore[attr-defined]
     try:
         serialized = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-            version, node.SerializeToString(), [each.SerializeToString() for each in types])
+            version, node.SerializeToString(), [each.SerializeToString() for each in types]
+        )
     except RuntimeError as error:
         raise InvalidModel(printable(str(error))) from error
     if not serialized:
         raise Unsupported(f"ONNX defines no body for {schema.name} with these inputs and attributes")
-    return FunctionProto.FromString(serialized)
+    return pb.FunctionProto.FromString(serialized)
 
 
 def _nearest(versions: list[int], opset: int) -> int:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from ggml_py.onnx.graph import Model, ModelMetadata, Port
@@ -10,6 +9,7 @@ from ggml_py.onnx.loading import wire
 from ggml_py.onnx.loading.builder import Builder
 from ggml_py.onnx.loading.files import not_a_model, open_model
 from ggml_py.onnx.loading.functions import LocalFunctions, opsets_of
+from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.scope import Scope
 from ggml_py.onnx.loading.tensors import TensorReader, text
 
@@ -37,8 +37,13 @@ def load(source: Any) -> Model:
     return Model(graph.nodes, builder.constants, inputs, outputs, _metadata(proto))
 
 
-def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
+def _metadata(proto: pb.ModelProto) -> ModelMetadata:
     return ModelMetadata(
-        text(proto.producer_name), text(proto.graph.name), text(proto.domain), text(proto.doc_string),
-        text(proto.graph.doc_string), proto.model_version,
-        {text(each.key): text(each.value) for each in proto.metadata_props})
+        text(proto.producer_name),
+        text(proto.graph.name),
+        text(proto.domain),
+        text(proto.doc_string),
+        text(proto.graph.doc_string),
+        proto.model_version,
+        {text(each.key): text(each.value) for each in proto.metadata_props},
+    )

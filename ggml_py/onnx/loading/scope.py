@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections import ChainMap
 from dataclasses import dataclass, field
 
-from onnx import AttributeProto, NodeProto
-
 from ggml_py.errors import InvalidModel
 from ggml_py.onnx.graph import new_value
+from ggml_py.onnx.loading.protos import pb
 
 # Each with the scope that it was written in, which differs from its node's if it was passed to a function.
-Attributes = dict[str, tuple[AttributeProto, "Scope"]]
+Attributes = dict[str, tuple[pb.AttributeProto, "Scope"]]
 
 
 @dataclass
@@ -35,7 +34,10 @@ class Scope:
         except KeyError:
             raise InvalidModel(f"{reader} reads {name!r}, which nothing defines") from None
 
-    def attributes_of(self, node: NodeProto) -> Attributes:
+    def attributes_of(self, node: pb.NodeProto) -> Attributes:
         """Without those that refer to an attribute which the function's caller left out."""
-        return {each.name: self.arguments[each.ref_attr_name] if each.ref_attr_name else (each, self)
-                for each in node.attribute if not each.ref_attr_name or each.ref_attr_name in self.arguments}
+        return {
+            each.name: self.arguments[each.ref_attr_name] if each.ref_attr_name else (each, self)
+            for each in node.attribute
+            if not each.ref_attr_name or each.ref_attr_name in self.arguments
+        }

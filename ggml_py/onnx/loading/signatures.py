@@ -26,8 +26,12 @@ class Signature:
         self._attributes = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
         self._takes_any_attribute = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self.wants_site = self._attributes.pop("site", None) is not None
-        self.tensors_only = all(choice in (Array, np.ndarray, _NONE) for each in (*self._inputs, self._variadic) if each
-                                for choice in _choices(each.annotation))
+        self.tensors_only = all(
+            choice in (Array, np.ndarray, _NONE)
+            for each in (*self._inputs, self._variadic)
+            if each
+            for choice in _choices(each.annotation)
+        )
         self._fewest = sum(each.default is each.empty for each in self._inputs)
         self._required = [name for name, each in self._attributes.items() if each.default is each.empty]
 
@@ -77,8 +81,9 @@ class Signature:
                 return value
         if any(type(value) in map(type, get_args(choice)) for choice in choices if get_origin(choice) is Literal):
             raise Unsupported(f"{name}={value!r} in {self._name}")
-        raise InvalidModel(f"its attribute {name!r} must be {inspect.formatannotation(annotation)}, "
-                           f"not {type(value).__name__}")
+        raise InvalidModel(
+            f"its attribute {name!r} must be {inspect.formatannotation(annotation)}, not {type(value).__name__}"
+        )
 
 
 signature_of = functools.cache(Signature)

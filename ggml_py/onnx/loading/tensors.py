@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import onnx
-from onnx import TensorProto
 
+from ggml_py.deferred import onnx
 from ggml_py.errors import InvalidModel, Unsupported
 from ggml_py.onnx.dtypes import to_dtype
 from ggml_py.onnx.loading.files import external_path, open_file
+from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.wire import LARGE, Span, Spans
 from ggml_py.onnx.value_types import Axis, MapType, OptionalType, SequenceType, TensorType, ValueType
 
@@ -21,9 +21,15 @@ ALIGNMENT = 64  # bytes: enough for the CPU to use a weight in place
 MAX_RANK = 32
 MAX_SPARSE_BYTES = 1 << 31  # of a model's sparse tensors together, once dense
 MAX_MAPPED_FILES = 64  # each holds a descriptor, and some models have a file for every tensor
+_LISTED_IN = {"float32": "float_data", "int32": "int32_data", "int64": "int64_data"}  # the usual ones need no onnx
 _PACKED_BITS: dict[int, int] = {
-    TensorProto.INT2: 2, TensorProto.UINT2: 2, TensorProto.INT4: 4, TensorProto.UINT4: 4, TensorProto.FLOAT4E2M1: 4,
-    TensorProto.FLOAT6E2M3: 6, TensorProto.FLOAT6E3M2: 6,
+    pb.TensorProto.INT2: 2,
+    pb.TensorProto.UINT2: 2,
+    pb.TensorProto.INT4: 4,
+    pb.TensorProto.UINT4: 4,
+    pb.TensorProto.FLOAT4E2M1: 4,
+    pb.TensorProto.FLOAT6E2M3: 6,
+    pb.TensorProto.FLOAT6E3M2: 6,
 }
 
 
@@ -33,33 +39,36 @@ class TensorReader:
         self._maps: dict[Path, mmap.mmap] = {}
         self._sparse_bytes = 0
 
-    def read(self, tensor: TensorProto | onnx.SparseTensorProto) -> np.ndarray:
-        array = self._dense(tensor) if isinstance(tensor, TensorProto) else self._sparse(tensor)
+    def read(self, tensor: pb.TensorProto | pb.SparseTensorProto) -> np.ndarray:
+        array = self._dense(tensor) if isinstance(tensor, pb.TensorProto) else self._sparse(tensor)
         array.flags.writeable = False
         return array
 
-    def _dense(self, tensor: TensorProto) -> np.ndarray:
+    def _dense(self, tensor: pb.TensorProto) -> np.ndarray:
         dtype = element_type(tensor.data_type)
         shape = _checked_shape(list(tensor.dims))
         if dtype.hasobject:
             return _filling(shape, np.array([text(each) for each in tensor.string_data], object))
-        if tensor.data_location != TensorProto.EXTERNAL and not tensor.HasField("raw_data"):
-            return _decoded(tensor)
+        if tensor.data_location != pb.TensorProto.EXTERNAL and not tensor.HasField("raw_data"):
+            listed = _LISTED_IN.get(dtype.name)
+            return _filling(shape, np.array(getattr(tensor, listed), dtype)) if listed else _decoded(tensor)
         length = (math.prod(shape) * _PACKED_BITS.get(tensor.data_type, 8 * dtype.itemsize) + 7) // 8
-        data = self._external(tensor, length) if tensor.data_location == TensorProto.EXTERNAL else self._inline(tensor)
+        data = (
+            self._external(tensor, length) if tensor.data_location == pb.TensorProto.EXTERNAL else self._inline(tensor)
+        )
         if data.size != length:
             raise InvalidModel(f"{dtype}{shape} takes {length} bytes, and it has {data.size}")
         if tensor.data_type in _PACKED_BITS:
-            return _decoded(TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data.tobytes()))
+            return _decoded(pb.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data.tobytes()))
         if dtype == np.bool_:
             return (data != 0).reshape(shape)
         return np.require(data.view(dtype), requirements=["ALIGNED"]).reshape(shape)
 
-    def _inline(self, tensor: TensorProto) -> np.ndarray:
+    def _inline(self, tensor: pb.TensorProto) -> np.ndarray:
         span = self._spans.get(raw := tensor.raw_data)
         return _read_span(self._file, span) if span else np.frombuffer(raw, np.uint8)
 
-    def _external(self, tensor: TensorProto, length: int) -> np.ndarray:
+    def _external(self, tensor: pb.TensorProto, length: int) -> np.ndarray:
         entries = {entry.key: text(entry.value) for entry in tensor.external_data}
         path = external_path(self._path, entries.get("location", ""))
         span = Span(int(entries.get("offset") or 0), int(entries.get("length") or 0) or length)
@@ -73,7 +82,7 @@ class TensorReader:
                 self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return np.frombuffer(self._maps[path], np.uint8, span.length, span.offset)
 
-    def _sparse(self, tensor: onnx.SparseTensorProto) -> np.ndarray:
+    def _sparse(self, tensor: pb.SparseTensorProto) -> np.ndarray:
         shape = _checked_shape(list(tensor.dims))
         values, indices = self._dense(tensor.values), self._dense(tensor.indices)
         self._sparse_bytes += math.prod(shape) * values.itemsize
@@ -99,11 +108,11 @@ def _checked_shape(shape: list[int]) -> list[int]:
 
 def _filling(shape: list[int], elements: np.ndarray) -> np.ndarray:
     if elements.size != math.prod(shape):
-        raise InvalidModel(f"its shape {shape} does not hold its {elements.size} elements")
+        raise InvalidModel(f"its {elements.size} elements do not fill its shape {shape}")
     return elements.reshape(shape)
 
 
-def _decoded(tensor: TensorProto) -> np.ndarray:
+def _decoded(tensor: pb.TensorProto) -> np.ndarray:
     try:
         return onnx.numpy_helper.to_array(tensor)
     except ValueError as error:
@@ -112,7 +121,7 @@ def _decoded(tensor: TensorProto) -> np.ndarray:
 
 def _read_span(file: BinaryIO, span: Span) -> np.ndarray:
     padded = np.empty(span.length + ALIGNMENT, np.uint8)
-    data = padded[-padded.ctypes.data % ALIGNMENT:][:span.length]
+    data = padded[-padded.ctypes.data % ALIGNMENT :][: span.length]
     file.seek(span.offset)
     if file.readinto(data) != span.length:  # type: ignore[attr-defined]
         raise InvalidModel("its file shrank while it was being read")
@@ -125,12 +134,12 @@ def text(string: str | bytes) -> str:
 
 
 def element_type(number: int) -> np.dtype:
-    if number == TensorProto.UNDEFINED:
+    if number == pb.TensorProto.UNDEFINED:
         raise InvalidModel("it has no element type")
     return to_dtype(number)
 
 
-def read_type(proto: onnx.TypeProto) -> ValueType | None:
+def read_type(proto: pb.TypeProto) -> ValueType | None:
     """None where the model does not say."""
     match proto.WhichOneof("value"):
         case "tensor_type" if proto.tensor_type.elem_type:
@@ -149,5 +158,5 @@ def read_type(proto: onnx.TypeProto) -> ValueType | None:
             raise Unsupported(f"a value of {kind}")
 
 
-def _axis(proto: onnx.TensorShapeProto.Dimension) -> Axis:
+def _axis(proto: pb.TensorShapeProto.Dimension) -> Axis:
     return proto.dim_value if proto.HasField("dim_value") and proto.dim_value >= 0 else text(proto.dim_param) or None

@@ -3,14 +3,15 @@
 import os
 from typing import BinaryIO, NamedTuple
 
-import onnx
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
+
+from ggml_py.onnx.loading.protos import pb
 
 LARGE = 4096  # bytes: a smaller message is left to onnx whole
 _DEEPEST = 100  # protobuf's own limit on nesting
 _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
-_RAW_DATA = onnx.TensorProto.DESCRIPTOR.fields_by_name["raw_data"]
+_RAW_DATA = pb.TensorProto.DESCRIPTOR.fields_by_name["raw_data"]
 
 
 class Span(NamedTuple):
@@ -21,12 +22,12 @@ class Span(NamedTuple):
 Spans = dict[bytes, Span]
 
 
-def parse(file: BinaryIO) -> tuple[onnx.ModelProto, Spans]:
+def parse(file: BinaryIO) -> tuple[pb.ModelProto, Spans]:
     """In the model, each large `raw_data` is a key of the spans. Keys are random, so no file can forge one."""
     spans: Spans = {}
     end = file.seek(0, os.SEEK_END)
     file.seek(0)
-    return onnx.ModelProto.FromString(_without_weights(file, end, onnx.ModelProto.DESCRIPTOR, spans, 0)), spans
+    return pb.ModelProto.FromString(_without_weights(file, end, pb.ModelProto.DESCRIPTOR, spans, 0)), spans
 
 
 def _without_weights(file: BinaryIO, end: int, message: Descriptor, spans: Spans, depth: int) -> bytes:

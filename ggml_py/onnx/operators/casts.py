@@ -3,11 +3,11 @@
 import functools
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.deferred import ml_dtypes
 from ggml_py.errors import InvalidArgument
 from ggml_py.onnx.operators.common import widen
 from ggml_py.onnx.registry import operator
@@ -25,7 +25,7 @@ def convert(x: Array, dtype: np.dtype, saturate: int = 1, round_mode: RoundMode 
         wide = xp.uint64 if dtype == xp.uint64 else xp.int64 if dtype.kind in "iu" else xp.float64
         x = xp.on_host(functools.partial(_from_text, wide), x, shape=x.shape, dtype=wide)
     x = _as_builtin(x) if x.dtype.itemsize == 1 or dtype.itemsize == 1 else x
-    if dtype == ml_dtypes.float8_e8m0fnu:
+    if dtype.name == "float8_e8m0fnu":
         return xp.on_host(functools.partial(_to_power_of_two, saturate, round_mode), x, shape=x.shape, dtype=dtype)
     if saturate and dtype.name.startswith("float8"):
         largest = float(ml_dtypes.finfo(dtype).max)

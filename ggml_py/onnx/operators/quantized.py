@@ -1,11 +1,11 @@
 """Quantising, dequantising, and products of quantised values, which are exact in int32."""
 
-import ml_dtypes
 import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
+from ggml_py.deferred import ml_dtypes
 from ggml_py.onnx.operators.casts import convert
 from ggml_py.onnx.operators.common import along, scalar, widen
 from ggml_py.onnx.operators.convolution import AutoPad, Ints, add_bias, conv
@@ -53,7 +53,7 @@ def to_levels(steps: Array, zero_point: Array | None, dtype: np.dtype, saturate:
     levels = steps if zero_point is None else steps + convert(zero_point, FLOAT32)
     if is_float(dtype):
         return convert(levels, dtype, saturate)
-    limits = ml_dtypes.iinfo(dtype)
+    limits = (np if dtype.kind in "iu" else ml_dtypes).iinfo(dtype)
     require(limits.bits <= 16, f"cannot quantise to {dtype}")
     # NaN becomes the lowest level, as in ONNX Runtime.
     levels = xp.where(levels > int(limits.min), xp.minimum(levels, int(limits.max)), int(limits.min))

@@ -23,7 +23,7 @@ _USUAL_CORE_COUNT = 32  # where the driver does not say
 
 class Pipeline(NamedTuple):
     handle: Future[Any]
-    parameters: tuple[Any, ...]  # the terms of each size that it takes
+    parameters: list[Any]  # the terms of each size that it takes
 
 
 def _reported_limits(device: Device) -> Any:

@@ -91,7 +91,7 @@ class Formula(NamedTuple):
             for at, term in enumerate(self.terms):
                 if term.op == "number":
                     number = np.frombuffer(term.detail, term.dtype).item()
-                    values.append([kernel.constant(number, storage.REGISTER_TYPES[term.dtype])] * lanes)
+                    values.append([kernel.constant(number, storage.register_type(term.dtype))] * lanes)
                 elif term.inputs:
                     dtype, operands = self.terms[term.inputs[0]].dtype, zip(*(values[each] for each in term.inputs))
                     values.append([_apply(kernel, term, dtype, *each) for each in operands])
@@ -115,7 +115,7 @@ def divide(kernel: Kernel, a: Value, b: Value) -> Value:
 
 
 def _apply(kernel: Kernel, term: Term, source: np.dtype, x: Value, *others: Value) -> Value:
-    type_ = storage.REGISTER_TYPES[term.dtype]
+    type_ = storage.register_type(term.dtype)
     if term.op == "bitcast":
         return storage.unpack([word.opaque() for word in storage.pack([x], source)], term.dtype, 1)[0]
     if term.op == "check_index":

@@ -1,12 +1,14 @@
 """From a generator and its arguments to a step: write the kernel, or find it written, and make it a ggml node."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from ggml_py.errors import Unsupported
 from ggml_py.plan.binding import Binding, address_of
 from ggml_py.plan.gpu.device import Gpu, Pipeline
 from ggml_py.plan.gpu.kernel import GRID_WIDTH, Kernel, Pointer
+from ggml_py.plan.gpu.kernel_cache import Written, cached
 from ggml_py.plan.steps import GraphStep
 from ggml_py.plan.views import View
 from ggml_py.raw import checked, ffi, lib
@@ -57,18 +59,20 @@ def launch(
     _, status, arguments = _mapped((out, status, arguments), View, operands.pointing)
     write, *reads = operands.spans.values()
 
-    def write_kernel() -> Pipeline | None:
+    def write_kernel() -> Written:
         kernel = Kernel(gpu.limits, len(operands.spans), status, uses_matrices=uses_matrices)
         generator(kernel, *arguments)
-        if kernel.push_bytes > gpu.limits.push_bytes or len(kernel.parameters) > _MOST_PARAMETERS:
+        return Written(kernel.finish(), kernel.push_bytes, [size.terms for size in kernel.parameters])
+
+    def compile_kernel() -> Pipeline | None:
+        spirv, push_bytes, terms = cached(repr(_mapped(key, FunctionType, lambda each: each.__name__)), write_kernel)
+        if push_bytes > gpu.limits.push_bytes or len(terms) > _MOST_PARAMETERS:
             return None
-        return Pipeline(
-            gpu.compile(what, kernel.finish(), kernel.push_bytes), tuple(size.terms for size in kernel.parameters)
-        )
+        return Pipeline(gpu.compile(what, spirv, push_bytes), terms)
 
     while True:
         key = (gpu.limits, generator, status, _mapped(arguments, Size, lambda size: frozenset(size.terms.items())))
-        if pipeline := gpu.pipeline(key, write_kernel):
+        if pipeline := gpu.pipeline(key, compile_kernel):
             break
         arguments = _mapped(arguments, Size, int)  # too many sizes to pass: build them in
     parameters = [current_trace().scope.polynomial(terms) for terms in pipeline.parameters]

@@ -51,7 +51,7 @@ class GpuLowering(Lowering):
     def arithmetic_of(self, product: Node) -> Arithmetic:
         if product.dtype != FLOAT32 or self.arithmetic == "plain":
             return "plain"
-        if was_float16(product.inputs[1]):
+        if product.inputs[1].is_constant and was_float16(product.inputs[1]):
             return "half"
         # Rounding drowns a filter bank's quiet bands, and depthwise layers amplify it. Both wait on memory anyway.
         if product.op == "conv" and (same(product.inputs[0].shape[1], 1) or self._has_depthwise):

@@ -10,7 +10,7 @@ from ggml_py.plan.gpu.formula import Formula, any_of
 from ggml_py.plan.gpu.functions import maximum, minimum, ordered
 from ggml_py.plan.gpu.kernel import Kernel
 from ggml_py.plan.gpu.spirv import F32, I32, I64, Value, Variable
-from ggml_py.plan.gpu.storage import REGISTER_TYPES
+from ggml_py.plan.gpu.storage import register_type
 from ggml_py.plan.views import Order, View
 from ggml_py.trace.meaning import identity
 from ggml_py.trace.sizes import Dim, Shape, divides, same
@@ -54,7 +54,7 @@ def pointwise(
 
 
 def start_of(kernel: Kernel, kind: str, view: View) -> Value:
-    return kernel.constant(identity(kind, view.dtype), REGISTER_TYPES[view.dtype])
+    return kernel.constant(identity(kind, view.dtype), register_type(view.dtype))
 
 
 def iota(kernel: Kernel, place: Place) -> list[Value]:

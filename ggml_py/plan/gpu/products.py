@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ggml_py.plan.gpu.formula import Formula
 from ggml_py.plan.gpu.kernel import Kernel, Limits
 from ggml_py.plan.gpu.spirv import F16, F32, U32, Shared, Type, Value, Variable
-from ggml_py.plan.gpu.storage import REGISTER_TYPES
+from ggml_py.plan.gpu.storage import register_type
 from ggml_py.plan.gpu.tiles import LOW_PART_SCALE, Source, Tile
 from ggml_py.plan.target import Arithmetic
 from ggml_py.trace.sizes import Dim, ceil_div, product
@@ -44,7 +44,7 @@ def multiply(kernel: Kernel, formula: Formula, axes: Axes, tiling: Tiling, a: So
         Tile(a, tiling.rows, tiling.depth, tiling.arithmetic),
         Tile(b, tiling.columns, tiling.depth, tiling.arithmetic),
     ]
-    type_ = REGISTER_TYPES[a.view.dtype]
+    type_ = register_type(a.view.dtype)
     sums = (_PlainSums if tiling.arithmetic == "plain" else _MatrixSums)(kernel, tiling, type_)
     chunks, room = tiles[0].chunks + tiles[1].chunks, kernel.limits.shared_bytes // 16
     doubled = 2 * chunks <= room

@@ -1,11 +1,12 @@
 """Elements in memory and in registers. Memory is read as 32-bit words; narrow types compute in 32 bits."""
 
-import ml_dtypes
+import functools
+
 import numpy as np
 
-from ggml_py.plan.gpu.spirv import BOOL, F32, I32, I64, U32, U64, Value
+from ggml_py.plan.gpu.spirv import BOOL, F32, I32, I64, U32, U64, Type, Value
 
-FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+FLOAT16 = np.dtype(np.float16)
 _HELD_AS = {
     BOOL: "bool",
     F32: "float32 float16 bfloat16",
@@ -14,17 +15,27 @@ _HELD_AS = {
     I64: "int64",
     U64: "uint64",
 }
-REGISTER_TYPES = {np.dtype(name): type_ for type_, names in _HELD_AS.items() for name in names.split()}
+_REGISTER_TYPES = {name: type_ for type_, names in _HELD_AS.items() for name in names.split()}
+
+
+@functools.lru_cache(64)
+def has_type(dtype: np.dtype) -> bool:
+    return dtype.name in _REGISTER_TYPES and dtype.isnative
+
+
+@functools.cache
+def register_type(dtype: np.dtype) -> Type:
+    return _REGISTER_TYPES[dtype.name]
 
 
 def unpack(words: list[Value], dtype: np.dtype, count: int) -> list[Value]:
-    type_, bits = REGISTER_TYPES[dtype], 8 * dtype.itemsize
+    type_, bits = register_type(dtype), 8 * dtype.itemsize
     if bits == 64:
         return [words[0].module.vector(words[at : at + 2]).bits_as(type_) for at in range(0, 2 * count, 2)]
     if dtype == FLOAT16:
         return [half for word in words for half in word.call("UnpackHalf2x16", result=F32.times(2)).parts()][:count]
     places = [(words[at * bits // 32], at * bits % 32) for at in range(count)]
-    if dtype == BFLOAT16:
+    if dtype.name == "bfloat16":
         return [(word & 0xFFFF0000 if shift else word << 16).bits_as(F32) for word, shift in places]
     if type_ == BOOL:
         return [(word & 0xFF << shift).differs(0) for word, shift in places]
@@ -39,7 +50,11 @@ def pack(values: list[Value], dtype: np.dtype) -> list[Value]:
         pairs = zip(values[::2], values[1::2] or values)
         return [values[0].module.vector(pair).call("PackHalf2x16", result=U32) for pair in pairs]
     fields = [
-        _bfloat16_bits(value) if dtype == BFLOAT16 else value.to(U32) if value.type == BOOL else value.bits_as(U32)
+        _bfloat16_bits(value)
+        if dtype.name == "bfloat16"
+        else value.to(U32)
+        if value.type == BOOL
+        else value.bits_as(U32)
         for value in values
     ]
     if bits == 32:

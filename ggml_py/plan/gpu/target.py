@@ -11,7 +11,7 @@ from ggml_py.plan.binding import Binding
 from ggml_py.plan.gpu import product_steps, rules, simple_steps
 from ggml_py.plan.gpu.device import gpu_for
 from ggml_py.plan.gpu.lowering import GpuLowering
-from ggml_py.plan.gpu.storage import REGISTER_TYPES
+from ggml_py.plan.gpu.storage import has_type
 from ggml_py.plan.gpu.transfers import Copier
 from ggml_py.plan.memory import Allocation, Arena, DeviceArray, Pool, Tensor, aligned
 from ggml_py.plan.placement import Placement
@@ -47,7 +47,7 @@ class GpuTarget(Target):
     def declines(self, node: Node) -> str | None:
         if node.op == "host":
             return "it is written in numpy"
-        if odd := [each.dtype for each in (node, *node.inputs) if each.dtype not in REGISTER_TYPES]:
+        if odd := [each.dtype for each in (node, *node.inputs) if not has_type(each.dtype)]:
             return f"the GPU's kernels have no {odd[0]}"
         if node.op in ("matmul", "conv") and node.dtype.itemsize != 4:
             return f"the GPU's products have no {node.dtype}"
@@ -75,7 +75,7 @@ class GpuTarget(Target):
         return _Recording(Backend(self._gpu.device), graph, binding)
 
     def put(self, array: np.ndarray) -> Tensor:
-        if array.dtype not in REGISTER_TYPES:
+        if not has_type(array.dtype):
             return np.array(array)
         result = self.empty(array.shape, array.dtype)
         self._gpu.write(result.allocation, array)
