@@ -26,12 +26,16 @@ class Jitted:
 
     def __init__(self, function: Callable[..., Any], runtime: Runtime) -> None:
         functools.update_wrapper(self, function)
-        self._runtime = runtime
+        self._function, self._runtime = function, runtime
         self._function_for = functools.lru_cache(MAX_SIGNATURES)(functools.partial(_traced, function, runtime))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays: list[Any] = []
-        outline = trees.flatten((args, kwargs), lambda value: isinstance(value, (np.ndarray, np.generic)), arrays)
+        outline = trees.flatten(
+            (args, kwargs), lambda value: isinstance(value, (np.ndarray, np.generic, Array)), arrays
+        )
+        if any(isinstance(x, Array) for x in arrays):  # called by a function that is being traced
+            return self._function(*args, **kwargs)
         try:
             function = self._function_for(outline, len(arrays))
         except TypeError as error:

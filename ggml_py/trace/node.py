@@ -40,17 +40,18 @@ _FOLDS_ON_SIZES = {
     "less_equal",
     "reduce",
 }
+_OUTSIDE = "a symbolic array is used outside the call that was being traced"
+_numbers = itertools.count()
 
 
 class Node:
     """One primitive applied to earlier nodes. Nodes never change, apart from where a constant keeps its value."""
 
     __slots__ = ("__weakref__", "attrs", "dtype", "inputs", "is_constant", "number", "op", "origin", "shape", "value")
-    _numbers = itertools.count()
 
     def __init__(self, op: str, inputs: tuple[Node, ...], shape: Shape, dtype: np.dtype, attrs: dict[str, Any]) -> None:
         self.op, self.inputs, self.shape, self.dtype, self.attrs = op, inputs, shape, dtype, attrs
-        self.number = next(self._numbers)  # inputs always have lower numbers
+        self.number = next(_numbers)  # inputs always have lower numbers
         self.origin = ""  # what the user calls the place where this node arose
         self.is_constant = False
         self.value: np.ndarray | None = None
@@ -74,6 +75,7 @@ class Trace:
         self.arguments = arguments
         self.scope = Scope(size for argument in arguments for size in argument.shape)
         self.origin = ""
+        self.first_number = next(_numbers)
         self.read: list[Node] = []  # nodes whose values steered the tracing
         self.reads_anything = True  # or only what costs the host little
         self.nodes: dict[tuple[Any, ...], Node] = {}
@@ -98,7 +100,7 @@ _constants: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakVal
 
 def current_trace() -> Trace:
     if _active.trace is None:
-        raise InvalidState("a symbolic array is used outside the function that was being traced")
+        raise InvalidState(_OUTSIDE)
     return _active.trace
 
 
@@ -164,6 +166,8 @@ def _share(node: Node) -> Node:
     if node.is_constant:
         return _constants.setdefault(key, node)
     trace = current_trace()
+    if any(source.number < trace.first_number and not source.is_constant for source in node.inputs):
+        raise InvalidState(_OUTSIDE)
     node.origin = trace.origin
     return node if node.attrs.get("varies") else trace.nodes.setdefault(key, node)
 

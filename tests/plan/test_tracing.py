@@ -1,0 +1,164 @@
+"""Symbolic sizes, the reuse of traces, and `jit` as its users meet it."""
+
+import operator
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from plan_trials import assert_matches, wide
+
+import ggml_py as gg
+from ggml_py import array as xp
+from ggml_py.plan.gpu import kernel_cache
+from ggml_py.plan.packing import Stack
+from ggml_py.plan.views import Buffer
+from ggml_py.trace.sizes import Scope, evaluate
+
+OPERATIONS = st.sampled_from([operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max])
+EXPRESSIONS = st.recursive(st.sampled_from("abc") | st.integers(-4, 9), lambda part: st.tuples(OPERATIONS, part, part))
+TRIPLES = st.tuples(*[st.integers(0, 12)] * 3)
+
+
+def value_of(expression, names):
+    if isinstance(expression, tuple):
+        return expression[0](*(value_of(part, names) for part in expression[1:]))
+    return names.get(expression, expression)
+
+
+@settings(max_examples=300)
+@given(expression=EXPRESSIONS, first=TRIPLES, others=st.lists(TRIPLES, min_size=5, max_size=5))
+def test_a_size_is_right_wherever_its_guards_hold(expression, first, others):
+    scope = Scope(first)
+    try:
+        size = value_of(expression, {name: scope.atom(at) for at, name in enumerate("abc")})
+    except ZeroDivisionError:
+        assume(False)
+    assert scope.bind(first, ()) is not None
+    for values in (first, *others):
+        if (atoms := scope.bind(values, ())) is not None:
+            assert evaluate(size, atoms) == value_of(expression, dict(zip("abc", values)))
+
+
+@given(
+    lives=st.lists(
+        st.tuples(st.integers(0, 80), st.integers(0, 40), st.integers(1, 99), st.integers(1, 99)), min_size=1
+    )
+)
+def test_buffers_that_live_together_never_overlap_at_other_sizes(lives):
+    buffers = {Buffer(np.dtype(np.uint8), size): (start, start + span, later) for start, span, size, later in lives}
+    stack = Stack([[buffer for buffer, life in buffers.items() if step in life[:2]] for step in range(121)])
+    sizes = np.array([buffers[buffer][2] for buffer in stack.buffers])
+    for step in range(121):
+        places = zip(stack.buffers, stack.starts(sizes), sizes)
+        spans = sorted(
+            (at, at + size) for buffer, at, size in places if buffers[buffer][0] <= step <= buffers[buffer][1]
+        )
+        assert all(end <= start for (_, end), (start, _) in zip(spans, spans[1:]))
+
+
+def test_one_trace_serves_many_shapes(device):
+    traced = []
+
+    @gg.jit(device=device)
+    def halves(x):
+        traced.append(x.shape)
+        return xp.reshape(x, (x.shape[0] * 2, -1))[1:] * 2
+
+    for rows in (3, 4, 9, 5, 200, 4, 3):
+        x = np.float32(np.arange(rows * 6)).reshape(rows, 6)
+        assert_matches(halves(x), x.reshape(-1, 3)[1:] * 2)
+    assert len(traced) == 2  # once with today's sizes, and once when the rows are seen to vary
+
+
+def test_a_branch_on_a_size_or_a_value_is_followed(device):
+    function = gg.jit(lambda x, flip: (-x if flip else x) + (x.shape[0] > 3), device=device)
+    for size, flip in [(2, True), (3, True), (5, True), (5, False), (3, False), (2, True)]:
+        assert function(np.ones(size, np.float32), np.array(flip)).tolist() == [(-1 if flip else 1) + (size > 3)] * size
+
+
+def test_arguments_and_results_may_be_nested(device):
+    @gg.jit(device=device)
+    def function(pair, *, scale, extra):
+        return {"sum": (pair[0] + pair[1]) * scale, "rest": [extra["x"], None, scale]}
+
+    x = np.float32([1, 2])
+    for scale in (2, 3):
+        result = function((x, x), scale=scale, extra={"x": x})
+        assert result["sum"].tolist() == [2 * scale, 4 * scale]
+        assert result["rest"][1:] == [None, scale]
+        assert result["rest"][0].tolist() == [1, 2]
+        assert not np.shares_memory(result["rest"][0], x)
+
+
+def test_one_jitted_function_calls_another(device):
+    double = gg.jit(lambda x: x * 2, device=device)
+    assert gg.jit(lambda x: double(x + 1), device=device)(np.float32([1, 2])).tolist() == [4, 6]
+
+
+def test_the_function_in_the_manual(device):
+    layer = gg.jit(lambda x, w, b: xp.maximum(x @ w + b, 0), device=device)
+    x, w, b = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((2, 3, 1, 2, 5), (5, 4), 4))
+    assert_matches(layer(x, w, b), np.maximum(wide(x) @ w + b, 0), scale=1)
+    assert {step.where for step in layer.explain(x, w, b)} == {device}
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda x: x @ x, gg.InvalidArgument, r"cannot multiply matrices \[2, 3\] and \[2, 3\]"),
+        (lambda x: x + x.T, gg.InvalidArgument, "do not broadcast"),
+        (lambda x: xp.reshape(x, (4, -1)), gg.InvalidArgument, "cannot reshape"),
+        (lambda x: xp.sum(x, axis=2), gg.InvalidArgument, "axis 2 is out of range for rank 2"),
+        (lambda x: x[2], gg.OutOfRange, "index 2 is out of range"),
+        (lambda x: x[x], gg.InvalidType, "indices must be integers"),
+        (lambda x: x & x, gg.InvalidType, "needs integers"),
+        (lambda x: xp.zeros(2**50) + x[0, 0], gg.Error, "no room|more elements"),
+    ],
+)
+def test_mistakes_are_named(device, function, error, message):
+    with pytest.raises(error, match=message):
+        gg.jit(function, device=device)(np.ones((2, 3), np.float32))
+
+
+def test_an_array_does_not_outlive_its_trace():
+    leaked = []
+    gg.jit(leaked.append, device="cpu")(np.ones(2, np.float32))
+    with pytest.raises(gg.InvalidState, match="outside"):
+        leaked[0] + 1
+    with pytest.raises(gg.InvalidState, match="outside"):
+        gg.jit(lambda x: x + leaked[0], device="cpu")(np.ones(2, np.float32))
+
+
+def test_float64_goes_to_the_host_unless_forbidden(gpu):
+    def function(x):
+        return ((x * 2).astype(np.float64) + 1e-12 - 2).astype(np.float32) * 1e12
+
+    x = np.ones(2, np.float32)
+    assert gg.jit(function, device=gpu)(x) == pytest.approx(1, rel=1e-3)
+    assert "have no float64" in str(gg.jit(function, device=gpu).explain(x))
+    with pytest.raises(gg.Unsupported, match="would leave the GPU"):
+        gg.jit(function, device=gpu, host="forbid")(x)
+
+
+def test_threads_share_a_function(device):
+    function = gg.jit(lambda x: xp.sum(x * 2, axis=1), device=device)
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda n: function(np.full((2 + n % 5, 3), n, np.float32)), range(100)))
+    assert [result.tolist() for result in results] == [[6 * n] * (2 + n % 5) for n in range(100)]
+
+
+@pytest.mark.parametrize("damage", [b"", b"noise", zlib.compress(b'["another", 8, []]\nxx'), None])
+def test_a_damaged_kernel_cache_costs_only_time(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    kernel = kernel_cache.Written(b"\n\0words", 12, [{(): 1, (0, 2): 3}])
+    assert kernel_cache.cached("key", lambda: kernel) == kernel
+    assert kernel_cache.cached("key", pytest.fail) == kernel
+    (file,) = (tmp_path / "ggml_py/kernels").iterdir()
+    if damage is None:
+        monkeypatch.setenv("XDG_CACHE_HOME", str(file))
+    else:
+        file.write_bytes(damage)
+    assert kernel_cache.cached("key", lambda: kernel) == kernel
