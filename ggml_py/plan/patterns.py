@@ -97,7 +97,7 @@ def _unscaled(node: Node) -> tuple[float, Node]:
         return scale, ops.with_inputs(node, [source])
     if node.op in ("multiply", "divide"):
         coefficient, parts = factors(node, 1)
-        if parts.total() == 1 and ops.same_shape((only := next(iter(parts))).shape, node.shape):
+        if parts.total() == 1 and node not in parts and ops.same_shape((only := next(iter(parts))).shape, node.shape):
             scale, only = _unscaled(only)
             return coefficient * scale, only
     return 1.0, node

@@ -89,3 +89,15 @@ def test_an_absent_step_is_one(device, steps, expected):
     ([0, 1, 0, 1], [0, 1, 2, 3, 0]), ([0, 0, 0, 2], [1, 2, 3, 0, 0]), ([0, 2, 0, 0], [0, 0, 1, 2, 3])])
 def test_zeros_pad_each_end_by_its_own_amount(device, value, pads, expected):
     assert_close(run(device, "Pad", f32([[1, 2, 3]]), i64(pads), value, opset=13), f32([expected]))
+
+
+def test_attention_whose_scores_are_divided_by_a_computed_value(device):
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        g (float[2,2] x, float by) => (float[2,2] y) {
+            scores = MatMul(x, x)
+            scaled = Div(scores, by)
+            weights = Softmax(scaled)
+            y = MatMul(weights, x)
+        }""")
+    (y,) = session_of(model, device).run(None, {"x": f32(np.eye(2)), "by": f32(1 / np.log(3))})
+    assert_close(y, f32([[0.75, 0.25], [0.25, 0.75]]))
