@@ -10,7 +10,7 @@ from onnx.backend.test.runner import Runner
 
 from ggml_py.onnx import backend
 
-QUICK = ("test_squeezenet", "test_shufflenet")
+QUICK = ("test_squeezenet",)
 
 
 def tensors(paths):
