@@ -13,7 +13,7 @@ from ggml_py.plan.memory import GROWTH, Allocation, Arena, aligned
 from ggml_py.plan.packing import Row, Stack
 from ggml_py.plan.views import Buffer, View
 from ggml_py.raw import checked, ffi, lib
-from ggml_py.trace.sizes import Dim, Shape, Size, evaluate, hint
+from ggml_py.trace.sizes import Dim, Shape, Size, agree, evaluate, hint, same
 
 _BUFFER, _DATA, _NE, _NB = (ffi.offsetof("struct ggml_tensor", field) // 8 for field in ("buffer", "data", "ne", "nb"))
 _TYPES = {1: "I8", 2: "I16", 4: "F32", 8: "I64"}
@@ -68,7 +68,7 @@ class Binding:
         counts, strides = [*view.shape[::-1], 1, 1, 1, 1][:4], []
         natural: Dim = 1
         for count, stride in zip(counts, (*view.strides[::-1], 0, 0, 0, 0)):
-            strides.append(natural if hint(count) == 1 and not isinstance(count, Size) else stride)
+            strides.append(natural if same(count, 1) or (same(stride, 0) and agree(count, 1)) else stride)
             natural = strides[-1] * count
         self.track(tensor, counts, _NE)
         self.track(tensor, [stride * view.dtype.itemsize for stride in strides], _NB)
@@ -162,6 +162,9 @@ class HostView:
         self.buffer = binding.buffer(view.buffer)
         in_bytes = (size * itemsize for size in (*view.strides, view.offset, view.buffer.size))
         self.dims = [binding.dim(size) for size in (*view.shape, *in_bytes)]
+
+    def address(self) -> int:
+        return self._binding.host_addresses.item(self.buffer) + self._binding.size_list[self.dims[-2]]
 
     def array(self) -> np.ndarray:
         sizes = self._binding.size_list

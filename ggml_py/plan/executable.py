@@ -10,7 +10,7 @@ import numpy as np
 from ggml_py.plan.binding import Binding, HostView
 from ggml_py.plan.explanation import ExplainedStep, Explanation
 from ggml_py.plan.memory import Tensor
-from ggml_py.plan.steps import CallStep, GraphStep, Stage, Step
+from ggml_py.plan.steps import AddressStep, CallStep, GraphStep, Stage, Step
 from ggml_py.plan.target import Target
 from ggml_py.raw import checked, ffi, lib
 from ggml_py.trace.node import Node
@@ -66,7 +66,7 @@ class _DeviceStage:
             node = self._nodes[step]  # type: ignore[index]
             node.flags |= lib.GGML_TENSOR_FLAG_COMPUTE
             lib.ggml_graph_add_node(graph, node)
-        return self._target.launcher(graph, self._binding)
+        return self._target.launcher(graph, self._binding, steps)
 
     def run(self, values: dict[Node, Any], alive: list[Tensor], explanation: Explanation | None) -> None:
         target, binding, sizes = self._target, self._binding, self._binding.size_list
@@ -79,10 +79,11 @@ class _DeviceStage:
             target.copy(view.array(), np.asarray(values[node]))
         binding.commit()
         self._calls.refresh()
-        if explanation is not None:
-            explanation += self._explain()
-        for launch in self._launches:
-            launch()
+        with target.running():
+            if explanation is not None:
+                explanation += self._explain()
+            for launch in self._launches:
+                launch()
         for node, view in self._read:
             source = view.array()
             values[node] = target.copy(np.empty_like(source), source)
@@ -119,7 +120,10 @@ class _Call:
     def __call__(self) -> None:
         if self.prepared is None:
             sizes = [self._binding.size_list[dim] for dim in self.size_dims]
-            self.prepared = self._step.prepare(*[view.array() for view in self.views], *sizes)
+            if isinstance(self._step, AddressStep):
+                self.prepared = self._step.prepare([view.address() for view in self.views], tuple(sizes))
+            else:
+                self.prepared = self._step.prepare(*[view.array() for view in self.views], *sizes)
         self.prepared()
 
 

@@ -4,15 +4,18 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
 
+import numpy as np
+
 from ggml_py.plan.memory import Tensor
 from ggml_py.plan.program import Program, Result
 from ggml_py.plan.runtime import Runtime
 from ggml_py.plan.target import SAFER, Arithmetic
-from ggml_py.trace.node import Node, Trace, emit
+from ggml_py.trace.node import Node, Trace, ancestors, emit
 from ggml_py.trace.sizes import Dim, Scope, agree, hint
 
 MAX_PROGRAMS = 32
 MAX_REMEMBERED_CALLS = 512
+LARGEST_KEY = 1024  # bytes
 MAX_MISSES = 3  # calls in a row that needed safer arithmetic, before it becomes the first choice
 
 Note = TypeVar("Note")
@@ -28,7 +31,13 @@ class _Variant(Generic[Note]):
     scope: Scope
     program: Program
     note: Note
+    steering: list[int]  # the arguments whose values the tracing read
     calls: dict[tuple[Any, ...], list[int]] = field(default_factory=dict)
+
+
+def _as_key(argument: Tensor) -> bytes | None:
+    is_cheap = isinstance(argument, np.ndarray) and argument.nbytes <= LARGEST_KEY and not argument.dtype.hasobject
+    return np.asarray(argument).tobytes() if is_cheap else None
 
 
 class Function(Generic[Note]):
@@ -73,12 +82,13 @@ class Function(Generic[Note]):
 
     @staticmethod
     def _bind(variant: _Variant[Note], shapes: tuple[Any, ...], arguments: Sequence[Tensor]) -> list[int] | None:
-        if (atoms := variant.calls.get(shapes)) is None:
+        values = [_as_key(arguments[position]) for position in variant.steering]
+        if (atoms := variant.calls.get(key := (shapes, *values))) is None:
             atoms = variant.scope.bind([size for shape in shapes for size in shape], arguments)
-            if atoms is not None and not variant.scope.reads_values:
+            if atoms is not None and None not in values:
                 if len(variant.calls) >= MAX_REMEMBERED_CALLS:
                     variant.calls.clear()
-                variant.calls[shapes] = atoms
+                variant.calls[key] = atoms
         return atoms
 
     def _trace(self, kinds: tuple[Any, ...], arguments: Sequence[Tensor]) -> _Variant[Note]:
@@ -102,7 +112,8 @@ class Function(Generic[Note]):
 
         with trace.recording():
             results, note = self._tracer(node_of)
-            return _Variant(kinds, trace.scope, Program(self._runtime, trace, results, kinds[0]), note)
+            steering = [node.attrs["position"] for node in ancestors(trace.read) if node.op == "input"]
+            return _Variant(kinds, trace.scope, Program(self._runtime, trace, results, kinds[0]), note, steering)
 
     def _name_of(self, position: int, axis: int, size: int) -> Hashable | None:
         if position in self._axis_names:

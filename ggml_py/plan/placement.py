@@ -64,7 +64,7 @@ def _is_light(node: Node) -> bool:
     )
     looks_up_vectors = node.op == "take" and is_float(node.dtype) and node.ndim > node.inputs[1].ndim
     return (
-        node.op not in ("matmul", "conv", "attention", "host")
+        node.op not in ("matmul", "byte_matmul", "conv", "attention", "host")
         and not reads_weights
         and not looks_up_vectors
         and node.size <= LARGEST_PREPARED

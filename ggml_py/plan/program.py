@@ -51,12 +51,13 @@ class Program:
         kept = {node for node in (*on_host, *outputs) if node in placement.on_device}
         lowering = target.lowering(nodes, placement, kept, arithmetic)
         self._stages = stages = [Stage() for _ in range(1 + max(placement.stages.values(), default=0))]
-        for node in sorted(placement.on_device, key=lambda node: (placement.stages[node], node.number)):
-            lowering.stage, lowering.origin = stages[placement.stages[node]], node.origin
-            if node.op != "input" and node.op not in MOVEMENT:
-                lowering.compute(node)
-            if node in kept:
-                lowering.download(node, to_host=node in on_host)
+        with target.running():
+            for node in sorted(placement.on_device, key=lambda node: (placement.stages[node], node.number)):
+                lowering.stage, lowering.origin = stages[placement.stages[node]], node.origin
+                if node.op != "input" and node.op not in MOVEMENT:
+                    lowering.compute(node)
+                if node in kept:
+                    lowering.download(node, to_host=node in on_host)
         self._faults = lowering.faults()
         self._executable = Executable(target, stages)
         self._plan_host(nodes)

@@ -41,6 +41,11 @@ class CallStep(Step):
     sizes: tuple[Any, ...] = ()
 
 
+@dataclass(eq=False)
+class AddressStep(CallStep):
+    """A call into a library. `prepare` takes a list of the views' addresses, and a tuple of the `sizes`."""
+
+
 @dataclass
 class Stage:
     """What runs between two visits to the host: its nodes first, then the device's steps."""

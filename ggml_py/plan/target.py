@@ -1,6 +1,7 @@
 """What a program needs from a device."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from ggml_py.plan.lowering import Lowering
 from ggml_py.plan.memory import Arena, Tensor
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.rewriting import Rule
+from ggml_py.plan.steps import Step
 from ggml_py.trace.node import Node
 
 # How products are computed. "half": 16-bit operands. "split": each float32 as two float16 parts. "plain": float32.
@@ -36,8 +38,12 @@ class Target(Protocol):
         arithmetic: Arithmetic,
     ) -> Lowering: ...
 
-    def launcher(self, graph: Any, binding: Binding) -> Callable[[], object]:
-        """What runs a ggml graph with the binding's current sizes and addresses."""
+    def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Callable[[], object]:
+        """What runs the ggml graph of these steps with the binding's current sizes and addresses."""
+
+    def running(self) -> AbstractContextManager[object]:
+        """Steps are made, and run, inside this."""
+        return nullcontext()
 
     def attach(self, binding: Binding, buffer: int, value: Tensor) -> Tensor:
         """Point a buffer at a value. What is returned must live until the run ends."""

@@ -30,6 +30,11 @@ class Weights:
                 _keep_only(node, self._views[node].buffer.allocation.owner)
         return self._views[node]
 
+    def stored(self, node: Node) -> View | None:
+        """As `dense`, but only if these elements are here already."""
+        twin = node if node in self._views else self._twin(node, constant_value(node))
+        return self.dense(node) if twin else None
+
     def _new(self, value: np.ndarray) -> View:
         value = _row_major(value)
         buffer = Buffer(value.dtype, value.size, "weight", *self._store(value))
@@ -45,16 +50,21 @@ class Weights:
 
     def _twin(self, node: Node, value: np.ndarray) -> Node | None:
         """Exporters write tied weights twice."""
-        sample = value.flat[np.linspace(0, value.size - 1, 64, dtype=np.int64)]
-        others = self._lookalikes.setdefault((value.dtype, value.shape, sample.tobytes()), [])
-        bits = np.dtype(f"u{value.itemsize}")
+        others = self._lookalikes.setdefault(fingerprint(value), [])
         for other in others:
-            if other in self._views and all(
-                np.array_equal(a.view(bits), b.view(bits)) for a, b in zip(_bands(value), _bands(constant_value(other)))
-            ):
+            if other in self._views and same_bits(value, constant_value(other)):
                 return other
         others.append(node)
         return None
+
+
+def fingerprint(value: np.ndarray) -> tuple[object, ...]:
+    return value.dtype, value.shape, value.flat[np.linspace(0, value.size - 1, 64, dtype=np.int64)].tobytes()
+
+
+def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    bits = np.dtype(f"u{a.itemsize}")
+    return all(np.array_equal(x.view(bits), y.view(bits)) for x, y in zip(_bands(a), _bands(b)))
 
 
 def _bands(value: np.ndarray) -> list[np.ndarray]:
@@ -76,3 +86,15 @@ def _keep_only(node: Node, stored: np.ndarray) -> None:
         node, stored = node.inputs[0], stored.transpose(np.argsort(node.attrs["axes"]))
     if node.op == "constant":
         node.value = stored
+
+
+def keep_as(node: Node, rebuild: Callable[[], np.ndarray]) -> None:
+    """Free the constant that `node` rearranges. Should its value be wanted again, `rebuild` gives that of `node`."""
+    if node.op == "transpose":
+        axes = np.argsort(node.attrs["axes"])
+        keep_as(node.inputs[0], lambda: rebuild().transpose(axes))
+    elif node.op == "reshape":
+        shape = tuple(map(int, node.inputs[0].shape))
+        keep_as(node.inputs[0], lambda: rebuild().reshape(shape))
+    elif node.op == "constant" and node.size > SMALL:
+        node.op, node.attrs, node.value = "host", {"function": rebuild, "sizes": ()}, None

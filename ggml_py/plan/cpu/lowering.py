@@ -9,6 +9,7 @@ import numpy as np
 
 from ggml_py.errors import Error
 from ggml_py.plan.binding import Binding
+from ggml_py.plan.cpu.numpy_steps import IN_PLACE
 from ggml_py.plan.lowering import Lowering, order_like
 from ggml_py.plan.rewriting import scalar_value
 from ggml_py.plan.simplify import FLOAT32
@@ -23,6 +24,7 @@ from ggml_py.trace.values import substitute, symbols_in
 
 _BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
 _UNARY = {"silu": "silu", "gelu": "gelu_erf", "negative": "neg"}  # numpy's vector code beats ggml's other ones
+_FEW_ROWS = 4
 _SHORTEST_ROW = 8  # ggml's loops start afresh on each row
 
 
@@ -45,6 +47,8 @@ class CpuLowering(Lowering):
     def in_numpy(self, node: Node) -> None:
         reads = [self.view(source) for source in node.inputs]
         order = order_like([view.broadcast(node.shape) for view in reads]) if node.op in ELEMENTWISE else None
+        if node.op in ("pool", "reduce") or (node.op == "take" and reads[1].ndim == 1):
+            order = reads[0].order
         function, symbols = MEANINGS[node.op], symbols_in(tuple(node.attrs.values()))
         op, attrs, origin = node.op, node.attrs, node.origin
 
@@ -52,21 +56,15 @@ class CpuLowering(Lowering):
             arrays, sizes = arguments[: len(reads)], dict(zip(symbols, arguments[len(reads) :]))
             if isinstance(function, np.ufunc):
                 return functools.partial(function, *arrays, out=out)
-            if op == "cast":
-                return functools.partial(np.copyto, out, arrays[0], casting="unsafe")
-            return functools.partial(
-                _call,
-                origin,
-                out,
-                function,
-                arrays,
-                {name: substitute(value, sizes.__getitem__) for name, value in attrs.items()},
-            )
+            resolved = {name: substitute(value, sizes.__getitem__) for name, value in attrs.items()}
+            if op in IN_PLACE:
+                return IN_PLACE[op](out, *arrays, **resolved)
+            return functools.partial(_call, origin, out, function, arrays, resolved)
 
         self.add(CallStep(f"numpy {op}", reads, self.output(node, order), prepare, symbols))
 
     def copy(self, source: View, target: View) -> None:
-        views = _in_rows([source, target], target)
+        views = in_rows([source, target], target)
         if views and source.dtype.itemsize <= 8:
             self.ggml("dup", views[:1], views[1])
         else:
@@ -80,13 +78,13 @@ class CpuLowering(Lowering):
         name, parameters = _BINARY.get(node.op) or _UNARY[node.op], []
         if node.op == "multiply" and (factors := [scalar_value(source) for source in node.inputs]) != [None, None]:
             name, reads, parameters = "scale", [reads[factors.index(None)]], [f for f in factors if f is not None]
-        views = _in_rows([*reads, out], out)
+        views = in_rows([*reads, out], out)
         return bool(views) and self.ggml(name, views[:-1], views[-1], *parameters)
 
     def rows(self, node: Node) -> tuple[View, View]:
         """The input and the output as dense matrices."""
         shape = (product(node.shape[:-1]), node.shape[-1])
-        return _reshaped(self.dense(self.view(node.inputs[0])), shape), _reshaped(self.output(node), shape)
+        return reshaped(self.dense(self.view(node.inputs[0])), shape), reshaped(self.output(node), shape)
 
     def with_rows(self, view: View) -> View:
         """The view, or a copy of it, with contiguous rows."""
@@ -96,7 +94,7 @@ class CpuLowering(Lowering):
         """With contiguous rows, and its inner batch axes merged."""
         shape = (view.shape[0], product(view.shape[1:-2]), *view.shape[-2:]) if view.ndim > 4 else view.shape
         view = self.with_rows(view)
-        return view.reshape(shape) or _reshaped(self.dense(view), shape)
+        return view.reshape(shape) or reshaped(self.dense(view), shape)
 
     def softmax(self, node: Node) -> bool:
         x, out = self.rows(node)
@@ -118,6 +116,9 @@ class CpuLowering(Lowering):
     def multiply(self, a: View, b: View, out: View) -> None:
         """out = a @ bᵀ. ggml takes two batch axes and contiguous rows, and is fast when `a` has no gaps."""
         batch = out.shape[:-2]
+        has_columns = not b.is_contiguous_along(-1) and same(b.strides[-2], 1) and not b.runs_backwards
+        if has_columns and out.ndim <= 5 and not isinstance(a.shape[-2], Size) and a.shape[-2] <= _FEW_ROWS:
+            return self.combine_rows(a, b.swap_last_axes(), out)
         repeats_rows = same(b.strides[-2], 0) and not same(b.shape[-2], 1)
         b = (self.dense(b) if repeats_rows else self.with_rows(b)).broadcast(batch + b.shape[-2:])
         a = self.dense(a.broadcast(batch + a.shape[-2:]))
@@ -126,10 +127,20 @@ class CpuLowering(Lowering):
         b = b._replace(shape=batch + b.shape[-2:], strides=b.strides[: len(batch)] + b.strides[-2:])
         if len(batch) > 2:
             shape = (product(batch[:-1]), *b.shape[-3:])
-            b = b.reshape(shape) or _reshaped(self.dense(b), shape)
+            b = b.reshape(shape) or reshaped(self.dense(b), shape)
         rows = product(out.shape[len(batch) : -1])
-        a, out = (_reshaped(each, (*b.shape[:-2], rows, each.shape[-1])) for each in (a, out))
+        a, out = (reshaped(each, (*b.shape[:-2], rows, each.shape[-1])) for each in (a, out))
         self.ggml("mul_mat", [b, a], out)
+
+    def combine_rows(self, a: View, b: View, out: View) -> None:
+        """out = a @ b as sums of b's rows, which for a few rows of `a` is faster than to transpose `b`."""
+        batch = out.shape[:-2]
+        a, b = self.dense(a.broadcast(batch + a.shape[-2:])), b.broadcast(batch + b.shape[-2:])
+        if out.ndim == 5 and same(b.strides[2], 0):  # heads that share `b` are more rows
+            b = b._replace(shape=b.shape[:2] + b.shape[3:], strides=b.strides[:2] + b.strides[3:])
+            a, out = (reshaped(each, (*batch[:2], product(each.shape[2:4]), each.shape[4])) for each in (a, out))
+        a, b, out = map(self.as_4d, (a, b, out))
+        self.ggml("out_prod", [b, a.swap_last_axes()], out)
 
     def attention(self, node: Node) -> bool:
         q, k, v, *mask = map(self.view, node.inputs)
@@ -141,6 +152,8 @@ class CpuLowering(Lowering):
                 "ggml soft_max", operands, out, functools.partial(_masked_softmax, operands, out, node.attrs["scale"])
             )
         )
+        if node.attrs["zero_nan"]:  # no weight is negative, and ggml's relu makes NaN zero
+            self.ggml("relu", [out], out)
         self.multiply(weights, v.swap_last_axes(), self.output(node))
         return True
 
@@ -156,7 +169,7 @@ class CpuLowering(Lowering):
             signal, pads = self.views[padded], [(0, 0)] * len(pads)
         kernel = self.weights.dense(w) if w.is_constant else self.dense(self.view(w))
         signal, kernel, out = (
-            _reshaped(each, (*each.shape[:2], *(1,) * (4 - node.ndim), *each.shape[2:]))
+            reshaped(each, (*each.shape[:2], *(1,) * (4 - node.ndim), *each.shape[2:]))
             for each in (self.dense(signal), kernel, self.output(node))
         )
         geometry = [
@@ -186,18 +199,18 @@ def _call(origin: str, out: np.ndarray, function: Callable[..., Any], arrays: An
         raise type(error)(f"{origin}: {error}" if origin else str(error)) from error
 
 
-def _reshaped(dense: View, shape: Shape) -> View:
+def reshaped(dense: View, shape: Shape) -> View:
     view = dense.reshape(shape)
     assert view
     return view
 
 
-def _in_rows(views: Sequence[View], out: View) -> list[View]:
+def in_rows(views: Sequence[View], out: View) -> list[View]:
     """The views with at most four axes and long contiguous rows, or nothing if they have no such form."""
     merged = merge_views(views, out.order)
     if merged[0].ndim == 1 and not isinstance(size := merged[0].shape[0], Size):  # threads share out whole rows
         rows = math.gcd(size, 16) if size > 4096 else 1
-        merged = [_reshaped(view, (rows, size // rows)) for view in merged]
+        merged = [reshaped(view, (rows, size // rows)) for view in merged]
     fits = 0 < merged[0].ndim <= 4 and (merged[0].ndim == 1 or hint(merged[0].shape[-1]) >= _SHORTEST_ROW)
     return merged if fits and all(same(view.strides[-1], 1) and not view.runs_backwards for view in merged) else []
 

@@ -2,38 +2,31 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from ggml_py.core.backend import Backend
-from ggml_py.errors import OutOfMemory
 from ggml_py.plan.binding import Binding
-from ggml_py.plan.cpu import rules
+from ggml_py.plan.cpu import memory, rules
 from ggml_py.plan.cpu.lowering import CpuLowering
-from ggml_py.plan.memory import ALIGNMENT, Allocation, Arena, Tensor, aligned
+from ggml_py.plan.cpu.onednn.library import find_library
+from ggml_py.plan.cpu.onednn.lowering import OneDnnLowering
+from ggml_py.plan.cpu.onednn.packing import Packer
+from ggml_py.plan.cpu.onednn.primitives import Engine
+from ggml_py.plan.memory import Arena, Tensor
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.rewriting import Rule
+from ggml_py.plan.steps import Step
 from ggml_py.plan.target import Arithmetic, Target
 from ggml_py.plan.weights import Weights
 from ggml_py.raw import checked
 from ggml_py.trace.node import Node
+from ggml_py.trace.sizes import Size
 
-
-def _holding(array: np.ndarray, address: int) -> Allocation:
-    return Allocation(array, array.nbytes, 0, address, address)
-
-
-def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    try:
-        return np.empty(shape, dtype)
-    except (MemoryError, ValueError) as error:
-        raise OutOfMemory(f"there is no room for an array of shape {list(shape)} and type {dtype}") from error
-
-
-def _allocate(nbytes: int) -> Allocation:
-    memory = _empty((nbytes + ALIGNMENT,), np.dtype(np.uint8))
-    return _holding(memory[:nbytes], aligned(memory.ctypes.data))
+_WORK_FOR_THREADS = 1 << 15  # elements that a graph touches: with fewer, waking threads takes longer than the work
+_WORK_FOR_BARRIER = 1 << 11  # and this many more for each node
 
 
 class CpuTarget(Target):
@@ -41,11 +34,14 @@ class CpuTarget(Target):
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self.threads = backend, backend.threads
-        self.arenas = {"arena": Arena(_allocate)}
-        self._weights = Weights(lambda array: (_holding(array, array.ctypes.data), 0), shares_host_memory=True)
+        self.arenas = {"arena": Arena(memory.allocate)}
+        self._weights = Weights(lambda array: (memory.holding(array, array.ctypes.data), 0), shares_host_memory=True)
+        self._one_thread = Backend("cpu", threads=1)
+        library = find_library()
+        self._packer = Packer(Engine(library, Arena(memory.allocate))) if library else None
 
     def rules(self, nodes: Sequence[Node], arithmetic: Arithmetic) -> Sequence[Rule]:
-        return rules.RULES
+        return rules.rules_for(self._packer.engine.library if self._packer else None)
 
     def declines(self, node: Node) -> str | None:
         if node.op == "host":
@@ -60,10 +56,20 @@ class CpuTarget(Target):
         kept: Collection[Node],
         arithmetic: Arithmetic,
     ) -> CpuLowering:
+        if self._packer:
+            return OneDnnLowering(self._packer, self._weights, nodes, placement, kept)
         return CpuLowering(self._weights, nodes, placement, kept)
 
-    def launcher(self, graph: Any, binding: Binding) -> Callable[[], object]:
-        return functools.partial(checked.ggml_backend_graph_compute, self._backend.handle, graph)
+    def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Callable[[], object]:
+        touched = sum(view.size for step in steps for view in (*step.reads, step.write))
+        touched -= len(steps) * _WORK_FOR_BARRIER
+        compute, alone, team = checked.ggml_backend_graph_compute, self._one_thread.handle, self._backend.handle
+        if isinstance(touched, Size):
+            return lambda: compute(team if binding.resolve((touched,))[0] > _WORK_FOR_THREADS else alone, graph)
+        return functools.partial(compute, team if touched > _WORK_FOR_THREADS else alone, graph)
+
+    def running(self) -> AbstractContextManager[object]:
+        return self._packer.engine.library.using(self.threads) if self._packer else super().running()
 
     def attach(self, binding: Binding, buffer: int, value: Tensor) -> Tensor:
         array = np.asarray(value, order="C")
@@ -71,4 +77,4 @@ class CpuTarget(Target):
         binding.attach_array(buffer, array)
         return array
 
-    empty = staticmethod(_empty)
+    empty = staticmethod(memory.empty)

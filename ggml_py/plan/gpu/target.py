@@ -16,6 +16,7 @@ from ggml_py.plan.gpu.transfers import Copier
 from ggml_py.plan.memory import Allocation, Arena, DeviceArray, Pool, Tensor, aligned
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.rewriting import Rule
+from ggml_py.plan.steps import Step
 from ggml_py.plan.target import Arithmetic, Target
 from ggml_py.plan.weights import Weights
 from ggml_py.raw import checked
@@ -71,7 +72,7 @@ class GpuTarget(Target):
         steps = (*simple_steps.STEPS, *product_steps.STEPS)
         return GpuLowering(self._gpu, self._weights, nodes, placement, kept, arithmetic, steps)
 
-    def launcher(self, graph: Any, binding: Binding) -> Callable[[], object]:
+    def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Callable[[], object]:
         return _Recording(Backend(self._gpu.device), graph, binding)
 
     def put(self, array: np.ndarray) -> Tensor:

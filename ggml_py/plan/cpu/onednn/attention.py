@@ -1,0 +1,96 @@
+"""Attention as two products and a softmax, on a few heads at a time so that their scores stay in the cache."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ggml_py.plan.cpu.numpy_steps import call_all
+from ggml_py.plan.cpu.onednn import library as dnnl
+from ggml_py.plan.cpu.onednn.layouts import dense_layout, is_plain, strided_layout
+from ggml_py.plan.cpu.onednn.packing import Makers
+from ggml_py.plan.cpu.onednn.primitives import Recipe
+from ggml_py.plan.lowering import Lowering
+from ggml_py.plan.simplify import FLOAT32
+from ggml_py.plan.steps import AddressStep
+from ggml_py.plan.views import View, new_view
+from ggml_py.trace.node import Node
+from ggml_py.trace.sizes import Shape, Size, hint, product, same
+from ggml_py.trace.values import substitute, symbols_in
+
+FEWEST_SCORES = 1 << 12  # of one head if its lengths vary, since each needs new kernels; or else of all heads
+_CACHED_SCORES = 1 << 19
+
+
+def _inner(view: View, axis: int) -> View:
+    return view._replace(shape=view.shape[axis:], strides=view.strides[axis:])
+
+
+def matrices(on: Lowering, view: View, batch: Shape) -> View:
+    """An operand of a product, with contiguous rows or columns."""
+    last = _inner(view, -2)
+    fits = is_plain(last) and not view.runs_backwards and any(same(stride, 1) for stride in last.strides)
+    return (view if fits else on.dense(view)).broadcast(batch + view.shape[-2:])
+
+
+def _mask_rows(on: Lowering, mask: View) -> View:
+    """Dense matrices, or one row for all queries."""
+    mask = mask.narrow(-2, 0, 1) if same(mask.strides[-2], 0) else mask
+    return mask if _inner(mask, -2).is_dense() else on.dense(mask)
+
+
+def attend(on: Lowering, makers: Makers, node: Node) -> bool:
+    """Adds the node's step, or says that it has not."""
+    batch, queries, keys = node.shape[:-2], node.shape[-2], node.inputs[1].shape[-2]
+    heads = 1 if isinstance(queries * keys, Size) else product(batch)
+    if same(queries, 1) or hint(heads * queries * keys) < FEWEST_SCORES:
+        return False
+    q, k, v = (matrices(on, on.view(each), batch) for each in node.inputs[:3])
+    mask = [_mask_rows(on, on.view(each).broadcast((*batch, queries, keys))) for each in node.inputs[3:]]
+    out = new_view(FLOAT32, node.shape)
+    views = [out, q, k.swap_last_axes(), v, *mask]
+
+    def has_one_mask(axis: int) -> bool:
+        return all(same(stride, 0) for each in mask for stride in each.strides[axis:-2])
+
+    def fits_one_call(axis: int) -> bool:
+        fits_mask = has_one_mask(axis) or (same(mask[0].shape[-2], queries) and _inner(mask[0], axis).is_dense())
+        return (
+            fits_mask and is_plain(_inner(q, axis)) and hint(product(batch[axis:]) * queries * keys) <= _CACHED_SCORES
+        )
+
+    looped = next(filter(fits_one_call, range(len(batch))), len(batch))
+    scores = new_view(FLOAT32, (*batch[looped:], queries, keys))
+    table, result = dense_layout(FLOAT32, scores.shape), dense_layout(FLOAT32, node.shape[looped:])
+    left, right, values = (strided_layout(_inner(view, looped)) for view in views[1:4])
+    masks = (1,) * (scores.ndim - 2) if has_one_mask(looped) else batch[looped:]
+    addends = [("add", dense_layout(FLOAT32, masks + each.shape[-2:])) for each in mask]
+    # Where a row of weights should be NaN, oneDNN's has NaN and zeros; and its relu makes NaN zero.
+    zeroing = (("relu", 0.0, 0.0),) * node.attrs["zero_nan"]
+    softmax = dnnl.INFERENCE, dnnl.ACCURATE, table, table, scores.ndim - 1
+    factors = dnnl.DST, dnnl.SRC, dnnl.WEIGHTS
+    recipes = (
+        Recipe("matmul", (left, right, None, table), factors, (("linear", float(node.attrs["scale"]), 0.0), *addends)),
+        Recipe("softmax_forward", softmax, (dnnl.DST, dnnl.SRC), zeroing),
+        Recipe("matmul", (table, values, None, result), factors),
+    )
+    loop = (batch[:looped], *(view.strides[:looped] for view in views))
+    symbols = symbols_in((recipes, loop))
+    found = [make for recipe in recipes if (make := makers.find(recipe, symbols))]
+    if len(found) < len(recipes):
+        return False
+
+    def prepare(addresses: Sequence[int], sizes: tuple[int, ...]) -> Callable[[], object]:
+        compare, normalize, mix = (make(sizes)[0] for make in found)
+        counts, *strides = substitute(loop, dict(zip(symbols, sizes)).__getitem__)
+        *starts, table = addresses
+        calls: list[Callable[[], object]] = []
+        for index in np.ndindex(counts):
+            offsets = (sum(at * stride for at, stride in zip(index, each)) for each in strides)
+            out, q, k, v, *mask = (start + FLOAT32.itemsize * offset for start, offset in zip(starts, offsets))
+            calls += compare.at(table, q, k, *mask), normalize.at(table, table), mix.at(out, table, v)
+        return functools.partial(call_all, calls)
+
+    on.views[node] = out
+    on.add(AddressStep("oneDNN attention", [*views[1:], scores], out, prepare, symbols))
+    return True

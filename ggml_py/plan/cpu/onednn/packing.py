@@ -1,0 +1,97 @@
+"""Weights in the blocked layouts that oneDNN's kernels read. Each is packed once, and the original is let go."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ggml_py.plan.cpu.memory import allocate
+from ggml_py.plan.cpu.onednn.library import Handle, Unimplemented
+from ggml_py.plan.cpu.onednn.primitives import Engine, Primitive, Recipe
+from ggml_py.plan.memory import Allocation
+from ggml_py.plan.weights import keep_as
+from ggml_py.trace.node import Node
+from ggml_py.trace.sizes import Size, hint
+from ggml_py.trace.values import constant_value, substitute
+
+_REMEMBERED_SHAPES = 8
+
+Maker = Callable[[tuple[int, ...]], tuple[Primitive, Any]]  # the second is the layout of packed weights
+
+
+class Packer:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._layouts: dict[object, list[Handle]] = defaultdict(list)
+        self._packed: dict[tuple[Node, int | None], Allocation] = {}
+
+    def primitive(self, recipe: Recipe) -> tuple[Primitive, Handle]:
+        """With the layout of its weights: one that is in use already, unless that would be slow for these sizes."""
+        open_layout = next(each for each in recipe[1] if isinstance(each, tuple) and each[-1] is None)
+        known = self._layouts[recipe[0], open_layout, _window(recipe)]
+        for layout in known:
+            with suppress(Unimplemented):
+                if (primitive := Primitive(self.engine, recipe, layout)).is_fast:
+                    return primitive, layout
+        primitive = Primitive(self.engine, recipe)
+        chosen = primitive.weights_layout()
+        for layout in known:
+            if self.engine.library.c.dnnl_memory_desc_equal(layout, chosen):
+                return primitive, layout
+        known.append(chosen)
+        return primitive, chosen
+
+    def address(self, weights: Node, layout: Handle) -> int:
+        if (weights, layout.value) not in self._packed:
+            self._packed[weights, layout.value] = self._pack(weights, layout)
+        return self._packed[weights, layout.value].address
+
+    def _pack(self, weights: Node, layout: Handle) -> Allocation:
+        engine, value = self.engine, constant_value(weights)
+        if not value.flags.aligned or not value.T.flags.c_contiguous:
+            value = np.require(value, requirements=["C", "A"])
+        packed, shape, dtype = allocate(engine.nbytes(layout)), value.shape, value.dtype
+        engine.reorder(_described(engine, value), value.ctypes.data, layout, packed.address)
+
+        def unpack() -> np.ndarray:
+            plain = np.empty(shape, dtype)
+            engine.reorder(layout, packed.address, _described(engine, plain), plain.ctypes.data)
+            return plain
+
+        keep_as(weights, unpack)
+        return packed
+
+
+def _described(engine: Engine, array: np.ndarray) -> Handle:
+    return engine.describe(array.dtype, array.shape, [max(stride // array.itemsize, 1) for stride in array.strides])
+
+
+def _window(recipe: Recipe) -> object:
+    """A convolution's strides and dilations, which have a say in the best layout."""
+    return recipe[1][6:8]
+
+
+class Makers:
+    """For each recipe of a program, what gives its primitive for the values of its symbols."""
+
+    def __init__(self, packer: Packer) -> None:
+        self._packer = packer
+        self._makers: dict[tuple[Recipe, tuple[Size, ...]], Maker] = {}
+
+    def find(self, recipe: Recipe, symbols: tuple[Size, ...], *, packs: bool = False) -> Maker | None:
+        """None if oneDNN has no kernel for it at today's sizes."""
+        packer = self._packer
+
+        @functools.lru_cache(_REMEMBERED_SHAPES)
+        def make(sizes: tuple[int, ...]) -> tuple[Primitive, Any]:
+            concrete = substitute(recipe, dict(zip(symbols, sizes)).__getitem__)
+            return packer.primitive(concrete) if packs else (Primitive(packer.engine, concrete), None)
+
+        shared = self._makers.setdefault((recipe, symbols), make)
+        try:
+            return shared if shared(tuple(map(hint, symbols)))[0].is_fast else None
+        except Unimplemented:
+            return None

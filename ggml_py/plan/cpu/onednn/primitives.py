@@ -1,0 +1,128 @@
+"""oneDNN's primitives, made from recipes: plain tuples that may hold symbolic sizes until a call gives them values."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ggml_py.plan.cpu.onednn import library as dnnl
+from ggml_py.plan.cpu.onednn.library import Handle, Library
+from ggml_py.plan.memory import Arena
+
+
+class Recipe(NamedTuple):
+    """`arguments` follow the engine in the C constructor: a Layout, a tuple of sizes, a number or None each.
+
+    A post-op is (name, alpha, beta) or (name, Layout).
+    """
+
+    kind: str
+    arguments: tuple[Any, ...]
+    operands: tuple[int, ...]  # oneDNN's numbers for them, the result first, and without the post-ops'
+    post_ops: tuple[tuple[Any, ...], ...] = ()
+
+
+class Engine:
+    """One runtime's use of oneDNN. Its primitives run one at a time, and share a scratchpad."""
+
+    def __init__(self, library: Library, scratch: Arena) -> None:
+        self.library, self.scratch, self.stream = library, scratch, library.new_stream()
+
+    def describe(self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int] | None) -> Handle:
+        how, layout = ("tag", dnnl.ANY_LAYOUT) if strides is None else ("strides", dnnl.dims(strides))
+        arguments = len(shape), dnnl.dims(shape), dnnl.TYPES[dtype], layout
+        return self.library.new("memory_desc", f"memory_desc_create_with_{how}", *arguments)
+
+    def nbytes(self, description: Any) -> int:
+        return self.library.c.dnnl_memory_desc_get_size(description)
+
+    def reorder(self, source: Handle, source_address: int, target: Handle, target_address: int) -> None:
+        Primitive(self, Recipe("reorder", (source, target), (dnnl.DST, dnnl.SRC))).at(target_address, source_address)()
+
+
+class Primitive:
+    """A recipe with integer sizes. Layers of one shape share it, each with its own addresses."""
+
+    def __init__(self, engine: Engine, recipe: Recipe, weights: Handle | None = None) -> None:
+        """`weights` stands for the layout that the recipe leaves open."""
+        kind, arguments, operands, post_ops = recipe
+        self._engine, library = engine, engine.library
+        converted = [self._converted(each, weights) for each in arguments]
+        if kind == "reorder":
+            converted = [converted[0], library.engine, converted[1], library.engine]
+        else:
+            converted.insert(0, library.engine)
+        self._operands = [*operands, *(dnnl.post_op_argument(at) for at, op in enumerate(post_ops) if len(op) == 2)]
+        self._handle: Handle | None = None
+        self._description = library.new(
+            "primitive_desc", f"{kind}_primitive_desc_create", *converted, self._attributes(post_ops)
+        )
+
+    def _converted(self, argument: Any, weights: Handle | None) -> Any:
+        if not isinstance(argument, tuple):
+            return ctypes.c_float(argument) if isinstance(argument, float) else argument
+        if not isinstance(argument[0], np.dtype):
+            return dnnl.dims(argument)
+        return weights if weights and argument[2] is None else self._engine.describe(*argument)
+
+    def _attributes(self, post_ops: Sequence[tuple[Any, ...]]) -> Handle:
+        library = self._engine.library
+        attributes = library.new("primitive_attr", "primitive_attr_create")
+        chain = library.new("post_ops", "post_ops_create")
+        for name, *details in post_ops:
+            if name in dnnl.BINARY:
+                library.call("post_ops_append_binary", chain, dnnl.BINARY[name], self._engine.describe(*details[0]))
+            else:
+                library.call("post_ops_append_eltwise", chain, dnnl.ELTWISE[name], *map(ctypes.c_float, details))
+        library.call("primitive_attr_set_post_ops", attributes, chain)
+        # The library's own scratchpad belongs to the thread that made the primitive, and any thread may run a model.
+        library.call("primitive_attr_set_scratchpad_mode", attributes, dnnl.OWN_SCRATCHPAD)
+        return attributes
+
+    @property
+    def is_fast(self) -> bool:
+        """oneDNN's reference code is up to a thousand times slower than its kernels."""
+        name = ctypes.c_char_p()
+        self._engine.library.call(
+            "primitive_desc_query", self._description, dnnl.QUERY_IMPLEMENTATION, 0, ctypes.byref(name)
+        )
+        return not (name.value or b"").startswith((b"ref", b"simple"))
+
+    def _layout_of(self, operand: int) -> ctypes.c_void_p:
+        query = self._engine.library.c.dnnl_primitive_desc_query_md
+        return ctypes.c_void_p(query(self._description, dnnl.QUERY_ARGUMENT, operand))
+
+    def weights_layout(self) -> Handle:
+        return self._engine.library.new("memory_desc", "memory_desc_clone", self._layout_of(dnnl.WEIGHTS))
+
+    def _compile(self) -> Handle:
+        library = self._engine.library
+        handle = library.new("primitive", "primitive_create", self._description)
+        self._scratch_bytes = self._engine.nbytes(self._layout_of(dnnl.SCRATCHPAD))
+        operands = self._operands + [dnnl.SCRATCHPAD] * bool(self._scratch_bytes)
+        self._owned = [
+            library.new("memory", "memory_create", self._layout_of(each), library.engine, None) for each in operands
+        ]
+        self._memories = [memory.value for memory in self._owned]
+        self._pairs = np.array([*zip(operands, self._memories)], np.int64)
+        self._arguments = handle.value, self._engine.stream.value, len(operands), self._pairs.ctypes.data
+        return handle
+
+    def at(self, *addresses: int) -> Callable[[], None]:
+        """What runs it on the operands at these addresses."""
+        if self._handle is None:
+            self._handle = self._compile()
+        return functools.partial(self._run, addresses)
+
+    def _run(self, addresses: Sequence[int]) -> None:
+        library = self._engine.library
+        for memory, address in zip(self._memories, addresses):
+            library.point(memory, address)
+        if self._scratch_bytes:
+            library.point(self._memories[-1], self._engine.scratch.reserve(self._scratch_bytes).address)
+        if status := library.execute(*self._arguments):
+            dnnl.check(status, "primitive_execute")

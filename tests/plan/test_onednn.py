@@ -1,0 +1,244 @@
+"""The CPU with oneDNN and without it: results against numpy in float64, and which steps fuse."""
+
+import gc
+import math
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from plan_trials import assert_matches, run, steps_of, wide
+
+import ggml_py as gg
+from ggml_py import array as xp
+from ggml_py.plan.cpu.onednn import attention, lowering
+from ggml_py.plan.cpu.onednn.library import find_library
+from ggml_py.testing import strategies as gs
+from ggml_py.trace.node import constant
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+needs_onednn = pytest.mark.skipif(not find_library(), reason="oneDNN has no wheel for this platform")
+erf = np.vectorize(math.erf, otypes=[float])
+
+# Each is a function of the namespace, the value so far, a number for each channel, and an array of the same shape.
+LINKS = {
+    "relu": lambda n, x, *_: n.maximum(x, 0),
+    "relu6": lambda n, x, *_: n.clip(x, 0, 6),
+    "leaky": lambda n, x, *_: n.where(x < 0, x * 0.125, x),
+    "hardswish": lambda n, x, *_: x * n.clip(x * 0.25 + 0.5, 0, 1),
+    "silu": lambda n, x, *_: xp.silu(x) if n is xp else x * (1 / (1 + np.exp(-x))),
+    "sigmoid": lambda n, x, *_: xp.sigmoid(x) if n is xp else 1 / (1 + np.exp(-x)),
+    "gelu": lambda n, x, *_: xp.gelu(x) if n is xp else x * 0.5 * (1 + erf(x / math.sqrt(2))),
+    "tanh": lambda n, x, *_: n.tanh(x),
+    "abs": lambda n, x, *_: abs(-x),
+    "scale": lambda n, x, *_: x * 0.5 + 1,
+    "halve": lambda n, x, *_: x / 2,
+    "bias": lambda n, x, channel, _: channel + x,
+    "gain": lambda n, x, channel, _: x * channel,
+    "residual": lambda n, x, _, other: x + other,
+    "minus": lambda n, x, _, other: x - other,
+    "from": lambda n, x, _, other: other - x,
+    "rows": lambda n, x, _, other: x + other[..., :1],
+}
+CHAINS = st.lists(st.sampled_from(list(LINKS)), max_size=4)
+SIDES = st.sampled_from([1, 2, 5, 16, 33, 72])
+often = settings(max_examples=max(80, settings().max_examples), phases=[Phase.generate])
+
+
+@pytest.fixture(params=[pytest.param("oneDNN", marks=needs_onednn), "ggml"])
+def cpu(request, monkeypatch):
+    """With oneDNN for everything that it can take, however small; or without it."""
+    if request.param == "ggml":
+        monkeypatch.setenv("GGML_PY_ONEDNN", "off")
+    for name in ("SMALLEST_WEIGHTS", "SMALLEST_PRODUCT", "SMALLEST_PASS"):
+        monkeypatch.setattr(lowering, name, 2)
+    monkeypatch.setattr(attention, "FEWEST_SCORES", 2)
+    return "cpu"
+
+
+def chained(names, namespace, x, channel, other):
+    for name in names:
+        x = LINKS[name](namespace, x, channel, other)
+    return x
+
+
+def assert_close(actual, expected, scale=1.0):
+    assert_matches(actual, expected, rtol=3e-5, scale=np.abs(expected[np.isfinite(expected)]).max(initial=scale))
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@often
+@given(data=st.data(), rows=gs.shapes(max_rank=3, max_side=5), k=SIDES, n=SIDES, names=CHAINS)
+def test_a_product_and_its_chain(cpu, data, rows, k, n, names):
+    shapes = (*rows, 3, k), (k, n), (n,), (*rows, 3, n)
+    a, w, *more = (data.draw(gs.arrays(shape, low=-1, high=1)) for shape in shapes)
+    actual = run(data, cpu, lambda a, *more: chained(names, xp, a @ xp.asarray(w), *more), a, *more, weights=[1])
+    assert_close(actual, chained(names, np, wide(a) @ w, *more))
+
+
+@often
+@given(data=st.data(), conv=gs.convolutions() | gs.convolutions(depthwise=True), names=CHAINS)
+def test_a_convolution_and_its_chain(cpu, data, conv, names):
+    sides, geometry = (
+        conv.output_sides,
+        {name: getattr(conv, name) for name in ("strides", "dilations", "pads", "groups")},
+    )
+    shapes = (
+        conv.input_shape,
+        conv.weight_shape,
+        (conv.out_channels, *[1] * len(sides)),
+        (conv.input_shape[0], conv.out_channels, *sides),
+    )
+    x, w, *more = (data.draw(gs.arrays(shape, low=-1, high=1)) for shape in shapes)
+    actual = run(
+        data,
+        cpu,
+        lambda x, *more: chained(names, xp, xp.conv(x, xp.asarray(w), **geometry), *more),
+        x,
+        *more,
+        weights=[1],
+    )
+    assert_close(actual, chained(names, np, conv.reference(x, w), *more))
+
+
+@often
+@given(data=st.data(), rows=gs.shapes(max_rank=3, max_side=5), n=SIDES, names=CHAINS)
+def test_a_chain_by_itself(cpu, data, rows, n, names):
+    x, *more = (data.draw(gs.arrays(shape, non_finite=True)) for shape in ((*rows, n), (n,), (*rows, n)))
+    actual = run(data, cpu, lambda *arrays: chained(names, xp, *arrays), x, *more, weights=[1])
+    assert_close(actual, chained(names, np, wide(x), *more))
+
+
+@often
+@given(data=st.data(), batches=gs.broadcast_pairs(gs.shapes(max_rank=3, max_side=3)), m=SIDES, k=SIDES, n=SIDES)
+def test_a_product_without_weights(cpu, data, batches, m, k, n):
+    a, b = (data.draw(gs.arrays(shape, low=-1, high=1)) for shape in ((*batches[0], m, k), (*batches[1], k, n)))
+    assert_close(run(data, cpu, lambda a, b: a @ b, a, b), wide(a) @ b)
+
+
+@pytest.mark.parametrize("name", LINKS)
+def test_fused_steps_keep_nan_and_infinity(cpu, name):
+    x, w, other = normal(1, 8, 5, 5), normal(16, 8, 1, 1), normal(1, 16, 5, 5)
+    x[0, 0, 0, :3] = np.nan, np.inf, -np.inf
+    expected = chained([name], np, np.einsum("nchw,fc->nfhw", wide(x), w[..., 0, 0]), w[:, 0], other)
+    fused = gg.jit(lambda x, other: chained([name], xp, xp.conv(x, xp.asarray(w)), w[:, 0], other), device=cpu)
+    assert_close(fused(x, other), expected)
+
+
+def test_relu_gives_positive_zero(cpu):
+    w = np.eye(8, dtype=np.float32)
+    assert not np.signbit(gg.jit(lambda x: xp.maximum(x @ w, 0), device=cpu)(normal(4, 8))).any()
+
+
+@often
+@given(data=st.data(), batch=gs.shapes(max_rank=3, max_side=3), queries=SIDES, keys=SIDES, head=SIDES)
+def test_attention(cpu, monkeypatch, data, batch, queries, keys, head):
+    monkeypatch.setattr(attention, "_CACHED_SCORES", data.draw(st.sampled_from([1, 1 << 20])))
+    shared, masked = ([data.draw(st.sampled_from([1, size])) for size in (*batch, queries, keys)] for _ in range(2))
+    shapes = (*batch, queries, head), (*shared[:-2], keys, head), (*shared[:-2], keys, head), tuple(masked)
+    q, k, v, mask = (data.draw(gs.arrays(shape, low=-1, high=1)) for shape in shapes)
+    mask[mask < -0.5] = -np.inf
+    zero_nan = data.draw(st.booleans())
+
+    def attend(q, k, v, mask):
+        weights = xp.softmax(q @ k.mT * 0.25 + mask)
+        return (xp.where(weights != weights, 0, weights) if zero_nan else weights) @ v
+
+    powers = np.exp(wide(q) @ k.swapaxes(-1, -2) * 0.25 + mask)
+    weights = powers / powers.sum(-1, keepdims=True)
+    assert_close(run(data, cpu, attend, q, k, v, mask), (np.nan_to_num(weights) if zero_nan else weights) @ v)
+
+
+@pytest.mark.parametrize("mean", [0, 1000, np.nan, np.inf])
+def test_layer_norm(cpu, mean):
+    x, (gain, shift) = normal(7, 96), normal(2, 96)
+    x[2] += mean
+    centred = wide(x) - wide(x).mean(-1, keepdims=True)
+    expected = centred / np.sqrt(centred.var(-1, keepdims=True) + 1e-5) * gain + shift
+    assert_matches(gg.jit(lambda x: xp.normalize(x) * gain + shift, device=cpu)(x), expected, rtol=1e-4, scale=4)
+
+
+@pytest.mark.parametrize("largest", [63, 127])
+@pytest.mark.parametrize("depth", [70, 1000, 3000])
+def test_byte_products_do_not_saturate(cpu, largest, depth):
+    random = np.random.default_rng(0)
+    a, w = (
+        random.integers(200, 256, (9, depth), np.uint8),
+        random.integers(largest - 9, largest + 1, (depth, 20), np.int8),
+    )
+    product = gg.jit(lambda a, zero: (a.astype(np.int32) - zero.astype(np.int32)) @ w.astype(np.int32), device=cpu)
+    assert_matches(product(a, np.uint8(3)), (a.astype(np.int64) - 3) @ w, np.int32)
+
+
+def test_quantising_saturates_and_rounds_to_even(cpu):
+    def levels(n, x):
+        whole = n.round(x / 2) + 3
+        return n.where(whole > 0, n.minimum(whole, 255), 0).astype(np.uint8)
+
+    x = np.array([*range(-20, 600), np.nan, np.inf, -np.inf, 1e30], np.float32)
+    assert_matches(gg.jit(lambda x: levels(xp, x), device=cpu)(x), levels(np, x), np.uint8)
+
+
+def test_sizes_and_threads_may_change_between_calls(cpu):
+    kernel, w = normal(16, 4, 3), normal(16, 24)
+    layers = gg.jit(lambda x: xp.maximum(xp.conv(x, xp.asarray(kernel)), 0).mT @ w, device=cpu)
+    results = {}
+    for length in (9, 300, 3, 64, *range(10, 24), 300):
+        x = normal(2, 4, length)
+        thread = threading.Thread(target=lambda x=x: results.update(last=layers(x)))
+        thread.start(), thread.join()
+        windows = np.lib.stride_tricks.sliding_window_view(wide(x), 3, -1)
+        assert_close(results.pop("last"), np.maximum(np.einsum("nclk,fck->nlf", windows, kernel), 0) @ w)
+
+
+KERNEL, WEIGHTS, BIAS = normal(32, 32, 3, 3), normal(128, 128), normal(128)
+
+
+def block(x):
+    return xp.maximum(xp.conv(x, xp.asarray(KERNEL), pads=[(1, 1)] * 2) + BIAS[:32, None, None] + x, 0)
+
+
+@needs_onednn
+@pytest.mark.parametrize(
+    ("function", "shape", "steps"),
+    [
+        (lambda x: block(block(x)), (1, 32, 20, 20), ["copy", *["conv + add + add + relu"] * 2, "copy"]),
+        (lambda x: xp.gelu(x @ WEIGHTS + BIAS), (9, 128), ["matmul + add + gelu"]),
+        (lambda x: xp.normalize(x) * BIAS + BIAS, (90, 128), ["normalize + multiply + add"]),
+        (lambda x: xp.tanh(x * BIAS) + x, (90, 128), ["multiply + tanh + add"]),
+        (lambda x: xp.attention(x, x, x), (2, 90, 32), ["attention"]),
+        (lambda x: x.astype(np.uint8).astype(np.int32) @ WEIGHTS.astype(np.int32), (9, 128), ["byte_matmul"]),
+        # These must not fuse: the product is wanted too, or read twice; the operand is per row; NaN would be lost.
+        (lambda x: (y := x @ WEIGHTS, xp.tanh(y)), (9, 128), ["matmul"]),
+        (lambda x: xp.tanh(y := x @ WEIGHTS) + xp.exp(y), (9, 128), ["matmul"]),
+        (lambda x: x @ WEIGHTS + x[:, :1], (9, 128), ["matmul"]),
+        (lambda x: xp.minimum(x @ WEIGHTS, 6), (9, 128), ["matmul"]),
+        (lambda x: xp.tanh(x @ WEIGHTS[:8, :8]), (9, 8), []),
+    ],
+)
+def test_what_fuses(function, shape, steps):
+    taken = steps_of(gg.jit(function, device="cpu"), normal(*shape))
+    assert [step.removeprefix("oneDNN ") for step in taken if step.startswith("oneDNN")] == steps
+
+
+@needs_onednn
+def test_packed_weights_replace_the_original_and_can_be_read_again():
+    w = normal(96, 80)
+    original, weights = weakref.ref(w), xp.Array(constant(w))
+    del w
+    x = normal(5, 96)
+    assert_close(gg.jit(lambda x: x @ weights, device="cpu")(x), wide(x) @ normal(96, 80))
+    gc.collect()
+    assert original() is None
+    np.testing.assert_array_equal(gg.jit(lambda rows: weights[rows], device="cpu")(np.arange(96)), normal(96, 80))
+
+
+def test_a_library_that_cannot_be_loaded_is_an_error(monkeypatch, tmp_path):
+    monkeypatch.setenv("GGML_PY_ONEDNN", str(tmp_path / "absent.so"))
+    with pytest.raises(gg.DeviceError, match=r"absent\.so is not oneDNN 3"):
+        gg.jit(lambda x: x, device="cpu")
