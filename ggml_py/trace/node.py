@@ -21,25 +21,9 @@ LARGEST_GROWN_CONSTANT = 1 << 22  # elements: a result that outgrows its inputs 
 # What shape arithmetic is made of. numpy runs these on arrays of `Size` objects as well.
 _FOLDS_ON_SIZES = {
     *MOVEMENT,
-    "concat",
-    "take",
-    "where",
-    "add",
-    "subtract",
-    "multiply",
-    "negative",
-    "abs",
-    "maximum",
-    "minimum",
-    "floor_divide",
-    "truncating_divide",
-    "remainder",
-    "equal",
-    "not_equal",
-    "less",
-    "less_equal",
-    "reduce",
-}
+    "concat", "take", "where", "add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "floor_divide",
+    "truncating_divide", "remainder", "equal", "not_equal", "less", "less_equal", "reduce",
+}  # fmt: skip
 _OUTSIDE = "a symbolic array is used outside the call that was being traced"
 _numbers = itertools.count()
 

@@ -22,30 +22,8 @@ UNARY = {
     **{
         name: getattr(np, name)
         for name in (
-            "abs",
-            "negative",
-            "sign",
-            "floor",
-            "ceil",
-            "trunc",
-            "round",
-            "sqrt",
-            "exp",
-            "expm1",
-            "log",
-            "log1p",
-            "sin",
-            "cos",
-            "tan",
-            "asin",
-            "acos",
-            "atan",
-            "sinh",
-            "cosh",
-            "tanh",
-            "asinh",
-            "acosh",
-            "atanh",
+            "abs", "negative", "sign", "floor", "ceil", "trunc", "round", "sqrt", "exp", "expm1", "log", "log1p", "sin",
+            "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
         )
     },
     "erf": erf,
@@ -53,47 +31,20 @@ UNARY = {
     "silu": lambda x: x / (1 + np.exp(-x)),
     "gelu": lambda x: x / 2 * erfc(-x / math.sqrt(2)),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
-}
+}  # fmt: skip
 BINARY = {
     name: getattr(np, name)
     for name in (
-        "add",
-        "subtract",
-        "multiply",
-        "divide",
-        "maximum",
-        "minimum",
-        "equal",
-        "not_equal",
-        "less",
-        "less_equal",
-        "pow",
-        "atan2",
-        "fmod",
-        "remainder",
-        "floor_divide",
+        "add", "subtract", "multiply", "divide", "maximum", "minimum", "equal", "not_equal", "less", "less_equal",
+        "pow", "atan2", "fmod", "remainder", "floor_divide",
     )
-}
+}  # fmt: skip
 INTEGER = {
     **{
         name: getattr(np, name)
         for name in (
-            "add",
-            "subtract",
-            "multiply",
-            "maximum",
-            "minimum",
-            "equal",
-            "less",
-            "less_equal",
-            "fmod",
-            "remainder",
-            "floor_divide",
-            "bitwise_and",
-            "bitwise_or",
-            "bitwise_xor",
-            "bitwise_left_shift",
-            "bitwise_right_shift",
+            "add", "subtract", "multiply", "maximum", "minimum", "equal", "less", "less_equal", "fmod", "remainder",
+            "floor_divide", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift",
             "pow",
         )
     },
@@ -102,7 +53,7 @@ INTEGER = {
     "negative": lambda a, _: -a,
     "abs": lambda a, _: abs(a),
     "sign": lambda a, _: np.sign(a),
-}
+}  # fmt: skip
 EDGES = np.array(
     [
         0,
@@ -274,3 +225,8 @@ def test_sums_are_not_regrouped(device):
 def test_short_floats_are_summed_in_float32(device, dtype):
     x = np.full((2, 4096), 0.75, dtype)
     assert_matches(gg.jit(lambda x: xp.sum(x * 2, axis=1) / 4, device=device)(x), [1536, 1536], dtype, rtol=0)
+
+
+def test_quotients_round_as_numpy_rounds_them(device):
+    a, b = np.random.default_rng(0).standard_normal((2, 20000)).astype(np.float16).astype(np.float32)
+    assert_matches(gg.jit(xp.divide, device=device)(a, b), a / b, rtol=0)

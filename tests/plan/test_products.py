@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from plan_trials import assert_matches, run, wide
+from plan_trials import assert_matches, run, steps_of, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
@@ -146,6 +146,14 @@ def test_pool(device, data, window, kind, batch, dtype):
         x,
     )
     assert_matches(actual, getattr(np, kind)(patches, tuple(range(x.ndim, patches.ndim))), dtype, scale=4)
+
+
+def test_attention_is_one_kernel_where_there_are_matrices(gpu):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 37, 16), np.float32)
+    function, weights = gg.jit(xp.attention, device=gpu, precision="fast"), np.exp(wide(q) @ k.mT / 4)
+    assert_close(function(q, k, v), weights / weights.sum(-1, keepdims=True) @ v, "fast")
+    assert ("attention half" in steps_of(function, q, k, v)) == bool(gpu_for(gg.find_device(gpu)).limits.matrix)
+    assert "softmax" in steps_of(function, q[:, :1], k, v)
 
 
 @given(

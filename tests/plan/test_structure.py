@@ -133,6 +133,19 @@ def test_scatter_applies_repeated_indices_in_order(device, data, x, count, combi
     )
 
 
+def test_long_rows(device):
+    x = np.float32(np.random.default_rng(0).integers(0, 3, 300_007))
+    x[-2] = 5
+    sums, total, last = gg.jit(lambda x: (xp.cumulative_sum(x), xp.sum(x), xp.argmax(x)), device=device)(x)
+    assert_matches(sums, wide(x).cumsum(), rtol=0)
+    assert (total, last) == (wide(x).sum(), len(x) - 2)
+
+
+def test_more_workgroups_than_one_row_of_the_grid_holds(device):
+    total = gg.jit(lambda x: xp.max(xp.abs(x[:, None] - x), axis=1), device=device)(np.float32(np.arange(4099)))
+    assert_matches(total, np.maximum(np.arange(4099), np.arange(4099)[::-1]), rtol=0)
+
+
 def test_large_scatter(device):
     x, rows = np.zeros((5000, 4), np.float32), np.random.default_rng(0).permutation(5000)[:2000, None]
     updates, expected = np.arange(8000, dtype=np.float32).reshape(2000, 4), x.copy()

@@ -1,8 +1,12 @@
 """Symbolic sizes, the reuse of traces, and `jit` as its users meet it."""
 
+import itertools
 import operator
+import re
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +19,7 @@ from ggml_py import array as xp
 from ggml_py.plan.gpu import kernel_cache
 from ggml_py.plan.packing import Stack
 from ggml_py.plan.views import Buffer
+from ggml_py.raw import checked
 from ggml_py.trace.sizes import Scope, evaluate
 
 OPERATIONS = st.sampled_from([operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max])
@@ -56,7 +61,7 @@ def test_buffers_that_live_together_never_overlap_at_other_sizes(lives):
         spans = sorted(
             (at, at + size) for buffer, at, size in places if buffers[buffer][0] <= step <= buffers[buffer][1]
         )
-        assert all(end <= start for (_, end), (start, _) in zip(spans, spans[1:]))
+        assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
 
 
 def test_one_trace_serves_many_shapes(device):
@@ -162,3 +167,21 @@ def test_a_damaged_kernel_cache_costs_only_time(tmp_path, monkeypatch, damage):
     else:
         file.write_bytes(damage)
     assert kernel_cache.cached("key", lambda: kernel) == kernel
+
+
+def test_commands_are_recorded_again_only_when_something_moves(gpu):
+    function, x = gg.jit(lambda x: x + 1, device=gpu), np.zeros(9, np.float32)
+    for size in (2, 9):
+        function(x[:size])
+    with mock.patch.object(
+        checked, "ggml_backend_vk_graph_record", wraps=checked.ggml_backend_vk_graph_record
+    ) as record:
+        for size, value, recordings in [(9, 1, 0), (9, 2, 0), (5, 3, 1), (5, 4, 1)]:
+            assert function(x[:size] + value).tolist() == [value + 1] * size
+            assert record.call_count == recordings
+
+
+def test_the_manual_runs(capsys):
+    (block,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/arrays.md").read_text(), re.DOTALL)
+    exec(block, {})
+    assert "total" in capsys.readouterr().out

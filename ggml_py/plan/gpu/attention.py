@@ -9,12 +9,10 @@ from ggml_py.plan.gpu.formula import Formula
 from ggml_py.plan.gpu.kernel import Fault, Kernel, Limits, is_aligned
 from ggml_py.plan.gpu.products import Matrices
 from ggml_py.plan.gpu.spirv import F32, U32, Shared, Value, Variable
-from ggml_py.plan.gpu.tiles import Matrix, Tile, to_planes
+from ggml_py.plan.gpu.tiles import Fetched, Matrix, Tile, to_planes
 from ggml_py.plan.target import Arithmetic
 from ggml_py.plan.views import View
 from ggml_py.trace.sizes import ceil_div, divides, product
-
-_FLOAT4 = F32.times(4)
 
 
 class Blocks(NamedTuple):
@@ -28,7 +26,7 @@ class Blocks(NamedTuple):
 class _Layout:
     """Shared memory, in 16-byte chunks. The queries pass through it first, on their way into registers."""
 
-    def __init__(self, blocks: Blocks, q: Any, k: Any, v: Any, head: int, value_head: int) -> None:
+    def __init__(self, blocks: Blocks, head: int, value_head: int, q: Any = None, k: Any = None, v: Any = None) -> None:
         arithmetic, queries, keys = blocks
         head, value_head = (size + -size % 16 for size in (head, value_head))
         self.q, self.k = Tile(q, queries, head, arithmetic), Tile(k, keys, head, arithmetic)
@@ -44,153 +42,152 @@ class _Layout:
 def choose_blocks(arithmetic: Arithmetic, limits: Limits, head: int, value_head: int) -> Blocks | None:
     """None if heads of this size do not fit."""
     assert limits.matrix
-    options = ((4, 64), (4, 32), (2, 32), (2, 16)) if not limits.is_software else ((2, 16),)
+    options = [(2, 16)] if limits.is_software else [(4, 64), (4, 32), (2, 32), (2, 16)]
     for subgroups, keys in options:
         blocks = Blocks(arithmetic, subgroups * limits.matrix[0], keys)
-        chunks = _Layout(blocks, None, None, None, head, value_head).chunks + 2 * max(head, value_head, keys)
+        # Operands that are not contiguous in depth are padded along the other side.
+        chunks = _Layout(blocks, head, value_head).chunks + 2 * max(head, value_head, keys)
         if 16 * chunks <= limits.shared_bytes and keys * limits.matrix[0] >= 8 * limits.subgroup_size:
             return blocks
     return None
 
 
 def attend(
-    kernel: Kernel,
-    formula: Formula,
-    blocks: Blocks,
-    q: View,
-    k: View,
-    v: View,
-    mask: View | None,
-    scale: float,
+    kernel: Kernel, formula: Formula, blocks: Blocks, q: View, k: View, v: View, mask: View | None, scale: float,
     zero_nan: bool,
-) -> None:
+) -> None:  # fmt: skip
     """The operands have the result's batch axes."""
-    rank, matrices, lanes = q.ndim - 2, Matrices(kernel.limits, blocks.arithmetic), kernel.limits.subgroup_size
-    sources = Matrix(q, rank), Matrix(k, rank), Matrix(v.swap_last_axes(), rank)
-    layout = _Layout(blocks, *sources, int(q.shape[-1]), int(v.shape[-1]))
-    kernel.threads = blocks.queries // matrices.m * lanes
-    shared = Shared(kernel, U32.times(4), layout.chunks)
-    query_count, key_count = kernel.size(q.shape[-2]), kernel.size(k.shape[-2])
-    down = ceil_div(query_count, blocks.queries)
-    first_query, batch = kernel.group % down * blocks.queries, kernel.group // down
-    top = kernel.thread // lanes * matrices.m  # the subgroup's first row
-    sharers = lanes // matrices.m  # threads that share a row, eight columns at a time
-    row = kernel.thread // sharers
-    columns = [kernel.thread % sharers * 8 + at for at in range(0, blocks.keys, 8 * sharers)]
-
-    def through_shared(sums: list[Value]) -> list[list[Value]]:
-        """This thread's columns of a row of matrices."""
-        for at, matrix in enumerate(sums):
-            shared.store_matrix(
-                matrix, layout.scores_start + top * layout.score_pitch + at * matrices.n // 4, layout.score_pitch
-            )
-        kernel.barrier("SubgroupScope")
-        first = layout.scores_start + row * layout.score_pitch
-        return [
-            [value for half in (0, 1) for value in shared[first + column // 4 + half].bits_as(_FLOAT4).parts()]
-            for column in columns
-        ]
-
-    def fetch(first_key: Any) -> list[Any]:
-        layout.k.aim(kernel, batch, first_key)
-        return [layout.k.fetch(0), layout.v.fetch(first_key)]
-
-    def keep(fetched: list[Any]) -> None:
-        kernel.barrier()
-        layout.k.keep(fetched[0], shared, 0)
-        layout.v.keep(fetched[1], shared, layout.v_start)
-        kernel.barrier()
-
-    def masked(scores: list[Value], key: Value) -> list[Value]:
-        scores = [score * scale for score in scores]
-        if mask:
-            first = kernel.offset(mask, range(rank), batch) + kernel.dot(
-                [(first_query + row).at_most(query_count - 1)], mask.strides[-2:]
-            )
-            width = 4 if is_aligned(mask, -1, 4) else 1
-            places = (
-                first + kernel.dot([(key + at).at_most(key_count - width)], mask.strides[-1:])
-                for at in range(0, 8, width)
-            )
-            scores = [
-                score + bias
-                for score, bias in zip(scores, [each for at in places for each in kernel.read(mask, at, -1, width)])
-            ]
-        if divides(blocks.keys, k.shape[-2]):
-            return scores
-        return [(key < key_count - at).select(score, -math.inf) for at, score in enumerate(scores)]
-
-    with kernel.when(batch < kernel.size(product(q.shape[:rank]))):
-        layout.q.aim(kernel, batch, first_query)
-        layout.v.aim(kernel, batch, 0)
-        fetched_queries, upcoming = layout.q.fetch(0), fetch(0)
-        layout.q.keep(fetched_queries, shared, 0)
-        kernel.barrier()
-        queries = {
-            depth: matrices.load(shared, layout.q, 0, 0, top, depth) for depth in range(0, layout.q.depth, matrices.k)
-        }
-        keep(upcoming)
-        nothing = kernel.constant(0, matrices.sum_type)
-        sums = {column: Variable(nothing) for column in range(0, layout.v.rows, matrices.n)}
+    group = _Workgroup(kernel, blocks, q, k, v)
+    last_block = (group.key_count - 1) // blocks.keys * blocks.keys
+    with kernel.when(group.batch < kernel.size(product(q.shape[:-2]))):
+        queries = group.start()
+        sums = [Variable(group.nothing) for _ in range(0, group.layout.v.rows, group.matrices.n)]
         peak, total, lowest = (Variable(kernel.constant(start, F32)) for start in (-math.inf, 0, 0))
-        for first_key in kernel.loop(0, key_count, blocks.keys, unroll=False):
-            upcoming = fetch((first_key + blocks.keys).at_most((key_count - 1) // blocks.keys * blocks.keys))
-            products = [[nothing] * matrices.parts] * (blocks.keys // matrices.n)
-            for depth, left in queries.items():
-                products = [
-                    matrices.multiply_add(left, matrices.load(shared, layout.k, 0, 1, at * matrices.n, depth), each)
-                    for at, each in enumerate(products)
-                ]
-            raw = through_shared(list(map(matrices.whole, products)))
-            lowest.set(functools.reduce(Value.at_most, (score for each in raw for score in each), lowest.get()))
-            scores = [masked(each, first_key + column) for each, column in zip(raw, columns)]
-            highest = functools.reduce(Value.at_least, (score for each in scores for score in each), peak.get())
-            highest = highest.across(sharers, Value.at_least)
+        for first_key in kernel.loop(0, group.key_count, blocks.keys, unroll=False):
+            upcoming = group.fetch((first_key + blocks.keys).at_most(last_block))
+            scores = group.scores(queries)
+            lowest.set(functools.reduce(Value.at_most, scores, lowest.get()))
+            scores = group.masked([score * scale for score in scores], mask, first_key)
+            highest = functools.reduce(Value.at_least, scores, peak.get()).across(group.sharers, Value.at_least)
             shift = highest.equals(-math.inf).select(0, highest)
-            weights = [[real.exp(score - shift) for score in each] for each in scores]
-            factor = real.exp(peak.get() - shift)
+            weights, factor = [real.exp(score - shift) for score in scores], real.exp(peak.get() - shift)
             peak.set(highest)
-            total.set(sum((weight for each in weights for weight in each), total.get() * factor))
-            shared[layout.factors_start + row // 4, row % 4] = factor.bits_as(U32)
-            for column, each in zip(columns, weights):
-                for plane, words in enumerate(to_planes(each, blocks.arithmetic)):
-                    shared[
-                        layout.weights_start + plane * layout.weights.plane + layout.weights.chunk_at(row, column)
-                    ] = kernel.vector(words)
-            kernel.barrier("SubgroupScope")
-            factors = shared.load_matrix(matrices.sum_type, layout.factors_start + top // 4, 0, by_columns=True)
-            lefts = {
-                depth: matrices.load(shared, layout.weights, layout.weights_start, 0, top, depth)
-                for depth in range(0, blocks.keys, matrices.k)
-            }
-            for first_column, variable in sums.items():
-                result = [variable.get() * factors, nothing][: matrices.parts]
-                for depth, left in lefts.items():
-                    result = matrices.multiply_add(
-                        left, matrices.load(shared, layout.v, layout.v_start, 1, first_column, depth), result
-                    )
-                variable.set(matrices.whole(result))
-            keep(upcoming)
+            total.set(sum(weights, total.get() * factor))
+            group.add_values(sums, factor, weights)
+            group.keep(upcoming)
 
-        for tile in (layout.q, layout.k, layout.v):
+        for tile in (group.layout.q, group.layout.k, group.layout.v):
             tile.check_range()
         kernel.fail(~real.is_finite(lowest.get()), Fault.RANGE)
-        whole = total.get().across(sharers, Value.__add__)
-        inverse = whole.equals(0).select(0, 1 / whole) if zero_nan else 1 / whole
-        width = formula.lanes(-1)
-        for start in range(0, layout.v.rows, blocks.keys):
-            results = through_shared(
-                [each.get() for column, each in sums.items() if start <= column < start + blocks.keys]
+        whole = total.get().across(group.sharers, Value.__add__)
+        group.store(formula, sums, whole.equals(0).select(0, 1 / whole) if zero_nan else 1 / whole)
+
+
+class _Workgroup:
+    """Nobody knows which elements of a matrix a thread holds, so scores reach their threads through shared memory.
+    There a few threads share each row, eight columns at a time."""
+
+    def __init__(self, kernel: Kernel, blocks: Blocks, q: View, k: View, v: View) -> None:
+        self._kernel, self._blocks, self._rank = kernel, blocks, q.ndim - 2
+        sources = (Matrix(view, self._rank) for view in (q, k, v.swap_last_axes()))
+        self.layout = _Layout(blocks, int(q.shape[-1]), int(v.shape[-1]), *sources)
+        self.matrices, subgroup_size = Matrices(kernel.limits, blocks.arithmetic), kernel.limits.subgroup_size
+        self.nothing = kernel.constant(0, self.matrices.sum_type)
+        kernel.threads = blocks.queries // self.matrices.m * subgroup_size
+        self._shared = Shared(kernel, U32.times(4), self.layout.chunks)
+        self._query_count, self.key_count = kernel.size(q.shape[-2]), kernel.size(k.shape[-2])
+        self._has_part_block = not divides(blocks.keys, k.shape[-2])
+        down = ceil_div(self._query_count, blocks.queries)
+        self._first_query, self.batch = kernel.group % down * blocks.queries, kernel.group // down
+        self.sharers = subgroup_size // self.matrices.m
+        self._top = kernel.thread // subgroup_size * self.matrices.m  # the subgroup's first row
+        self._row = kernel.thread // self.sharers
+        self._columns = [kernel.thread % self.sharers * 8 + at for at in range(0, blocks.keys, 8 * self.sharers)]
+
+    def start(self) -> list[list[Value]]:
+        """Bring in the first keys and values, and give the subgroup's queries."""
+        q = self.layout.q
+        q.aim(self._kernel, self.batch, self._first_query)
+        self.layout.v.aim(self._kernel, self.batch, 0)
+        fetched, upcoming = q.fetch(0), self.fetch(0)
+        q.keep(fetched, self._shared, 0)
+        self._kernel.barrier()
+        queries = self._left(q, 0)
+        self.keep(upcoming)
+        return queries
+
+    def fetch(self, first_key: Any) -> tuple[Fetched, Fetched]:
+        self.layout.k.aim(self._kernel, self.batch, first_key)
+        return self.layout.k.fetch(0), self.layout.v.fetch(first_key)
+
+    def keep(self, fetched: tuple[Fetched, Fetched]) -> None:
+        self._kernel.barrier()
+        self.layout.k.keep(fetched[0], self._shared, 0)
+        self.layout.v.keep(fetched[1], self._shared, self.layout.v_start)
+        self._kernel.barrier()
+
+    def _left(self, tile: Tile, start: int) -> list[list[Value]]:
+        depths = range(0, tile.depth, self.matrices.k)
+        return [self.matrices.load(self._shared, tile, start, 0, self._top, depth) for depth in depths]
+
+    def _times(self, lefts: list[list[Value]], tile: Tile, start: int, column: int, onto: Value) -> Value:
+        sums = [onto, self.nothing][: self.matrices.parts]
+        for at, left in enumerate(lefts):
+            right = self.matrices.load(self._shared, tile, start, 1, column * self.matrices.n, at * self.matrices.k)
+            sums = self.matrices.multiply_add(left, right, sums)
+        return self.matrices.whole(sums)
+
+    def _mine(self, matrices: list[Value]) -> list[Value]:
+        """This thread's columns of a row of matrices."""
+        start, pitch = self.layout.scores_start, self.layout.score_pitch
+        for at, matrix in enumerate(matrices):
+            self._shared.store_matrix(matrix, start + self._top * pitch + at * self.matrices.n // 4, pitch)
+        self._kernel.barrier("SubgroupScope")
+        chunks = (start + self._row * pitch + column // 4 + half for column in self._columns for half in (0, 1))
+        return [value for chunk in chunks for value in self._shared[chunk].bits_as(F32.times(4)).parts()]
+
+    def scores(self, queries: list[list[Value]]) -> list[Value]:
+        columns = range(self._blocks.keys // self.matrices.n)
+        return self._mine([self._times(queries, self.layout.k, 0, column, self.nothing) for column in columns])
+
+    def masked(self, scores: list[Value], mask: View | None, first_key: Value) -> list[Value]:
+        kernel, keys = self._kernel, [first_key + column + at for column in self._columns for at in range(8)]
+        if mask:
+            query = (self._first_query + self._row).at_most(self._query_count - 1)
+            first, width = kernel.offset(mask, range(self._rank), self.batch), 4 if is_aligned(mask, -1, 4) else 1
+            places = (
+                kernel.dot([query, key.at_most(self.key_count - width)], mask.strides[-2:]) for key in keys[::width]
             )
-            for column, each in zip(columns, results):
-                for at in range(0, 8, width):
-                    with kernel.when((first_query + row < query_count) & (start + column + at < v.shape[-1])):
-                        positions = [
-                            (range(rank), batch),
-                            ((rank,), first_query + row),
-                            ((rank + 1,), start + column + at),
-                        ]
-                        formula.begin(kernel, positions, width)(
-                            [value * inverse for value in each[at : at + width]], check_root=True
-                        )
+            biases = [bias for place in places for bias in kernel.read(mask, first + place, -1, width)]
+            scores = [score + bias for score, bias in zip(scores, biases)]
+        if not self._has_part_block:
+            return scores
+        return [(key < self.key_count).select(score, -math.inf) for key, score in zip(keys, scores)]
+
+    def add_values(self, sums: list[Variable], factor: Value, weights: list[Value]) -> None:
+        """sums = sums · factor + weights @ values."""
+        shared, layout = self._shared, self.layout
+        shared[layout.factors_start + self._row // 4, self._row % 4] = factor.bits_as(U32)
+        for at, column in enumerate(self._columns):
+            chunk = layout.weights_start + layout.weights.chunk_at(self._row, column)
+            for plane, words in enumerate(to_planes(weights[8 * at : 8 * at + 8], self._blocks.arithmetic)):
+                shared[chunk + plane * layout.weights.plane] = self._kernel.vector(words)
+        self._kernel.barrier("SubgroupScope")
+        # With a pitch of 0, every column of the matrix is the rows' factors.
+        factors = shared.load_matrix(self.matrices.sum_type, layout.factors_start + self._top // 4, 0, by_columns=True)
+        lefts = self._left(layout.weights, layout.weights_start)
+        for column, variable in enumerate(sums):
+            variable.set(self._times(lefts, layout.v, layout.v_start, column, variable.get() * factors))
+
+    def store(self, formula: Formula, sums: list[Variable], scale: Value) -> None:
+        kernel, rank, query = self._kernel, self._rank, self._first_query + self._row
+        lanes, together = formula.lanes(-1), self._blocks.keys // self.matrices.n
+        for first in range(0, len(sums), together):
+            values = self._mine([variable.get() for variable in sums[first : first + together]])
+            for at in range(0, len(values), lanes):
+                column = self._columns[at // 8] + (first * self.matrices.n + at % 8)
+                with kernel.when((query < self._query_count) & (column < kernel.size(formula.out.shape[-1]))):
+                    positions = [(range(rank), self.batch), ((rank,), query), ((rank + 1,), column)]
+                    finish = formula.begin(kernel, positions, lanes)
+                    finish([value * scale for value in values[at : at + lanes]], check_root=True)
             kernel.barrier("SubgroupScope")

@@ -86,28 +86,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{
         name: getattr(real, name)
         for name in (
-            "sqrt",
-            "exp",
-            "expm1",
-            "log",
-            "log1p",
-            "sin",
-            "cos",
-            "tan",
-            "asin",
-            "acos",
-            "atan",
-            "atan2",
-            "sinh",
-            "cosh",
-            "tanh",
-            "asinh",
-            "acosh",
-            "atanh",
-            "erf",
-            "sigmoid",
-            "gelu",
-            "gelu_tanh",
+            "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh",
+            "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "sigmoid", "gelu", "gelu_tanh",
         )
     },
     "abs": abs,
@@ -139,5 +119,5 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "bitwise_left_shift": _shift_left,
     "bitwise_right_shift": _shift_right,
     "where": Value.select,
-}
+}  # fmt: skip
 DIVISIONS = ("truncating_divide", "floor_divide", "fmod", "remainder")

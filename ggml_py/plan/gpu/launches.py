@@ -17,7 +17,7 @@ from ggml_py.trace.sizes import Dim, Size, ceil_div, divides
 
 _MOST_GROUPS = 65535
 _MOST_PARAMETERS = len(ffi.new("struct ggml_vk_launch *").params)
-_MOST_ELEMENTS = (1 << 31) - (1 << 24)  # kernels index in 32 bits
+_MOST_ELEMENTS = (1 << 31) - (1 << 27)  # kernels index in 32 bits, and the grid overshoots
 
 
 def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:

@@ -96,9 +96,8 @@ class GpuLowering(Lowering):
     def output(self, node: Node, order: Order | None = None) -> View:
         """A part of a concatenation is written straight into it."""
         order = self._order_for_readers(node) if order is None or node.op == "pad" else order
-        whole = next(
-            (each for each in self.readers[node] if each.op == "concat" and each in self.placement.on_device), None
-        )
+        concats = (each for each in self.readers[node] if each.op == "concat" and each in self.placement.on_device)
+        whole = next((each for each in concats if self.placement.stages[each] == self.placement.stages[node]), None)
         if whole is None or node in self.kept or self.storage(whole) != self.storage(node):
             return super().output(node, order)
         self.views[node] = slot_in(whole, self.views.get(whole) or self.output(whole, order), whole.inputs.index(node))
