@@ -9,12 +9,20 @@ class InvalidArgument(Error, ValueError):
     """A shape, size, name or value that makes no sense where it was given."""
 
 
+class MissingFeed(InvalidArgument):
+    """An input that a model needs was not given."""
+
+
 class InvalidType(Error, TypeError):
     """An argument of the wrong Python type or element type."""
 
 
 class InvalidModel(Error, ValueError):
     """A file that is damaged, or is not the format it was opened as."""
+
+
+class NotAModel(InvalidModel):
+    """A file that does not even parse as a model."""
 
 
 class FileNotFound(Error, FileNotFoundError):

@@ -56,8 +56,17 @@ class Device:
                 feature += 1
         return found
 
+    def check_process(self) -> None:
+        """A driver's threads do not survive a fork, so using it there would hang."""
+        if libraries.vulkan_is_inherited and self.is_gpu:
+            raise DeviceError(
+                "this process was forked after Vulkan had started, so it cannot use the GPU; "
+                'start workers with multiprocessing.get_context("spawn") or "forkserver"'
+            )
+
     def new_backend_handle(self) -> Any:
         """A `ggml_backend_t` that frees itself."""
+        self.check_process()
         return ffi.gc(checked.ggml_backend_dev_init(self.handle, ffi.NULL), lib.ggml_backend_free)
 
 

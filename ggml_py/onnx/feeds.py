@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ggml_py.deferred import ml_dtypes
-from ggml_py.errors import InvalidArgument, InvalidType
+from ggml_py.errors import InvalidArgument, InvalidType, MissingFeed
 from ggml_py.onnx.dtypes import type_number
 from ggml_py.onnx.graph import Model
 from ggml_py.onnx.ortvalue import OrtValue
@@ -53,7 +53,8 @@ class Feeder:
         faults = {"there is no input named": [name for name in feeds if name not in self._inputs],
                   "nothing is fed for": [name for name in needed if name not in feeds]}
         found = "; ".join(f"{fault} {', '.join(map(repr, names))}" for fault, names in faults.items() if names)
-        return InvalidArgument(f"{found}. The model needs {needed}")
+        kind = MissingFeed if faults["nothing is fed for"] else InvalidArgument
+        return kind(f"{found}. The model needs {needed}")
 
 
 def _quick_check(declared: ValueType | None) -> tuple[Any, Any, Any, Any]:

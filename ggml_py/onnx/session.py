@@ -59,6 +59,9 @@ class InferenceSession:
         self._runtime = starting.result()
         _fix_shapes(model, input_shapes or {})
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, (str, os.PathLike)) else None
+        self._recipe = _portable(path_or_bytes), {
+            "device": getattr(device, "name", device), "precision": precision, "host": host, "threads": threads,
+            "input_shapes": copy.deepcopy(input_shapes), "seed": seed, "rewrites": rewrites}
         self._inputs = [_described(*each) for each in model.inputs.items() if each[1].value not in model.constants]
         self._overridable = [_described(*each) for each in model.inputs.items() if each[1].value in model.constants]
         self._outputs = [_described(*each) for each in model.outputs]
@@ -113,6 +116,7 @@ class InferenceSession:
     def close(self) -> None:
         """Free the weights and the device's memory now, and not only when the session is dropped."""
         loaded, self._loaded = self._loaded, None
+        self._recipe = b"", {}
         if loaded:
             self._runtime.close()
 
@@ -121,6 +125,15 @@ class InferenceSession:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __getstate__(self) -> Any:
+        """A pickle holds the model's path or bytes, and the settings. Unpickling loads it afresh."""
+        self._open()
+        return self._recipe
+
+    def __setstate__(self, recipe: Any) -> None:
+        source, settings = recipe
+        InferenceSession.__init__(self, source, **settings)
 
     def _open(self) -> _Loaded:
         if (loaded := self._loaded) is None:
@@ -168,6 +181,12 @@ def _names(names: Sequence[str] | None) -> tuple[str, ...] | None:
         if all(isinstance(name, str) for name in chosen):
             return chosen or None
     raise InvalidType(f"the outputs must be a list of names or None, not this {type(names).__name__}")
+
+
+def _portable(source: Any) -> str | bytes:
+    if isinstance(source, (str, os.PathLike)):
+        return os.path.abspath(os.fsdecode(source))
+    return source.SerializeToString() if hasattr(source, "SerializeToString") else bytes(source)
 
 
 def _seeds(seed: int | None) -> np.random.SeedSequence:

@@ -36,7 +36,8 @@ class Runtime:
             if value not in choices:
                 raise InvalidArgument(f'{name} must be "{choices[0]}" or "{choices[1]}", not {value!r}')
         self.chooses = device == "auto"
-        self.device = _best_device() if self.chooses else find_device(device)
+        self.device = best_device() if self.chooses else find_device(device)
+        self.device.check_process()
         self.arithmetic: Arithmetic = "half" if precision == "fast" else "split"
         self.forbids_host, self.rewrites = host == "forbid", rewrites
         self.lock = threading.RLock()
@@ -47,6 +48,7 @@ class Runtime:
     def check_open(self) -> None:
         if self._cpu is None:
             raise InvalidState("it has been closed")
+        self.device.check_process()
 
     def target_for(self, nodes: Sequence[Node], *, has_resident_inputs: bool) -> Target:
         assert self._cpu
@@ -76,6 +78,6 @@ class Runtime:
 
 
 @functools.cache
-def _best_device() -> Device:
+def best_device() -> Device:
     usable = (each for each in devices() if each.is_gpu and not each.is_software and runs_kernels(each))
     return next(usable, None) or find_device("cpu")

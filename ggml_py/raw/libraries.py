@@ -5,9 +5,9 @@ import ctypes
 import logging
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, wraps
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,9 @@ _logger = logging.getLogger("ggml_py")
 _logger.addHandler(logging.NullHandler())
 _LOG_LEVELS = {2: logging.INFO, 3: logging.WARNING, 4: logging.ERROR}
 _loading = threading.RLock()
+_SPINS = 5000  # about 0.1 ms: long enough to bridge the Python between two steps
+_OMP_PAUSE_SOFT = 1
+vulkan_is_inherited = False
 
 
 def _once(load: Callable[[], Any]) -> Callable[[], Any]:
@@ -51,8 +54,39 @@ def _log_callback() -> Any:
     return ffi.callback("ggml_log_callback", _log)
 
 
+@contextmanager
+def _brief_spinning() -> Iterator[None]:
+    """OpenMP reads this once, as it loads. By default its idle threads spin for milliseconds, and on a busy machine
+    that keeps the thread that they wait for off its core."""
+    is_ours = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
+    if is_ours:
+        os.environ["GOMP_SPINCOUNT"] = str(_SPINS)
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ["GOMP_SPINCOUNT"]
+
+
+@_brief_spinning()
+def _load_openmp() -> None:
+    """The system's, which other libraries share, or else the wheel's spare."""
+    for name in ("libgomp.so.1", LIBRARIES / "spare" / "libgomp.so.1"):
+        with suppress(OSError):
+            pause = ctypes.CDLL(str(name)).omp_pause_resource_all
+            # A forked child would wait for ever on its parent's pool of threads.
+            os.register_at_fork(before=partial(pause, _OMP_PAUSE_SOFT))
+            return
+
+
+def _inherit_vulkan() -> None:
+    global vulkan_is_inherited
+    vulkan_is_inherited = True
+
+
 @_once
 def shim() -> Any:
+    _load_openmp()
     # Otherwise ggml takes over std::terminate, and forks a debugger when it aborts.
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")
     return _open("libggml-shim.so")
@@ -95,6 +129,7 @@ def cpu() -> Any:
 @_once
 def vulkan() -> Any:
     """The Vulkan back end, or None on a machine with no Vulkan loader or driver."""
+    os.register_at_fork(after_in_child=_inherit_vulkan)
     return _register(LIBRARIES / "libggml-vulkan.so")
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ggml_py.errors import FileNotFound, InvalidArgument, InvalidModel, InvalidType
+from ggml_py.errors import FileNotFound, InvalidArgument, InvalidModel, InvalidType, NotAModel
 
 _LOOKALIKES = {
     rb"\Z": "is empty",
@@ -62,7 +62,7 @@ def not_a_model(file: BinaryIO, path: Path | None, fault: object) -> InvalidMode
     head = file.read(256)
     verdicts = (verdict for pattern, verdict in _LOOKALIKES.items() if re.match(pattern, head, re.DOTALL))
     verdict = next(verdicts, f"is cut short, damaged, or no ONNX model: {fault}")
-    return InvalidModel(f"{repr(str(path)) if path else 'the given data'} {verdict}")
+    return NotAModel(f"{repr(str(path)) if path else 'the given data'} {verdict}")
 
 
 def external_path(model: Path | None, location: str) -> Path:

@@ -1,0 +1,36 @@
+"""Runs a Python program with ggml_py in place of onnxruntime."""
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+from ggml_py.errors import Error
+from ggml_py.ort.swap import install
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m ggml_py.ort", description=__doc__)
+    parser.add_argument("--device", default="auto", help="auto (default), cpu, gpu or gpu:N")
+    parser.add_argument("--precision", default="exact", choices=("exact", "fast"))
+    parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module's name")
+    parser.add_argument("program")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    given = parser.parse_args()
+    if not given.is_module:
+        if not Path(given.program).exists():
+            parser.error(f"{given.program!r} does not exist")
+        sys.path.insert(0, str(Path(given.program).resolve().parent))
+    try:
+        install(given.device, given.precision)
+    except Error as error:
+        parser.error(str(error))
+    sys.argv = [given.program, *given.arguments]
+    if given.is_module:
+        runpy.run_module(given.program, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(given.program, run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Our session, with ONNX Runtime's providers, exceptions and remaining methods."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ggml_py.errors import Error, MissingFeed
+from ggml_py.onnx import session
+from ggml_py.onnx.options import RunOptions
+from ggml_py.ort.errors import translated
+from ggml_py.ort.logs import logger
+from ggml_py.ort.options import SessionOptions
+from ggml_py.ort.providers import device_for, providers_on
+from ggml_py.ort.swap import overrides
+
+_SETTINGS = ("device", "precision", "host", "threads", "input_shapes", "seed", "rewrites", "weights")
+_defaults: dict[str, Any] = {}
+
+
+def set_seed(seed: int) -> None:
+    """The seed of the random operators in sessions made from now on."""
+    _defaults["seed"] = int(np.int64(seed).astype(np.uint64))
+
+
+class InferenceSession(session.InferenceSession):
+    """Takes `gg.InferenceSession`'s keywords too. Other keywords tune ONNX Runtime, and have no effect."""
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **keywords: Any,
+    ) -> None:
+        self._options = sess_options or SessionOptions()
+        for name in ("enable_profiling", "optimized_model_filepath"):
+            if getattr(self._options, name):
+                warnings.warn(f"ggml_py writes no file for SessionOptions.{name}", stacklevel=2)
+        settings = _defaults | overrides() | {name: keywords[name] for name in _SETTINGS if name in keywords}
+        if "device" not in settings:
+            settings["device"] = device_for(providers, provider_options)
+        try:
+            super().__init__(path_or_bytes, self._options, **settings)
+        except Error as error:
+            raise translated(error) from error
+        where = f"{self.device.name} ({self.device.description})"
+        if self.device.is_gpu and settings["device"] == "auto":
+            where += ", or on the CPU for work too small to gain"
+        model = self._model_path or f"the model {self.get_modelmeta().graph_name!r}"
+        logger.info("running %s on %s, precision %s", model, where, settings.get("precision", "exact"))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Calls `callback(outputs, user_data, error)` on another thread. The error is "" if all went well."""
+
+        def work(feeds: Mapping[str, Any]) -> None:
+            try:
+                outputs, fault = self.run(output_names, feeds, run_options), ""
+            except Exception as error:
+                outputs, fault = [], str(error) or type(error).__name__
+            callback(outputs, user_data, fault)
+
+        threading.Thread(target=work, args=(dict(input_feed),)).start()
+
+    def get_providers(self) -> list[str]:
+        return list(providers_on(self.device))
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return providers_on(self.device)
+
+    def set_providers(
+        self, providers: Sequence[Any] | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
+    ) -> None:
+        """Loads the model again."""
+        source, settings = super().__getstate__()
+        kept = {name: value for name, value in settings.items() if name != "device"}
+        InferenceSession.__init__(self, source, self._options, providers, provider_options, **kept)
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def disable_fallback(self) -> None:
+        """A failed run is never tried again on another device."""
+
+    enable_fallback = disable_fallback
+
+    def end_profiling(self) -> str:
+        """No file's name, as when profiling is off. `explain` and `ggml-py bench` profile."""
+        return ""
+
+    def __getstate__(self) -> Any:
+        return self._options, super().__getstate__()
+
+    def __setstate__(self, state: Any) -> None:
+        options, (source, settings) = state
+        InferenceSession.__init__(self, source, options, **settings)
+
+    def _run(self, *arguments: Any) -> list[Any]:  # type: ignore[override]
+        try:
+            return super()._run(*arguments)
+        except MissingFeed:
+            raise  # a ValueError there too
+        except Error as error:
+            raise translated(error) from error

@@ -1,0 +1,1 @@
+"""Of onnxruntime.transformers, only what optimum needs to run a model."""
