@@ -1,0 +1,103 @@
+"""The arguments that name a model, its settings and its inputs."""
+
+import argparse
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from ggml_py.deferred import onnx
+from ggml_py.errors import InvalidArgument
+from ggml_py.onnx.session import InferenceSession, NodeArg
+from ggml_py.ort.transformers.io_binding_helper import TypeHelper
+from ggml_py.trace.meaning import is_float
+
+Feeds = dict[str, Any]
+
+
+def add_model(parser: argparse.ArgumentParser, *, makes_up_inputs: bool = True) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("inputs", nargs="*", metavar="[NAME=]FILE", help=".npy, .npz or ONNX .pb")
+    if makes_up_inputs:
+        explanation = "the shape of an input that no file gives, such as x=1,3,224,224; otherwise free axes are 1"
+        parser.add_argument("--shape", action="append", default=[], type=_shape, metavar="NAME=SIZES", help=explanation)
+    parser.add_argument("--device", default="auto", help="auto (default), cpu, gpu or gpu:N")
+    parser.add_argument("--precision", default="exact", choices=("exact", "fast"))
+    parser.add_argument("--threads", type=positive, help="default: one for each core")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def open_session(arguments: argparse.Namespace, model: Any = None) -> InferenceSession:
+    settings = {name: getattr(arguments, name) for name in ("device", "precision", "threads")}
+    return InferenceSession(model or arguments.model, **settings)
+
+
+def given_feeds(session: InferenceSession, arguments: argparse.Namespace) -> Feeds:
+    """Arrays without a name go to the inputs that are left, in order."""
+    arrays = [pair for word in arguments.inputs for pair in _read(word)]
+    feeds: Feeds = {}
+    left = [each.name for each in session.get_inputs() if each.name not in dict(arrays)]
+    for name, array in arrays:
+        if not name and not left:
+            raise InvalidArgument(f"there are more arrays than inputs, which are {list(feeds)}")
+        if name in feeds:
+            raise InvalidArgument(f"input {name!r} is given twice")
+        feeds[name or left.pop(0)] = array
+    return feeds
+
+
+def complete_feeds(session: InferenceSession, arguments: argparse.Namespace) -> Feeds:
+    """The given ones, and for the rest seeded normal floats, or else ones."""
+    feeds, shapes = given_feeds(session, arguments), dict(arguments.shape)
+    absent = {each.name: each for each in session.get_inputs() if each.name not in feeds}
+    if unknown := sorted(shapes.keys() - absent.keys()):
+        raise InvalidArgument(f"--shape names {unknown}, and the inputs that no file gives are {list(absent)}")
+    random = np.random.default_rng(0)
+    return feeds | {name: _made_up(port, shapes.get(name), random) for name, port in absent.items()}
+
+
+def _made_up(port: NodeArg, shape: list[int] | None, random: np.random.Generator) -> np.ndarray:
+    if not port.type.startswith("tensor") or port.type == "tensor(string)":
+        raise InvalidArgument(f"input {port.name!r} is a {port.type}, which cannot be made up")
+    dtype: np.dtype = np.dtype(TypeHelper.ort_type_to_numpy_type(port.type))
+    sizes = [size if isinstance(size, int) else 1 for size in port.shape] if shape is None else shape
+    return random.standard_normal(sizes).astype(dtype) if is_float(dtype) else np.ones(sizes, dtype)
+
+
+def _shape(text: str) -> tuple[str, list[int]]:
+    name, _, listed = text.rpartition("=")
+    sizes = listed.split(",") if listed else []
+    if not name or not all(map(str.isdecimal, sizes)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like x=1,3,224,224")
+    return name, list(map(int, sizes))
+
+
+def _read(word: str) -> list[tuple[str, np.ndarray]]:
+    name, _, file = word.partition("=") if "=" in word and not Path(word).exists() else ("", "", word)
+    try:
+        arrays = _arrays_in(Path(file))
+    except (DecodeError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        raise InvalidArgument(f"cannot read {file!r}: {error}") from error
+    if name and len(arrays) != 1:
+        raise InvalidArgument(f"{file!r} holds {len(arrays)} arrays, so it cannot be the one input {name!r}")
+    return [(name or own_name, array) for own_name, array in arrays.items()]
+
+
+def _arrays_in(path: Path) -> Feeds:
+    if path.suffix == ".pb":
+        tensor = onnx.load_tensor(path)
+        if tensor.external_data:
+            raise ValueError("its data is in another file")
+        return {tensor.name: onnx.numpy_helper.to_array(tensor)}
+    if path.suffix not in (".npy", ".npz"):
+        raise ValueError("inputs are .npy, .npz or .pb files")
+    with path.open("rb") as file:
+        loaded = np.load(file)
+        return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)

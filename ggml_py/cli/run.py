@@ -1,0 +1,46 @@
+"""Run a model on inputs from files, and save its outputs."""
+
+import argparse
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from ggml_py.cli.model import add_model, given_feeds, open_session
+from ggml_py.cli.report import Report, table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, makes_up_inputs=False)
+    parser.add_argument("-o", "--output", default="outputs.npz", metavar="FILE", help="default: outputs.npz")
+
+
+def main(arguments: argparse.Namespace) -> Report:
+    session = open_session(arguments)
+    results = session.run(None, given_feeds(session, arguments))
+    arrays = named_arrays({port.name: value for port, value in zip(session.get_outputs(), results)})
+    # Not np.savez, whose own keywords clash with outputs such as "file".
+    with zipfile.ZipFile(arguments.output, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, _storable(array), allow_pickle=False)
+    outputs = {name: {"dtype": str(array.dtype), "shape": list(array.shape)} for name, array in arrays.items()}
+    rows = [(name, *described.values()) for name, described in outputs.items()]
+    return Report({"file": arguments.output, "outputs": outputs}, table(f"Wrote {arguments.output}", rows))
+
+
+def named_arrays(value: Any, path: str = "") -> dict[str, np.ndarray]:
+    """Parts of sequences and maps get names such as "scores/0"."""
+    if not isinstance(value, (dict, list)):
+        return {} if value is None else {path: np.asarray(value)}
+    arrays = {}
+    for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+        arrays |= named_arrays(part, f"{path}/{key}" if path else str(key))
+    return arrays
+
+
+def _storable(array: np.ndarray) -> np.ndarray:
+    """In a type that numpy loads by itself. float32 holds bfloat16 and all that is narrower."""
+    if array.dtype.hasobject:
+        return array.astype(str)
+    return array if array.dtype.type.__module__ == "numpy" else array.astype(np.float32)
