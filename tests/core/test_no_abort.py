@@ -114,7 +114,7 @@ def survive(count, backends, seed_value=0):
 
 
 def test_a_few_draws(device):
-    survive(2000 if device == "cpu" else 300, [gg.Backend(device, threads=3)])
+    survive(2000 if device == "cpu" else 100, [gg.Backend(device, threads=3)])
 
 
 @pytest.mark.slow

@@ -12,11 +12,13 @@ from ggml_py.core.quantize import ACTIVATION_BLOCKS, QUANTIZED_TYPES, dtype_of
 from ggml_py.testing import assert_close
 
 PLAIN_TYPES = sorted(set(gg.Type) - QUANTIZED_TYPES)
+SLOW_TO_QUANTISE = (gg.Type.IQ1_S, gg.Type.IQ1_M, gg.Type.IQ2_S)  # ggml takes seconds to build their tables.
 ROWS = np.random.default_rng(0).standard_normal((3, 256), np.float32)
 
 
 def by_name(kinds):
-    return pytest.mark.parametrize("kind", sorted(kinds), ids=lambda kind: kind.name)
+    cases = [pytest.param(kind, marks=[pytest.mark.slow] * (kind in SLOW_TO_QUANTISE)) for kind in sorted(kinds)]
+    return pytest.mark.parametrize("kind", cases, ids=lambda kind: kind.name)
 
 
 def allocated(values, device="cpu", kind=None):
@@ -25,7 +27,7 @@ def allocated(values, device="cpu", kind=None):
     return tensor
 
 
-@by_name(PLAIN_TYPES)
+@pytest.mark.parametrize("kind", PLAIN_TYPES, ids=lambda kind: kind.name)
 @pytest.mark.parametrize("layout", ["dense", "gaps", "offset", "permuted", "transposed"])
 def test_set_and_get_through_views(device, kind, layout):
     values = (np.arange(120).reshape(2, 3, 4, 5) % 13).astype(dtype_of(kind))
