@@ -22,6 +22,7 @@ class Scope:
     def __init__(self, input_sizes: Iterable[int] = ()) -> None:
         self.hints = list(input_sizes)
         self.reads_values = False
+        self.products: dict[tuple[Size, Dim], Dim] = {}  # the same few are asked for at every layer
         self._rules: list[Rule] = []
         self._sizes: dict[frozenset[tuple[Monomial, int]], Size] = {}
         self._quotients: dict[tuple[Dim, Dim], Dim] = {}
@@ -87,6 +88,8 @@ class Size:
         return total
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int and other == 0:
+            return self
         if not _is_dim(other):
             return NotImplemented
         terms = dict(self.terms)
@@ -97,6 +100,11 @@ class Size:
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
+        if (self, other) not in self.scope.products:
+            self.scope.products[self, other] = self._times(other)
+        return self.scope.products[self, other]
+
+    def _times(self, other: Dim) -> Dim:
         terms: Terms = {}
         for left, a in self.terms.items():
             for right, b in _terms(other).items():

@@ -79,6 +79,12 @@ def test_exact_products_keep_tiny_values(device, precision, tiny):
     assert_close(gg.jit(lambda x: x @ w, device=device)(x)[7], wide(x[7]) @ w, "exact")
 
 
+def test_long_sums_do_not_drift(device, precision):
+    x, w = np.random.default_rng(0).random((2, 64, 2048), np.float32)
+    errors = gg.jit(lambda x: x @ w.T, device=device)(x) / (wide(x) @ w.T) - 1
+    assert abs(errors.mean()) < 3e-7
+
+
 def test_a_deep_exact_product_is_as_good_as_float32(device, precision):
     x, w = np.random.default_rng(0).standard_normal((2, 64, 1024), np.float32)
     expected = wide(x) @ w.T

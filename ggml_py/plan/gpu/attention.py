@@ -131,11 +131,9 @@ class _Workgroup:
         return [self.matrices.load(self._shared, tile, start, 0, self._top, depth) for depth in depths]
 
     def _times(self, lefts: list[list[Value]], tile: Tile, start: int, column: int, onto: Value) -> Value:
-        sums = [onto, self.nothing][: self.matrices.parts]
-        for at, left in enumerate(lefts):
-            right = self.matrices.load(self._shared, tile, start, 1, column * self.matrices.n, at * self.matrices.k)
-            sums = self.matrices.multiply_add(left, right, sums)
-        return self.matrices.whole(sums)
+        matrices, depths = self.matrices, range(0, tile.depth, self.matrices.k)
+        rights = [matrices.load(self._shared, tile, start, 1, column * matrices.n, depth) for depth in depths]
+        return matrices.multiply_add(lefts, rights, onto)
 
     def _mine(self, matrices: list[Value]) -> list[Value]:
         """This thread's columns of a row of matrices."""

@@ -176,12 +176,12 @@ class _PlainSums:
 
 
 class Matrices:
-    """The device's cooperative matrices. Operands and sums are lists: of one part, or of a high and a low part."""
+    """The device's cooperative matrices. An operand is a list: of one part, or of a high and a low part."""
 
     def __init__(self, limits: Limits, arithmetic: Arithmetic) -> None:
         assert limits.matrix
         self.m, self.n, self.k = limits.matrix
-        self.parts = 1 if arithmetic == "half" else 2
+        self.is_split = arithmetic == "split"
         self._types = F16._replace(matrix=(self.m, self.k, 0)), F16._replace(matrix=(self.k, self.n, 1))
         self.sum_type = F32._replace(matrix=(self.m, self.n, 2))
 
@@ -197,18 +197,19 @@ class Matrices:
             for plane in range(0, tile.chunks, tile.plane)
         ]
 
-    @staticmethod
-    def multiply_add(a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
-        """The product of the two low parts is too small to matter."""
-        sums = list(sums)
-        for left, right in [(1, 0), (0, 0), (0, 1)] if len(sums) > 1 else [(0, 0)]:
-            total = sums[left + right]
-            sums[left + right] = total.module.emit("CooperativeMatrixMulAddKHR", total.type, a[left], b[right], total)
-        return sums
+    def multiply_add(self, lefts: Sequence[list[Value]], rights: Sequence[list[Value]], onto: Value) -> Value:
+        """`onto` plus the products of the pairs. The product of two low parts is too small to matter."""
 
-    @staticmethod
-    def whole(sums: Sequence[Value]) -> Value:
-        return sums[0] + sums[1] * (1 / LOW_PART_SCALE) if len(sums) > 1 else sums[0]
+        def added(total: Value, *parts: tuple[int, int]) -> Value:
+            for left, right in zip(lefts, rights):
+                for i, j in parts:
+                    total = total.module.emit("CooperativeMatrixMulAddKHR", total.type, left[i], right[j], total)
+            return total
+
+        if not self.is_split:
+            return added(onto, (0, 0))
+        # Matrix units truncate their sums, so a long one drifts. Short ones start from zero, and are added outside.
+        return onto + added(added(onto.like(0), (0, 1), (1, 0)) * (1 / LOW_PART_SCALE), (0, 0))
 
 
 class _MatrixSums:
@@ -222,23 +223,22 @@ class _MatrixSums:
         self._rows = [subgroup // across * m + at for at in range(0, tiling.rows, down * m)]
         self._columns = [subgroup % across * n + at for at in range(0, tiling.columns, across * n)]
         zero = kernel.constant(0, self._matrices.sum_type)
-        self._sums = [
-            [[Variable(zero) for _ in range(self._matrices.parts)] for _ in self._columns] for _ in self._rows
-        ]
+        self._sums = [[Variable(zero) for _ in self._columns] for _ in self._rows]
 
     def add(self, shared: Shared, tiles: Sequence[Tile], starts: Sequence[Any]) -> None:
         matrices = self._matrices
-        for depth in range(0, self._tiling.depth, matrices.k):
-            columns = [matrices.load(shared, tiles[1], starts[1], 1, column, depth) for column in self._columns]
+        together = min(2 * matrices.k if matrices.is_split else matrices.k, self._tiling.depth)
+        for first in range(0, self._tiling.depth, together):
+            depths = range(first, first + together, matrices.k)
+            rights = [
+                [matrices.load(shared, tiles[1], starts[1], 1, at, depth) for depth in depths] for at in self._columns
+            ]
             for row, sums in zip(self._rows, self._sums):
-                left = matrices.load(shared, tiles[0], starts[0], 0, row, depth)
-                for right, parts in zip(columns, sums):
-                    for part, total in zip(parts, matrices.multiply_add(left, right, [part.get() for part in parts])):
-                        part.set(total)
+                left = [matrices.load(shared, tiles[0], starts[0], 0, row, depth) for depth in depths]
+                for right, variable in zip(rights, sums):
+                    variable.set(matrices.multiply_add(left, right, variable.get()))
 
     def spill(self, shared: Shared, strips: range, pitch: int) -> None:
         for row, strip in zip(self._rows, strips):
-            for column, parts in zip(self._columns, self._sums[strip]):
-                shared.store_matrix(
-                    self._matrices.whole([part.get() for part in parts]), row * pitch + column // 4, pitch
-                )
+            for column, variable in zip(self._columns, self._sums[strip]):
+                shared.store_matrix(variable.get(), row * pitch + column // 4, pitch)
