@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from ggml_py import array
     from ggml_py.array.tracing import jit
     from ggml_py.onnx import InferenceSession, IOBinding, OrtValue, RunOptions
+    from ggml_py.onnx.loading import convert
 
 __all__ = [
     "GGUF",
@@ -83,6 +84,7 @@ __all__ = [
     "UnaryOp",
     "Unsupported",
     "array",
+    "convert",
     "default_threads",
     "devices",
     "find_device",
@@ -93,7 +95,8 @@ __all__ = [
 
 # The upper layers load on first use, so that those who script ggml do not wait for onnx.
 _LAZY_NAMES = dict.fromkeys(("IOBinding", "InferenceSession", "OrtValue", "RunOptions"), "onnx") | {
-    "jit": "array.tracing"
+    "convert": "onnx.loading",
+    "jit": "array.tracing",
 }
 _LAZY_PACKAGES = ("array",)
 

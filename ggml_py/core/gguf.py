@@ -90,7 +90,7 @@ class GGUF:
         with _logged_errors() as reasons:
             header = checked.gguf_init_from_buffer(ffi.from_buffer(mapped), len(mapped), (True, ffi.NULL))
         if not header:
-            raise InvalidModel(f"{self.path} is not a valid GGUF file: {'; '.join(reasons[:1])}")
+            raise InvalidModel(f"{str(self.path)!r} is not a valid GGUF file: {'; '.join(reasons[:1])}")
         header = ffi.gc(header, lib.gguf_free)
         keys = range(lib.gguf_get_n_kv(header))
         self.metadata: dict[str, Any] = {_text(lib.gguf_get_key(header, key)): _read_value(header, key) for key in keys}

@@ -38,13 +38,13 @@ class NodeArg:
 
 
 class InferenceSession:
-    """Runs an ONNX model, given as a path, bytes or a ModelProto. Several threads may call `run` at once."""
+    """Runs an ONNX model, given as a path, bytes or a ModelProto, or a converted file. Threads may share it."""
 
     def __init__(
         self, path_or_bytes: Any, sess_options: Any = None, providers: Sequence[Any] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None, *, device: str = "auto", precision: str = "exact",
         host: str = "allow", threads: int | None = None, input_shapes: Mapping[str, Sequence[int]] | None = None,
-        seed: int | None = None, rewrites: bool = True,
+        seed: int | None = None, rewrites: bool = True, weights: str | None = None,
     ) -> None:
         seeds = _seeds(seed)
         if _first_provider(providers) == "CPUExecutionProvider" and device == "auto":
@@ -55,13 +55,13 @@ class InferenceSession:
             starting = aside.submit(Runtime, device, precision, host, threads, rewrites=rewrites)
             from ggml_py.onnx.loading import load  # which imports protobuf
 
-            model = load(path_or_bytes)
+            model = load(path_or_bytes, weights)
         self._runtime = starting.result()
         _fix_shapes(model, input_shapes or {})
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, (str, os.PathLike)) else None
         self._recipe = _portable(path_or_bytes), {
             "device": getattr(device, "name", device), "precision": precision, "host": host, "threads": threads,
-            "input_shapes": copy.deepcopy(input_shapes), "seed": seed, "rewrites": rewrites}
+            "input_shapes": copy.deepcopy(input_shapes), "seed": seed, "rewrites": rewrites, "weights": weights}
         self._inputs = [_described(*each) for each in model.inputs.items() if each[1].value not in model.constants]
         self._overridable = [_described(*each) for each in model.inputs.items() if each[1].value in model.constants]
         self._outputs = [_described(*each) for each in model.outputs]

@@ -1,5 +1,7 @@
 """Matrices kept in one of ggml's narrow types. To a trace each is a float32 constant; ggml reads it as it is stored."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,14 +9,21 @@ import numpy as np
 from ggml_py.core.enums import Type
 from ggml_py.core.quantize import QUANTIZED_TYPES, Quantized, dtype_of
 from ggml_py.plan.binding import Binding
+from ggml_py.plan.lowering import Lowering
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.steps import GraphStep
-from ggml_py.plan.views import View
-from ggml_py.raw import checked, lib
+from ggml_py.plan.views import View, new_view, reshaped
+from ggml_py.raw import checked, ffi, lib
+from ggml_py.trace import ops
 from ggml_py.trace.node import Node, constant
+from ggml_py.trace.sizes import product, same
+
+SMALLEST_NARROW = 1 << 12  # elements
+WEIGHT_TYPES = ("f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k")
 
 
-class Blocks(NamedTuple):
+@dataclass(frozen=True)
+class Blocks:
     type: Type
     data: Node  # a constant of uint8, with a row of bytes for each row of the matrix
 
@@ -27,33 +36,62 @@ class Blocks(NamedTuple):
     def width(self) -> int:
         return int(self.data.shape[1]) // lib.ggml_type_size(self.type) * lib.ggml_blck_size(self.type)
 
-    def tensor(self, binding: Binding, stored: View) -> Any:
-        tensor = binding.tensor(stored)
+    def retyped(self, tensor: Any) -> Any:
+        """A ggml tensor of the bytes, made one of the matrix."""
         tensor.type, tensor.ne[0], tensor.nb[0] = self.type, self.width, lib.ggml_type_size(self.type)
         return tensor
 
-    def step(self, name: str, stored: View, operand: View, out: View) -> GraphStep:
-        """`name` is "mul_mat" with a matrix of float32, or "get_rows" with a vector of int32."""
 
-        def build(binding: Binding) -> Any:
-            second = binding.tensor(operand)
-            second.type = Type.F32 if operand.dtype == FLOAT32 else Type.I32
-            node = getattr(checked, f"ggml_{name}")(binding.context, self.tensor(binding, stored), second)
-            if name == "mul_mat":
-                checked.ggml_prec_set_acc(node, lib.GGML_PREC_F32)
-            return binding.place(node, out)
+class Repacked(NamedTuple):
+    """The bytes in another order, for products only."""
 
-        return GraphStep(f"ggml {name} {self.type.name.lower()}", [stored, operand], out, build)
+    view: View
+    kernels: Any  # what ggml keeps in a tensor's `extra`
 
 
 def narrow_matrix(kind: Type, data: np.ndarray) -> Node:
     blocks = Blocks(kind, constant(data))
-    shape = (len(data), blocks.width)
-    node = Node("host", (blocks.data,), shape, FLOAT32, {"function": blocks, "sizes": ()})
+    node = Node("host", (blocks.data,), (len(data), blocks.width), FLOAT32, {"function": blocks, "sizes": ()})
     node.is_constant = True
     return node
 
 
-def blocks_of(node: Node) -> Blocks | None:
-    function = node.attrs.get("function")
+def narrow_weights_of(node: Node) -> Blocks | None:
+    """Those whose rows the node multiplies by, or looks up."""
+    if node.op == "matmul" and node.inputs[1].is_constant:
+        matrix = ops.swap_last_axes(node.inputs[1])
+    elif node.op == "take" and node.attrs["axis"] == 0 and node.inputs[1].dtype.itemsize >= 4:
+        matrix = node.inputs[0]
+    else:
+        return None
+    function = matrix.attrs.get("function")
     return function if isinstance(function, Blocks) else None
+
+
+def add_narrow_step(
+    on: Lowering, node: Node, out: View, repack: Callable[[Blocks], Repacked | None] | None = None
+) -> None:
+    """For a node that has narrow weights. `out` is dense."""
+    blocks, multiplies = narrow_weights_of(node), node.op == "matmul"
+    assert blocks
+    source = node.inputs[not multiplies]
+    operand, rows = on.view(source), product(node.shape[:-1])
+    if not (operand.dtype == source.dtype and same(operand.offset, 0) and operand.is_dense()):
+        operand, scattered = new_view(source.dtype, source.shape), operand
+        on.copy(scattered, operand)
+    repacked = repack(blocks) if repack and multiplies else None
+    reads = [
+        repacked.view if repacked else on.weights.dense(blocks.data),
+        reshaped(operand, (rows, *source.shape[-1:] * multiplies)),
+    ]
+    result, name = reshaped(out, (rows, node.shape[-1])), "mul_mat" if multiplies else "get_rows"
+
+    def build(binding: Binding) -> Any:
+        matrix, second = map(binding.tensor, reads)
+        second.type = Type.F32 if multiplies else Type.I32  # of a 64-bit index, ggml reads the lower half
+        matrix.extra = repacked.kernels if repacked else ffi.NULL
+        step = getattr(checked, f"ggml_{name}")(binding.context, blocks.retyped(matrix), second)
+        checked.ggml_prec_set_acc(step, lib.GGML_PREC_F32)
+        return binding.place(step, result)
+
+    on.add(GraphStep(f"ggml {name} {blocks.type.name.lower()}", reads, result, build))

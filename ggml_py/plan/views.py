@@ -121,6 +121,12 @@ def new_view(dtype: np.dtype, shape: Shape, order: Order | None = None, home: Ho
     return View(Buffer(dtype, product(shape), home), shape, dense_strides(shape, order))
 
 
+def reshaped(dense: View, shape: Shape) -> View:
+    view = dense.reshape(shape)
+    assert view
+    return view
+
+
 def channels_last(ndim: int) -> Order:
     return (0, *range(2, ndim), 1)
 

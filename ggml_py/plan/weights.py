@@ -36,7 +36,7 @@ class Weights:
         return self.dense(node) if twin else None
 
     def _new(self, value: np.ndarray) -> View:
-        value = _row_major(value)
+        value = row_major(value)
         buffer = Buffer(value.dtype, value.size, "weight", *self._store(value))
         if not self._shares_host_memory:
             self._magnitudes[buffer] = float(
@@ -71,7 +71,7 @@ def _bands(value: np.ndarray) -> list[np.ndarray]:
     return [value[start : start + _BAND] for start in range(0, len(value), _BAND)]
 
 
-def _row_major(value: np.ndarray) -> np.ndarray:
+def row_major(value: np.ndarray) -> np.ndarray:
     if value.ndim != 2 or value.flags.c_contiguous:
         return np.require(value, requirements=["C", "A"])
     result = np.empty(value.shape, value.dtype)

@@ -25,6 +25,7 @@ from ggml_py.onnx.loading.signatures import signature_of
 from ggml_py.onnx.loading.tensors import TensorReader, read_type, text
 from ggml_py.onnx.registry import NEWEST_OPSETS, OLDEST_OPSET, Operator, find_operator
 from ggml_py.onnx.value_types import TensorType
+from ggml_py.trace.node import Node as TraceNode
 from ggml_py.trace.node import constant
 
 _LONGEST_NAME = 200
@@ -55,7 +56,7 @@ class Builder:
         for name, tensor in (*((each.name, each) for each in proto.initializer), *sparse):
             value = inputs.pop(name) if name in inputs else scope.define(name)
             with self.problems.at(f"initializer {name!r}"):
-                self.constants[value] = self._constant_from(tensor, self.tensors.read)
+                self.constants[value] = self._constant_from(tensor, self.tensors.constant)
         nodes = in_order(self.nodes(proto.node, scope))
         outputs = [scope.find(each.name, f"an output of graph {proto.name!r}") for each in proto.output]
         if None in outputs:
@@ -154,13 +155,15 @@ class Builder:
             if node.inputs or attribute.type != pb.AttributeProto.AttributeType.Value(kind.upper()):
                 raise InvalidModel(f"it must have no inputs, and its attribute {form!r} must be {kind}")
             if node.outputs[0] is not None:
-                self.constants[node.outputs[0]] = self._constant_from(attribute, self._value, _CONSTANT_FORMS[form])
+                self.constants[node.outputs[0]] = self._constant_from(
+                    attribute, lambda each: constant(np.asarray(self._value(each), _CONSTANT_FORMS[form]))
+                )
         return []
 
-    def _constant_from(self, proto: Any, read: Callable[[Any], Any], dtype: type | None = None) -> Array:
+    def _constant_from(self, proto: Any, read: Callable[[Any], TraceNode]) -> Array:
         """Read once, however often its function is called. Holding the proto keeps its id its own."""
         if id(proto) not in self._shared:
-            self._shared[id(proto)] = proto, Array(constant(np.asarray(read(proto), dtype)))
+            self._shared[id(proto)] = proto, Array(read(proto))
         return self._shared[id(proto)][1]
 
     def _by_definition(

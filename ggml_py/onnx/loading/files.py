@@ -17,7 +17,7 @@ _LOOKALIKES = {
     rb"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint; unpack it, or export the model to ONNX",
     rb"\x80[\x02-\x05]": "is a pickle, such as an old PyTorch checkpoint; export the model to ONNX",
     rb'.{4}\0{4}\{\s*"': "is a safetensors file, which holds weights and no graph; export the model to ONNX",
-    rb"GGUF": "is a GGUF file, not an ONNX model",
+    rb"GGUF": "is a GGUF file; if gg.convert made it, open it by its path",
     rb".{4}ORTM": "is in ONNX Runtime's own .ort format; use the .onnx file that it was made from",
     rb".{4}TFL3": "is a TensorFlow Lite model; convert it to ONNX",
     rb"\x89HDF": "is an HDF5 file, such as a Keras model; convert it to ONNX",

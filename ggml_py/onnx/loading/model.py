@@ -1,35 +1,69 @@
 """Loading a whole model."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from ggml_py.errors import InvalidType
 from ggml_py.onnx.graph import Model, ModelMetadata, Port
 from ggml_py.onnx.loading import wire
 from ggml_py.onnx.loading.builder import Builder
+from ggml_py.onnx.loading.converted import MAGIC, read_converted, write_converted
 from ggml_py.onnx.loading.files import not_a_model, open_model
 from ggml_py.onnx.loading.functions import LocalFunctions, opsets_of
+from ggml_py.onnx.loading.narrowing import narrow_weights, weight_type
 from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.scope import Scope
 from ggml_py.onnx.loading.tensors import TensorReader, text
 
 
-def load(source: Any) -> Model:
+def load(source: Any, weights: Any = None) -> Model:
     """From a path, bytes or a ModelProto."""
+    with _parsed(source, weights) as (proto, tensors):
+        return _built(proto, tensors)
+
+
+def convert(source: Any, target: str | os.PathLike[str], weights: Any = None) -> None:
+    """Write a model and its weights as one GGUF file, which `InferenceSession` opens memory-mapped.
+
+    `weights` is as for the session. The file replaces `target` only once it is whole.
+    """
+    if not isinstance(target, (str, os.PathLike)):
+        raise InvalidType(f"the target must be a path, not {type(target).__name__}")
+    with _parsed(source, weights) as (proto, tensors):
+        _built(proto, tensors)  # what cannot be run is refused now
+        write_converted(target, proto, tensors)
+
+
+@contextmanager
+def _parsed(source: Any, weights: Any) -> Iterator[tuple[pb.ModelProto, TensorReader]]:
+    kind = weight_type(weights)
     with open_model(source) as (file, path):
-        try:
-            proto, spans = wire.parse(file)
-        except DecodeError as error:
-            raise not_a_model(file, path, error) from None
+        if path and file.read(len(MAGIC)) == MAGIC:
+            proto, tensors = read_converted(path)
+        else:
+            try:
+                proto, spans = wire.parse(file)
+            except DecodeError as error:
+                raise not_a_model(file, path, error) from None
+            tensors = TensorReader(file, spans, path)
         if not proto.HasField("graph"):
             raise not_a_model(file, path, "it has no graph")
         if not proto.opset_import and proto.ir_version >= 3:
             raise not_a_model(file, path, "it imports no opset")
-        local_functions = LocalFunctions(proto.functions)
-        local_functions.check_expansion(proto.graph.node)
-        builder = Builder({}, TensorReader(file, spans, path), local_functions)
-        scope = Scope(opsets_of(proto) or {"": 1})
-        graph = builder.graph(proto.graph, scope)
+        narrow_weights(proto, tensors, kind)
+        yield proto, tensors
+
+
+def _built(proto: pb.ModelProto, tensors: TensorReader) -> Model:
+    local_functions = LocalFunctions(proto.functions)
+    local_functions.check_expansion(proto.graph.node)
+    builder = Builder({}, tensors, local_functions)
+    scope = Scope(opsets_of(proto) or {"": 1})
+    graph = builder.graph(proto.graph, scope)
     builder.problems.raise_any()
     ports = {name: Port(value, graph.types[value]) for name, value in scope.names.items() if value in graph.types}
     inputs = {text(each.name): ports[each.name] for each in proto.graph.input}

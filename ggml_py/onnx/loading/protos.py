@@ -2,9 +2,12 @@
 
 import importlib.util
 import runpy
+from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from google.protobuf.message import Message
 
 if TYPE_CHECKING:
     from onnx import onnx_ml_pb2 as pb
@@ -13,4 +16,18 @@ else:
         **runpy.run_path(str(Path(importlib.util.find_spec("onnx").origin).with_name("onnx_ml_pb2.py")))
     )
 
-__all__ = ["pb"]
+__all__ = ["messages_in", "pb"]
+
+
+def messages_in(message: Any, kind: type) -> Iterator[Any]:
+    """All of that kind, however deep."""
+    if isinstance(message, kind):
+        yield message
+    for field, value in message.ListFields():
+        if field.message_type:
+            for each in [value] if isinstance(value, Message) else value:
+                yield from messages_in(each, kind)
+
+
+def integer_attribute(node: pb.NodeProto, name: str, default: int = 0) -> int:
+    return next((each.i for each in node.attribute if each.name == name), default)

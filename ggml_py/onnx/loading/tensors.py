@@ -1,14 +1,19 @@
 """Reading tensors and types. Each tensor becomes a read-only array that nothing here holds on to."""
 
 import io
+import itertools
 import math
 import mmap
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
+from ggml_py.core.context import natural_type
+from ggml_py.core.quantize import Quantized
 from ggml_py.deferred import onnx
 from ggml_py.errors import InvalidModel, Unsupported
 from ggml_py.onnx.dtypes import to_dtype
@@ -16,6 +21,11 @@ from ggml_py.onnx.loading.files import external_path, open_file
 from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.wire import LARGE, Span, Spans
 from ggml_py.onnx.value_types import Axis, MapType, OptionalType, SequenceType, TensorType, ValueType
+from ggml_py.plan.quantized import WEIGHT_TYPES, narrow_matrix
+from ggml_py.trace import ops
+from ggml_py.trace.node import Node, constant
+
+Held: TypeAlias = np.ndarray | Quantized
 
 ALIGNMENT = 64  # bytes: enough for the CPU to use a weight in place
 MAX_RANK = 32
@@ -34,7 +44,18 @@ _PACKED_BITS: dict[int, int] = {
 
 
 class TensorReader:
-    def __init__(self, file: BinaryIO | None = None, spans: Spans | None = None, path: Path | None = None) -> None:
+    """`held` are values that tensors refer to by name: those of a GGUF file, and those that were made narrow."""
+
+    def __init__(
+        self,
+        file: BinaryIO | None = None,
+        spans: Spans | None = None,
+        path: Path | None = None,
+        held: Mapping[str, Held] | None = None,
+    ) -> None:
+        self.held = dict(held or {})
+        self._names = {id(value): name for name, value in self.held.items()}
+        self._matrices: dict[str | None, Node] = {}
         self._file, self._spans, self._path = file or io.BytesIO(), spans or {}, path
         self._maps: dict[Path, mmap.mmap] = {}
         self._sparse_bytes = 0
@@ -44,6 +65,59 @@ class TensorReader:
         array.flags.writeable = False
         return array
 
+    def constant(self, tensor: pb.TensorProto | pb.SparseTensorProto) -> Node:
+        if not isinstance(tensor, pb.TensorProto) or not (along := self.narrowed_by(tensor)):
+            return constant(self.read(tensor))
+        values, name, shape = self._held(tensor), self.name_of(tensor), tuple(tensor.dims)
+        rows = shape if along == "rows" else shape[::-1]
+        if tensor.data_type != pb.TensorProto.FLOAT or len(rows) != 2 or 0 in rows or values.shape not in _forms(rows):
+            raise InvalidModel(f"its shape {list(shape)} is not that of the narrow matrix {name!r}")
+        if (kind := natural_type(values)).name.lower() not in WEIGHT_TYPES:
+            raise Unsupported(f"weights of type {kind.name}")
+        if name not in self._matrices:
+            self._matrices[name] = narrow_matrix(kind, _bytes(values).reshape(rows[0], -1))
+        return self._matrices[name] if along == "rows" else ops.swap_last_axes(self._matrices[name])
+
+    def hold(self, tensor: pb.TensorProto, values: Held, narrowed_by: str = "") -> None:
+        """Let the tensor refer to these values from now on."""
+        label = re.sub(r"[^!-~]", "_", text(tensor.name)[-50:])  # GGUF's names have at most 63 bytes
+        names = (f"{number}.{label}" for number in itertools.count(len(self.held)))
+        name = self._names.setdefault(id(values), next(name for name in names if name not in self.held))
+        self.held[name] = values
+        for field in ("raw_data", "float_data", "external_data"):
+            tensor.ClearField(field)  # type: ignore[arg-type]
+        tensor.data_location = pb.TensorProto.EXTERNAL
+        for key, value in ("gguf", name), ("narrow", narrowed_by):
+            tensor.external_data.add(key=key, value=value)
+
+    @staticmethod
+    def name_of(tensor: pb.TensorProto) -> str | None:
+        return _entries(tensor).get("gguf")
+
+    @staticmethod
+    def narrowed_by(tensor: pb.TensorProto) -> str | None:
+        return _entries(tensor).get("narrow")
+
+    def lies_outside(self, tensor: pb.TensorProto) -> bool:
+        """Whether its bytes are in a file, and not in the message."""
+        return tensor.data_location == pb.TensorProto.EXTERNAL or tensor.raw_data in self._spans
+
+    def bytes_of(self, tensor: pb.TensorProto) -> np.ndarray:
+        dtype, shape = element_type(tensor.data_type), _checked_shape(list(tensor.dims))
+        length = (math.prod(shape) * _PACKED_BITS.get(tensor.data_type, 8 * dtype.itemsize) + 7) // 8
+        if tensor.data_location != pb.TensorProto.EXTERNAL:
+            data = self._inline(tensor)
+        else:
+            data = self._external(tensor, length) if self.name_of(tensor) is None else _bytes(self._held(tensor))
+        if data.size != length:
+            raise InvalidModel(f"{dtype}{shape} takes {length} bytes, and it has {data.size}")
+        return data
+
+    def _held(self, tensor: pb.TensorProto) -> Held:
+        if (name := self.name_of(tensor)) not in self.held:
+            raise InvalidModel(f"its data is the GGUF tensor {name!r}, which is not there")
+        return self.held[name]
+
     def _dense(self, tensor: pb.TensorProto) -> np.ndarray:
         dtype = element_type(tensor.data_type)
         shape = _checked_shape(list(tensor.dims))
@@ -52,12 +126,7 @@ class TensorReader:
         if tensor.data_location != pb.TensorProto.EXTERNAL and not tensor.HasField("raw_data"):
             listed = _LISTED_IN.get(dtype.name)
             return _filling(shape, np.array(getattr(tensor, listed), dtype)) if listed else _decoded(tensor)
-        length = (math.prod(shape) * _PACKED_BITS.get(tensor.data_type, 8 * dtype.itemsize) + 7) // 8
-        data = (
-            self._external(tensor, length) if tensor.data_location == pb.TensorProto.EXTERNAL else self._inline(tensor)
-        )
-        if data.size != length:
-            raise InvalidModel(f"{dtype}{shape} takes {length} bytes, and it has {data.size}")
+        data = self.bytes_of(tensor)
         if tensor.data_type in _PACKED_BITS:
             return _decoded(pb.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data.tobytes()))
         if dtype == np.bool_:
@@ -69,7 +138,7 @@ class TensorReader:
         return _read_span(self._file, span) if span else np.frombuffer(raw, np.uint8)
 
     def _external(self, tensor: pb.TensorProto, length: int) -> np.ndarray:
-        entries = {entry.key: text(entry.value) for entry in tensor.external_data}
+        entries = _entries(tensor)
         path = external_path(self._path, entries.get("location", ""))
         span = Span(int(entries.get("offset") or 0), int(entries.get("length") or 0) or length)
         with open_file(path, "its external data") as file:
@@ -96,6 +165,19 @@ class TensorReader:
         dense = np.full(shape, "", object) if values.dtype.hasobject else np.zeros(shape, values.dtype)
         dense.flat[np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices] = values
         return dense
+
+
+def _entries(tensor: pb.TensorProto) -> dict[str, str]:
+    return {entry.key: text(entry.value) for entry in tensor.external_data}
+
+
+def _bytes(values: Held) -> np.ndarray:
+    return (values.data if isinstance(values, Quantized) else values).reshape(-1).view(np.uint8)
+
+
+def _forms(rows: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    """GGUF drops an outer axis of size 1."""
+    return (rows, rows[1:]) if rows[0] == 1 else (rows,)
 
 
 def _checked_shape(shape: list[int]) -> list[int]:

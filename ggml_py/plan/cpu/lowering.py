@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,20 @@ import numpy as np
 from ggml_py.errors import Error
 from ggml_py.plan.binding import Binding
 from ggml_py.plan.cpu.numpy_steps import IN_PLACE
+from ggml_py.plan.cpu.repacking import Repacker
 from ggml_py.plan.lowering import Lowering, order_like
+from ggml_py.plan.placement import Placement
+from ggml_py.plan.quantized import add_narrow_step, narrow_weights_of
 from ggml_py.plan.rewriting import scalar_value
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.steps import CallStep, GraphStep
-from ggml_py.plan.views import View, merge_views, new_view
+from ggml_py.plan.views import View, merge_views, new_view, reshaped
+from ggml_py.plan.weights import Weights
 from ggml_py.raw import checked, ffi
 from ggml_py.trace import ops
 from ggml_py.trace.meaning import ELEMENTWISE, MEANINGS
 from ggml_py.trace.node import Node
-from ggml_py.trace.sizes import Shape, Size, hint, product, same
+from ggml_py.trace.sizes import Size, hint, product, same
 from ggml_py.trace.values import substitute, symbols_in
 
 _BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
@@ -29,9 +33,17 @@ _SHORTEST_ROW = 8  # ggml's loops start afresh on each row
 
 
 class CpuLowering(Lowering):
+    def __init__(
+        self, repacker: Repacker, weights: Weights, nodes: Sequence[Node], placement: Placement, kept: Collection[Node]
+    ) -> None:
+        super().__init__(weights, nodes, placement, kept)
+        self._repacker = repacker
+
     def compute(self, node: Node) -> None:
         method = self.elementwise if node.op in ELEMENTWISE else getattr(self, node.op, None)
-        if node.op in ("concat", "pad"):
+        if narrow_weights_of(node):
+            add_narrow_step(self, node, self.output(node), self._repacker)
+        elif node.op in ("concat", "pad"):
             getattr(self, node.op)(node)
         elif not (method and node.dtype == node.inputs[0].dtype == FLOAT32 and method(node)):
             self.in_numpy(node)
@@ -197,12 +209,6 @@ def _call(origin: str, out: np.ndarray, function: Callable[..., Any], arrays: An
         out[...] = function(*arrays, **attrs)
     except Error as error:
         raise type(error)(f"{origin}: {error}" if origin else str(error)) from error
-
-
-def reshaped(dense: View, shape: Shape) -> View:
-    view = dense.reshape(shape)
-    assert view
-    return view
 
 
 def in_rows(views: Sequence[View], out: View) -> list[View]:

@@ -15,6 +15,7 @@ from ggml_py.plan.cpu.onednn.library import find_library
 from ggml_py.plan.cpu.onednn.lowering import OneDnnLowering
 from ggml_py.plan.cpu.onednn.packing import Packer
 from ggml_py.plan.cpu.onednn.primitives import Engine
+from ggml_py.plan.cpu.repacking import Repacker
 from ggml_py.plan.memory import Arena, Tensor
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.rewriting import Rule
@@ -37,6 +38,7 @@ class CpuTarget(Target):
         self.arenas = {"arena": Arena(memory.allocate)}
         self._weights = Weights(lambda array: (memory.holding(array, array.ctypes.data), 0), shares_host_memory=True)
         self._one_thread = Backend("cpu", threads=1)
+        self._repacker = Repacker(backend)
         library = find_library()
         self._packer = Packer(Engine(library, Arena(memory.allocate))) if library else None
 
@@ -57,8 +59,8 @@ class CpuTarget(Target):
         arithmetic: Arithmetic,
     ) -> CpuLowering:
         if self._packer:
-            return OneDnnLowering(self._packer, self._weights, nodes, placement, kept)
-        return CpuLowering(self._weights, nodes, placement, kept)
+            return OneDnnLowering(self._packer, self._repacker, self._weights, nodes, placement, kept)
+        return CpuLowering(self._repacker, self._weights, nodes, placement, kept)
 
     def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Callable[[], object]:
         touched = sum(view.size for step in steps for view in (*step.reads, step.write))

@@ -4,10 +4,12 @@ from ggml_py.plan.gpu import pointwise, products, teams
 from ggml_py.plan.gpu.attention import attend
 from ggml_py.plan.gpu.formula import Formula
 from ggml_py.plan.gpu.lowering import GpuLowering
+from ggml_py.plan.gpu.narrow_steps import narrow
 from ggml_py.plan.gpu.rules import flash_blocks
 from ggml_py.plan.gpu.storage import FLOAT16
 from ggml_py.plan.gpu.tiles import Matrix, Patches, Source
 from ggml_py.plan.gpu.tilings import MOST_THIN_ROWS, arithmetic_for, choose_tiling
+from ggml_py.plan.quantized import narrow_weights_of
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.views import View, channels_last, new_view
 from ggml_py.trace import ops
@@ -31,6 +33,8 @@ def _second_operand(on: GpuLowering, node: Node, arranged: Node) -> View:
 
 
 def matmul(on: GpuLowering, node: Node) -> None:
+    if narrow_weights_of(node):
+        return narrow(on, node)
     a, b = on.view(node.inputs[0]), _second_operand(on, node, ops.swap_last_axes(node.inputs[1]))
     a, b = (each.broadcast((*node.shape[:-2], *each.shape[-2:])) for each in (a, b))
     rank = node.ndim - 2

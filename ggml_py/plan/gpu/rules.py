@@ -9,6 +9,7 @@ from ggml_py.plan.gpu.attention import Blocks, choose_blocks
 from ggml_py.plan.gpu.kernel import Limits
 from ggml_py.plan.gpu.tilings import MOST_THIN_ROWS, arithmetic_for
 from ggml_py.plan.patterns import unfused_attention
+from ggml_py.plan.quantized import narrow_weights_of
 from ggml_py.plan.rewriting import Rule, either_order
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.target import Arithmetic
@@ -77,7 +78,7 @@ def joined_projections(nodes: Sequence[Node]) -> Rule:
     for node in nodes:
         for source in node.inputs:
             readers[source].append(node)
-        if _weights_of(node) and node.dtype == FLOAT32:
+        if _weights_of(node) and node.dtype == FLOAT32 and not narrow_weights_of(node):
             siblings[node.inputs[0]].append(node)
     members: dict[tuple[Node, Node | None], tuple[Node, Node, Dim]] = {}
     for family in (each for each in siblings.values() if 3 <= len(each) <= _MOST_JOINED):

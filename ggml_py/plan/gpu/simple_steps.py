@@ -7,6 +7,8 @@ from ggml_py.plan.gpu import pointwise, teams
 from ggml_py.plan.gpu.formula import Formula
 from ggml_py.plan.gpu.kernel import THREADS
 from ggml_py.plan.gpu.lowering import GpuLowering
+from ggml_py.plan.gpu.narrow_steps import narrow
+from ggml_py.plan.quantized import narrow_weights_of
 from ggml_py.trace.node import Node
 from ggml_py.trace.sizes import ceil_div, product
 
@@ -18,6 +20,8 @@ def iota(on: GpuLowering, node: Node) -> None:
 
 
 def take(on: GpuLowering, node: Node) -> None:
+    if narrow_weights_of(node):
+        return narrow(on, node)
     (x, indices), axis = map(on.view, node.inputs), node.attrs["axis"]
     before, after = x.strides[:axis], x.strides[axis + 1 :]
     table = x._replace(shape=node.shape, strides=(*before, *[0] * indices.ndim, *after))

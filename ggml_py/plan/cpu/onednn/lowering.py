@@ -14,8 +14,9 @@ from ggml_py.plan.cpu.onednn.chains import Chains, Link, is_per_channel
 from ggml_py.plan.cpu.onednn.layouts import Layout, dense_layout, is_plain, strided_layout
 from ggml_py.plan.cpu.onednn.packing import Makers, Packer
 from ggml_py.plan.cpu.onednn.primitives import Recipe
+from ggml_py.plan.cpu.repacking import Repacker
 from ggml_py.plan.placement import Placement
-from ggml_py.plan.quantized import blocks_of
+from ggml_py.plan.quantized import narrow_weights_of
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.steps import AddressStep
 from ggml_py.plan.views import Order, View, channels_last, merge_views, new_view
@@ -36,12 +37,13 @@ class OneDnnLowering(CpuLowering):
     def __init__(
         self,
         packer: Packer,
+        repacker: Repacker,
         weights: Weights,
         nodes: Sequence[Node],
         placement: Placement,
         kept: Collection[Node],
     ) -> None:
-        super().__init__(weights, nodes, placement, kept)
+        super().__init__(repacker, weights, nodes, placement, kept)
         self._packer, self._makers = packer, Makers(packer)
         self._chains = Chains([node for node in nodes if node in placement.on_device], self.readers, kept)
         self._pending: dict[Node, tuple[list[Node], Callable[[], bool]]] = {}  # by the chain's last node
@@ -97,7 +99,7 @@ class OneDnnLowering(CpuLowering):
     def _has_large_weights(self, product: Node) -> bool:
         """Weights that an embedding shares stay unpacked, and for a few rows ggml is then the faster."""
         rows = ops.swap_last_axes(product.inputs[1])
-        if not rows.is_constant or rows.ndim != 2 or rows.size < SMALLEST_WEIGHTS or blocks_of(rows):
+        if not rows.is_constant or rows.ndim != 2 or rows.size < SMALLEST_WEIGHTS or narrow_weights_of(product):
             return False
         return hint(product.size // product.shape[-1]) > _FEW_ROWS or not self.weights.stored(rows)
 

@@ -1,0 +1,56 @@
+"""A model as one GGUF file: ONNX's protobuf without its weights, and each weight as a tensor to map.
+
+In the protobuf, such a weight is external data with the key "gguf", which names its tensor. One in a narrow type also
+has the key "narrow": whether the tensor's rows are the matrix's "rows" or "columns".
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from ggml_py.core.gguf import GGUF, write_gguf
+from ggml_py.core.quantize import type_of
+from ggml_py.errors import InvalidModel, InvalidType, Unsupported
+from ggml_py.onnx.dtypes import to_dtype
+from ggml_py.onnx.loading.protos import messages_in, pb
+from ggml_py.onnx.loading.tensors import Held, TensorReader
+
+MAGIC = b"GGUF"
+FORMAT_VERSION = 1
+_VERSION_KEY, _GRAPH = "onnx.format_version", "onnx.model"
+
+
+def read_converted(path: Path) -> tuple[pb.ModelProto, TensorReader]:
+    file = GGUF(path)
+    version, graph = file.metadata.get(_VERSION_KEY), file.tensors.get(_GRAPH)
+    if not isinstance(version, np.integer) or not isinstance(graph, np.ndarray):
+        raise InvalidModel(f"{str(path)!r} is a GGUF file with weights and no graph; gg.convert makes one with both")
+    if version != FORMAT_VERSION:
+        raise Unsupported(f"{str(path)!r} is of format version {version}, and this release reads {FORMAT_VERSION}")
+    try:
+        return pb.ModelProto.FromString(graph.tobytes()), TensorReader(path=path, held=file.tensors)
+    except DecodeError as error:
+        raise InvalidModel(f"{str(path)!r} is damaged: {error}") from None
+
+
+def write_converted(path: str | os.PathLike[str], model: pb.ModelProto, tensors: TensorReader) -> None:
+    """Changes `model` into what the file holds."""
+    stored: dict[str, Held] = {}
+    for tensor in messages_in(model, pb.TensorProto):
+        if not tensors.narrowed_by(tensor) and tensors.lies_outside(tensor):
+            tensors.hold(tensor, _natural(tensor, tensors.bytes_of(tensor)))
+        if (name := tensors.name_of(tensor)) is not None:
+            stored[name] = tensors.held[name]
+    graph = np.frombuffer(model.SerializeToString(), np.int8)
+    write_gguf(path, {_GRAPH: graph, **stored}, {"general.architecture": "onnx", _VERSION_KEY: FORMAT_VERSION})
+
+
+def _natural(tensor: pb.TensorProto, data: np.ndarray) -> np.ndarray:
+    """With its own type and shape where ggml has them, so that other tools can show it."""
+    with suppress(InvalidType):
+        type_of(dtype := to_dtype(tensor.data_type))
+        return data.view(dtype).reshape(tensor.dims if len(tensor.dims) <= 4 else -1)
+    return data.view(np.int8)

@@ -1,0 +1,90 @@
+"""MatMulNBits' weights as ggml's 4-bit blocks, which keep their size."""
+
+import numpy as np
+
+from ggml_py.core.enums import Type
+from ggml_py.core.quantize import Quantized
+from ggml_py.onnx.loading.functions import opsets_of
+from ggml_py.onnx.loading.protos import integer_attribute, messages_in, pb
+from ggml_py.onnx.loading.tensors import TensorReader
+from ggml_py.onnx.registry import NEWEST_OPSETS
+from ggml_py.plan.quantized import SMALLEST_NARROW
+
+_BLOCK = 32  # elements of Q4_0 and Q4_1
+_INT8_ACTIVATIONS = 4  # an accuracy_level
+_ATTRIBUTES = {"K", "N", "accuracy_level", "bits", "block_size"}
+
+
+def keep_four_bits(model: pb.ModelProto, tensors: TensorReader, *, always: bool) -> None:
+    """ggml rounds the other operand to 8 bits, so the user or the node must have allowed that."""
+    graph = model.graph
+    nodes = [
+        node
+        for node in graph.node
+        if (node.op_type, node.domain) == ("MatMulNBits", "com.microsoft")
+        and (always or integer_attribute(node, "accuracy_level") == _INT8_ACTIVATIONS)
+    ]
+    if not nodes:
+        return
+    operands, inputs = {name for node in nodes for name in node.input[1:4]}, {each.name for each in graph.input}
+    initializers = {each.name: each for each in graph.initializer if each.name not in inputs}
+    for node in nodes:
+        _make_plain_product(graph, node, initializers, tensors)
+    if "" not in opsets_of(model):
+        model.opset_import.add(domain="", version=NEWEST_OPSETS[""])
+    operands -= {name for node in messages_in(graph, pb.NodeProto) for name in node.input}
+    operands -= inputs | {each.name for inner in messages_in(graph, pb.GraphProto) for each in inner.output}
+    for at in reversed([at for at, each in enumerate(graph.initializer) if each.name in operands]):
+        del graph.initializer[at]
+
+
+def _make_plain_product(
+    graph: pb.GraphProto, node: pb.NodeProto, initializers: dict[str, pb.TensorProto], tensors: TensorReader
+) -> None:
+    """If its levels can move into Q4_0 or Q4_1 blocks unchanged."""
+    depth, width, block = (integer_attribute(node, name) for name in ("K", "N", "block_size"))
+    a, packed, scales, zeros, order, bias = (*node.input, *[""] * 6)[:6]
+    given = [packed, scales, *[zeros] * bool(zeros)]
+    is_plain = integer_attribute(node, "bits", 4) == 4 and {each.name for each in node.attribute} <= _ATTRIBUTES
+    has_blocks = block > 0 and block % _BLOCK == depth % block == 0 and depth > 0 and depth * width >= SMALLEST_NARROW
+    if order or len(node.output) != 1 or not (is_plain and has_blocks and initializers.keys() >= set(given)):
+        return
+    blocks = _four_bit_blocks(width, depth, block, *(tensors.read(initializers[name]) for name in given))
+    if blocks is None:
+        return
+    matrix = graph.initializer.add(
+        name=f"{node.output[0]} weights", data_type=pb.TensorProto.FLOAT, dims=[depth, width]
+    )
+    tensors.hold(matrix, blocks, "columns")
+    node.op_type, node.domain, node.input[:] = "Gemm" if bias else "MatMul", "", [a, matrix.name, *[bias] * bool(bias)]
+    del node.attribute[:]
+
+
+def _four_bit_blocks(
+    rows: int, depth: int, block: int, packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None = None
+) -> Quantized | None:
+    """The scales are rounded to float16. None if an operand has another form, or a scale would not survive."""
+    count = depth // block
+    if (packed.dtype, packed.size, scales.dtype, scales.size) != (
+        np.uint8,
+        rows * depth // 2,
+        np.float32,
+        rows * count,
+    ):
+        return None
+    factors = [scales.reshape(rows, count)]
+    if zeros is not None:
+        if (zeros.dtype, zeros.size) != (np.uint8, rows * ((count + 1) // 2)):
+            return None
+        factors.append(-factors[0] * _nibbles(zeros.reshape(rows, -1))[:, :count])
+    limits = np.finfo(np.float16)
+    if not limits.smallest_normal * 8 < np.abs(scales).max() < limits.max / 16:
+        return None
+    levels = _nibbles(packed.reshape(rows, -1, _BLOCK // 2))
+    headers = np.stack(factors, -1).astype(np.float16).repeat(block // _BLOCK, 1).view(np.uint8)
+    data = np.concatenate([headers, levels[..., : _BLOCK // 2] | levels[..., _BLOCK // 2 :] << 4], -1)
+    return Quantized(Type.Q4_0 if zeros is None else Type.Q4_1, data.reshape(rows, -1))
+
+
+def _nibbles(packed: np.ndarray) -> np.ndarray:
+    return np.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:-1], -1)

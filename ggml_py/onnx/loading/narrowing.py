@@ -1,0 +1,80 @@
+"""`weights=`: the large float32 matrices of products and embeddings, in one of ggml's narrow types."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ggml_py.core.enums import Type
+from ggml_py.core.quantize import QUANTIZED_TYPES, Quantized, dtype_of, quantize
+from ggml_py.errors import InvalidArgument
+from ggml_py.onnx.loading.four_bits import keep_four_bits
+from ggml_py.onnx.loading.functions import domain_of
+from ggml_py.onnx.loading.protos import integer_attribute, pb
+from ggml_py.onnx.loading.tensors import Held, TensorReader
+from ggml_py.plan.quantized import SMALLEST_NARROW, WEIGHT_TYPES
+from ggml_py.plan.weights import fingerprint, row_major, same_bits
+from ggml_py.raw import lib
+
+
+def weight_type(weights: Any) -> Type | None:
+    name = weights.name if isinstance(weights, Type) else weights
+    if name is not None and not (isinstance(name, str) and name.lower() in WEIGHT_TYPES):
+        raise InvalidArgument(f"weights must be None or one of {', '.join(WEIGHT_TYPES)}, not {weights!r}")
+    return None if name is None else Type[name.upper()]
+
+
+def narrow_weights(model: pb.ModelProto, tensors: TensorReader, kind: Type | None) -> None:
+    """Makes initializers refer to narrow values that `tensors` holds."""
+    keep_four_bits(model, tensors, always=kind is not None)
+    if kind is None:
+        return
+    graph = model.graph
+    initializers = {each.name: each for each in graph.initializer}
+    lookalikes: dict[object, tuple[np.ndarray, Held]] = {}
+    for name, by_columns in dict(_matrices(graph)).items():
+        tensor = initializers.get(name)
+        if tensor and _is_large_matrix(tensor) and (fitting := _fitting(kind, tensor.dims[not by_columns])):
+            value = tensors.read(tensor)
+            data = _encoded(row_major(value.T if by_columns else value), fitting, name)
+            narrow = Quantized(fitting, data) if fitting in QUANTIZED_TYPES else data
+            # Exporters write tied weights twice.
+            twin_data, twin = lookalikes.setdefault((fitting, fingerprint(data)), (data, narrow))
+            tensors.hold(tensor, twin if same_bits(data, twin_data) else narrow, "columns" if by_columns else "rows")
+
+
+def _matrices(graph: pb.GraphProto) -> Iterator[tuple[str, bool]]:
+    """The values that are multiplied by or looked up in, and whether that reads them column by column."""
+    nodes = [node for node in graph.node if not domain_of(node) and node.input and node.output]
+    aliases = {node.output[0]: node for node in nodes if node.op_type in ("Identity", "Transpose")}
+    for node in nodes:
+        if node.op_type == "Gather" and integer_attribute(node, "axis") == 0:
+            name, by_columns = node.input[0], False
+        elif node.op_type in ("MatMul", "Gemm") and len(node.input) > 1:
+            name, by_columns = node.input[1], not integer_attribute(node, "transB")
+        else:
+            continue
+        if alias := aliases.get(name):
+            swaps = alias.op_type == "Transpose" and all(list(each.ints) != [0, 1] for each in alias.attribute)
+            name, by_columns = alias.input[0], by_columns != swaps
+        yield name, by_columns
+
+
+def _is_large_matrix(tensor: pb.TensorProto) -> bool:
+    is_matrix = tensor.data_type == pb.TensorProto.FLOAT and len(tensor.dims) == 2
+    return is_matrix and tensor.dims[0] * tensor.dims[1] >= SMALLEST_NARROW and not TensorReader.narrowed_by(tensor)
+
+
+def _fitting(kind: Type, width: int) -> Type | None:
+    """Rows are whole blocks. Where those of `kind` are too long, Q8_0's may fit."""
+    return next((each for each in (kind, Type.Q8_0) if width % lib.ggml_blck_size(each) == 0), None)
+
+
+def _encoded(rows: np.ndarray, kind: Type, name: str) -> np.ndarray:
+    try:
+        if kind in QUANTIZED_TYPES:
+            return quantize(rows, kind).data
+        with np.errstate(over="raise"):
+            return rows.astype(dtype_of(kind))
+    except (InvalidArgument, FloatingPointError) as error:
+        raise InvalidArgument(f"initializer {name!r} cannot be stored as {kind.name}: {error}") from error
