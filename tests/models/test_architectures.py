@@ -62,6 +62,8 @@ def file(request, architecture, tmp_path_factory):
     return folder / "model.onnx"
 
 
+# With this scope, both devices take their turn before the next export.
+@pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True, scope="function")
 def test_matches_onnx_runtime(device, architecture, file):
     _, _, feed, _, sizes = ARCHITECTURES[architecture]
     reference = reference_session(file)
