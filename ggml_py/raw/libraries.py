@@ -95,7 +95,7 @@ def shim() -> Any:
 @_once
 def base() -> Any:
     discard_log = ffi.addressof(shim(), "ggml_py_discard_log")
-    library = _open("libggml-base.so")
+    library = _open("libggml-py-base.so")
     version = ffi.string(library.ggml_version()).decode()
     if version != _declarations.GGML_VERSION:
         raise InvalidState(f"{LIBRARIES} holds ggml {version}, but this binding is for {_declarations.GGML_VERSION}")
