@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+from ggml_py.cli.reference import TOLERANCE, relative_error
 
-TOLERANCE = {"exact": 1e-4, "fast": 1e-2}
+__all__ = ["TOLERANCE", "model_error", "reference_session", "relative_error"]
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def reference_session(model: Path | bytes, optimise: bool = True) -> Any:
@@ -21,16 +23,6 @@ def reference_session(model: Path | bytes, optimise: bool = True) -> Any:
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
-
-
-def relative_error(actual: np.ndarray, expected: np.ndarray, scale: float | None = None) -> float:
-    """Infinite if the shapes differ, or if the two disagree on a value that is not finite."""
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    finite = np.isfinite(expected)
-    if actual.shape != expected.shape or not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
-        return np.inf
-    difference = np.abs(actual[finite] - expected[finite]).max(initial=0)
-    return np.inf if np.isnan(difference) else difference / (scale or np.abs(expected[finite]).max(initial=0) or 1)
 
 
 def model_error(name: str, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:

@@ -31,7 +31,7 @@ class Reference:
             self.session = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
         ports = [*self.session.get_inputs(), *self.session.get_overridable_initializers()]
         types = {port.name: port.type for port in ports if port.type.startswith("tensor")}
-        self._feeds = feeds | {
+        self._feeds: Feeds = feeds | {
             name: np.asarray(feeds[name], TypeHelper.ort_type_to_numpy_type(types[name]))
             for name in feeds.keys() & types
         }

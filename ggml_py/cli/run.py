@@ -33,7 +33,7 @@ def named_arrays(value: Any, path: str = "") -> dict[str, np.ndarray]:
     """Parts of sequences and maps get names such as "scores/0"."""
     if not isinstance(value, (dict, list)):
         return {} if value is None else {path: np.asarray(value)}
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for key, part in value.items() if isinstance(value, dict) else enumerate(value):
         arrays |= named_arrays(part, f"{path}/{key}" if path else str(key))
     return arrays

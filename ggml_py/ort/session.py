@@ -40,7 +40,8 @@ class InferenceSession(session.InferenceSession):
         for name in ("enable_profiling", "optimized_model_filepath"):
             if getattr(self._options, name):
                 warnings.warn(f"ggml_py writes no file for SessionOptions.{name}", stacklevel=2)
-        settings = _defaults | overrides() | {name: keywords[name] for name in _SETTINGS if name in keywords}
+        settings: dict[str, Any] = _defaults | overrides()
+        settings |= {name: keywords[name] for name in _SETTINGS if name in keywords}
         if "device" not in settings:
             settings["device"] = device_for(providers, provider_options)
         try:
