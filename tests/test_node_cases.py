@@ -20,11 +20,9 @@ from ggml_py.onnx.registry import NEWEST_OPSETS
 # Cases whose expected values no correct runtime can be held to, by a pattern for their whole names.
 UNREACHABLE = {
     r"bernoulli.*": "the expected values are one draw of numpy's global generator",
-    r"logsoftmax_small_log_probability_float(32|64).*_expanded(_ver18)?":
-        "the expanded graph computes log(1 + tiny) in a type in which 1 + tiny is 1",
+    r"logsoftmax_small_log_probability_float(32|64).*_expanded(_ver18)?": "the expanded graph computes log(1 + tiny) in a type in which 1 + tiny is 1",
     r"dft_inverse(_opset19)?": "the expected values have numpy's rounding error, 1.9e-7, where the answer is 0",
-    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True":
-        "the expected values count cells beyond the padding, unlike ONNX Runtime's",
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "the expected values count cells beyond the padding, unlike ONNX Runtime's",
 }
 
 with warnings.catch_warnings(action="ignore"):
@@ -32,8 +30,14 @@ with warnings.catch_warnings(action="ignore"):
 
 
 def as_values(values):
-    return [onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto)
-            else np.asarray(value) if isinstance(value, np.generic) else value for value in values]
+    return [
+        onnx.numpy_helper.to_array(value)
+        if isinstance(value, onnx.TensorProto)
+        else np.asarray(value)
+        if isinstance(value, np.generic)
+        else value
+        for value in values
+    ]
 
 
 def check(case, device):

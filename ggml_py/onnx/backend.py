@@ -1,6 +1,6 @@
 """ONNX's standard back-end interface, so that its test runner and scoreboard can drive ggml_py.
 
-    onnx.backend.test.BackendTest(ggml_py.onnx.backend)
+onnx.backend.test.BackendTest(ggml_py.onnx.backend)
 """
 
 from collections.abc import Mapping, Sequence
@@ -41,8 +41,12 @@ class GgmlBackend(Backend):
 
     @classmethod
     def run_node(
-        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU",
-        outputs_info: Sequence[tuple[np.dtype, tuple[int, ...]]] | None = None, **settings: Any,
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Sequence[tuple[np.dtype, tuple[int, ...]]] | None = None,
+        **settings: Any,
     ) -> tuple[Any, ...]:
         feeds = inputs if isinstance(inputs, Mapping) else dict(zip(filter(None, node.input), inputs))
         ins, outs = ([onnx.ValueInfoProto(name=name) for name in names if name] for names in (feeds, node.output))

@@ -36,19 +36,31 @@ class IOBinding:
             ortvalue.content = self._runtime.to_device(ortvalue.content)
 
     def bind_input(
-        self, name: str, device_type: str, device_id: int, element_type: Any, shape: list[int], buffer_ptr: int,
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: list[int],
+        buffer_ptr: int,
     ) -> None:
         """Host memory at a raw address, which the caller keeps alive."""
         self.bind_cpu_input(name, _at_address(device_type, element_type, shape, buffer_ptr))
 
     def bind_output(
-        self, name: str, device_type: str = "cpu", device_id: int = 0, element_type: Any = None,
-        shape: list[int] | None = None, buffer_ptr: int | None = None,
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: list[int] | None = None,
+        buffer_ptr: int | None = None,
     ) -> None:
         """Without an address, each run allocates the output anew."""
         is_device(device_type)
         self._targets[_known(name, self._output_names, "output")] = (
-            device_type if buffer_ptr is None else OrtValue(_at_address(device_type, element_type, shape, buffer_ptr)))
+            device_type if buffer_ptr is None else OrtValue(_at_address(device_type, element_type, shape, buffer_ptr))
+        )
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._targets[_known(name, self._output_names, "output")] = _checked(ortvalue)
@@ -77,9 +89,13 @@ class IOBinding:
         """The bound outputs, and those of them that go to the host."""
         if not self._targets:
             raise InvalidState("no output is bound; call bind_output first")
-        return tuple(self._targets), tuple([
-            name for name, target in self._targets.items()
-            if not (target.for_device if isinstance(target, OrtValue) else is_device(target))])
+        return tuple(self._targets), tuple(
+            [
+                name
+                for name, target in self._targets.items()
+                if not (target.for_device if isinstance(target, OrtValue) else is_device(target))
+            ]
+        )
 
     def deliver(self, results: list[Any]) -> None:
         outputs = []

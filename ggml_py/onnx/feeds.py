@@ -48,10 +48,15 @@ class Feeder:
         return values
 
     def _wrong_names(self, feeds: Mapping[str, Any]) -> InvalidArgument:
-        needed = [name for name, port in self._inputs.items()
-                  if name not in self._defaults and not isinstance(port.type, OptionalType)]
-        faults = {"there is no input named": [name for name in feeds if name not in self._inputs],
-                  "nothing is fed for": [name for name in needed if name not in feeds]}
+        needed = [
+            name
+            for name, port in self._inputs.items()
+            if name not in self._defaults and not isinstance(port.type, OptionalType)
+        ]
+        faults = {
+            "there is no input named": [name for name in feeds if name not in self._inputs],
+            "nothing is fed for": [name for name in needed if name not in feeds],
+        }
         found = "; ".join(f"{fault} {', '.join(map(repr, names))}" for fault, names in faults.items() if names)
         kind = MissingFeed if faults["nothing is fed for"] else InvalidArgument
         return kind(f"{found}. The model needs {needed}")
@@ -99,11 +104,17 @@ def _undeclared(feed: Any, what: str) -> Any:
 def check_shape(shape: tuple[int, ...], declared: TensorType, what: str) -> None:
     if declared.shape is None:
         return
-    wrong = [axis for axis, (size, fixed) in enumerate(zip(shape, declared.shape))
-             if isinstance(fixed, int) and size != fixed]
+    wrong = [
+        axis
+        for axis, (size, fixed) in enumerate(zip(shape, declared.shape))
+        if isinstance(fixed, int) and size != fixed
+    ]
     if wrong or len(shape) != len(declared.shape):
-        fault = f"axis {wrong[0]} differs" if len(shape) == len(declared.shape) else (
-            f"rank {len(shape)}, not {len(declared.shape)}")
+        fault = (
+            f"axis {wrong[0]} differs"
+            if len(shape) == len(declared.shape)
+            else (f"rank {len(shape)}, not {len(declared.shape)}")
+        )
         raise InvalidArgument(f"{what} must have shape {list(declared.shape)}, and has {list(shape)}: {fault}")
 
 

@@ -78,8 +78,11 @@ class Site:
         runtime = self.routine.context.runtime
         captured = {value: self.values[value] for value in self.node.captures if value in self.values}
         if runtime.device.is_gpu and not runtime.chooses:
-            captured |= {value: runtime.to_device(content) for value, content in captured.items()
-                         if type(content) is np.ndarray and content.dtype == np.float32 and content.size > CHEAP}
+            captured |= {
+                value: runtime.to_device(content)
+                for value, content in captured.items()
+                if type(content) is np.ndarray and content.dtype == np.float32 and content.size > CHEAP
+            }
         return captured
 
     def generator(self, seed: float | None) -> np.random.RandomState:
@@ -104,7 +107,11 @@ class Routine:
     """
 
     def __init__(
-        self, context: Context, nodes: Sequence[Node], outputs: Sequence[int], to_host: Collection[int] | None = None,
+        self,
+        context: Context,
+        nodes: Sequence[Node],
+        outputs: Sequence[int],
+        to_host: Collection[int] | None = None,
         axis_names: dict[int, AxisNames] | None = None,
     ) -> None:
         self.context, self.constants, self.outputs, self.to_host = context, context.constants, outputs, to_host
@@ -172,7 +179,8 @@ class _Segment:
         # A sequence stays sealed unless arithmetic reads it, so that one trace serves a loop in which it grows.
         self.opens = set(_opened_by(nodes))
         self._function = functools.lru_cache(MAX_SIGNATURES)(
-            functools.partial(_new_function, routine, nodes, axis_names or {}))
+            functools.partial(_new_function, routine, nodes, axis_names or {})
+        )
 
     def advance(self, values: Values, fresh: set[int], options: RunOptions | None) -> _Segment | None:
         function, tensors = self.function_for(values)
@@ -180,7 +188,7 @@ class _Segment:
         values.update(zip(ending.tensors, results))
         fresh.update(ending.tensors)
         if ending.others:
-            values.update(trees.unflatten(ending.others, iter(results[len(ending.tensors):])))
+            values.update(trees.unflatten(ending.others, iter(results[len(ending.tensors) :])))
         for node in ending.eager:
             with _blaming(node):
                 self.run_eagerly(node, values, options)
@@ -197,9 +205,15 @@ class _Segment:
         if runtime.explanation is not None and _computes_on_host(node):
             with runtime.lock:  # free only if the explanation is this thread's, or has ended
                 if runtime.explanation is not None:
-                    runtime.explanation.append(ExplainedStep(
-                        "host", node.function.__name__.strip("_"), node.label,
-                        "the operator works on values, between two plans", time.perf_counter() - start))
+                    runtime.explanation.append(
+                        ExplainedStep(
+                            "host",
+                            node.function.__name__.strip("_"),
+                            node.label,
+                            "the operator works on values, between two plans",
+                            time.perf_counter() - start,
+                        )
+                    )
 
     def function_for(self, values: Values) -> tuple[Function[_Ending], list[Any]]:
         """An outline has a number for each tensor, and a pair of number and outline for any other value."""
@@ -220,7 +234,10 @@ class _Segment:
 
 
 def _new_function(
-    routine: Routine, nodes: Sequence[Node], axis_names: dict[int, AxisNames], outline: tuple[Any, ...],
+    routine: Routine,
+    nodes: Sequence[Node],
+    axis_names: dict[int, AxisNames],
+    outline: tuple[Any, ...],
 ) -> Function[_Ending]:
     positions = itertools.count()
     given: Values = {}  # with the position of an argument in place of each tensor
@@ -278,7 +295,8 @@ class _Tracing:
         inputs = [self.get(value) for value in node.inputs]
         # Waiting gains nothing if all that the node reads is already computed.
         self.recording.reads_anything = all(
-            value not in self.values or value in self.given or _is_constant(self.values[value]) for value in node.reads)
+            value not in self.values or value in self.given or _is_constant(self.values[value]) for value in node.reads
+        )
         try:
             result = _call(node, inputs, Site(node, self.routine, {}))
         except NeedsValue:
@@ -307,8 +325,11 @@ class _Tracing:
         waiting = (*self.eager, *self.blocked, *filter(_computes_on_host, self.eager))  # the last reader decides
         readers = {value: node for node in waiting for value in node.reads}
         wanted = {*self.routine.outputs, *readers, *(value for node in self.rest for value in node.reads)}
-        produced = {value: _nodes(content) for value, content in self.values.items()
-                    if value in wanted and value not in self.given}
+        produced = {
+            value: _nodes(content)
+            for value, content in self.values.items()
+            if value in wanted and value not in self.given
+        }
         tensors = {value: content for value, content in produced.items() if _is_computed(content)}
         others = {value: content for value, content in produced.items() if value not in tensors}
         results = []
@@ -371,7 +392,7 @@ def _call(node: Node, inputs: list[Any], site: Site) -> Any:
 def _store(values: Values, node: Node, result: Any) -> None:
     """An operator returns a tuple for several outputs, and may return more than the node takes."""
     results = result if isinstance(result, tuple) else (result,)
-    if any(value is not None for value in node.outputs[len(results):]):
+    if any(value is not None for value in node.outputs[len(results) :]):
         raise InvalidModel(f"it has {len(node.outputs)} outputs, and the operator gives {len(results)}")
     for value, content in zip(node.outputs, results):
         if value is not None:

@@ -33,7 +33,10 @@ class OrtValue:
 
     @staticmethod
     def ortvalue_from_shape_and_type(
-        shape: list[int], element_type: Any, device_type: str = "cpu", device_id: int = 0,
+        shape: list[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
     ) -> OrtValue:
         return OrtValue(np.zeros(checked_shape(shape), element_dtype(element_type)), device_type)
 

@@ -29,7 +29,12 @@ OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 
 
 def operator(
-    name: str, *, since: int = 1, domain: str = "", eager: bool = False, structural: bool = False,
+    name: str,
+    *,
+    since: int = 1,
+    domain: str = "",
+    eager: bool = False,
+    structural: bool = False,
 ) -> Callable[[Function], Function]:
     """The function gives `name` its meaning from opset `since` until another function's `since`.
 
@@ -41,6 +46,7 @@ def operator(
     Annotations are checked at load. An attribute's value must be of its type, or among its `Literal`s; one annotated
     `np.dtype` is converted from ONNX's number. Only an input that admits None may be absent.
     """
+
     def register(function: Function) -> Function:
         OPERATORS.setdefault((domain, name), []).append(Operator(name, domain, since, function, eager, structural))
         return function

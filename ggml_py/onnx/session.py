@@ -41,10 +41,20 @@ class InferenceSession:
     """Runs an ONNX model, given as a path, bytes or a ModelProto, or a converted file. Threads may share it."""
 
     def __init__(
-        self, path_or_bytes: Any, sess_options: Any = None, providers: Sequence[Any] | None = None,
-        provider_options: Sequence[Mapping[str, Any]] | None = None, *, device: str = "auto", precision: str = "exact",
-        host: str = "allow", threads: int | None = None, input_shapes: Mapping[str, Sequence[int]] | None = None,
-        seed: int | None = None, rewrites: bool = True, weights: str | None = None,
+        self,
+        path_or_bytes: Any,
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        device: str = "auto",
+        precision: str = "exact",
+        host: str = "allow",
+        threads: int | None = None,
+        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        seed: int | None = None,
+        rewrites: bool = True,
+        weights: str | None = None,
     ) -> None:
         seeds = _seeds(seed)
         if _first_provider(providers) == "CPUExecutionProvider" and device == "auto":
@@ -59,9 +69,19 @@ class InferenceSession:
         self._runtime = starting.result()
         _fix_shapes(model, input_shapes or {})
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, (str, os.PathLike)) else None
-        self._recipe = _portable(path_or_bytes), {
-            "device": getattr(device, "name", device), "precision": precision, "host": host, "threads": threads,
-            "input_shapes": copy.deepcopy(input_shapes), "seed": seed, "rewrites": rewrites, "weights": weights}
+        self._recipe = (
+            _portable(path_or_bytes),
+            {
+                "device": getattr(device, "name", device),
+                "precision": precision,
+                "host": host,
+                "threads": threads,
+                "input_shapes": copy.deepcopy(input_shapes),
+                "seed": seed,
+                "rewrites": rewrites,
+                "weights": weights,
+            },
+        )
         self._inputs = [_described(*each) for each in model.inputs.items() if each[1].value not in model.constants]
         self._overridable = [_described(*each) for each in model.inputs.items() if each[1].value in model.constants]
         self._outputs = [_described(*each) for each in model.outputs]
@@ -71,13 +91,18 @@ class InferenceSession:
             self._loaded.routine(None, None).prepare(examples)
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None,
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The named outputs, or all of them for None. They belong to the caller."""
         return self._run(_names(output_names), None, input_feed, run_options)
 
     def run_with_ort_values(
-        self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, OrtValue],
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         return [OrtValue(each) for each in self.run(output_names, input_dict_ort_values, run_options)]
@@ -141,7 +166,10 @@ class InferenceSession:
         return loaded
 
     def _run(
-        self, names: tuple[str, ...] | None, to_host: tuple[str, ...] | None, feeds: Mapping[str, Any],
+        self,
+        names: tuple[str, ...] | None,
+        to_host: tuple[str, ...] | None,
+        feeds: Mapping[str, Any],
         options: RunOptions | None,
     ) -> list[Any]:
         loaded = self._open()
@@ -169,7 +197,9 @@ def _routine(model: Model, context: Context, names: tuple[str, ...] | None, to_h
     on_host = outputs if to_host is None else [ports[name].value for name in to_host]
     axis_names: dict[int, AxisNames] = {
         port.value: [None if isinstance(axis, int) else axis or object() for axis in port.type.shape]
-        for port in model.inputs.values() if isinstance(port.type, TensorType) and port.type.shape}
+        for port in model.inputs.values()
+        if isinstance(port.type, TensorType) and port.type.shape
+    }
     return Routine(context, model.nodes, outputs, set(on_host), axis_names)
 
 
@@ -228,8 +258,11 @@ def _examples(model: Model) -> dict[int, np.ndarray] | None:
     examples = {}
     for value, declared in model.inputs.values():
         if value not in model.constants:
-            if not isinstance(declared, TensorType) or declared.shape is None or not (
-                    all(isinstance(size, int) for size in declared.shape)):
+            if (
+                not isinstance(declared, TensorType)
+                or declared.shape is None
+                or not (all(isinstance(size, int) for size in declared.shape))
+            ):
                 return None
             element = np.array("", object) if declared.dtype.hasobject else np.ones((), declared.dtype)
             examples[value] = np.broadcast_to(element, declared.shape)  # type: ignore[arg-type]

@@ -24,6 +24,7 @@ def is_tensor(value: Any) -> bool:
 
 def each_tensor(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Extends a conversion of tensors to sequences and optionals."""
+
     @functools.wraps(convert)
     def on_value(value: Any) -> Any:
         return _convert_each(convert, value)

@@ -31,10 +31,17 @@ def declared_shape(x):
 
 
 def model_of(nodes, feeds, outputs, constants, opset, domain=""):
-    inputs = [helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), declared_shape(x))
-              for name, x in feeds.items()]
-    graph = helper.make_graph(nodes, "test", inputs, [onnx.ValueInfoProto(name=name) for name in outputs],
-                              [numpy_helper.from_array(x, name) for name, x in constants.items()])
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), declared_shape(x))
+        for name, x in feeds.items()
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        inputs,
+        [onnx.ValueInfoProto(name=name) for name in outputs],
+        [numpy_helper.from_array(x, name) for name, x in constants.items()],
+    )
     opsets = [helper.make_opsetid(*each) for each in ({"": 21} | {domain: opset}).items()]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
@@ -111,10 +118,10 @@ class Trial:
         return self.int(-rank, rank - 1)
 
     def axes(self, rank, fewest=1):
-        return [int(axis) - self.pick(0, rank) for axis in self.random.permutation(rank)[:self.int(fewest, rank)]]
+        return [int(axis) - self.pick(0, rank) for axis in self.random.permutation(rank)[: self.int(fewest, rank)]]
 
     def broadcasts_to(self, shape):
-        return [self.pick(size, size, 1) for size in shape[self.pick(0, self.int(0, len(shape))):]]
+        return [self.pick(size, size, 1) for size in shape[self.pick(0, self.int(0, len(shape))) :]]
 
     def floats(self, *shape, special=False):
         """`special` ones are NaN, infinite or zero now and then."""
@@ -123,8 +130,9 @@ class Trial:
         return f32(np.where(self.random.random(shape) < 0.2 * special, odd, values))
 
     def between(self, low, high, *shape, dtype=np.int64):
-        return np.asarray(self.random.integers(low, high, shape, np.uint64 if high > I64_MAX else np.int64, True),
-                          dtype)
+        return np.asarray(
+            self.random.integers(low, high, shape, np.uint64 if high > I64_MAX else np.int64, True), dtype
+        )
 
     def anything(self, *shape):
         """Of a dtype that data movement must carry exactly."""
@@ -154,6 +162,7 @@ class Trial:
 
 def trials(count):
     """Runs a test on this many trials on the CPU and a third as many on the GPU; under `slow`, on 20 times more."""
+
     def decorate(test):
         @pytest.mark.parametrize("factor", [1, pytest.param(20, marks=pytest.mark.slow)], ids=["few", "many"])
         def on_each_trial(device, factor):

@@ -8,9 +8,11 @@ from ggml_py.onnx import operators  # noqa: F401
 from ggml_py.onnx.dtypes import type_number
 from ggml_py.onnx.registry import OLDEST_OPSET, find_operator
 
-SCHEMAS = {(schema.domain, schema.name, max(schema.since_version, 1 if schema.domain else OLDEST_OPSET)): schema
-           for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version)
-           if schema.name != "Constant"}
+SCHEMAS = {
+    (schema.domain, schema.name, max(schema.since_version, 1 if schema.domain else OLDEST_OPSET)): schema
+    for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version)
+    if schema.name != "Constant"
+}
 
 
 def plain(value):

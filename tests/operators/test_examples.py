@@ -8,10 +8,16 @@ from node_trials import assert_close, f32, i64, run, session_of
 ONE_TO_NINE = f32(range(1, 10)).reshape(1, 1, 3, 3)
 
 
-@pytest.mark.parametrize(("channels", "length", "filters", "bias", "stride", "pad"), [
-    (2, 6, 3, None, 1, 0), (2, 6, 3, f32([10, 20, 30]), 1, 0), (2, 8, 2, f32([1, -1]), 2, 1),
-    (80, 8, 16, f32(np.linspace(-1, 1, 16)), 1, 0),
-], ids=["no bias", "a bias per channel", "stride and padding", "80 mel bands"])
+@pytest.mark.parametrize(
+    ("channels", "length", "filters", "bias", "stride", "pad"),
+    [
+        (2, 6, 3, None, 1, 0),
+        (2, 6, 3, f32([10, 20, 30]), 1, 0),
+        (2, 8, 2, f32([1, -1]), 2, 1),
+        (80, 8, 16, f32(np.linspace(-1, 1, 16)), 1, 0),
+    ],
+    ids=["no bias", "a bias per channel", "stride and padding", "80 mel bands"],
+)
 def test_conv_over_one_axis(device, channels, length, filters, bias, stride, pad):
     random = np.random.default_rng(0)
     x, w = f32(random.normal(size=(1, channels, length))), f32(random.normal(size=(filters, channels, 3)))
@@ -36,21 +42,26 @@ def test_layer_normalization_of_a_vector(device):
     assert_close(y, f32([-1.5, -0.5, 0.5, 1.5]) / (1.25 + 1e-5) ** 0.5)
 
 
-@pytest.mark.parametrize(("shape", "scale", "bias", "expected"), [
-    ((2, 4), [1] * 4, [0] * 4, range(1, 9)), ((1, 2, 2, 2), [2, 1], [1, 0], [3, 5, 7, 9, 5, 6, 7, 8])])
+@pytest.mark.parametrize(
+    ("shape", "scale", "bias", "expected"),
+    [((2, 4), [1] * 4, [0] * 4, range(1, 9)), ((1, 2, 2, 2), [2, 1], [1, 0], [3, 5, 7, 9, 5, 6, 7, 8])],
+)
 def test_batch_normalization_works_by_channel(device, shape, scale, bias, expected):
     statistics = f32([0] * shape[1]), f32([1] * shape[1])
     y = run(device, "BatchNormalization", f32(range(1, 9)).reshape(shape), f32(scale), f32(bias), *statistics)
     assert_close(y, f32(expected).reshape(shape))
 
 
-@pytest.mark.parametrize(("table", "indices", "expected"), [
-    (np.arange(1, 13).reshape(4, 3) / 10, [0, 2], [[0.1, 0.2, 0.3], [0.7, 0.8, 0.9]]),
-    ([10, 20, 30, 40, 50], [4, 0, 2], [50, 10, 30]),
-    ([1.5, 2.5, 3.5, 4.5], [2], [3.5]),
-    ([7, 8, 9], [2], [9]),
-    ([100, 200, 300], [2, 2, 0, 1], [300, 300, 100, 200]),
-])
+@pytest.mark.parametrize(
+    ("table", "indices", "expected"),
+    [
+        (np.arange(1, 13).reshape(4, 3) / 10, [0, 2], [[0.1, 0.2, 0.3], [0.7, 0.8, 0.9]]),
+        ([10, 20, 30, 40, 50], [4, 0, 2], [50, 10, 30]),
+        ([1.5, 2.5, 3.5, 4.5], [2], [3.5]),
+        ([7, 8, 9], [2], [9]),
+        ([100, 200, 300], [2, 2, 0, 1], [300, 300, 100, 200]),
+    ],
+)
 def test_gather_from_a_constant(device, table, indices, expected):
     assert_close(run(device, "Gather", f32(table), i64(indices), fed=lambda position: position == 1), f32(expected))
 
@@ -72,8 +83,10 @@ def test_a_box_that_scores_zero_needs_no_threshold(device, threshold, selected):
         assert_close(rows, i64(selected))
 
 
-@pytest.mark.parametrize(("low", "high", "expected"), [
-    (None, None, [-2, -0.5, 0, 0.5, 2]), (f32([0]), None, [0, 0, 0, 0.5, 2]), (None, f32([0]), [-2, -0.5, 0, 0, 0])])
+@pytest.mark.parametrize(
+    ("low", "high", "expected"),
+    [(None, None, [-2, -0.5, 0, 0.5, 2]), (f32([0]), None, [0, 0, 0, 0.5, 2]), (None, f32([0]), [-2, -0.5, 0, 0, 0])],
+)
 def test_an_absent_bound_clips_nothing(device, low, high, expected):
     assert_close(run(device, "Clip", f32([[-2, -0.5, 0, 0.5, 2]]), low, high, opset=13), f32([expected]))
 
@@ -85,8 +98,10 @@ def test_an_absent_step_is_one(device, steps, expected):
 
 
 @pytest.mark.parametrize("value", [None, f32([0])])
-@pytest.mark.parametrize(("pads", "expected"), [
-    ([0, 1, 0, 1], [0, 1, 2, 3, 0]), ([0, 0, 0, 2], [1, 2, 3, 0, 0]), ([0, 2, 0, 0], [0, 0, 1, 2, 3])])
+@pytest.mark.parametrize(
+    ("pads", "expected"),
+    [([0, 1, 0, 1], [0, 1, 2, 3, 0]), ([0, 0, 0, 2], [1, 2, 3, 0, 0]), ([0, 2, 0, 0], [0, 0, 1, 2, 3])],
+)
 def test_zeros_pad_each_end_by_its_own_amount(device, value, pads, expected):
     assert_close(run(device, "Pad", f32([[1, 2, 3]]), i64(pads), value, opset=13), f32([expected]))
 

@@ -14,16 +14,28 @@ def window(t, rank):
     dilations = None if auto_pad else t.maybe(t.ints(rank, 1, 2))  # ONNX Runtime lacks the two together
     strides = [t.int(1, size if auto_pad else 3) for size in kernel]
     pads = None if auto_pad else t.maybe([t.int(0, size - 1) for size in kernel * 2])
-    return t.ints(rank, 5, 9), {"kernel_shape": kernel, "strides": t.maybe(strides), "dilations": dilations,
-                                "pads": pads, "auto_pad": auto_pad}
+    return t.ints(rank, 5, 9), {
+        "kernel_shape": kernel,
+        "strides": t.maybe(strides),
+        "dilations": dilations,
+        "pads": pads,
+        "auto_pad": auto_pad,
+    }
 
 
 @trials(60)
 def test_conv(t):
     (image, geometry), groups, (inputs, outputs) = window(t, t.int(1, 3)), t.int(1, 3), t.ints(2, 1, 3)
     w = t.floats(groups * outputs, inputs, *geometry["kernel_shape"])
-    t.check("Conv", t.floats(t.int(1, 3), groups * inputs, *image), w, t.maybe(t.floats(len(w))), group=groups,
-            grow=(0, 2, 3, 4), **geometry)
+    t.check(
+        "Conv",
+        t.floats(t.int(1, 3), groups * inputs, *image),
+        w,
+        t.maybe(t.floats(len(w))),
+        group=groups,
+        grow=(0, 2, 3, 4),
+        **geometry,
+    )
 
 
 @trials(60)
@@ -31,12 +43,19 @@ def test_conv_transpose(t):
     (image, geometry), groups, (inputs, outputs) = window(t, t.int(1, 3)), t.int(1, 3), t.ints(2, 1, 3)
     strides, kernel = geometry["strides"] or [1] * len(image), geometry["kernel_shape"]
     if not geometry["pads"] and t.int(0, 2) == 0:
-        geometry["output_shape"] = [(size - 1) * stride + k - t.int(0, 3)
-                                    for size, stride, k in zip(image, strides, kernel)]
-    t.check("ConvTranspose", t.floats(t.int(1, 2), groups * inputs, *image),
-            t.floats(groups * inputs, outputs, *kernel),
-            t.maybe(t.floats(groups * outputs)), group=groups, grow=[0] if "output_shape" in geometry else (2, 3, 4),
-            output_padding=t.maybe([t.int(0, stride - 1) for stride in strides]), **geometry)
+        geometry["output_shape"] = [
+            (size - 1) * stride + k - t.int(0, 3) for size, stride, k in zip(image, strides, kernel)
+        ]
+    t.check(
+        "ConvTranspose",
+        t.floats(t.int(1, 2), groups * inputs, *image),
+        t.floats(groups * inputs, outputs, *kernel),
+        t.maybe(t.floats(groups * outputs)),
+        group=groups,
+        grow=[0] if "output_shape" in geometry else (2, 3, 4),
+        output_padding=t.maybe([t.int(0, stride - 1) for stride in strides]),
+        **geometry,
+    )
 
 
 @trials(60)
@@ -51,8 +70,9 @@ def test_pooling(t):
 @trials(24)
 def test_max_pool_finds_the_first_of_equal_cells(t):
     image, geometry = window(t, t.int(1, 3))
-    t.check("MaxPool", t.between(-3, 0, 2, 2, *image, dtype=np.float32), outputs=2, storage_order=t.int(0, 1),
-            **geometry)
+    t.check(
+        "MaxPool", t.between(-3, 0, 2, 2, *image, dtype=np.float32), outputs=2, storage_order=t.int(0, 1), **geometry
+    )
 
 
 @trials(18)
@@ -61,10 +81,18 @@ def test_col2im_and_deformable_conv(t):
     counts = (i64(image) + pads[:2] + pads[2:] - kernel) // strides + 1
     taps, groups, offset_groups = np.prod(kernel), t.int(1, 2), t.int(1, 2)
     t.check("Col2Im", t.floats(2, 3 * taps, counts.prod()), i64(image), i64(kernel), strides=strides, pads=pads)
-    t.check("DeformConv", t.floats(2, 4, *image), t.floats(6, 4 // groups, *kernel),
-            t.floats(2, offset_groups * taps * 2, *counts), t.maybe(t.floats(6)),
-            t.maybe(t.floats(2, offset_groups * taps, *counts)), group=groups, offset_group=offset_groups,
-            strides=strides, pads=pads)
+    t.check(
+        "DeformConv",
+        t.floats(2, 4, *image),
+        t.floats(6, 4 // groups, *kernel),
+        t.floats(2, offset_groups * taps * 2, *counts),
+        t.maybe(t.floats(6)),
+        t.maybe(t.floats(2, offset_groups * taps, *counts)),
+        group=groups,
+        offset_group=offset_groups,
+        strides=strides,
+        pads=pads,
+    )
 
 
 @trials(9)
@@ -96,15 +124,31 @@ def target(t):
 
 @trials(90)
 def test_resize_nearest(t):
-    t.check("Resize", t.floats(2, 3, *t.ints(2, 4, 10)), None, *target(t), nearest_mode=t.pick(*ROUNDINGS),
-            coordinate_transformation_mode=t.pick(*COORDINATES), grow=(2, 3))
+    t.check(
+        "Resize",
+        t.floats(2, 3, *t.ints(2, 4, 10)),
+        None,
+        *target(t),
+        nearest_mode=t.pick(*ROUNDINGS),
+        coordinate_transformation_mode=t.pick(*COORDINATES),
+        grow=(2, 3),
+    )
 
 
 @trials(60)
 def test_resize_blending(t):
-    t.check("Resize", t.floats(2, 3, *t.ints(2, 4, 10)), None, *target(t), mode=t.pick("linear", "cubic"),
-            coordinate_transformation_mode=t.pick(*COORDINATES), antialias=t.pick(0, 0, 1), cubic_coeff_a=t.maybe(-0.5),
-            terms=1, grow=(2, 3))
+    t.check(
+        "Resize",
+        t.floats(2, 3, *t.ints(2, 4, 10)),
+        None,
+        *target(t),
+        mode=t.pick("linear", "cubic"),
+        coordinate_transformation_mode=t.pick(*COORDINATES),
+        antialias=t.pick(0, 0, 1),
+        cubic_coeff_a=t.maybe(-0.5),
+        terms=1,
+        grow=(2, 3),
+    )
 
 
 @trials(24)
@@ -113,25 +157,57 @@ def test_resize_of_old_opsets(t):
     t.check("Upsample", x, opset=7, mode=mode, scales=f32(scales))
     t.check("Upsample", x, f32(scales), opset=9, mode=mode)
     t.check("Resize", x, f32(scales) ** t.pick(1, -0.5), opset=10, mode=mode)
-    t.check("Resize", x, f32([]), f32([]), i64([1, 2, 7, 5]), opset=11, mode=mode,
-            coordinate_transformation_mode=t.pick("tf_half_pixel_for_nn", "asymmetric"))
+    t.check(
+        "Resize",
+        x,
+        f32([]),
+        f32([]),
+        i64([1, 2, 7, 5]),
+        opset=11,
+        mode=mode,
+        coordinate_transformation_mode=t.pick("tf_half_pixel_for_nn", "asymmetric"),
+    )
 
 
 @trials(18)
 def test_resize_crops_and_keeps_aspect(t):
     x, sizes, mode = t.floats(1, 2, 6, 9), i64([t.pick(2, 5, 7, 12), t.pick(1, 4, 10, 12)]), t.pick("nearest", "linear")
-    t.check("Resize", x, f32(t.random.uniform(-0.2, 1.2, 4)), None, sizes, axes=[2, 3], mode=mode,
-            coordinate_transformation_mode="tf_crop_and_resize", extrapolation_value=7.0)
-    t.check("Resize", x, None, None, sizes, axes=[3, 2], mode="linear",
-            keep_aspect_ratio_policy=t.pick("not_larger", "not_smaller"))
+    t.check(
+        "Resize",
+        x,
+        f32(t.random.uniform(-0.2, 1.2, 4)),
+        None,
+        sizes,
+        axes=[2, 3],
+        mode=mode,
+        coordinate_transformation_mode="tf_crop_and_resize",
+        extrapolation_value=7.0,
+    )
+    t.check(
+        "Resize",
+        x,
+        None,
+        None,
+        sizes,
+        axes=[3, 2],
+        mode="linear",
+        keep_aspect_ratio_policy=t.pick("not_larger", "not_smaller"),
+    )
 
 
 @trials(45)
 def test_grid_sample(t):
     rank, align = t.int(2, 3), t.int(0, 1)
-    t.check("GridSample", t.floats(2, 3, *t.ints(rank, 2, 5)), t.floats(2, *t.ints(rank, 1, 4), rank) * t.pick(1, 3),
-            mode=t.pick("linear", "nearest", "cubic" if rank == 2 else None), align_corners=align,
-            padding_mode=t.pick("zeros", "border", "reflection"), terms=1, grow=(2, 3))
+    t.check(
+        "GridSample",
+        t.floats(2, 3, *t.ints(rank, 2, 5)),
+        t.floats(2, *t.ints(rank, 1, 4), rank) * t.pick(1, 3),
+        mode=t.pick("linear", "nearest", "cubic" if rank == 2 else None),
+        align_corners=align,
+        padding_mode=t.pick("zeros", "border", "reflection"),
+        terms=1,
+        grow=(2, 3),
+    )
     t.check("AffineGrid", t.floats(2, rank, rank + 1), i64([2, 3, *t.ints(rank, 2, 4)]), align_corners=align)
 
 
@@ -141,8 +217,20 @@ def test_regions_of_interest(t):
     corners = t.random.uniform(-4, 18, (count, 2))
     boxes, images = f32(np.hstack([corners, corners + t.random.uniform(0, 12, (count, 2))])), t.between(0, 1, count)
     opset, coordinates = t.pick((10, None), (16, "half_pixel"), (16, "output_half_pixel"))
-    t.check("RoiAlign", x, boxes, images, opset=opset, coordinate_transformation_mode=coordinates, output_height=height,
-            output_width=width, mode=t.pick("avg", "max"), sampling_ratio=t.int(0, 2), spatial_scale=0.5, terms=1)
+    t.check(
+        "RoiAlign",
+        x,
+        boxes,
+        images,
+        opset=opset,
+        coordinate_transformation_mode=coordinates,
+        output_height=height,
+        output_width=width,
+        mode=t.pick("avg", "max"),
+        sampling_ratio=t.int(0, 2),
+        spatial_scale=0.5,
+        terms=1,
+    )
     t.check("MaxRoiPool", x, f32(np.column_stack([images, boxes])), pooled_shape=[height, width], spatial_scale=0.5)
 
 
@@ -150,7 +238,12 @@ def test_regions_of_interest(t):
 def test_non_max_suppression(t):
     """Whole coordinates and few scores, so that ties and exact thresholds are common."""
     batch, count = t.int(1, 2), t.int(0, 30)
-    t.check("NonMaxSuppression", t.between(0, 5, batch, count, 4, dtype=np.float32),
-            t.between(-1, 3, batch, t.int(1, 3), count, dtype=np.float32),
-            t.pick(None, i64([3]), i64([2**62]), i64([9])),
-            t.maybe(f32([t.pick(0, 0.25, 0.5, 1)])), t.maybe(f32([t.int(0, 2)])), center_point_box=t.int(0, 1))
+    t.check(
+        "NonMaxSuppression",
+        t.between(0, 5, batch, count, 4, dtype=np.float32),
+        t.between(-1, 3, batch, t.int(1, 3), count, dtype=np.float32),
+        t.pick(None, i64([3]), i64([2**62]), i64([9])),
+        t.maybe(f32([t.pick(0, 0.25, 0.5, 1)])),
+        t.maybe(f32([t.int(0, 2)])),
+        center_point_box=t.int(0, 1),
+    )

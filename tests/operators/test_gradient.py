@@ -23,8 +23,10 @@ NETWORK = """
     loss = ReduceSum<keepdims=0>(rows)
 """
 GRADIENT = 'dw, db = ai.onnx.preview.training.Gradient<xs=["w", "b"], zs=["x"], y="loss">(w, b, x)'
-FEEDS = {name: np.random.default_rng(len(name)).normal(size=shape)
-         for name, shape in {"x": (5, 3), "w": (4, 3), "b": (4,)}.items()}
+FEEDS = {
+    name: np.random.default_rng(len(name)).normal(size=shape)
+    for name, shape in {"x": (5, 3), "w": (4, 3), "b": (4,)}.items()
+}
 
 
 def model(body, outputs, kind="float"):
@@ -37,17 +39,23 @@ def test_gradient_of_a_small_network(device):
 
     def slopes(name):
         steps = 1e-6 * np.eye(FEEDS[name].size).reshape(-1, *FEEDS[name].shape)
-        up, down = ([forward.run(None, FEEDS | {name: FEEDS[name] + sign * step})[0] for step in steps]
-                    for sign in (1, -1))
+        up, down = (
+            [forward.run(None, FEEDS | {name: FEEDS[name] + sign * step})[0] for step in steps] for sign in (1, -1)
+        )
         return f32(np.subtract(up, down).reshape(FEEDS[name].shape) / 2e-6)
 
     session = session_of(model(NETWORK + GRADIENT, "float[4,3] dw, float[4] db"), device)
     assert_close(session.run(None, FEEDS), [slopes("w"), slopes("b")])
 
 
-@pytest.mark.parametrize(("old", "new", "cause"), [
-    ("Tanh", "Sin", "gradient of sin"), ("(w, b, x)", "(w, b, hidden)", "own values"),
-    ('zs=["x"], y="loss">(w, b, x)', 'y="loss">(w, b)', "not in xs or zs")])
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("Tanh", "Sin", "gradient of sin"),
+        ("(w, b, x)", "(w, b, hidden)", "own values"),
+        ('zs=["x"], y="loss">(w, b, x)', 'y="loss">(w, b)', "not in xs or zs"),
+    ],
+)
 def test_what_cannot_be_differentiated_is_refused(old, new, cause):
     session = session_of(model((NETWORK + GRADIENT).replace(old, new), "float[4,3] dw, float[4] db"), "cpu")
     with pytest.raises(gg.Unsupported, match=cause):

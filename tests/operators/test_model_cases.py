@@ -24,12 +24,18 @@ def test_simple(case, device):
     Runner.assert_similar_outputs(tensors(folder.glob("*_0/output_*.pb")), outputs, case.rtol, case.atol)
 
 
-@pytest.mark.parametrize("case", [pytest.param(case, id=case.name, marks=[] if case.name in QUICK else pytest.mark.slow)
-                                  for case in load_model_tests(kind="real")])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case.name, marks=[] if case.name in QUICK else pytest.mark.slow)
+        for case in load_model_tests(kind="real")
+    ],
+)
 def test_light(case, device):
     path = Path(onnx.__file__).parent.parent / case.url
     model = backend.prepare(path, device)
     (shape,) = (each.shape for each in model.session.get_inputs())
     ramp = np.linspace(0, 1, np.prod(shape), endpoint=False, dtype=np.float32).reshape(shape)
-    Runner.assert_similar_outputs(tensors(path.parent.glob(f"{path.stem}_output_*.pb")), model.run(ramp), case.rtol,
-                                  case.atol)
+    Runner.assert_similar_outputs(
+        tensors(path.parent.glob(f"{path.stem}_output_*.pb")), model.run(ramp), case.rtol, case.atol
+    )

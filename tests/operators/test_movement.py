@@ -78,7 +78,7 @@ def test_gather(t):
 def test_gather_nd(t):
     x = t.anything(*t.shape(2))
     batch = t.int(0, x.ndim - 1)
-    rows, indexed = (*x.shape[:batch], *t.shape(0, 2)), x.shape[batch:t.int(batch + 1, x.ndim)]
+    rows, indexed = (*x.shape[:batch], *t.shape(0, 2)), x.shape[batch : t.int(batch + 1, x.ndim)]
     t.check("GatherND", x, np.stack([t.between(-size, size - 1, *rows) for size in indexed], -1), batch_dims=batch)
 
 
@@ -87,8 +87,9 @@ def test_scatter_combines_repeated_indices(t):
     shape, reduction, dtype = t.shape(), t.pick("add", "mul", "max", "min"), t.pick(np.float32, np.int64)
     x, axis, depth = t.between(-3, 3, *shape, dtype=dtype), t.axis(len(shape)), t.int(1, len(shape))
     indices = t.between(-shape[axis], shape[axis] - 1, *(t.int(1, size) for size in shape))
-    t.check("ScatterElements", x, indices, t.between(-3, 3, *indices.shape, dtype=dtype), axis=axis,
-            reduction=reduction)
+    t.check(
+        "ScatterElements", x, indices, t.between(-3, 3, *indices.shape, dtype=dtype), axis=axis, reduction=reduction
+    )
     tuples = np.stack([t.between(-size, size - 1, 2, 3) for size in shape[:depth]], -1)
     t.check("ScatterND", x, tuples, t.between(-3, 3, 2, 3, *shape[depth:], dtype=dtype), reduction=reduction)
 
@@ -96,8 +97,8 @@ def test_scatter_combines_repeated_indices(t):
 @trials(18)
 def test_scatter_replaces(t):
     x = t.anything(5, *t.shape(0, 3))
-    rows = t.random.permutation(5)[:t.int(0, 5)] - t.pick(0, 5)
-    t.check("ScatterND", x, rows[:, None], x[::-1][:len(rows)])
+    rows = t.random.permutation(5)[: t.int(0, 5)] - t.pick(0, 5)
+    t.check("ScatterND", x, rows[:, None], x[::-1][: len(rows)])
 
 
 @trials(18)

@@ -6,9 +6,39 @@ from node_trials import INTEGERS, f32, i64, trials
 from onnx import helper
 
 FLOAT_FUNCTIONS = (
-    "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Floor", "IsInf",
-    "IsNaN", "Log", "Neg", "Reciprocal", "Round", "Sin", "Sinh", "Sqrt", "Tan", "Tanh", "Sigmoid", "Softplus",
-    "Softsign", "Relu", "LeakyRelu", "Elu", "Selu", "HardSigmoid", "ThresholdedRelu",
+    "Abs",
+    "Acos",
+    "Acosh",
+    "Asin",
+    "Asinh",
+    "Atan",
+    "Atanh",
+    "Ceil",
+    "Cos",
+    "Cosh",
+    "Erf",
+    "Exp",
+    "Floor",
+    "IsInf",
+    "IsNaN",
+    "Log",
+    "Neg",
+    "Reciprocal",
+    "Round",
+    "Sin",
+    "Sinh",
+    "Sqrt",
+    "Tan",
+    "Tanh",
+    "Sigmoid",
+    "Softplus",
+    "Softsign",
+    "Relu",
+    "LeakyRelu",
+    "Elu",
+    "Selu",
+    "HardSigmoid",
+    "ThresholdedRelu",
 )
 REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
 
@@ -24,9 +54,17 @@ def test_functions_of_nan_and_infinity(t):
 
 @trials(30)
 def test_activations_with_attributes(t):
-    op, names = t.pick(("Elu", "alpha"), ("Selu", "alpha gamma"), ("Celu", "alpha"), ("LeakyRelu", "alpha"),
-                       ("Mish", ""),
-                       ("HardSigmoid", "alpha beta"), ("Shrink", "bias lambd"), ("HardSwish", ""), ("Gelu", ""))
+    op, names = t.pick(
+        ("Elu", "alpha"),
+        ("Selu", "alpha gamma"),
+        ("Celu", "alpha"),
+        ("LeakyRelu", "alpha"),
+        ("Mish", ""),
+        ("HardSigmoid", "alpha beta"),
+        ("Shrink", "bias lambd"),
+        ("HardSwish", ""),
+        ("Gelu", ""),
+    )
     t.check(op, t.floats(3, 9) * t.pick(1, 100), **{name: t.pick(None, 0.25, 1.75) for name in names.split()})
 
 
@@ -53,9 +91,16 @@ def test_integers_are_exact(t):
     a, b = wide(t, dtype, 3, 7), wide(t, dtype, 7) >> t.int(0, 8 * np.dtype(dtype).itemsize - 4) | dtype(1)
     remainder = np.fmod(a, b)
     op, attributes, expected = t.pick(
-        ("Add", {}, a + b), ("Sub", {}, a - b), ("Mul", {}, a * b), ("Div", {}, (a - remainder) // b),
+        ("Add", {}, a + b),
+        ("Sub", {}, a - b),
+        ("Mul", {}, a * b),
+        ("Div", {}, (a - remainder) // b),
         ("Mod", {}, a % b),
-        ("Mod", {"fmod": 1}, remainder), ("Max", {}, np.maximum(a, b)), ("Less", {}, a < b), ("BitwiseXor", {}, a ^ b))
+        ("Mod", {"fmod": 1}, remainder),
+        ("Max", {}, np.maximum(a, b)),
+        ("Less", {}, a < b),
+        ("BitwiseXor", {}, a ^ b),
+    )
     t.check(op, a, b, expected=[expected], **attributes)
     t.check("Equal", a, a ^ (b & 2 > 0), expected=[np.broadcast_to(b & 2 == 0, a.shape)])
 
@@ -95,8 +140,15 @@ def test_reductions(t):
     x, axes, keepdims = abs(x) if op == "ReduceLogSum" else x, t.maybe(t.axes(x.ndim)), t.pick(None, 0, 1)
     if opset < (13 if op == "ReduceSum" else 18):
         return t.check(op, x, opset=opset, axes=axes, keepdims=keepdims, terms=1)
-    t.check(op, x, t.maybe(i64([])) if axes is None else i64(axes), opset=opset, keepdims=keepdims,
-            noop_with_empty_axes=t.int(0, 1), terms=1)
+    t.check(
+        op,
+        x,
+        t.maybe(i64([])) if axes is None else i64(axes),
+        opset=opset,
+        keepdims=keepdims,
+        noop_with_empty_axes=t.int(0, 1),
+        terms=1,
+    )
 
 
 @trials(24)
@@ -104,9 +156,12 @@ def test_reductions_of_nan_infinity_and_nothing(t):
     x = t.floats(6, t.int(0, 4), special=True)
     with np.errstate(all="ignore"):
         op, expected = t.pick(
-            ("Max", x.max(1, initial=-np.inf)), ("Min", x.min(1, initial=np.inf)), ("Sum", x.sum(1)),
+            ("Max", x.max(1, initial=-np.inf)),
+            ("Min", x.min(1, initial=np.inf)),
+            ("Sum", x.sum(1)),
             ("Prod", x.prod(1)),
-            ("LogSumExp", np.log(np.exp(x).sum(1))))
+            ("LogSumExp", np.log(np.exp(x).sum(1))),
+        )
     t.check("Reduce" + op, x, i64([1]), keepdims=0, expected=[expected], terms=1)
 
 
@@ -153,9 +208,17 @@ def test_products_keep_float32_range(t):
 @trials(24)
 def test_gemm(t):
     (m, k, n), flip_a, flip_b = t.ints(3, 1, 9), t.int(0, 1), t.int(0, 1)
-    t.check("Gemm", t.floats(*[m, k][::1 - 2 * flip_a]), t.floats(*[k, n][::1 - 2 * flip_b]),
-            t.maybe(t.floats(*t.broadcasts_to([m, n]))), transA=flip_a, transB=flip_b, alpha=t.maybe(0.5),
-            beta=t.pick(None, 0.0, -2.0), terms=1)
+    t.check(
+        "Gemm",
+        t.floats(*[m, k][:: 1 - 2 * flip_a]),
+        t.floats(*[k, n][:: 1 - 2 * flip_b]),
+        t.maybe(t.floats(*t.broadcasts_to([m, n]))),
+        transA=flip_a,
+        transB=flip_b,
+        alpha=t.maybe(0.5),
+        beta=t.pick(None, 0.0, -2.0),
+        terms=1,
+    )
 
 
 @trials(45)
@@ -207,5 +270,6 @@ def test_narrow_floats_sum_in_float32(t):
         ("GlobalAveragePool", [], {}, exact.mean((2, 3), keepdims=True)),
         ("AveragePool", [], {"kernel_shape": [30, 30]}, exact.mean((2, 3), keepdims=True)),
         ("MatMul", [np.full((30, 1), 0.5, dtype)], {}, exact.sum(-1, keepdims=True) / 2),
-        ("LayerNormalization", [np.ones(30, dtype)], {}, centred / centred.std(-1, keepdims=True)))
+        ("LayerNormalization", [np.ones(30, dtype)], {}, centred / centred.std(-1, keepdims=True)),
+    )
     t.check(op, x, *inputs, opset=22, expected=[expected.astype(dtype)], **attributes)

@@ -16,8 +16,11 @@ def float_steps_on_the_host(case, gpu):
     """An eager operator's step has no dtype, and counts."""
     with gg.InferenceSession(case.model, device=gpu) as session:
         feeds = dict(zip((each.name for each in session.get_inputs()), as_values(case.data_sets[0][0])))
-        return [step for step in session.explain(feeds)
-                if step.where == "host" and ("float" in step.what or "->" not in step.what)]
+        return [
+            step
+            for step in session.explain(feeds)
+            if step.where == "host" and ("float" in step.what or "->" not in step.what)
+        ]
 
 
 def is_float32(case):

@@ -35,9 +35,19 @@ def distance(sample, cdf):
 @pytest.mark.parametrize("op", NODES)
 def test_runs_differ_and_seeds_repeat(device, op, fed):
     def three(session_seed, seed=None):
-        return [each.tobytes() for each in draws(device, op, *NODES[op][0], runs=3, session_seed=session_seed,
-                                                 seed=seed,
-                                                 fed=lambda position: fed and position == 0, **NODES[op][1])]
+        return [
+            each.tobytes()
+            for each in draws(
+                device,
+                op,
+                *NODES[op][0],
+                runs=3,
+                session_seed=session_seed,
+                seed=seed,
+                fed=lambda position: fed and position == 0,
+                **NODES[op][1],
+            )
+        ]
 
     a, b = (7, 8) if op == "Dropout" else (7.0, 7.5)
     assert three(None, a) == three(None, a) and three(1) == three(1)
@@ -68,8 +78,9 @@ def test_multinomial(device):
     (sample,) = draws(device, "Multinomial", logits, sample_size=COUNT)
     powers = np.exp(logits - logits.max(1, keepdims=True))
     assert sample.dtype == np.int32 and 2 not in sample[0]
-    np.testing.assert_allclose([np.bincount(row) / COUNT for row in sample], powers / powers.sum(1)[:, None],
-                               atol=0.013)
+    np.testing.assert_allclose(
+        [np.bincount(row) / COUNT for row in sample], powers / powers.sum(1)[:, None], atol=0.013
+    )
 
 
 def test_dropout_drops_only_in_training(device):

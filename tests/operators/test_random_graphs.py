@@ -20,8 +20,11 @@ class Graph:
         self.draw, self.nodes, self.constants = draw, [], {}
         self.random = np.random.default_rng(draw(st.integers(0, 2**16)))
         width = self.pick(4, 8, 6)
-        self.inputs = {"a": ("batch", "time", width), "b": ("batch", "other", width),
-                       "c": ("batch", 2, "time", "other")}
+        self.inputs = {
+            "a": ("batch", "time", width),
+            "b": ("batch", "other", width),
+            "c": ("batch", 2, "time", "other"),
+        }
         self.shapes = dict(self.inputs)
 
     def pick(self, *choices):
@@ -51,7 +54,7 @@ class Graph:
     def resized(self, x, axis, *sizes):
         """The shape of `x` with other sizes in place of one. None is a size that equals no other."""
         new = [f"size{len(self.nodes)}" if size is None else size for size in sizes]
-        return (*self.shapes[x][:axis], *new, *self.shapes[x][axis + 1:])
+        return (*self.shapes[x][:axis], *new, *self.shapes[x][axis + 1 :])
 
 
 def has_rank(*ranks):
@@ -65,15 +68,22 @@ def ends_fixed(shape):
 @STEPS.append
 def unary(g):
     x = g.value()
-    g.op(g.pick("Relu", "Tanh", "Sigmoid", "Neg", "Abs", "Erf", "Sin", "LeakyRelu", "Softplus", "Identity"), x,
-         shape=g.shapes[x])
+    g.op(
+        g.pick("Relu", "Tanh", "Sigmoid", "Neg", "Abs", "Erf", "Sin", "LeakyRelu", "Softplus", "Identity"),
+        x,
+        shape=g.shapes[x],
+    )
 
 
 @STEPS.append
 def binary(g):
     x = g.value()
-    y = g.value(lambda shape: len(shape) <= len(g.shapes[x])
-                and all(size in (1, other) for size, other in zip(shape[::-1], g.shapes[x][::-1])))
+    y = g.value(
+        lambda shape: (
+            len(shape) <= len(g.shapes[x])
+            and all(size in (1, other) for size, other in zip(shape[::-1], g.shapes[x][::-1]))
+        )
+    )
     y = g.pick(y, y, g.weights(*(size if isinstance(size, int) else 1 for size in g.shapes[x])))
     g.op(g.pick("Add", "Sub", "Mul", "Max", "Min"), *g.pick((x, y), (y, x)), shape=g.shapes[x])
 
@@ -90,10 +100,14 @@ def merge_axes(g):
     x = g.value(has_rank(2, 3, 4, 5, 6))
     axis = min(g.axis(x), len(g.shapes[x]) - 2)
     others = [g.size(x, at) for at in range(len(g.shapes[x]))]
-    merged = g.pick(i64([-1]), g.op("Mul", *others[axis:axis + 2]))
+    merged = g.pick(i64([-1]), g.op("Mul", *others[axis : axis + 2]))
     shape = g.resized(x, axis, None)
-    g.op("Reshape", x, g.op("Concat", *others[:axis], merged, *others[axis + 2:], axis=0),
-         shape=shape[:axis + 1] + shape[axis + 2:])
+    g.op(
+        "Reshape",
+        x,
+        g.op("Concat", *others[:axis], merged, *others[axis + 2 :], axis=0),
+        shape=shape[: axis + 1] + shape[axis + 2 :],
+    )
 
 
 @STEPS.append
@@ -108,8 +122,9 @@ def new_axis(g):
 def slice_(g):
     x = g.value()
     axis = g.axis(x)
-    start, end, step = g.pick((0, 3, 1), (-2, I64_MAX, 1), (0, I64_MAX, 2), (-1, I64_MIN, -1), (-1, -5, -2),
-                              (None, None, None))
+    start, end, step = g.pick(
+        (0, 3, 1), (-2, I64_MAX, 1), (0, I64_MAX, 2), (-1, I64_MIN, -1), (-1, -5, -2), (None, None, None)
+    )
     bounds = [g.op("Div", g.size(x, axis), i64([2])), i64([I64_MAX])] if step is None else [i64([start]), i64([end])]
     g.op("Slice", x, *bounds, i64([axis]), i64([step or 1]), shape=g.resized(x, axis, None))
 
@@ -118,7 +133,7 @@ def slice_(g):
 def concat(g):
     x = g.value()
     axis = g.axis(x)
-    y = g.value(lambda shape: len(shape) == len(g.shapes[x]) and shape[:axis] + shape[axis + 1:] == g.resized(x, axis))
+    y = g.value(lambda shape: len(shape) == len(g.shapes[x]) and shape[:axis] + shape[axis + 1 :] == g.resized(x, axis))
     g.op("Concat", x, y, axis=axis, shape=g.resized(x, axis, None))
 
 
@@ -126,8 +141,15 @@ def concat(g):
 def pad(g):
     x = g.value()
     axis = g.axis(x)
-    g.op("Pad", x, i64([g.pick(0, 1), 2]), f32(0.5), i64([axis]), mode=g.pick("constant", "edge"),
-         shape=g.resized(x, axis, None))
+    g.op(
+        "Pad",
+        x,
+        i64([g.pick(0, 1), 2]),
+        f32(0.5),
+        i64([axis]),
+        mode=g.pick("constant", "edge"),
+        shape=g.resized(x, axis, None),
+    )
 
 
 @STEPS.append
@@ -141,8 +163,13 @@ def gather(g):
 def reduce(g):
     x = g.value(has_rank(2, 3, 4, 5, 6))
     axis, keep = g.axis(x), g.pick(0, 1)
-    g.op(g.pick("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum"), x, i64([axis]), keepdims=keep,
-         shape=g.resized(x, axis, *[1] * keep))
+    g.op(
+        g.pick("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum"),
+        x,
+        i64([axis]),
+        keepdims=keep,
+        shape=g.resized(x, axis, *[1] * keep),
+    )
 
 
 @STEPS.append
@@ -206,28 +233,48 @@ def convolution(g):
     geometry = {"strides": [stride] * len(image), "pads": [window // 2] * 2 * len(image)}
     image = image if stride == 1 else [f"{size}/2" for size in image]
     if g.pick(1, 1, 0):
-        g.op("Conv", x, g.weights(filters, channels // groups, *[window] * len(image)), g.weights(filters),
-             group=groups,
-             shape=(batch, filters, *image), **geometry)
+        g.op(
+            "Conv",
+            x,
+            g.weights(filters, channels // groups, *[window] * len(image)),
+            g.weights(filters),
+            group=groups,
+            shape=(batch, filters, *image),
+            **geometry,
+        )
     else:
-        g.op(g.pick("MaxPool", "AveragePool"), x, kernel_shape=[window] * len(image), shape=(batch, channels, *image),
-             **geometry)
+        g.op(
+            g.pick("MaxPool", "AveragePool"),
+            x,
+            kernel_shape=[window] * len(image),
+            shape=(batch, channels, *image),
+            **geometry,
+        )
 
 
 @STEPS.append
 def resize(g):
     x, scale = g.value(has_rank(4)), g.pick(2, 1.5)
     *leading, height, width = g.shapes[x]
-    g.op("Resize", x, "", f32([1, 1, scale, 2]), mode=g.pick("nearest", "linear"),
-         shape=(*leading, f"{height}*{scale}", f"{width}*2"))
+    g.op(
+        "Resize",
+        x,
+        "",
+        f32([1, 1, scale, 2]),
+        mode=g.pick("nearest", "linear"),
+        shape=(*leading, f"{height}*{scale}", f"{width}*2"),
+    )
 
 
 @STEPS.append
 def branch_on_size(g):
     x = g.value()
-    branches = {name: helper.make_graph([helper.make_node(op, [x], [result := f"{op}{len(g.nodes)}"])], name, [],
-                                        [onnx.ValueInfoProto(name=result)])
-                for name, op in (("then_branch", "Neg"), ("else_branch", "Tanh"))}
+    branches = {
+        name: helper.make_graph(
+            [helper.make_node(op, [x], [result := f"{op}{len(g.nodes)}"])], name, [], [onnx.ValueInfoProto(name=result)]
+        )
+        for name, op in (("then_branch", "Neg"), ("else_branch", "Tanh"))
+    }
     g.op("If", g.op("Greater", g.size(x, g.axis(x)), i64([3])), shape=g.shapes[x], **branches)
 
 
@@ -253,8 +300,10 @@ def graphs(draw):
     model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in g.constants.items())
     sizes = st.fixed_dictionaries({"batch": st.integers(1, 3), "time": st.integers(1, 9), "other": st.integers(1, 9)})
     runs = draw(st.lists(sizes, min_size=3, max_size=4, unique_by=lambda each: tuple(each.values())))
-    return model, [{name: f32(g.random.normal(size=[run.get(size, size) for size in shape]))
-                    for name, shape in g.inputs.items()} for run in [*runs, runs[0]]]
+    return model, [
+        {name: f32(g.random.normal(size=[run.get(size, size) for size in shape])) for name, shape in g.inputs.items()}
+        for run in [*runs, runs[0]]
+    ]
 
 
 @pytest.mark.parametrize("examples", [48, pytest.param(1200, marks=pytest.mark.slow)], ids=["few", "many"])

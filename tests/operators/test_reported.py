@@ -60,8 +60,10 @@ def _conv(x, w, strides, dilations, pads, group=1):
 
 def _conv_transpose(x, w, strides, dilations, pads, output_padding, group=1):
     rank, size = x.ndim - 2, x.shape[2:]
-    full = [(n - 1) * s + d * (k - 1) + 1 + p
-            for n, s, d, k, p in zip(size, strides, dilations, w.shape[2:], output_padding)]
+    full = [
+        (n - 1) * s + d * (k - 1) + 1 + p
+        for n, s, d, k, p in zip(size, strides, dilations, w.shape[2:], output_padding)
+    ]
     y = np.zeros((len(x), w.shape[1] * group, *full))
     for c, m, *tap in np.ndindex(w.shape):
         window = [slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, n, s in zip(tap, dilations, size, strides)]
@@ -133,8 +135,17 @@ def slice_sentinels_negative_indices():
         last = Gather<axis=-1>(x, final)
     }"""
     expected = [x[..., -3:], x[:, ::-2], x[:, picks], x[..., -1]]
-    return _build(13, text, [({"x": x, "picks": picks}, expected)], highest=i64([I64_MAX]), lowest=i64([I64_MIN]),
-                  minus1=i64([-1]), minus2=i64([-2]), minus3=i64([-3]), final=i64(-1))
+    return _build(
+        13,
+        text,
+        [({"x": x, "picks": picks}, expected)],
+        highest=i64([I64_MAX]),
+        lowest=i64([I64_MIN]),
+        minus1=i64([-1]),
+        minus2=i64([-2]),
+        minus3=i64([-3]),
+        final=i64(-1),
+    )
 
 
 @_case
@@ -152,8 +163,15 @@ def int64_hash_div_mod():
     }"""
     mixed = ids * 15_485_863 + 12_346
     expected = [mixed, table[mixed % 101], np.sign(ids * by) * (abs(ids) // abs(by)), ids % by]
-    return _build(17, text, [({"ids": ids, "by": by}, expected)],
-                  factor=i64(15_485_863), salt=i64(12_346), buckets=i64(101), table=table)
+    return _build(
+        17,
+        text,
+        [({"ids": ids, "by": by}, expected)],
+        factor=i64(15_485_863),
+        salt=i64(12_346),
+        buckets=i64(101),
+        table=table,
+    )
 
 
 @_case
@@ -188,8 +206,13 @@ def rank6_two_sided_broadcast():
         grown = Expand(b, target)
     }"""
     y = (f64(a) - b) * x.reshape(2, 3, 2, 2, 4, 5).transpose(0, 5, 2, 4, 1, 3)
-    return _build(17, text, [({"x": x, "a": a, "b": b}, [y, np.broadcast_to(b, (2, 5, 3, 4, 2, 2))])],
-                  split=i64([0, 3, 2, 2, 4, -1]), target=i64([2, 1, 3, 1, 2, 1]))
+    return _build(
+        17,
+        text,
+        [({"x": x, "a": a, "b": b}, [y, np.broadcast_to(b, (2, 5, 3, 4, 2, 2))])],
+        split=i64([0, 3, 2, 2, 4, -1]),
+        target=i64([2, 1, 3, 1, 2, 1]),
+    )
 
 
 @_case
@@ -276,8 +299,11 @@ def pool_ceil_mode():
         peak = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)
     }"""
     geometry = ([4, 5], [3, 3], [2, 2], [1, 1, 1, 1])
-    expected = [_pool(x, np.nanmean, *geometry, fill=0), _pool(x, np.nanmean, *geometry),
-                _pool(x, np.nanmax, *geometry)]
+    expected = [
+        _pool(x, np.nanmean, *geometry, fill=0),
+        _pool(x, np.nanmean, *geometry),
+        _pool(x, np.nanmax, *geometry),
+    ]
     return _build(19, text, [({"x": x}, expected)])
 
 
@@ -309,8 +335,15 @@ def quantise_ties_matmul_integer():
         back = DequantizeLinear(q, scale, x_zero)
     }"""
     q = i64(np.clip(np.rint(f64(x) * 4) + 3, 0, 255))
-    return _build(17, text, [({"x": x}, [q, (q - 3) @ (i64(w) - 9), (q - 3) / 4])],
-                  scale=f32(0.25), x_zero=np.uint8(3), w=w, w_zero=np.uint8(9))
+    return _build(
+        17,
+        text,
+        [({"x": x}, [q, (q - 3) @ (i64(w) - 9), (q - 3) / 4])],
+        scale=f32(0.25),
+        x_zero=np.uint8(3),
+        w=w,
+        w_zero=np.uint8(9),
+    )
 
 
 @_case

@@ -19,11 +19,22 @@ def unaligned(array):
     return np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
 
 
-@pytest.mark.parametrize("disguise", [
-    np.ndarray.tolist, np.asfortranarray, unaligned, np.ma.array, lambda x: x.astype(">f4"), lambda x: x.astype(float),
-    lambda x: x[::-1, ::-1].copy()[::-1, ::-1], lambda x: x.repeat(2, 1)[:, ::2], lambda x: tuple(x),
-    lambda x: np.broadcast_to(x, x.shape), gg.OrtValue.ortvalue_from_numpy,
-])
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        np.ndarray.tolist,
+        np.asfortranarray,
+        unaligned,
+        np.ma.array,
+        lambda x: x.astype(">f4"),
+        lambda x: x.astype(float),
+        lambda x: x[::-1, ::-1].copy()[::-1, ::-1],
+        lambda x: x.repeat(2, 1)[:, ::2],
+        lambda x: tuple(x),
+        lambda x: np.broadcast_to(x, x.shape),
+        gg.OrtValue.ortvalue_from_numpy,
+    ],
+)
 def test_any_form_of_the_same_numbers(device, disguise):
     x = normal(4, 3)
     session = gg.InferenceSession(model("g (float[n,3] x) => (float[n,3] y) { y = Add(x, x) }"), device=device)
@@ -31,44 +42,61 @@ def test_any_form_of_the_same_numbers(device, disguise):
     np.testing.assert_array_equal(x, normal(4, 3))
 
 
-@pytest.mark.parametrize(("declared", "feed", "expected"), [
-    ("int64[2]", np.array([3.0, -2.0]), np.array([3, -2])),
-    ("int64[2]", [2**62 + 1, 1.0], np.array([2**62 + 1, 1])),
-    ("uint64[1]", [2**64 - 1], np.array([2**64 - 1], np.uint64)),
-    ("int32[1,2]", [[1, 2]], np.int32([[1, 2]])),
-    ("int64", 16000, np.array(16000)),
-    ("int64", np.array([16000]), np.array([16000])),
-    ("bool[2]", [1, 0], np.array([True, False])),
-    ("float[3]", [np.inf, np.nan, 0.1], np.float32([np.inf, np.nan, 0.1])),
-    ("float[2]", np.array([True, False]), np.float32([1, 0])),
-    ("float[0]", [], np.float32([])),
-    ("float16[1]", np.float32([0.1]), np.float16([0.1])),
-    ("bfloat16[2]", [1.5, 3], np.array([1.5, 3], ml_dtypes.bfloat16)),
-    ("float4e2m1[2]", [1.4, -6.0], np.array([1.5, -6], ml_dtypes.float4_e2m1fn)),
-    ("int4[2]", [7, -8], np.array([7, -8], ml_dtypes.int4)),
-    ("string[2]", np.array(["a", "é"]), np.array(["a", "é"], object)),
-    ("string[1]", [b"a"], np.array(["a"], object)),
-])
+@pytest.mark.parametrize(
+    ("declared", "feed", "expected"),
+    [
+        ("int64[2]", np.array([3.0, -2.0]), np.array([3, -2])),
+        ("int64[2]", [2**62 + 1, 1.0], np.array([2**62 + 1, 1])),
+        ("uint64[1]", [2**64 - 1], np.array([2**64 - 1], np.uint64)),
+        ("int32[1,2]", [[1, 2]], np.int32([[1, 2]])),
+        ("int64", 16000, np.array(16000)),
+        ("int64", np.array([16000]), np.array([16000])),
+        ("bool[2]", [1, 0], np.array([True, False])),
+        ("float[3]", [np.inf, np.nan, 0.1], np.float32([np.inf, np.nan, 0.1])),
+        ("float[2]", np.array([True, False]), np.float32([1, 0])),
+        ("float[0]", [], np.float32([])),
+        ("float16[1]", np.float32([0.1]), np.float16([0.1])),
+        ("bfloat16[2]", [1.5, 3], np.array([1.5, 3], ml_dtypes.bfloat16)),
+        ("float4e2m1[2]", [1.4, -6.0], np.array([1.5, -6], ml_dtypes.float4_e2m1fn)),
+        ("int4[2]", [7, -8], np.array([7, -8], ml_dtypes.int4)),
+        ("string[2]", np.array(["a", "é"]), np.array(["a", "é"], object)),
+        ("string[1]", [b"a"], np.array(["a"], object)),
+    ],
+)
 def test_conversions(declared, feed, expected):
     np.testing.assert_array_equal(echo(declared, feed), expected, strict=True)
 
 
-@pytest.mark.parametrize(("declared", "feed", "message"), [
-    ("int64[2]", np.array([1, 2.5]), "must be int64.* 2.5"), ("int64[1]", [2.5], "must be int64.* 2.5"),
-    ("int64[1]", [float("nan")], "must be int64"), ("int64[1]", np.array([np.inf]), "must be int64.* inf"),
-    ("int64[1]", [2**70], "must be int64"), ("int32[1]", [2**31], "must be int32.* 2147483648"),
-    ("uint8[1]", np.int8([-1]), "must be uint8.* -1"), ("bool[1]", [2], "must be bool.* 2"),
-    ("float[1]", [1e39], r"must be float32.* 1e\+39"), ("float[1]", [2**24 + 1], "must be float32.* 16777217"),
-    ("float16[1]", np.float32([1e5]), "must be float16"), ("float4e2m1[1]", [100.0], "must be float4"),
-    ("int4[1]", [8], "must be int4"), ("float[1]", [1j], "must be float32, and is complex"),
-    ("float[1]", ["1"], "must be float32, and is <U1"), ("float[1]", [None], "must be float32, and is object"),
-    ("string[1]", [1], "must be strings"), ("float[1]", None, r"must be tensor\(float\), not NoneType"),
-    ("float[2,?]", [[1], [1, 2]], "is no array"),
-    ("float[n,3]", normal(2, 4), r"must have shape \['n', 3\], and has \[2, 4\]: axis 1"),
-    ("float[n,3]", normal(3), r"must have shape \['n', 3\], and has \[3\]: rank 1, not 2"),
-    ("float", normal(2), r"must have shape \[\]"), ("seq(float[1])", normal(2, 1), "must be seq"),
-    ("seq(int64[1])", [[1], [0.5]], "must be int64"), ("map(int64, float)", {0.5: 1}, "must be int64"),
-])
+@pytest.mark.parametrize(
+    ("declared", "feed", "message"),
+    [
+        ("int64[2]", np.array([1, 2.5]), "must be int64.* 2.5"),
+        ("int64[1]", [2.5], "must be int64.* 2.5"),
+        ("int64[1]", [float("nan")], "must be int64"),
+        ("int64[1]", np.array([np.inf]), "must be int64.* inf"),
+        ("int64[1]", [2**70], "must be int64"),
+        ("int32[1]", [2**31], "must be int32.* 2147483648"),
+        ("uint8[1]", np.int8([-1]), "must be uint8.* -1"),
+        ("bool[1]", [2], "must be bool.* 2"),
+        ("float[1]", [1e39], r"must be float32.* 1e\+39"),
+        ("float[1]", [2**24 + 1], "must be float32.* 16777217"),
+        ("float16[1]", np.float32([1e5]), "must be float16"),
+        ("float4e2m1[1]", [100.0], "must be float4"),
+        ("int4[1]", [8], "must be int4"),
+        ("float[1]", [1j], "must be float32, and is complex"),
+        ("float[1]", ["1"], "must be float32, and is <U1"),
+        ("float[1]", [None], "must be float32, and is object"),
+        ("string[1]", [1], "must be strings"),
+        ("float[1]", None, r"must be tensor\(float\), not NoneType"),
+        ("float[2,?]", [[1], [1, 2]], "is no array"),
+        ("float[n,3]", normal(2, 4), r"must have shape \['n', 3\], and has \[2, 4\]: axis 1"),
+        ("float[n,3]", normal(3), r"must have shape \['n', 3\], and has \[3\]: rank 1, not 2"),
+        ("float", normal(2), r"must have shape \[\]"),
+        ("seq(float[1])", normal(2, 1), "must be seq"),
+        ("seq(int64[1])", [[1], [0.5]], "must be int64"),
+        ("map(int64, float)", {0.5: 1}, "must be int64"),
+    ],
+)
 def test_refusals_name_the_input_what_was_expected_and_what_came(declared, feed, message):
     with pytest.raises((gg.InvalidArgument, gg.InvalidType), match=f"input 'x' {message}"):
         echo(declared, feed)
@@ -88,10 +116,14 @@ def test_an_integer_input_takes_exactly_the_values_that_it_can_hold(feed, dtype)
             echo(f"{dtype}[1]", feed)
 
 
-@pytest.mark.parametrize(("names", "message"), [
-    (["a"], "nothing is fed for 'b'"), (["a", "b", "c"], "no input named 'c'"),
-    (["a", "B"], r"no input named 'B'; nothing is fed for 'b'. The model needs \['a', 'b'\]"),
-])
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a"], "nothing is fed for 'b'"),
+        (["a", "b", "c"], "no input named 'c'"),
+        (["a", "B"], r"no input named 'B'; nothing is fed for 'b'. The model needs \['a', 'b'\]"),
+    ],
+)
 def test_wrong_names(names, message):
     session = gg.InferenceSession(model("g (float a, float b, optional(float) o) => (float y) { y = Add(a, b) }"))
     with pytest.raises(ValueError, match=message):

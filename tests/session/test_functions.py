@@ -9,7 +9,8 @@ LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'
 
 
 def test_calls_with_attributes_defaults_and_absent_inputs(device):
-    assert_agrees(model(f"""g (float[n,3] x, float top) => (float[n,3] a, float[n,3] b, float[n,3] c) {{
+    assert_agrees(
+        model(f"""g (float[n,3] x, float top) => (float[n,3] a, float[n,3] b, float[n,3] c) {{
         a, unused = local.Outer<slope = 0.5>(x, top)
         b, c = local.Outer(a)
     }}
@@ -19,7 +20,10 @@ def test_calls_with_attributes_defaults_and_absent_inputs(device):
         b = local.Leak(a)
     }}
     {LOCAL} Leak <alpha> (x) => (y) {{ y = LeakyRelu<alpha: float = @alpha>(x) }}
-    """), device, {"x": normal(2, 3), "top": np.array(0.1, np.float32)})
+    """),
+        device,
+        {"x": normal(2, 3), "top": np.array(0.1, np.float32)},
+    )
 
 
 def test_a_branch_inside_a_function_sees_its_inputs_and_attributes(device):
@@ -47,35 +51,56 @@ def tower(height, calls):
     return f"{' '.join(functions)} {LOCAL} F{height} (x) => (y) {{ y = Neg(x) }}"
 
 
-@pytest.mark.parametrize(("functions", "error", "message"), [
-    (tower(40, 2), gg.InvalidModel, "more than 1,000,000 nodes"),
-    (tower(2000, 1), gg.InvalidModel, "more than 64 deep"),
-    (f"{LOCAL} F0 (x) => (y) {{ y = local.G(x) }} {LOCAL} G (x) => (y) {{ y = local.F0(x) }}",
-     gg.InvalidModel, "itself"),
-    (f"{LOCAL} F0 (a) => (y) {{ y = Neg(x) }}", gg.InvalidModel, "reads 'x', which nothing defines"),
-    (f"{LOCAL} F0 () => (y) {{ y = Constant<value_int = 1>() }}", gg.InvalidModel, "more inputs"),
-    (tower(0, 0) * 2, gg.InvalidModel, "twice"),
-    (f"{LOCAL} F0 (x) => (y) {{ [inner] y = Nonesuch(x) }}", gg.Unsupported, r"'inner' \(Nonesuch\) in node 'call'"),
-], ids=["wide", "deep", "recursive", "leaking", "overfed", "twice", "unsupported"])
+@pytest.mark.parametrize(
+    ("functions", "error", "message"),
+    [
+        (tower(40, 2), gg.InvalidModel, "more than 1,000,000 nodes"),
+        (tower(2000, 1), gg.InvalidModel, "more than 64 deep"),
+        (
+            f"{LOCAL} F0 (x) => (y) {{ y = local.G(x) }} {LOCAL} G (x) => (y) {{ y = local.F0(x) }}",
+            gg.InvalidModel,
+            "itself",
+        ),
+        (f"{LOCAL} F0 (a) => (y) {{ y = Neg(x) }}", gg.InvalidModel, "reads 'x', which nothing defines"),
+        (f"{LOCAL} F0 () => (y) {{ y = Constant<value_int = 1>() }}", gg.InvalidModel, "more inputs"),
+        (tower(0, 0) * 2, gg.InvalidModel, "twice"),
+        (
+            f"{LOCAL} F0 (x) => (y) {{ [inner] y = Nonesuch(x) }}",
+            gg.Unsupported,
+            r"'inner' \(Nonesuch\) in node 'call'",
+        ),
+    ],
+    ids=["wide", "deep", "recursive", "leaking", "overfed", "twice", "unsupported"],
+)
 def test_bad_functions(functions, error, message):
     with pytest.raises(error, match=message):
         gg.InferenceSession(model(f"g (float x) => (float y) {{ [call] y = local.F0(x) }} {functions}"), device="cpu")
 
 
-@pytest.mark.parametrize(("operator", "call"), [
-    ("HardSwish", "HardSwish(x)"), ("Elu", "Elu(x)"), ("Selu", "Selu<gamma = 2.0>(x)"),
-    ("LayerNormalization", "LayerNormalization<epsilon = 0.5>(x, w)"), ("Clip", "Clip(x, , top)"),
-])
+@pytest.mark.parametrize(
+    ("operator", "call"),
+    [
+        ("HardSwish", "HardSwish(x)"),
+        ("Elu", "Elu(x)"),
+        ("Selu", "Selu<gamma = 2.0>(x)"),
+        ("LayerNormalization", "LayerNormalization<epsilon = 0.5>(x, w)"),
+        ("Clip", "Clip(x, , top)"),
+    ],
+)
 def test_an_operator_that_we_lack_runs_as_its_definition(device, monkeypatch, operator, call):
     monkeypatch.delitem(OPERATORS, ("", operator))
     proto = model(f"g (float[n,3] x) => (float[n,3] y) {{ y = {call} }}", w=normal(3), top=np.array(0.2, np.float32))
     assert_agrees(proto, device, {"x": normal(2, 3)}, {"x": normal(5, 3)}, {"x": normal(1, 3)})
 
 
-@pytest.mark.parametrize(("call", "message"), [
-    ("Elu<beta = 1.0>(x)", "attribute 'beta' of Elu"), ("Elu<alpha = 1>(x)", "must be float"),
-    ("Elu(x, x)", "2 inputs"),
-])
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("Elu<beta = 1.0>(x)", "attribute 'beta' of Elu"),
+        ("Elu<alpha = 1>(x)", "must be float"),
+        ("Elu(x, x)", "2 inputs"),
+    ],
+)
 def test_a_definition_is_checked_like_a_signature(monkeypatch, call, message):
     monkeypatch.delitem(OPERATORS, ("", "Elu"))
     with pytest.raises(gg.Error, match=message):

@@ -6,11 +6,14 @@ from small_models import assert_same, model, normal
 import ggml_py as gg
 from ggml_py.plan.memory import DeviceArray
 
-DECODER = model("""g (float[1,3] token, float[n,3] past) => (float[3] mean, float[?,3] present) {
+DECODER = model(
+    """g (float[1,3] token, float[n,3] past) => (float[3] mean, float[?,3] present) {
     key = Tanh(token)
     present = Concat<axis = 0>(past, key)
     mean = ReduceMean<keepdims = 0>(present, zero)
-}""", zero=np.array([0]))
+}""",
+    zero=np.array([0]),
+)
 NEGATE = model("g (float[n] x) => (float[n] y, float[n] x) { y = Neg(x) }")
 
 
@@ -21,14 +24,14 @@ def test_a_cache_stays_on_the_device_between_runs(device):
     binding.bind_output("present", "gpu")
     binding.bind_output("mean")
     for step in range(6):
-        binding.bind_cpu_input("token", tokens[step:step + 1])
+        binding.bind_cpu_input("token", tokens[step : step + 1])
         binding.bind_ortvalue_input("past", caches[-1])
         session.run_with_iobinding(binding)
         cache, mean = binding.get_outputs()
         caches.append(cache)
         assert (cache.shape(), cache.device_name(), mean.device_name()) == ([step + 1, 3], "gpu", "cpu")
         assert isinstance(cache.content, DeviceArray) == (device == "gpu")
-        assert_same(mean.numpy(), keys[:step + 1].mean(0))
+        assert_same(mean.numpy(), keys[: step + 1].mean(0))
     assert_same(binding.copy_outputs_to_cpu(), [keys, keys.mean(0)])
     # An earlier cache can be continued another way, as in a beam search, and that leaves the later ones as they are.
     assert_same(session.run(["present"], {"token": tokens[:1], "past": caches[2]}), [keys[[0, 1, 0]]])
@@ -82,7 +85,8 @@ def test_misuse():
     binding = session.io_binding()
     binding.bind_cpu_input("x", normal(4))
     for message, call in {
-        "no output is bound": lambda: session.run_with_iobinding(binding), "no outputs before": binding.get_outputs,
+        "no output is bound": lambda: session.run_with_iobinding(binding),
+        "no outputs before": binding.get_outputs,
         "no input named 'z'": lambda: binding.bind_cpu_input("z", 1),
         "no output named": lambda: binding.bind_output("z"),
         "expected an OrtValue": lambda: binding.bind_ortvalue_input("x", normal(4)),

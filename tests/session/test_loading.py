@@ -55,13 +55,16 @@ def test_the_file_may_be_overwritten_after_loading(tmp_path, device):
 @pytest.mark.parametrize("place", ["initializer", "constant", "branch", "function"])
 def test_a_weight_is_read_once_into_an_aligned_array_of_its_own(tmp_path, place):
     weight = numpy_helper.from_array(normal(1 << 20), "w")
-    proto = model({
-        "initializer": "g () => (float w) {}", "constant": "g () => (float w) { w = Constant<value = float {0}>() }",
-        "branch": "g (bool c) => (float y) { y = If(c) <then_branch = t () => (float w) {}, "
-                  "else_branch = e () => (float v) { v = Cast<to = 1>(c) }> }",
-        "function": "g () => (float a, float b) { a = local.F() b = local.F() }"
-                    '<domain: "local", opset_import: ["": 18]> F () => (w) { w = Constant<value = float {0}>() }',
-    }[place])
+    proto = model(
+        {
+            "initializer": "g () => (float w) {}",
+            "constant": "g () => (float w) { w = Constant<value = float {0}>() }",
+            "branch": "g (bool c) => (float y) { y = If(c) <then_branch = t () => (float w) {}, "
+            "else_branch = e () => (float v) { v = Cast<to = 1>(c) }> }",
+            "function": "g () => (float a, float b) { a = local.F() b = local.F() }"
+            '<domain: "local", opset_import: ["": 18]> F () => (w) { w = Constant<value = float {0}>() }',
+        }[place]
+    )
     if place in ("constant", "function"):
         (proto.functions or [proto.graph])[0].node[0].attribute[0].t.CopyFrom(weight)
     else:
@@ -102,32 +105,46 @@ def test_sparse_tensors(indices):
         assert_same(run(proto), [np.float32([[0, 5, 0], [0, 0, 6]])])
 
 
-@pytest.mark.parametrize(("tensor", "message"), [
-    (TensorProto(name="w", data_type=1, dims=[3], raw_data=bytes(8)), "takes 12 bytes, and it has 8"),
-    (TensorProto(name="w", data_type=1, dims=[1 << 40], raw_data=bytes(8000)), "and it has 8000"),
-    (TensorProto(name="w", data_type=22, dims=[9], raw_data=bytes(4)), "takes 5 bytes"),
-    (TensorProto(name="w", data_type=1, dims=[1 << 40], float_data=[1]), "do not fill"),
-    (TensorProto(name="w", data_type=22, dims=[1 << 40], int32_data=[1]), "do not fill"),
-    (TensorProto(name="w", data_type=8, dims=[2], string_data=[b"a"]), "do not fill"),
-    (TensorProto(name="w", data_type=1, dims=[-1], float_data=[1]), "no tensor can have"),
-    (TensorProto(name="w", data_type=1, dims=[1 << 40, 1 << 40, 0]), "no tensor can have"),
-    (TensorProto(name="w", data_type=1, dims=[1] * 99, float_data=[1]), "more than 32 axes"),
-    (TensorProto(name="w", dims=[1], float_data=[1]), "no element type"),
-    (sparse([1, 6], [2, 3]), "within its shape"), (sparse([1], [2, 3]), "at indices of shape"),
-    (sparse([1, 5], [1 << 20, 1 << 20]), "GiB"),
-])
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        (TensorProto(name="w", data_type=1, dims=[3], raw_data=bytes(8)), "takes 12 bytes, and it has 8"),
+        (TensorProto(name="w", data_type=1, dims=[1 << 40], raw_data=bytes(8000)), "and it has 8000"),
+        (TensorProto(name="w", data_type=22, dims=[9], raw_data=bytes(4)), "takes 5 bytes"),
+        (TensorProto(name="w", data_type=1, dims=[1 << 40], float_data=[1]), "do not fill"),
+        (TensorProto(name="w", data_type=22, dims=[1 << 40], int32_data=[1]), "do not fill"),
+        (TensorProto(name="w", data_type=8, dims=[2], string_data=[b"a"]), "do not fill"),
+        (TensorProto(name="w", data_type=1, dims=[-1], float_data=[1]), "no tensor can have"),
+        (TensorProto(name="w", data_type=1, dims=[1 << 40, 1 << 40, 0]), "no tensor can have"),
+        (TensorProto(name="w", data_type=1, dims=[1] * 99, float_data=[1]), "more than 32 axes"),
+        (TensorProto(name="w", dims=[1], float_data=[1]), "no element type"),
+        (sparse([1, 6], [2, 3]), "within its shape"),
+        (sparse([1], [2, 3]), "at indices of shape"),
+        (sparse([1, 5], [1 << 20, 1 << 20]), "GiB"),
+    ],
+)
 def test_bad_weights(tensor, message):
     with pytest.raises((gg.InvalidModel, gg.Unsupported), match=message) as caught:
         run(giving(tensor))
     assert "initializer 'w'" in str(caught.value)
 
 
-@pytest.mark.parametrize(("content", "message"), [
-    (b"", "is empty"), (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "Git LFS pointer"),
-    (b"\n<!DOCTYPE html><html>", "web page"), (zipped(), "PyTorch"), (pickle.dumps({}, 2), "pickle"),
-    (b'\x08\0\0\0\0\0\0\0{"a":{}}', "safetensors"), (b"GGUF\3\0\0\0", "GGUF"), (b'{"model": 1}', "JSON"),
-    (b"\x08\x08", "no graph"), (model(PRODUCT, w=W).SerializeToString()[:3000], "cut short"),
-], ids=lambda value: value if isinstance(value, str) else "")
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "Git LFS pointer"),
+        (b"\n<!DOCTYPE html><html>", "web page"),
+        (zipped(), "PyTorch"),
+        (pickle.dumps({}, 2), "pickle"),
+        (b'\x08\0\0\0\0\0\0\0{"a":{}}', "safetensors"),
+        (b"GGUF\3\0\0\0", "GGUF"),
+        (b'{"model": 1}', "JSON"),
+        (b"\x08\x08", "no graph"),
+        (model(PRODUCT, w=W).SerializeToString()[:3000], "cut short"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
 def test_what_is_no_model_is_named(tmp_path, content, message):
     (tmp_path / "model.onnx").write_bytes(content)
     with pytest.raises(gg.InvalidModel, match=f"model.onnx' .*{message}"):
@@ -155,13 +172,16 @@ def test_every_truncation_is_refused():
             run(content[:length], x=X)
 
 
-CORRUPTIBLE = model("""g (float[2,3] x, int64 n) => (float[2,3] y) {
+CORRUPTIBLE = model(
+    """g (float[2,3] x, int64 n) => (float[2,3] y) {
     t = local.Scale<by = 2.0>(x)
     y = Loop(n, , t) <body = b (int64 i, bool c, float[2,3] s) => (bool c, float[2,3] r) { r = Add(s, w) }>
 }
 <domain: "local", opset_import: ["": 18]>
 Scale <by> (a) => (b) { k = Constant<value_float: float = @by>() b = Mul(a, k) }
-""", w=normal(3)).SerializeToString()
+""",
+    w=normal(3),
+).SerializeToString()
 
 
 @settings(max_examples=300)
@@ -175,25 +195,33 @@ def test_a_corrupted_file_runs_or_raises_our_error(changes):
 
 
 def test_all_that_is_unsupported_is_one_error():
-    proto = model("""g (float[2] x, bool c) => (float[2] y) {
+    proto = model(
+        """g (float[2] x, bool c) => (float[2] y) {
         [first] a = Nonesuch(x)
         [second] b = Nonesuch(a)
         [foreign] d = some.vendor.Relu(b)
         [adorned] e = Relu<colour = 1>(d)
         [moded] f = Pad<mode = "mirror">(e, e)
         y = If(c) <then_branch = t () => (float[2] p) { [inner] p = Hidden(f) }, else_branch = e () => (float[2] x) {}>
-    }""", w=normal(1))
+    }""",
+        w=normal(1),
+    )
     proto.graph.initializer[0].data_type = 99
     proto.graph.input.append(helper.make_sparse_tensor_value_info("s", TensorProto.FLOAT, [2]))
     with pytest.raises(gg.Unsupported) as caught:
         gg.InferenceSession(proto, device="cpu")
-    assert sorted(str(caught.value).splitlines()[1:]) == sorted("  " + line for line in [
-        "operator Nonesuch of opset 18: node 'first' (Nonesuch), node 'second' (Nonesuch)",
-        "operator some.vendor.Relu of opset 1: node 'foreign' (Relu)",
-        "attribute 'colour' of Relu: node 'adorned' (Relu)", "mode='mirror' in Pad: node 'moded' (Pad)",
-        "operator Hidden of opset 18: node 'inner' (Hidden)",
-        "element type 99 is not one of ONNX's: initializer 'w'", "a value of sparse_tensor_type: input 's'",
-    ])
+    assert sorted(str(caught.value).splitlines()[1:]) == sorted(
+        "  " + line
+        for line in [
+            "operator Nonesuch of opset 18: node 'first' (Nonesuch), node 'second' (Nonesuch)",
+            "operator some.vendor.Relu of opset 1: node 'foreign' (Relu)",
+            "attribute 'colour' of Relu: node 'adorned' (Relu)",
+            "mode='mirror' in Pad: node 'moded' (Pad)",
+            "operator Hidden of opset 18: node 'inner' (Hidden)",
+            "element type 99 is not one of ONNX's: initializer 'w'",
+            "a value of sparse_tensor_type: input 's'",
+        ]
+    )
 
 
 def test_opsets():
@@ -207,18 +235,27 @@ def test_opsets():
     assert run(old, x=1) == [2]
 
 
-@pytest.mark.parametrize(("nodes", "message"), [
-    ("[n] y = Neg(z)", "node 'n' .* reads 'z', which nothing defines"), ("z = Neg(x)", "output .* reads 'y'"),
-    ("y = Neg(x) y = Abs(x)", "'y' is defined twice"), ("x = Neg(y) y = Abs(x)", "'x' is defined twice"),
-    ("y = Add(x, z) z = Neg(y)", "cycle"), ("y = Neg(y)", "cycle"),
-    ("y = If(x) <then_branch = t () => (float y) {}, else_branch = e () => (float x) {}>", "cycle"),
-    ("[n] y = Neg(x, x)", "'n' .* has 2 inputs, and Neg takes at most 1"), ("[n] y = Add(x)", "'n' .* lacks input 1"),
-    ("[n] y = Add(, x)", "'n' .* lacks input 0"), ("[n] y = Concat(x, x)", "'n' .* lacks the attribute 'axis'"),
-    ("[n] y = Concat<axis = 0.0>(x)", "'n' .* attribute 'axis' must be int, not float"),
-    ("[n] y = Transpose<perm = [0.0]>(x)", "'n' .* attribute 'perm' must be int, not float"),
-    ('[n] y = Transpose<perm = "0">(x)', "'n' .* attribute 'perm' must be .*, not str"),
-    ("[n] y = Constant()", "'n' .* one attribute"), ("[n] y = Constant<value = 1>()", "'n' .* must be tensor"),
-])
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("[n] y = Neg(z)", "node 'n' .* reads 'z', which nothing defines"),
+        ("z = Neg(x)", "output .* reads 'y'"),
+        ("y = Neg(x) y = Abs(x)", "'y' is defined twice"),
+        ("x = Neg(y) y = Abs(x)", "'x' is defined twice"),
+        ("y = Add(x, z) z = Neg(y)", "cycle"),
+        ("y = Neg(y)", "cycle"),
+        ("y = If(x) <then_branch = t () => (float y) {}, else_branch = e () => (float x) {}>", "cycle"),
+        ("[n] y = Neg(x, x)", "'n' .* has 2 inputs, and Neg takes at most 1"),
+        ("[n] y = Add(x)", "'n' .* lacks input 1"),
+        ("[n] y = Add(, x)", "'n' .* lacks input 0"),
+        ("[n] y = Concat(x, x)", "'n' .* lacks the attribute 'axis'"),
+        ("[n] y = Concat<axis = 0.0>(x)", "'n' .* attribute 'axis' must be int, not float"),
+        ("[n] y = Transpose<perm = [0.0]>(x)", "'n' .* attribute 'perm' must be int, not float"),
+        ('[n] y = Transpose<perm = "0">(x)', "'n' .* attribute 'perm' must be .*, not str"),
+        ("[n] y = Constant()", "'n' .* one attribute"),
+        ("[n] y = Constant<value = 1>()", "'n' .* must be tensor"),
+    ],
+)
 def test_malformed_graphs(nodes, message):
     with pytest.raises(gg.InvalidModel, match=message):
         gg.InferenceSession(model(f"g (float x) => (float y) {{ {nodes} }}"), device="cpu")
@@ -232,11 +269,19 @@ def test_names_cannot_steer_a_terminal():
     assert "\x1b" not in str(caught.value)
 
 
-@given(st.permutations([
-    "a = Neg(x)", "b = Mul(a, k)", "k = Constant<value_float = 3.0>()", "c = Less(b, x)", "y = Sub(d, a)",
-    "d = If(c) <then_branch = t () => (float q) { q = Add(p, e) p = Abs(b) }, else_branch = e () => (float x) {}>",
-    "e = Add(k, k)",
-]))
+@given(
+    st.permutations(
+        [
+            "a = Neg(x)",
+            "b = Mul(a, k)",
+            "k = Constant<value_float = 3.0>()",
+            "c = Less(b, x)",
+            "y = Sub(d, a)",
+            "d = If(c) <then_branch = t () => (float q) { q = Add(p, e) p = Abs(b) }, else_branch = e () => (float x) {}>",
+            "e = Add(k, k)",
+        ]
+    )
+)
 def test_nodes_may_come_in_any_order(nodes):
     assert run(model(f"g (float x) => (float y) {{ {' '.join(nodes)} }}"), x=2) == [14]
 
@@ -250,8 +295,12 @@ def test_a_long_chain_in_reverse_order():
 def external(folder, location, offset=0, weight=W):
     """Saves a model whose weight is said to lie at `location`."""
     proto = model(PRODUCT)
-    tensor = proto.graph.initializer.add(name="w", dims=weight.shape, data_location=TensorProto.EXTERNAL,
-                                         data_type=helper.np_dtype_to_tensor_dtype(weight.dtype))
+    tensor = proto.graph.initializer.add(
+        name="w",
+        dims=weight.shape,
+        data_location=TensorProto.EXTERNAL,
+        data_type=helper.np_dtype_to_tensor_dtype(weight.dtype),
+    )
     tensor.external_data.add(key="location", value=str(location))
     tensor.external_data.add(key="offset", value=str(offset))
     folder.mkdir(parents=True, exist_ok=True)

@@ -28,12 +28,15 @@ def test_edits_match_a_python_list(device, data):
             lines.append(f"s{n + 1} = SequenceErase(s{n}, p{n})")
             del expected[at]
     positions = "".join(f", int64 {name}" for name in feeds if name.startswith("p"))
-    proto = model(f"""g (seq(float[?]) fed, float[2] a, float[3] b, float[4] x{positions})
+    proto = model(
+        f"""g (seq(float[?]) fed, float[2] a, float[3] b, float[4] x{positions})
         => (seq(float[?]) s{count}, float[?] joined, int64 length) {{
-        {' '.join(lines)}
+        {" ".join(lines)}
         joined = ConcatFromSequence<axis = 0>(s{count})
         length = SequenceLength(s{count})
-    }}""", **constants)
+    }}""",
+        **constants,
+    )
     session, everything = gg.InferenceSession(proto, device=device), [expected, np.concatenate(expected)]
     assert_same(session.run(None, feeds), [*everything, np.array(len(expected))])
     (edited,) = session.run([f"s{count}"], feeds)
@@ -42,15 +45,20 @@ def test_edits_match_a_python_list(device, data):
     assert not any(np.shares_memory(part, fed) for part in edited for fed in feeds["fed"])
 
 
-@pytest.mark.parametrize("append", [
-    "more = SequenceInsert(s, h)",
-    "more = If(c) <then_branch = t () => (seq(float[3]) p) { p = SequenceInsert(s, h) }, "
-    "else_branch = e () => (seq(float[3]) q) { q = Identity(s) }>",
-], ids=["always", "in a branch"])
+@pytest.mark.parametrize(
+    "append",
+    [
+        "more = SequenceInsert(s, h)",
+        "more = If(c) <then_branch = t () => (seq(float[3]) p) { p = SequenceInsert(s, h) }, "
+        "else_branch = e () => (seq(float[3]) q) { q = Identity(s) }>",
+    ],
+    ids=["always", "in a branch"],
+)
 def test_a_sequence_that_grows_in_a_loop_is_not_traced_for_each_length(device, monkeypatch, append):
     traces, trace = [], Function._trace
     monkeypatch.setattr(Function, "_trace", lambda *arguments: traces.append(1) or trace(*arguments))
-    proto = model(f"""g (float[n,3] x, int64 count) => (float[n,3] y) {{
+    proto = model(
+        f"""g (float[n,3] x, int64 count) => (float[n,3] y) {{
         none = SequenceEmpty()
         all = Loop(count, yes, none) <body = b (int64 i, bool c, seq(float[3]) s) => (bool go, seq(float[3]) more) {{
             go = Identity(c)
@@ -59,17 +67,28 @@ def test_a_sequence_that_grows_in_a_loop_is_not_traced_for_each_length(device, m
             {append}
         }}>
         y = ConcatFromSequence<axis = 0, new_axis = 1>(all)
-    }}""", yes=np.array(True))
+    }}""",
+        yes=np.array(True),
+    )
     assert_agrees(proto, device, {"x": normal(40, 3), "count": np.array(40)})
     assert len(traces) < 10
 
 
-@pytest.mark.parametrize("arguments", [
-    "<axis = 1>(x)", "<axis = -1, keepdims = 0>(x)", "<axis = 1>(x, two)", "(x, cuts)",
-])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "<axis = 1>(x)",
+        "<axis = -1, keepdims = 0>(x)",
+        "<axis = 1>(x, two)",
+        "(x, cuts)",
+    ],
+)
 def test_split_to_sequence(device, arguments):
-    proto = model(f"g (float[3,n] x) => (seq(float[]) y) {{ y = SplitToSequence{arguments} }}",
-                  two=np.array(2), cuts=np.array([1, 0, 2]))
+    proto = model(
+        f"g (float[3,n] x) => (seq(float[]) y) {{ y = SplitToSequence{arguments} }}",
+        two=np.array(2),
+        cuts=np.array([1, 0, 2]),
+    )
     assert_agrees(proto, device, *({"x": normal(3, n)} for n in (4, 5, 1, 6)))
 
 
@@ -88,15 +107,23 @@ def test_sequence_map_with_a_shared_tensor_and_an_outer_value(device):
     assert session.run(None, {"s": [], "k": 3}) == [[], []]
 
 
-@pytest.mark.parametrize(("node", "error", "message"), [
-    ("y = SequenceAt(s, i)", gg.OutOfRange, "position 2 is out of range for a sequence of 1"),
-    ("y = SequenceInsert(s, x, i)", gg.OutOfRange, "position 2"),
-    ("y = SequenceErase(s, i)", gg.OutOfRange, "position 2"),
-    ("y = SequenceInsert(s, i)", gg.InvalidType, "mix float32 and int64"),
-    ("y = SequenceLength(x)", gg.InvalidType, "needs a sequence"), ("y = Neg(s)", gg.Error, "Neg"),
-    ("n = Constant<value_ints = [1000000000000]>() h = Expand(x, n) y = SplitToSequence(h)", gg.Unsupported, "limit"),
-    ("o = Optional<type = float>() y = OptionalGetElement(o)", gg.InvalidArgument, "empty"),
-])
+@pytest.mark.parametrize(
+    ("node", "error", "message"),
+    [
+        ("y = SequenceAt(s, i)", gg.OutOfRange, "position 2 is out of range for a sequence of 1"),
+        ("y = SequenceInsert(s, x, i)", gg.OutOfRange, "position 2"),
+        ("y = SequenceErase(s, i)", gg.OutOfRange, "position 2"),
+        ("y = SequenceInsert(s, i)", gg.InvalidType, "mix float32 and int64"),
+        ("y = SequenceLength(x)", gg.InvalidType, "needs a sequence"),
+        ("y = Neg(s)", gg.Error, "Neg"),
+        (
+            "n = Constant<value_ints = [1000000000000]>() h = Expand(x, n) y = SplitToSequence(h)",
+            gg.Unsupported,
+            "limit",
+        ),
+        ("o = Optional<type = float>() y = OptionalGetElement(o)", gg.InvalidArgument, "empty"),
+    ],
+)
 def test_misuse(node, error, message):
     proto = model(f"g (seq(float[1]) s, float[1] x, int64 i) => (float y) {{ {node} }}")
     with pytest.raises(error, match=message):
@@ -104,14 +131,17 @@ def test_misuse(node, error, message):
 
 
 def test_an_optional_input_may_be_fed_left_out_or_none(device):
-    session = gg.InferenceSession(model("""g (optional(float[2]) o, float[2] x)
+    session = gg.InferenceSession(
+        model("""g (optional(float[2]) o, float[2] x)
         => (float[2] y, optional(float[2]) same) {
         there = OptionalHasElement(o)
         y = If(there) <
             then_branch = t () => (float[2] p) { v = OptionalGetElement(o) p = Add(v, x) },
             else_branch = e () => (float[2] q) { q = Neg(x) }>
         same = Identity(o)
-    }"""), device=device)
+    }"""),
+        device=device,
+    )
     x = normal(2)
     assert_same(session.run(None, {"x": x}), [-x, None])
     assert_same(session.run(None, {"x": x, "o": x}), [2 * x, x])
@@ -119,10 +149,13 @@ def test_an_optional_input_may_be_fed_left_out_or_none(device):
 
 
 def test_maps_go_in_and_out(device):
-    session = gg.InferenceSession(model("""g (map(string, float) m) => (seq(map(int64, float)) y) {
+    session = gg.InferenceSession(
+        model("""g (map(string, float) m) => (seq(map(int64, float)) y) {
         row = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(m)
         negated = Neg(row)
         y = ai.onnx.ml.ZipMap<classlabels_int64s = [7, 8]>(negated)
-    }"""), device=device)
+    }"""),
+        device=device,
+    )
     assert session.run(None, {"m": {"b": 2, "a": 1}}) == [[{7: -1, 8: -2}]]
     assert session.run(None, {"m": {"b": 5}}) == [[{7: 0, 8: -5}]]

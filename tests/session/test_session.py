@@ -20,11 +20,15 @@ import ggml_py as gg
 from ggml_py.onnx import backend
 
 W = normal(3, 2)
-LAYER = model("""layer (float[batch,3] x, float[2] bias) => (float[batch,2] y, float[batch,2] positive) {
+LAYER = model(
+    """layer (float[batch,3] x, float[2] bias) => (float[batch,2] y, float[batch,2] positive) {
     product = MatMul(x, w)
     y = Add(product, bias)
     positive = Relu(y)
-}""", w=W, bias=np.array([1, 2], np.float32))
+}""",
+    w=W,
+    bias=np.array([1, 2], np.float32),
+)
 
 
 def layer(x, bias=(1, 2)):
@@ -41,20 +45,28 @@ def test_chosen_outputs_come_in_the_order_asked(device):
 
 
 def test_only_what_the_chosen_outputs_need_is_run(device):
-    session = gg.InferenceSession(model("""g (float[3] x, int64 i) => (float[3] y, float picked) {
+    session = gg.InferenceSession(
+        model("""g (float[3] x, int64 i) => (float[3] y, float picked) {
         y = Neg(x)
         picked = Gather(x, i)
-    }"""), device=device)
+    }"""),
+        device=device,
+    )
     assert_same(session.run(["y"], {"x": [1, 2, 3], "i": 9}), [np.float32([-1, -2, -3])])
     with pytest.raises(gg.OutOfRange):
         session.run(None, {"x": [1, 2, 3], "i": 9})
     assert session.run(["picked"], {"x": [1, 2, 3], "i": 1}) == [2]
 
 
-@pytest.mark.parametrize(("names", "error", "message"), [
-    (["z"], gg.InvalidArgument, r"no output named 'z'.*'y', 'positive'"),
-    ("y", gg.InvalidType, "list of names"), ({"x": 1}, gg.InvalidType, "list of names"), ([0], gg.InvalidType, "names"),
-])
+@pytest.mark.parametrize(
+    ("names", "error", "message"),
+    [
+        (["z"], gg.InvalidArgument, r"no output named 'z'.*'y', 'positive'"),
+        ("y", gg.InvalidType, "list of names"),
+        ({"x": 1}, gg.InvalidType, "list of names"),
+        ([0], gg.InvalidType, "names"),
+    ],
+)
 def test_wrong_output_names(names, error, message):
     with pytest.raises(error, match=message):
         gg.InferenceSession(LAYER, device="cpu").run(names, {"x": normal(1, 3)})
@@ -67,8 +79,11 @@ def test_an_initializer_listed_as_an_input_is_a_constant_unless_fed(device):
 
 
 def test_descriptions_are_onnx_runtimes():
-    proto = model("""g (float[batch,3,?] x, seq(int64[2]) s, optional(bool[1]) o, map(string, float) m,
-        int8 d, string[] t) => (float[batch,3,?] y) { y = Neg(x) }""", d=np.array(1, np.int8))
+    proto = model(
+        """g (float[batch,3,?] x, seq(int64[2]) s, optional(bool[1]) o, map(string, float) m,
+        int8 d, string[] t) => (float[batch,3,?] y) { y = Neg(x) }""",
+        d=np.array(1, np.int8),
+    )
     proto.producer_name, proto.doc_string, proto.model_version = "maker", "about", 7
     onnx.helper.set_model_props(proto, {"character": "a\nb"})
     ours, theirs = gg.InferenceSession(proto, device="cpu"), onnxruntime.InferenceSession(proto.SerializeToString())
@@ -100,10 +115,13 @@ def test_explain_says_why_a_step_is_on_the_host(device):
 
 
 def test_a_request_for_terabytes_is_refused_and_a_smaller_one_still_runs(device):
-    session = gg.InferenceSession(model("""g (float x, int64[2] shape) => (float[?,?] y) {
+    session = gg.InferenceSession(
+        model("""g (float x, int64[2] shape) => (float[?,?] y) {
         wide = Expand(x, shape)
         y = Neg(wide)
-    }"""), device=device)
+    }"""),
+        device=device,
+    )
     with pytest.raises((gg.OutOfMemory, gg.Unsupported)):
         session.run(None, {"x": 1, "shape": [1 << 24, 1 << 24]})
     assert_same(session.run(None, {"x": 1, "shape": [2, 3]}), [np.full((2, 3), -1, np.float32)])
@@ -146,12 +164,21 @@ def test_planning_at_load_does_not_judge_values_that_it_has_not_seen(device):
     assert_same(session.run(None, {"x": normal(6), "shape": [2, 3]}), [normal(6).reshape(2, 3)])
 
 
-@pytest.mark.parametrize(("settings", "message"), [
-    ({"input_shapes": {"z": [1]}}, "names 'z'"), ({"input_shapes": {"x": [4, 5]}}, "axis 1"),
-    ({"input_shapes": {"x": [-1, 3]}}, "negative"), ({"input_shapes": {"x": ["batch", 3]}}, "integers"),
-    ({"seed": -1}, "seed"), ({"providers": "CPUExecutionProvider"}, "list"), ({"device": "tpu"}, "device"),
-    ({"precision": "half"}, "precision"), ({"host": "never"}, "host"), ({"threads": 0}, "threads"),
-])
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"input_shapes": {"z": [1]}}, "names 'z'"),
+        ({"input_shapes": {"x": [4, 5]}}, "axis 1"),
+        ({"input_shapes": {"x": [-1, 3]}}, "negative"),
+        ({"input_shapes": {"x": ["batch", 3]}}, "integers"),
+        ({"seed": -1}, "seed"),
+        ({"providers": "CPUExecutionProvider"}, "list"),
+        ({"device": "tpu"}, "device"),
+        ({"precision": "half"}, "precision"),
+        ({"host": "never"}, "host"),
+        ({"threads": 0}, "threads"),
+    ],
+)
 def test_wrong_settings(settings, message):
     with pytest.raises(gg.Error, match=message):
         gg.InferenceSession(LAYER, **{"device": "cpu"} | settings)
@@ -174,14 +201,22 @@ def test_threads_share_a_session(device):
 
 # Each hands `a` on as `b` with the same elements, in a way that invites sharing its memory.
 HANDOVERS = {
-    "b = Identity(a)", "b = Reshape(a, shape)", "b = Cast<to = 1>(a)", "b = Expand(a, shape)", "b = Dropout(a)",
-    "b = Transpose<perm = [0, 1]>(a)", "b = Concat<axis = 0>(a)", "b = Sum(a)",
+    "b = Identity(a)",
+    "b = Reshape(a, shape)",
+    "b = Cast<to = 1>(a)",
+    "b = Expand(a, shape)",
+    "b = Dropout(a)",
+    "b = Transpose<perm = [0, 1]>(a)",
+    "b = Concat<axis = 0>(a)",
+    "b = Sum(a)",
     "b_list = SequenceConstruct(a)\n b = SequenceAt(b_list, zero)",
     "b_box = Optional(a)\n b = OptionalGetElement(b_box)",
     "b = If(yes) <then_branch = t () => (float[2,3] b_t) { b_t = Identity(a) }, "
     "else_branch = e () => (float[2,3] b_e) { b_e = Neg(a) }>",
-    *(f"b = Loop({count}, yes, a) <body = l (int64 b_i, bool b_c, float[2,3] b_s) => (bool b_c, float[2,3] b_s) {{}}>"
-      for count in ("zero", "two")),
+    *(
+        f"b = Loop({count}, yes, a) <body = l (int64 b_i, bool b_c, float[2,3] b_s) => (bool b_c, float[2,3] b_s) {{}}>"
+        for count in ("zero", "two")
+    ),
 }
 
 
@@ -191,13 +226,18 @@ def test_outputs_share_memory_with_nothing(device, data):
     values, lines = {"x": x.copy(), "w": w, "total": x + w}, ["total = Add(x, w)"]
     for number in range(data.draw(st.integers(1, 5))):
         source, line = data.draw(st.sampled_from(list(values))), data.draw(st.sampled_from(sorted(HANDOVERS)))
-        lines.append(line.replace("b_", f"v{number}_").replace("b =", f"v{number} =").replace("(a", f"({source}")
-                     .replace(" a)", f" {source})"))
+        lines.append(
+            line.replace("b_", f"v{number}_")
+            .replace("b =", f"v{number} =")
+            .replace("(a", f"({source}")
+            .replace(" a)", f" {source})")
+        )
         values[f"v{number}"] = values[source]
     names = data.draw(st.lists(st.sampled_from(list(values)), min_size=2, max_size=6))
     text = f"g (float[2,3] x) => ({', '.join(f'float[2,3] {name}' for name in values)}) {{ {' '.join(lines)} }}"
     session = gg.InferenceSession(
-        model(text, w=w, shape=np.array([2, 3]), zero=np.array(0), two=np.array(2), yes=np.array(True)), device=device)
+        model(text, w=w, shape=np.array([2, 3]), zero=np.array(0), two=np.array(2), yes=np.array(True)), device=device
+    )
     first = session.run(names, {"x": x})
     assert not any(itertools.starmap(np.shares_memory, itertools.combinations([x, *first], 2)))
     for output in session.run(names, {"x": x + 1}):

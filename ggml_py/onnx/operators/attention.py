@@ -55,10 +55,23 @@ def _visible(queries: Dim, keys: Dim, offset: ArrayLike, left: int, right: int, 
 
 @operator("Attention", since=23)
 def attention(
-    q: Array, k: Array, v: Array, mask: Array | None = None, past_k: Array | None = None, past_v: Array | None = None,
-    lengths: Array | None = None, *, is_causal: int = 0, kv_num_heads: int = 0, left_window_size: int = -1,
-    q_num_heads: int = 0, qk_matmul_output_mode: int = 0, right_window_size: int = -1, scale: float | None = None,
-    softcap: float = 0.0, softmax_precision: np.dtype = FLOAT32,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    past_k: Array | None = None,
+    past_v: Array | None = None,
+    lengths: Array | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    left_window_size: int = -1,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: np.dtype = FLOAT32,
 ) -> tuple[Array, Array, Array, Array]:
     require(q.ndim == k.ndim == v.ndim in (3, 4), f"needs ranks of 3 or of 4, not {q.ndim}, {k.ndim} and {v.ndim}")
     require((past_k is None) == (past_v is None), "past_key and past_value must be given together")
@@ -96,10 +109,18 @@ def attention(
 
 @operator("FlexAttention", domain="ai.onnx.preview")
 def flex_attention(
-    q: Array, k: Array, v: Array, *, prob_mod: Graph | None = None, scale: float | None = None,
-    score_mod: Graph | None = None, softmax_precision: np.dtype | None = None, site: Site,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    prob_mod: Graph | None = None,
+    scale: float | None = None,
+    score_mod: Graph | None = None,
+    softmax_precision: np.dtype | None = None,
+    site: Site,
 ) -> Inline:
     """A graph in which the two modifiers stand between the steps of attention."""
+
     def scores(q: Array, k: Array) -> Array:
         raw = _scores(q, k, scale)
         return raw if softmax_precision is None else raw.astype(softmax_precision)
@@ -121,17 +142,27 @@ def flex_attention(
 def rotate(x: Array, cos: Array, sin: Array, interleaved: int) -> Array:
     """Turn a pair of the last axis's leading elements by each angle. The elements beyond them stay."""
     half = cos.shape[-1]
-    require(sin.shape == cos.shape and 2 * half <= x.shape[-1],
-            f"cosines {list(cos.shape)} and sines {list(sin.shape)} do not fit {list(x.shape)}")
-    a, b = (x[..., :2 * half:2], x[..., 1:2 * half:2]) if interleaved else (x[..., :half], x[..., half:2 * half])
+    require(
+        sin.shape == cos.shape and 2 * half <= x.shape[-1],
+        f"cosines {list(cos.shape)} and sines {list(sin.shape)} do not fit {list(x.shape)}",
+    )
+    a, b = (
+        (x[..., : 2 * half : 2], x[..., 1 : 2 * half : 2]) if interleaved else (x[..., :half], x[..., half : 2 * half])
+    )
     turned = xp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1 if interleaved else -2)
-    return xp.concat([xp.flatten(turned, -2), x[..., 2 * half:]], axis=-1)
+    return xp.concat([xp.flatten(turned, -2), x[..., 2 * half :]], axis=-1)
 
 
 @operator("RotaryEmbedding", since=23)
 @rounds_once
 def rotary_embedding(
-    x: Array, cos: Array, sin: Array, positions: Array | None = None, *, interleaved: int = 0, num_heads: int = 0,
+    x: Array,
+    cos: Array,
+    sin: Array,
+    positions: Array | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Array:
     heads = x if x.ndim == 4 else split_heads(x, num_heads)

@@ -42,7 +42,7 @@ def scalar(x: Array) -> Array:
 def pairs(pads: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
     """ONNX lists every axis's beginning, then every axis's end."""
     require(len(pads) % 2 == 0, f"pads {list(pads)} need a beginning and an end for each axis")
-    return list(zip(pads[:len(pads) // 2], pads[len(pads) // 2:]))
+    return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :]))
 
 
 def along(values: Array, axis: int, ndim: int) -> Array:
@@ -57,6 +57,7 @@ def widen(x: Array) -> Array:
 
 def rounds_once(function: Function) -> Function:
     """Compute in float32 at least, and round the first result to the first input's type only at the end."""
+
     @functools.wraps(function)
     def wide(x: Array, *others: Array | None, **attributes: Any) -> Any:
         result = function(*(None if each is None else widen(each) for each in (x, *others)), **attributes)

@@ -47,9 +47,14 @@ def loop(trip_count: Any, condition: Any, *initial: Any, body: Graph, site: Site
 
 @operator("Scan", since=9, eager=True)
 def scan(
-    *inputs: Any, body: Graph, num_scan_inputs: int, scan_input_axes: Sequence[int] = (),
-    scan_input_directions: Sequence[int] = (), scan_output_axes: Sequence[int] = (),
-    scan_output_directions: Sequence[int] = (), site: Site,
+    *inputs: Any,
+    body: Graph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+    site: Site,
 ) -> tuple[Any, ...]:
     count = _state_count(inputs, num_scan_inputs, body)
     state, scanned, gathered = list(inputs[:count]), inputs[count:], len(body.outputs) - count
@@ -59,23 +64,32 @@ def scan(
         raise InvalidArgument(f"its scanned inputs differ in length: {sorted(lengths)}")
     length, backwards, rows = lengths.pop(), _each(scan_input_directions, num_scan_inputs), []
     for index in range(length):
-        elements = [_element(site, x, length - 1 - index if back else index, axis)
-                    for x, axis, back in zip(scanned, axes, backwards)]
+        elements = [
+            _element(site, x, length - 1 - index if back else index, axis)
+            for x, axis, back in zip(scanned, axes, backwards)
+        ]
         results = site.call(body, [*state, *elements])
         state = results[:count]
         rows.append(results[count:])
     output_axes, backwards = _each(scan_output_axes, gathered), _each(scan_output_directions, gathered)
     if not rows:
-        blanks = [np.ones(x.shape[:axis] + x.shape[axis + 1:], x.dtype) for x, axis in zip(scanned, axes)]
+        blanks = [np.ones(x.shape[:axis] + x.shape[axis + 1 :], x.dtype) for x, axis in zip(scanned, axes)]
         empties = _no_rows(site, body, count, [*state, *blanks])
         return *state, *(np.moveaxis(empty, 0, axis) for empty, axis in zip(empties, output_axes))
-    return *state, *(_stack(site, column[::-1] if back else column, axis)
-                     for column, axis, back in zip(zip(*rows), output_axes, backwards))
+    return *state, *(
+        _stack(site, column[::-1] if back else column, axis)
+        for column, axis, back in zip(zip(*rows), output_axes, backwards)
+    )
 
 
 @operator("Scan", since=8, eager=True)
 def scan_batches(
-    lengths: Any, *inputs: Any, body: Graph, num_scan_inputs: int, directions: Sequence[int] = (), site: Site,
+    lengths: Any,
+    *inputs: Any,
+    body: Graph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+    site: Site,
 ) -> tuple[Any, ...]:
     """Everything has a batch axis first, and each batch may have a length of its own."""
     count = _state_count(inputs, num_scan_inputs, body)
@@ -97,8 +111,10 @@ def sequence_map(sequence: list[Any], *others: Any, body: Graph, site: Site) -> 
     lengths = {len(each) for each in (sequence, *others) if isinstance(each, list)}
     if len(lengths) > 1 or not isinstance(sequence, list):
         raise InvalidArgument(f"it needs sequences of one length, and has the lengths {sorted(lengths)}")
-    rows = [site.call(body, [element, *(each[index] if isinstance(each, list) else each for each in others)])
-            for index, element in enumerate(sequence)]
+    rows = [
+        site.call(body, [element, *(each[index] if isinstance(each, list) else each for each in others)])
+        for index, element in enumerate(sequence)
+    ]
     return tuple([row[column] for row in rows] for column in range(len(body.outputs)))
 
 
@@ -135,8 +151,9 @@ def _no_rows(site: Site, body: Graph, first: int, inputs: list[Any]) -> list[np.
         except (InvalidArgument, OutOfRange):  # a body that should never run need not be able to
             if not all(isinstance(row, TensorType) for row in rows):
                 raise
-    return [np.empty([0, *(size if isinstance(size, int) else 0 for size in row.shape or ())], row.dtype)
-            for row in rows]
+    return [
+        np.empty([0, *(size if isinstance(size, int) else 0 for size in row.shape or ())], row.dtype) for row in rows
+    ]
 
 
 def _element(site: Site, x: Any, index: int, axis: int) -> Any:
@@ -152,7 +169,7 @@ def _stack(site: Site, parts: Sequence[Any], axis: int) -> Any:
         return np.stack(parts, axis)
     join: Callable[..., Array] = xp.stack
     while join is xp.stack or len(parts) > 1:
-        groups = [list(parts[at:at + JOINED_AT_ONCE]) for at in range(0, len(parts), JOINED_AT_ONCE)]
+        groups = [list(parts[at : at + JOINED_AT_ONCE]) for at in range(0, len(parts), JOINED_AT_ONCE)]
         parts, join = [_computed(site, join, group, axis=axis) for group in groups], xp.concat
     return parts[0]
 

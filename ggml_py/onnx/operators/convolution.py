@@ -19,8 +19,10 @@ Pads = list[tuple[Dim, Dim]]
 def per_axis(name: str, values: Ints, rank: int, default: int = 1) -> list[int]:
     """An attribute with an entry for each spatial axis."""
     result = list(values or [default] * rank)
-    require(len(result) == rank and all(value >= default for value in result),
-            f"{name} {result} needs {rank} entries, each at least {default}")
+    require(
+        len(result) == rank and all(value >= default for value in result),
+        f"{name} {result} needs {rank} entries, each at least {default}",
+    )
     return result
 
 
@@ -33,7 +35,12 @@ def _halves(total: Dim, auto_pad: AutoPad) -> tuple[Dim, Dim]:
 
 
 def geometry(
-    image: Sequence[Dim], window: Sequence[Dim], auto_pad: AutoPad, pads: Ints, strides: Ints, dilations: Ints,
+    image: Sequence[Dim],
+    window: Sequence[Dim],
+    auto_pad: AutoPad,
+    pads: Ints,
+    strides: Ints,
+    dilations: Ints,
 ) -> tuple[list[int], list[int], Pads]:
     """Strides, dilations and pads, with their defaults and `auto_pad` worked out."""
     rank = len(image)
@@ -41,24 +48,34 @@ def geometry(
     strides, dilations = per_axis("strides", strides, rank), per_axis("dilations", dilations, rank)
     if not auto_pad.startswith("SAME"):
         return strides, dilations, pairs(per_axis("pads", None if auto_pad == "VALID" else pads, 2 * rank, 0))
-    totals = [max((ceil_div(size, stride) - 1) * stride + span - size, 0)
-              for size, stride, span in zip(image, strides, spans(window, dilations))]
+    totals = [
+        max((ceil_div(size, stride) - 1) * stride + span - size, 0)
+        for size, stride, span in zip(image, strides, spans(window, dilations))
+    ]
     return strides, dilations, [_halves(total, auto_pad) for total in totals]
 
 
 def window_of(w: Array, kernel_shape: Ints) -> Sequence[Dim]:
-    require(not kernel_shape or tuple(kernel_shape) == w.shape[2:],
-            f"kernel_shape {kernel_shape} does not fit weights {list(w.shape)}")
+    require(
+        not kernel_shape or tuple(kernel_shape) == w.shape[2:],
+        f"kernel_shape {kernel_shape} does not fit weights {list(w.shape)}",
+    )
     return w.shape[2:]
 
 
 def window_cells(
-    counts: Sequence[Dim], window: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int], pads: Pads,
+    counts: Sequence[Dim],
+    window: Sequence[Dim],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Pads,
 ) -> list[Array]:
     """For each axis, where in the image each cell of each window lies. They broadcast to [*counts, *window]."""
     rank = len(counts)
-    cells = [xp.arange(count)[:, None] * stride + xp.arange(size) * dilation - before
-             for count, size, stride, dilation, (before, _) in zip(counts, window, strides, dilations, pads)]
+    cells = [
+        xp.arange(count)[:, None] * stride + xp.arange(size) * dilation - before
+        for count, size, stride, dilation, (before, _) in zip(counts, window, strides, dilations, pads)
+    ]
     return [xp.expand_dims(cells[axis], [at for at in range(2 * rank) if at % rank != axis]) for axis in range(rank)]
 
 
@@ -71,8 +88,16 @@ def add_bias(y: Array, bias: Array | None) -> Array:
 
 @operator("Conv")
 def conv(
-    x: Array, w: Array, bias: Array | None = None, *, auto_pad: AutoPad = "NOTSET", dilations: Ints = None,
-    group: int = 1, kernel_shape: Ints = None, pads: Ints = None, strides: Ints = None,
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
 ) -> Array:
     strides, dilations, padding = geometry(x.shape[2:], window_of(w, kernel_shape), auto_pad, pads, strides, dilations)
     return add_bias(xp.conv(x, w, strides=strides, dilations=dilations, pads=padding, groups=group), bias)
@@ -80,19 +105,33 @@ def conv(
 
 @operator("ConvTranspose")
 def conv_transpose(
-    x: Array, w: Array, bias: Array | None = None, *, auto_pad: AutoPad = "NOTSET", dilations: Ints = None,
-    group: int = 1, kernel_shape: Ints = None, output_padding: Ints = None, output_shape: Ints = None,
-    pads: Ints = None, strides: Ints = None,
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
 ) -> Array:
     image, window = x.shape[2:], window_of(w, kernel_shape)
     pads = None if auto_pad == "VALID" else pads
     strides, dilations, cuts = geometry(image, window, "NOTSET", pads, strides, dilations)
     extra = per_axis("output_padding", output_padding, len(image), 0)
     if output_shape or auto_pad.startswith("SAME"):
-        full = [(size - 1) * stride + span + more
-                for size, stride, span, more in zip(image, strides, spans(window, dilations), extra)]
-        wanted = per_axis("output_shape", output_shape[-len(image):], len(image)) if output_shape else [
-            min(size * stride, most) for size, stride, most in zip(image, strides, full)]
+        full = [
+            (size - 1) * stride + span + more
+            for size, stride, span, more in zip(image, strides, spans(window, dilations), extra)
+        ]
+        wanted = (
+            per_axis("output_shape", output_shape[-len(image) :], len(image))
+            if output_shape
+            else [min(size * stride, most) for size, stride, most in zip(image, strides, full)]
+        )
         excesses = [most - size for most, size in zip(full, wanted)]
         cuts = [_halves(excess, auto_pad) if excess >= 0 else (0, excess) for excess in excesses]
     cuts = [(before, after - more) for (before, after), more in zip(cuts, extra)]
@@ -101,7 +140,12 @@ def conv_transpose(
 
 @operator("Col2Im", since=18)
 def col2im(
-    x: Array, image_shape: Array, block_shape: Array, *, dilations: Ints = None, pads: Ints = None,
+    x: Array,
+    image_shape: Array,
+    block_shape: Array,
+    *,
+    dilations: Ints = None,
+    pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
     image, window = sizes(image_shape), sizes(block_shape)

@@ -35,7 +35,7 @@ class _Term(NamedTuple):
                 square = xp.moveaxis(self.array, (first, second), (-2, -1))
                 require(square.shape[-1] == square.shape[-2], f"the axes labelled {label!r} differ in size")
                 others = [each for axis, each in enumerate(self.labels) if axis not in (first, second)]
-                return _Term(xp.flatten(square, -2)[..., ::square.shape[-1] + 1], [*others, label]).diagonal()
+                return _Term(xp.flatten(square, -2)[..., :: square.shape[-1] + 1], [*others, label]).diagonal()
         return self
 
 
@@ -64,15 +64,19 @@ def _contract(a: _Term, b: _Term, keep: set[str]) -> _Term:
 def einsum(first: Array, *others: Array, equation: str) -> Array:
     operands, equation = (first, *others), equation.replace(" ", "")
     given, arrow, wanted = equation.partition("->")
-    require(bool(re.fullmatch(f"{_TERM}(,{_TERM}){{{len(others)}}}(->{_TERM})?", equation)),
-            f"{equation!r} is not an equation for {len(operands)} operand(s)")
+    require(
+        bool(re.fullmatch(f"{_TERM}(,{_TERM}){{{len(others)}}}(->{_TERM})?", equation)),
+        f"{equation!r} is not an equation for {len(operands)} operand(s)",
+    )
     spares = [x.ndim - len(text) + 3 if "..." in text else 0 for x, text in zip(operands, given.split(","))]
     terms = [_Term(x, _labels(text, spare)) for x, text, spare in zip(operands, given.split(","), spares)]
     require(all(len(labels) == x.ndim for x, labels in terms), f"{equation!r} does not fit the operands' ranks")
     once = "".join(sorted(label for label in given if label.isalpha() and given.count(label) == 1))
     output = _labels(wanted if arrow else f"...{once}", max(spares))
-    require(len({*output}) == len(output) and {*output} <= {label for term in terms for label in term.labels},
-            f"the output of {equation!r} repeats a label, or has one that no operand has")
+    require(
+        len({*output}) == len(output) and {*output} <= {label for term in terms for label in term.labels},
+        f"the output of {equation!r} repeats a label, or has one that no operand has",
+    )
     result, *pending = (term.diagonal() for term in terms)
     while pending:
         # The next operand is one that shares most, so that no needless outer product arises.

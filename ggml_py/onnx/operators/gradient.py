@@ -47,13 +47,13 @@ def gradient(*values: Array, xs: Sequence[str], y: str, zs: Sequence[str] = ()) 
     """The loader puts the values that `y`, `xs` and `zs` name before the node's own inputs."""
     count = len(xs) + len(zs)
     require(len(values) == 1 + 2 * count, f"needs {count} inputs, one for each name in xs and zs")
-    result, named, given = values[0], [x.node for x in values[1:1 + count]], [x.node for x in values[1 + count:]]
+    result, named, given = values[0], [x.node for x in values[1 : 1 + count]], [x.node for x in values[1 + count :]]
     nodes = ancestors([result.node])
-    if named != given or any(x.op != "input" for x in named[:len(xs)]):
+    if named != given or any(x.op != "input" for x in named[: len(xs)]):
         raise Unsupported("a gradient is taken only with respect to fed inputs, and at their own values")
     if any(node.op == "input" and node not in named for node in nodes):
         raise Unsupported(f"{y!r} depends on an input that is not in xs or zs, or on a loop or a data-dependent size")
-    varying = set(named[:len(xs)])
+    varying = set(named[: len(xs)])
     for node in nodes:
         if is_float(node.dtype) and not varying.isdisjoint(node.inputs):
             varying.add(node)
@@ -66,4 +66,4 @@ def gradient(*values: Array, xs: Sequence[str], y: str, zs: Sequence[str] = ()) 
                 if source in varying and part is not None:
                     part = _unbroadcast(part, Array(source))
                     gradients[source] = gradients[source] + part if source in gradients else part
-    return tuple(gradients.get(x, xp.zeros_like(Array(x))) for x in named[:len(xs)])
+    return tuple(gradients.get(x, xp.zeros_like(Array(x))) for x in named[: len(xs)])

@@ -47,7 +47,12 @@ def _scatter(put: Callable[..., Array], x: Array, indices: Array, updates: Array
 @operator("Scatter", since=9)
 @operator("ScatterElements", since=11)
 def scatter_elements(
-    x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none",
+    x: Array,
+    indices: Array,
+    updates: Array,
+    *,
+    axis: int = 0,
+    reduction: Reduction = "none",
 ) -> Array:
     require(indices.shape == updates.shape, f"indices {list(indices.shape)} and updates {list(updates.shape)} differ")
     return _scatter(functools.partial(xp.put_along_axis, axis=axis), x, indices, updates, reduction)
@@ -55,19 +60,25 @@ def scatter_elements(
 
 @operator("ScatterND", since=11)
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: Reduction = "none") -> Array:
-    expected = (*indices.shape[:-1], *x.shape[indices.shape[-1]:])
+    expected = (*indices.shape[:-1], *x.shape[indices.shape[-1] :])
     require(updates.shape == expected, f"updates have shape {list(updates.shape)}, and need {list(expected)}")
     return _scatter(xp.put_nd, x, indices, updates, reduction)
 
 
 @operator("TensorScatter", since=24)
 def tensor_scatter(
-    cache: Array, update: Array, starts: Array | None = None, *, axis: int = -2,
+    cache: Array,
+    update: Array,
+    starts: Array | None = None,
+    *,
+    axis: int = -2,
     mode: Literal["linear", "circular"] = "linear",
 ) -> Array:
     axis = normalize_axis(axis, cache.ndim)
-    require(axis > 0 and update.shape[axis] <= cache.shape[axis],
-            f"cannot write {list(update.shape)} into {list(cache.shape)} along axis {axis}")
+    require(
+        axis > 0 and update.shape[axis] <= cache.shape[axis],
+        f"cannot write {list(update.shape)} into {list(cache.shape)} along axis {axis}",
+    )
     places = along(xp.arange(update.shape[axis]), axis, cache.ndim)
     places = places if starts is None else places + along(starts, 0, cache.ndim)
     places = places % cache.shape[axis] if mode == "circular" else places

@@ -19,11 +19,18 @@ Strings = Sequence[str]
 
 
 def one_of(
-    *, floats: Floats = (), ints: Ints = (), strings: Strings = (), tensor: np.ndarray | None = None,
+    *,
+    floats: Floats = (),
+    ints: Ints = (),
+    strings: Strings = (),
+    tensor: np.ndarray | None = None,
 ) -> np.ndarray:
     """An attribute that has a spelling for each type."""
-    given = [np.array(values, dtype) for values, dtype in ((floats, np.float32), (ints, np.int64), (strings, object))
-             if values] + ([] if tensor is None else [tensor])
+    given = [
+        np.array(values, dtype)
+        for values, dtype in ((floats, np.float32), (ints, np.int64), (strings, object))
+        if values
+    ] + ([] if tensor is None else [tensor])
     require(len(given) < 2, "a list is given in more than one type")
     return given[0] if given else np.zeros(0, np.float32)
 
@@ -57,7 +64,11 @@ def normalizer(x: Array, *, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Array:
 
 @ml_operator("Imputer")
 def imputer(
-    x: Array, *, imputed_value_floats: Floats = (), imputed_value_int64s: Ints = (), replaced_value_float: float = 0.0,
+    x: Array,
+    *,
+    imputed_value_floats: Floats = (),
+    imputed_value_int64s: Ints = (),
+    replaced_value_float: float = 0.0,
     replaced_value_int64: int = 0,
 ) -> Array:
     replaced = replaced_value_int64 if imputed_value_int64s else replaced_value_float
@@ -87,7 +98,12 @@ def _look_up(x: Array, keys: np.ndarray, values: np.ndarray, default: Any) -> Ar
 
 @ml_operator("CategoryMapper")
 def category_mapper(
-    x: Array, *, cats_int64s: Ints, cats_strings: Strings, default_int64: int = -1, default_string: str = "_Unused",
+    x: Array,
+    *,
+    cats_int64s: Ints,
+    cats_strings: Strings,
+    default_int64: int = -1,
+    default_string: str = "_Unused",
 ) -> Array:
     numbers, names = one_of(ints=cats_int64s), one_of(strings=cats_strings)
     if x.dtype.hasobject:
@@ -97,18 +113,37 @@ def category_mapper(
 
 @ml_operator("LabelEncoder")
 def label_encoder_1(
-    x: Array, *, classes_strings: Strings, default_int64: int = -1, default_string: str = "_Unused",
+    x: Array,
+    *,
+    classes_strings: Strings,
+    default_int64: int = -1,
+    default_string: str = "_Unused",
 ) -> Array:
-    return category_mapper(x, cats_int64s=range(len(classes_strings)), cats_strings=classes_strings,
-                           default_int64=default_int64, default_string=default_string)
+    return category_mapper(
+        x,
+        cats_int64s=range(len(classes_strings)),
+        cats_strings=classes_strings,
+        default_int64=default_int64,
+        default_string=default_string,
+    )
 
 
 @ml_operator("LabelEncoder", since=2)
 def label_encoder(
-    x: Array, *, default_float: float = -0.0, default_int64: int = -1, default_string: str = "_Unused",
-    default_tensor: np.ndarray | None = None, keys_floats: Floats = (), keys_int64s: Ints = (),
-    keys_strings: Strings = (), keys_tensor: np.ndarray | None = None, values_floats: Floats = (),
-    values_int64s: Ints = (), values_strings: Strings = (), values_tensor: np.ndarray | None = None,
+    x: Array,
+    *,
+    default_float: float = -0.0,
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+    default_tensor: np.ndarray | None = None,
+    keys_floats: Floats = (),
+    keys_int64s: Ints = (),
+    keys_strings: Strings = (),
+    keys_tensor: np.ndarray | None = None,
+    values_floats: Floats = (),
+    values_int64s: Ints = (),
+    values_strings: Strings = (),
+    values_tensor: np.ndarray | None = None,
 ) -> Array:
     keys = one_of(floats=keys_floats, ints=keys_int64s, strings=keys_strings, tensor=keys_tensor)
     values = one_of(floats=values_floats, ints=values_int64s, strings=values_strings, tensor=values_tensor)
@@ -139,8 +174,11 @@ def dict_vectorizer(x: dict[Any, Any], *, int64_vocabulary: Ints = (), string_vo
 
 @ml_operator("CastMap", eager=True)
 def cast_map(
-    x: dict[int, Any], *, cast_to: Literal["TO_FLOAT", "TO_STRING", "TO_INT64"] = "TO_FLOAT",
-    map_form: Literal["DENSE", "SPARSE"] = "DENSE", max_map: int = 1,
+    x: dict[int, Any],
+    *,
+    cast_to: Literal["TO_FLOAT", "TO_STRING", "TO_INT64"] = "TO_FLOAT",
+    map_form: Literal["DENSE", "SPARSE"] = "DENSE",
+    max_map: int = 1,
 ) -> np.ndarray:
     values = [x.get(key, "0") for key in (sorted(x) if map_form == "DENSE" else range(max_map))]
     if cast_to == "TO_STRING":

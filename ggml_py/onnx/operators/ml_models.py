@@ -42,7 +42,11 @@ def _linear(x: Array, coefficients: Floats, intercepts: Floats) -> Array:
 
 @ml_operator("LinearRegressor")
 def linear_regressor(
-    x: Array, *, coefficients: Floats, intercepts: Floats = (0.0,), post_transform: Transform = "NONE",
+    x: Array,
+    *,
+    coefficients: Floats,
+    intercepts: Floats = (0.0,),
+    post_transform: Transform = "NONE",
     targets: int = 1,
 ) -> Array:
     scores = _linear(x, coefficients, intercepts)
@@ -52,8 +56,14 @@ def linear_regressor(
 
 @ml_operator("LinearClassifier")
 def linear_classifier(
-    x: Array, *, coefficients: Floats, classlabels_ints: Ints = (), classlabels_strings: Strings = (),
-    intercepts: Floats = (0.0,), multi_class: int = 0, post_transform: Transform = "NONE",
+    x: Array,
+    *,
+    coefficients: Floats,
+    classlabels_ints: Ints = (),
+    classlabels_strings: Strings = (),
+    intercepts: Floats = (0.0,),
+    multi_class: int = 0,
+    post_transform: Transform = "NONE",
 ) -> tuple[Array, Array]:
     """`multi_class` only records how the model was trained."""
     scores, labels = _linear(x, coefficients, intercepts), one_of(ints=classlabels_ints, strings=classlabels_strings)
@@ -73,8 +83,15 @@ def _similarities(x: Array, vectors: Array, kernel: Kernel, parameters: Floats) 
 
 @ml_operator("SVMRegressor")
 def svm_regressor(
-    x: Array, *, coefficients: Floats, rho: Floats, kernel_params: Floats = (0.0, 0.0, 0.0),
-    kernel_type: Kernel = "LINEAR", n_supports: int = 0, one_class: int = 0, post_transform: Transform = "NONE",
+    x: Array,
+    *,
+    coefficients: Floats,
+    rho: Floats,
+    kernel_params: Floats = (0.0, 0.0, 0.0),
+    kernel_type: Kernel = "LINEAR",
+    n_supports: int = 0,
+    one_class: int = 0,
+    post_transform: Transform = "NONE",
     support_vectors: Floats = (),
 ) -> Array:
     features = _similarities(x, _matrix(support_vectors, n_supports), kernel_type, kernel_params) if n_supports else x
@@ -84,14 +101,30 @@ def svm_regressor(
 
 @ml_operator("SVMClassifier")
 def svm_classifier(
-    x: Array, *, coefficients: Floats, rho: Floats, classlabels_ints: Ints = (), classlabels_strings: Strings = (),
-    kernel_params: Floats = (0.0, 0.0, 0.0), kernel_type: Kernel = "LINEAR", post_transform: Transform = "NONE",
-    prob_a: Floats = (), prob_b: Floats = (), support_vectors: Floats = (), vectors_per_class: Ints = (),
+    x: Array,
+    *,
+    coefficients: Floats,
+    rho: Floats,
+    classlabels_ints: Ints = (),
+    classlabels_strings: Strings = (),
+    kernel_params: Floats = (0.0, 0.0, 0.0),
+    kernel_type: Kernel = "LINEAR",
+    post_transform: Transform = "NONE",
+    prob_a: Floats = (),
+    prob_b: Floats = (),
+    support_vectors: Floats = (),
+    vectors_per_class: Ints = (),
 ) -> tuple[Array, Array]:
     """libsvm's: each pair of classes has a duel, and the class that wins most is the label."""
     if not support_vectors:
-        return linear_classifier(x, coefficients=coefficients, intercepts=rho[:1], classlabels_ints=classlabels_ints,
-                                 classlabels_strings=classlabels_strings, post_transform=post_transform)
+        return linear_classifier(
+            x,
+            coefficients=coefficients,
+            intercepts=rho[:1],
+            classlabels_ints=classlabels_ints,
+            classlabels_strings=classlabels_strings,
+            post_transform=post_transform,
+        )
     labels, classes = one_of(ints=classlabels_ints, strings=classlabels_strings), len(vectors_per_class)
     owners, table = np.repeat(range(classes), vectors_per_class), np.reshape(coefficients, (classes - 1, -1))
     duels = list(itertools.combinations(range(classes), 2))

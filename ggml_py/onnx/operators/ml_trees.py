@@ -21,7 +21,9 @@ Tensor = np.ndarray | None
 _HOLDS = ((1, 1, 0, 0), (1, 0, 0, 0), (0, 1, 1, 0), (0, 0, 1, 0), (0, 1, 0, 0), (1, 0, 1, 1))
 _EQUAL, _MEMBER = 4, 6
 _AGGREGATES: dict[Aggregate, tuple[Callable[..., Array], np.ufunc, float]] = {
-    "AVERAGE": (xp.mean, np.add, 0), "SUM": (xp.sum, np.add, 0), "MIN": (xp.min, np.minimum, math.inf),
+    "AVERAGE": (xp.mean, np.add, 0),
+    "SUM": (xp.sum, np.add, 0),
+    "MIN": (xp.min, np.minimum, math.inf),
     "MAX": (xp.max, np.maximum, -math.inf),
 }
 
@@ -39,8 +41,13 @@ class _Forest:
     """Nodes go by any hashable name. One that is not a branch is a leaf, which leads to itself."""
 
     def __init__(
-        self, roots: Sequence[Hashable], branches: dict[Hashable, _Branch],
-        votes: Iterable[tuple[Hashable, int, float]], targets: int, aggregate: Aggregate, dtype: np.dtype,
+        self,
+        roots: Sequence[Hashable],
+        branches: dict[Hashable, _Branch],
+        votes: Iterable[tuple[Hashable, int, float]],
+        targets: int,
+        aggregate: Aggregate,
+        dtype: np.dtype,
     ) -> None:
         self.depth, level = 0, set(roots)
         while level := {child for name in level & branches.keys() for child in branches[name][-2:]}:
@@ -52,9 +59,15 @@ class _Forest:
         self.roots = xp.asarray([numbers[name] for name in roots])
         self.features = xp.asarray([node.feature for node in nodes])
         self.thresholds = xp.asarray([node.threshold for node in nodes], dtype=dtype)
-        self.children = xp.asarray(np.array([
-            numbers[node.if_true if holds or (outcome == 3 and node.nan_is_true) else node.if_false]
-            for node in nodes for outcome, holds in enumerate(_HOLDS[node.mode])]))
+        self.children = xp.asarray(
+            np.array(
+                [
+                    numbers[node.if_true if holds or (outcome == 3 and node.nan_is_true) else node.if_false]
+                    for node in nodes
+                    for outcome, holds in enumerate(_HOLDS[node.mode])
+                ]
+            )
+        )
         self.aggregate, combine, self.neutral = _AGGREGATES[aggregate]
         values = np.full((len(nodes), targets), self.neutral, dtype)
         for name, target, weight in votes:
@@ -82,21 +95,40 @@ def _scores(x: Array, site: Site, build: Callable[[np.dtype], _Forest]) -> Array
 
 @ml_operator("TreeEnsemble", since=5)
 def tree_ensemble(
-    x: Array, *, leaf_targetids: Ints, leaf_weights: np.ndarray, n_targets: int, nodes_falseleafs: Ints,
-    nodes_falsenodeids: Ints, nodes_featureids: Ints, nodes_modes: np.ndarray, nodes_splits: np.ndarray,
-    nodes_trueleafs: Ints, nodes_truenodeids: Ints, tree_roots: Ints, aggregate_function: int = 1,
-    membership_values: Tensor = None, nodes_hitrates: Tensor = None, nodes_missing_value_tracks_true: Ints = (),
-    post_transform: int = 0, site: Site,
+    x: Array,
+    *,
+    leaf_targetids: Ints,
+    leaf_weights: np.ndarray,
+    n_targets: int,
+    nodes_falseleafs: Ints,
+    nodes_falsenodeids: Ints,
+    nodes_featureids: Ints,
+    nodes_modes: np.ndarray,
+    nodes_splits: np.ndarray,
+    nodes_trueleafs: Ints,
+    nodes_truenodeids: Ints,
+    tree_roots: Ints,
+    aggregate_function: int = 1,
+    membership_values: Tensor = None,
+    nodes_hitrates: Tensor = None,
+    nodes_missing_value_tracks_true: Ints = (),
+    post_transform: int = 0,
+    site: Site,
 ) -> Array:
     def build(dtype: np.dtype) -> _Forest:
         members = iter([] if membership_values is None else membership_values.tolist())
         branches: dict[Hashable, _Branch] = {}
-        for number, branch in enumerate(map(
-            _Branch, nodes_featureids, nodes_splits.tolist(), nodes_modes.tolist(),
-            nodes_missing_value_tracks_true or itertools.repeat(0),
-            zip(nodes_trueleafs, nodes_truenodeids, strict=True),
-            zip(nodes_falseleafs, nodes_falsenodeids, strict=True),
-        )):
+        for number, branch in enumerate(
+            map(
+                _Branch,
+                nodes_featureids,
+                nodes_splits.tolist(),
+                nodes_modes.tolist(),
+                nodes_missing_value_tracks_true or itertools.repeat(0),
+                zip(nodes_trueleafs, nodes_truenodeids, strict=True),
+                zip(nodes_falseleafs, nodes_falsenodeids, strict=True),
+            )
+        ):
             if branch.mode == _MEMBER:  # a chain of tests for equality
                 branch = branch._replace(mode=_EQUAL, threshold=math.nan)
                 for member in itertools.takewhile(lambda value: value == value, members):
@@ -105,40 +137,83 @@ def tree_ensemble(
             branches[0, number] = branch
         leaves = [(1, leaf) for leaf in range(leaf_weights.size)]
         votes = zip(leaves, leaf_targetids, leaf_weights.tolist(), strict=True)
-        return _Forest([(0, root) for root in tree_roots], branches, votes, n_targets,
-                       get_args(Aggregate)[aggregate_function], dtype)
+        return _Forest(
+            [(0, root) for root in tree_roots],
+            branches,
+            votes,
+            n_targets,
+            get_args(Aggregate)[aggregate_function],
+            dtype,
+        )
 
     return transformed(_scores(x, site, build), get_args(Transform)[post_transform]).astype(x.dtype)
 
 
 def _listed_trees(
-    trees: Ints, ids: Ints, modes: Sequence[Mode], features: Ints, thresholds: np.ndarray, nan_is_true: Ints,
-    if_true: Ints, if_false: Ints,
+    trees: Ints,
+    ids: Ints,
+    modes: Sequence[Mode],
+    features: Ints,
+    thresholds: np.ndarray,
+    nan_is_true: Ints,
+    if_true: Ints,
+    if_false: Ints,
 ) -> tuple[Sequence[Hashable], dict[Hashable, _Branch]]:
     """Roots and branches, from the older operators' lists. A tree's first node is its root."""
     names = list(zip(trees, ids, strict=True))
-    branches = map(_Branch, features, thresholds.tolist(), map(get_args(Mode).index, modes),
-                   nan_is_true or itertools.repeat(0), zip(trees, if_true), zip(trees, if_false))
+    branches = map(
+        _Branch,
+        features,
+        thresholds.tolist(),
+        map(get_args(Mode).index, modes),
+        nan_is_true or itertools.repeat(0),
+        zip(trees, if_true),
+        zip(trees, if_false),
+    )
     roots = dict(reversed(names))
     return list(roots.items())[::-1], {
-        name: branch for name, mode, branch in zip(names, modes, branches, strict=True) if mode != "LEAF"}
+        name: branch for name, mode, branch in zip(names, modes, branches, strict=True) if mode != "LEAF"
+    }
 
 
 @ml_operator("TreeEnsembleRegressor")
 def tree_ensemble_regressor(
-    x: Array, *, n_targets: int, nodes_falsenodeids: Ints, nodes_featureids: Ints, nodes_modes: Sequence[Mode],
-    nodes_nodeids: Ints, nodes_treeids: Ints, nodes_truenodeids: Ints, target_ids: Ints, target_nodeids: Ints,
-    target_treeids: Ints, aggregate_function: Aggregate = "SUM", base_values: Floats = (),
-    base_values_as_tensor: Tensor = None, nodes_hitrates: Floats = (), nodes_hitrates_as_tensor: Tensor = None,
-    nodes_missing_value_tracks_true: Ints = (), nodes_values: Floats = (), nodes_values_as_tensor: Tensor = None,
-    post_transform: Transform = "NONE", target_weights: Floats = (), target_weights_as_tensor: Tensor = None,
+    x: Array,
+    *,
+    n_targets: int,
+    nodes_falsenodeids: Ints,
+    nodes_featureids: Ints,
+    nodes_modes: Sequence[Mode],
+    nodes_nodeids: Ints,
+    nodes_treeids: Ints,
+    nodes_truenodeids: Ints,
+    target_ids: Ints,
+    target_nodeids: Ints,
+    target_treeids: Ints,
+    aggregate_function: Aggregate = "SUM",
+    base_values: Floats = (),
+    base_values_as_tensor: Tensor = None,
+    nodes_hitrates: Floats = (),
+    nodes_hitrates_as_tensor: Tensor = None,
+    nodes_missing_value_tracks_true: Ints = (),
+    nodes_values: Floats = (),
+    nodes_values_as_tensor: Tensor = None,
+    post_transform: Transform = "NONE",
+    target_weights: Floats = (),
+    target_weights_as_tensor: Tensor = None,
     site: Site,
 ) -> Array:
     def build(dtype: np.dtype) -> _Forest:
         trees = _listed_trees(
-            nodes_treeids, nodes_nodeids, nodes_modes, nodes_featureids,
-            one_of(floats=nodes_values, tensor=nodes_values_as_tensor), nodes_missing_value_tracks_true,
-            nodes_truenodeids, nodes_falsenodeids)
+            nodes_treeids,
+            nodes_nodeids,
+            nodes_modes,
+            nodes_featureids,
+            one_of(floats=nodes_values, tensor=nodes_values_as_tensor),
+            nodes_missing_value_tracks_true,
+            nodes_truenodeids,
+            nodes_falsenodeids,
+        )
         weights = one_of(floats=target_weights, tensor=target_weights_as_tensor)
         votes = zip(zip(target_treeids, target_nodeids), target_ids, weights.tolist(), strict=True)
         return _Forest(*trees, votes, n_targets, aggregate_function, dtype)
@@ -149,25 +224,55 @@ def tree_ensemble_regressor(
 
 @ml_operator("TreeEnsembleClassifier")
 def tree_ensemble_classifier(
-    x: Array, *, class_ids: Ints, class_nodeids: Ints, class_treeids: Ints, nodes_falsenodeids: Ints,
-    nodes_featureids: Ints, nodes_modes: Sequence[Mode], nodes_nodeids: Ints, nodes_treeids: Ints,
-    nodes_truenodeids: Ints, base_values: Floats = (), base_values_as_tensor: Tensor = None, class_weights: Floats = (),
-    class_weights_as_tensor: Tensor = None, classlabels_int64s: Ints = (), classlabels_strings: Strings = (),
-    nodes_hitrates: Floats = (), nodes_hitrates_as_tensor: Tensor = None, nodes_missing_value_tracks_true: Ints = (),
-    nodes_values: Floats = (), nodes_values_as_tensor: Tensor = None, post_transform: Transform = "NONE", site: Site,
+    x: Array,
+    *,
+    class_ids: Ints,
+    class_nodeids: Ints,
+    class_treeids: Ints,
+    nodes_falsenodeids: Ints,
+    nodes_featureids: Ints,
+    nodes_modes: Sequence[Mode],
+    nodes_nodeids: Ints,
+    nodes_treeids: Ints,
+    nodes_truenodeids: Ints,
+    base_values: Floats = (),
+    base_values_as_tensor: Tensor = None,
+    class_weights: Floats = (),
+    class_weights_as_tensor: Tensor = None,
+    classlabels_int64s: Ints = (),
+    classlabels_strings: Strings = (),
+    nodes_hitrates: Floats = (),
+    nodes_hitrates_as_tensor: Tensor = None,
+    nodes_missing_value_tracks_true: Ints = (),
+    nodes_values: Floats = (),
+    nodes_values_as_tensor: Tensor = None,
+    post_transform: Transform = "NONE",
+    site: Site,
 ) -> tuple[Array, Array]:
     """With two classes, the votes may all be for one: that score is the second class's probability, or its margin."""
     labels = one_of(ints=classlabels_int64s, strings=classlabels_strings)
     weights = one_of(floats=class_weights, tensor=class_weights_as_tensor)
     one_score = len(labels) == 2 and len(set(class_ids)) == 1
     scores = tree_ensemble_regressor(
-        x, n_targets=1 if one_score else len(labels), nodes_falsenodeids=nodes_falsenodeids,
-        nodes_featureids=nodes_featureids, nodes_modes=nodes_modes, nodes_nodeids=nodes_nodeids,
-        nodes_treeids=nodes_treeids, nodes_truenodeids=nodes_truenodeids,
-        nodes_missing_value_tracks_true=nodes_missing_value_tracks_true, nodes_values=nodes_values,
-        nodes_values_as_tensor=nodes_values_as_tensor, base_values=base_values,
-        base_values_as_tensor=base_values_as_tensor, target_ids=[0] * len(class_ids) if one_score else class_ids,
-        target_nodeids=class_nodeids, target_treeids=class_treeids, target_weights_as_tensor=weights, site=site)
+        x,
+        n_targets=1 if one_score else len(labels),
+        nodes_falsenodeids=nodes_falsenodeids,
+        nodes_featureids=nodes_featureids,
+        nodes_modes=nodes_modes,
+        nodes_nodeids=nodes_nodeids,
+        nodes_treeids=nodes_treeids,
+        nodes_truenodeids=nodes_truenodeids,
+        nodes_missing_value_tracks_true=nodes_missing_value_tracks_true,
+        nodes_values=nodes_values,
+        nodes_values_as_tensor=nodes_values_as_tensor,
+        base_values=base_values,
+        base_values_as_tensor=base_values_as_tensor,
+        target_ids=[0] * len(class_ids) if one_score else class_ids,
+        target_nodeids=class_nodeids,
+        target_treeids=class_treeids,
+        target_weights_as_tensor=weights,
+        site=site,
+    )
     if one_score:
         is_probability, score = post_transform == "NONE" and weights.min() >= 0, scores[:, -1:]
         scores = xp.concat([1 - score if is_probability else -score, score], axis=1)

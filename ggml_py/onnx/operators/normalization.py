@@ -14,26 +14,44 @@ from ggml_py.trace.ops import require
 
 
 def _per_channel(x: Array, scale: Array, shift: Array) -> Array:
-    require(scale.shape == shift.shape == x.shape[1:1 + max(scale.ndim, 1)],
-            f"a scale of {list(scale.shape)} and a shift of {list(shift.shape)} do not fit {list(x.shape)}")
+    require(
+        scale.shape == shift.shape == x.shape[1 : 1 + max(scale.ndim, 1)],
+        f"a scale of {list(scale.shape)} and a shift of {list(shift.shape)} do not fit {list(x.shape)}",
+    )
     return x * along(scale, 1, x.ndim) + along(shift, 1, x.ndim)
 
 
 @operator("BatchNormalization")
 def batch_normalization_7(
-    x: Array, scale: Array, bias: Array, mean: Array, variance: Array, *, epsilon: float = 1e-5, momentum: float = 0.9,
-    spatial: int = 1, site: Site,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    site: Site,
 ) -> Array | tuple[Array, ...]:
     """Having more outputs is what asks for training. `spatial` shows in the shapes of the statistics."""
     training = sum(output is not None for output in site.node.outputs[1:])
     return batch_normalization(
-        x, scale, bias, mean, variance, epsilon=epsilon, momentum=momentum, training_mode=training)
+        x, scale, bias, mean, variance, epsilon=epsilon, momentum=momentum, training_mode=training
+    )
 
 
 @operator("BatchNormalization", since=14)
 @rounds_once
 def batch_normalization(
-    x: Array, scale: Array, bias: Array, mean: Array, variance: Array, *, epsilon: float = 1e-5, momentum: float = 0.9,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
     training_mode: int = 0,
 ) -> Array | tuple[Array, ...]:
     channels = x[:, None] if x.ndim == 1 else x
@@ -63,7 +81,13 @@ def group_normalization_18(x: Array, scale: Array, bias: Array, *, num_groups: i
 @operator("GroupNormalization", since=21)
 @rounds_once
 def group_normalization(
-    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5, stash_type: np.dtype = FLOAT32,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: np.dtype = FLOAT32,
 ) -> Array:
     groups = xp.reshape(_stashed(x, stash_type), (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     return _per_channel(xp.reshape(xp.normalize(groups, first_axis=2, epsilon=epsilon), x.shape), scale, bias)
@@ -77,8 +101,14 @@ def _stashed(x: Array, stash_type: np.dtype) -> Array:
 @operator("LayerNormalization")
 @rounds_once
 def layer_normalization(
-    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5,
-    stash_type: np.dtype = FLOAT32, site: Site,
+    x: Array,
+    scale: Array,
+    bias: Array | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: np.dtype = FLOAT32,
+    site: Site,
 ) -> Array | tuple[Array, ...]:
     """ONNX Runtime's optimiser writes this operator into models older than opset 17 too."""
     x, axes = _stashed(x, stash_type), range(normalize_axis(axis, x.ndim), x.ndim)
@@ -92,7 +122,12 @@ def layer_normalization(
 
 @operator("RMSNormalization", since=23)
 def rms_normalization(
-    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: np.dtype = FLOAT32,
+    x: Array,
+    scale: Array,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: np.dtype = FLOAT32,
 ) -> Array:
     normalized = xp.normalize(_stashed(widen(x), stash_type), first_axis=axis, epsilon=epsilon, centre=False)
     return (normalized * scale).astype(scale.dtype)
@@ -115,7 +150,12 @@ def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
 @operator("LRN")
 @rounds_once
 def local_response_normalization(
-    x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0,
+    x: Array,
+    *,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
 ) -> Array:
     squares = xp.flatten(x * x, 2)[:, None]
     nearby = xp.pool(squares, "sum", (size, 1), pads=[((size - 1) // 2, size // 2), (0, 0)])

@@ -16,10 +16,33 @@ from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import product
 
 Format = Literal[
-    "gguf:q4_0", "gguf:q4_1", "gguf:q5_0", "gguf:q5_1", "gguf:q8_0", "gguf:q8_1", "gguf:q2_k", "gguf:q3_k", "gguf:q4_k",
-    "gguf:q5_k", "gguf:q6_k", "gguf:q8_k", "gguf:iq2_xxs", "gguf:iq2_xs", "gguf:iq3_xxs", "gguf:iq1_s", "gguf:iq4_nl",
-    "gguf:iq3_s", "gguf:iq2_s", "gguf:iq4_xs", "gguf:iq1_m", "gguf:tq1_0", "gguf:tq2_0", "gguf:mxfp4", "gguf:nvfp4",
-    "gguf:q1_0", "gguf:q2_0",
+    "gguf:q4_0",
+    "gguf:q4_1",
+    "gguf:q5_0",
+    "gguf:q5_1",
+    "gguf:q8_0",
+    "gguf:q8_1",
+    "gguf:q2_k",
+    "gguf:q3_k",
+    "gguf:q4_k",
+    "gguf:q5_k",
+    "gguf:q6_k",
+    "gguf:q8_k",
+    "gguf:iq2_xxs",
+    "gguf:iq2_xs",
+    "gguf:iq3_xxs",
+    "gguf:iq1_s",
+    "gguf:iq4_nl",
+    "gguf:iq3_s",
+    "gguf:iq2_s",
+    "gguf:iq4_xs",
+    "gguf:iq1_m",
+    "gguf:tq1_0",
+    "gguf:tq2_0",
+    "gguf:mxfp4",
+    "gguf:nvfp4",
+    "gguf:q1_0",
+    "gguf:q2_0",
 ]
 
 
@@ -27,7 +50,9 @@ Format = Literal[
 def dequantize_packed(x: Array, *, format: Format, shape: Sequence[int], output_dtype: np.dtype = FLOAT32) -> Array:
     kind = Type[format.removeprefix("gguf:").upper()]
     elements, size = lib.ggml_blck_size(kind), lib.ggml_type_size(kind)
-    require(len(shape) > 0 and shape[-1] % elements == 0 and x.shape == (product(shape) // elements * size,),
-            f"{list(x.shape)} bytes are not shape {list(shape)} in {format}, which has {elements} elements to {size}")
+    require(
+        len(shape) > 0 and shape[-1] % elements == 0 and x.shape == (product(shape) // elements * size,),
+        f"{list(x.shape)} bytes are not shape {list(shape)} in {format}, which has {elements} elements to {size}",
+    )
     values = xp.on_host(lambda data: Quantized(kind, data).dequantize(), x, shape=[product(shape)], dtype=FLOAT32)
     return xp.reshape(values, shape).astype(output_dtype)

@@ -47,7 +47,13 @@ class _Windows:
 
 
 def _windows(
-    x: Array, window: Sequence[int], auto_pad: AutoPad, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int,
+    x: Array,
+    window: Sequence[int],
+    auto_pad: AutoPad,
+    pads: Ints,
+    strides: Ints,
+    dilations: Ints,
+    ceil_mode: int,
 ) -> _Windows:
     strides, dilations, padding = geometry(x.shape[2:], window, auto_pad, pads, strides, dilations)
     counts = []
@@ -62,8 +68,16 @@ def _windows(
 
 @operator("MaxPool")
 def max_pool(
-    x: Array, *, kernel_shape: Sequence[int], auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0, dilations: Ints = None,
-    pads: Ints = None, storage_order: int = 0, strides: Ints = None, site: Site,
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    storage_order: int = 0,
+    strides: Ints = None,
+    site: Site,
 ) -> Array | tuple[Array, Array]:
     windows = _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     peaks = windows.pool(x, "max")
@@ -78,7 +92,7 @@ def _places_of_peaks(x: Array, peaks: Array, windows: _Windows, column_major: in
     def flat(steps: list[Dim]) -> Array:
         return xp.flatten(xp.where(inside, sum(cell * step for cell, step in zip(cells, steps)), 0), rank)
 
-    by_rows = flat([product(image[axis + 1:]) for axis in range(rank)])
+    by_rows = flat([product(image[axis + 1 :]) for axis in range(rank)])
     values = xp.take(xp.flatten(x, 2), by_rows, axis=2)
     is_peak = xp.flatten(inside, rank) & ((values == peaks[..., None]) | xp.isnan(values))
     places = flat([product(image[:axis]) for axis in range(rank)]) if column_major else by_rows
@@ -90,8 +104,15 @@ def _places_of_peaks(x: Array, peaks: Array, windows: _Windows, column_major: in
 @operator("AveragePool")
 @rounds_once
 def average_pool(
-    x: Array, *, kernel_shape: Sequence[int], auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0,
-    count_include_pad: int = 0, dilations: Ints = None, pads: Ints = None, strides: Ints = None,
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
 ) -> Array:
     windows = _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     cells = math.prod(windows.divisor(axis, count_include_pad) for axis in range(x.ndim - 2))  # type: ignore[arg-type]
@@ -101,8 +122,15 @@ def average_pool(
 @operator("LpPool")
 @rounds_once
 def lp_pool(
-    x: Array, *, kernel_shape: Sequence[int], auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0, dilations: Ints = None,
-    p: int = 2, pads: Ints = None, strides: Ints = None,
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    p: int = 2,
+    pads: Ints = None,
+    strides: Ints = None,
 ) -> Array:
     return _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode).pool(abs(x) ** p, "sum") ** (1 / p)
 
@@ -125,12 +153,22 @@ def global_lp_pool(x: Array, *, p: int = 2) -> Array:
 
 @operator("MaxUnpool", since=9)
 def max_unpool(
-    x: Array, places: Array, output_shape: Array | None = None, *, kernel_shape: Sequence[int], pads: Ints = None,
+    x: Array,
+    places: Array,
+    output_shape: Array | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
     strides, _, padding = geometry(x.shape[2:], kernel_shape, "NOTSET", pads, strides, None)
-    shape = (*x.shape[:2], *((size - 1) * stride + window - sum(pad)
-                             for size, stride, window, pad in zip(x.shape[2:], strides, kernel_shape, padding)))
+    shape = (
+        *x.shape[:2],
+        *(
+            (size - 1) * stride + window - sum(pad)
+            for size, stride, window, pad in zip(x.shape[2:], strides, kernel_shape, padding)
+        ),
+    )
     shape = shape if output_shape is None else tuple(sizes(output_shape))
     require(places.shape == x.shape, f"indices {list(places.shape)} do not fit {list(x.shape)}")
     blank = xp.zeros(product(shape), dtype=x.dtype)

@@ -20,7 +20,13 @@ def scaled(x: Array, factor: float) -> Array:
 
 @operator("Gemm")
 def gemm(
-    a: Array, b: Array, c: Array | None = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0,
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
     transB: int = 0,
 ) -> Array:
     require(a.ndim > 0 and b.ndim == 2, f"cannot multiply {list(a.shape)} and {list(b.shape)}")

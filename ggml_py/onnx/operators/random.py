@@ -18,7 +18,10 @@ INT32 = np.dtype(np.int32)
 
 
 def _draw(
-    site: Site, seed: float | None, shape: Sequence[Dim], dtype: np.dtype | type,
+    site: Site,
+    seed: float | None,
+    shape: Sequence[Dim],
+    dtype: np.dtype | type,
     sample: Callable[[RandomState, tuple[int, ...]], np.ndarray],
 ) -> Array:
     generator = site.generator(seed)
@@ -43,32 +46,52 @@ def _like(x: Array, dtype: np.dtype | None) -> np.dtype:
 
 @operator("RandomUniform")
 def random_uniform(
-    *, shape: Sequence[int], dtype: np.dtype = FLOAT32, high: float = 1.0, low: float = 0.0,
-    seed: float | None = None, site: Site,
+    *,
+    shape: Sequence[int],
+    dtype: np.dtype = FLOAT32,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
+    site: Site,
 ) -> Array:
     return _uniform(site, seed, shape, dtype, low, high)
 
 
 @operator("RandomUniformLike")
 def random_uniform_like(
-    x: Array, *, dtype: np.dtype | None = None, high: float = 1.0, low: float = 0.0,
-    seed: float | None = None, site: Site,
+    x: Array,
+    *,
+    dtype: np.dtype | None = None,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
+    site: Site,
 ) -> Array:
     return _uniform(site, seed, x.shape, _like(x, dtype), low, high)
 
 
 @operator("RandomNormal")
 def random_normal(
-    *, shape: Sequence[int], dtype: np.dtype = FLOAT32, mean: float = 0.0, scale: float = 1.0,
-    seed: float | None = None, site: Site,
+    *,
+    shape: Sequence[int],
+    dtype: np.dtype = FLOAT32,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+    site: Site,
 ) -> Array:
     return _normal(site, seed, shape, dtype, mean, scale)
 
 
 @operator("RandomNormalLike")
 def random_normal_like(
-    x: Array, *, dtype: np.dtype | None = None, mean: float = 0.0, scale: float = 1.0,
-    seed: float | None = None, site: Site,
+    x: Array,
+    *,
+    dtype: np.dtype | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+    site: Site,
 ) -> Array:
     return _normal(site, seed, x.shape, _like(x, dtype), mean, scale)
 
@@ -84,12 +107,22 @@ def bernoulli(p: Array, *, dtype: np.dtype | None = None, seed: float | None = N
 
 @operator("Multinomial")
 def multinomial(
-    logits: Array, *, dtype: np.dtype = INT32, sample_size: int = 1, seed: float | None = None, site: Site,
+    logits: Array,
+    *,
+    dtype: np.dtype = INT32,
+    sample_size: int = 1,
+    seed: float | None = None,
+    site: Site,
 ) -> Array:
     require(logits.ndim == 2, f"needs [batch, classes], not shape {list(logits.shape)}")
     wide = logits.astype(xp.result_type(logits, FLOAT32))
-    noise = _draw(site, seed, (logits.shape[0], sample_size, logits.shape[1]), wide.dtype,
-                  lambda generator, sizes: generator.gumbel(size=sizes))
+    noise = _draw(
+        site,
+        seed,
+        (logits.shape[0], sample_size, logits.shape[1]),
+        wide.dtype,
+        lambda generator, sizes: generator.gumbel(size=sizes),
+    )
     return xp.argmax(wide[:, None] + noise, axis=-1).astype(dtype)
 
 
@@ -102,7 +135,12 @@ def dropout_7(x: Array, *, ratio: float = 0.5, site: Site) -> tuple[Array, Array
 @operator("Dropout", since=12)
 @rounds_once
 def dropout(
-    x: Array, ratio: Array | None = None, training: Array | None = None, *, seed: int | None = None, site: Site,
+    x: Array,
+    ratio: Array | None = None,
+    training: Array | None = None,
+    *,
+    seed: int | None = None,
+    site: Site,
 ) -> tuple[Array, Array]:
     if training is None or not scalar(training):
         return x, xp.ones_like(x, dtype=bool)

@@ -29,9 +29,16 @@ def _scaled_tanh(x: Array, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
 
 
 _ACTIVATIONS: dict[str, Callable[..., Array]] = {
-    "relu": functions.relu, "tanh": functions.tanh, "sigmoid": functions.sigmoid, "elu": functions.elu,
-    "leakyrelu": functions.leaky_relu, "thresholdedrelu": functions.thresholded_relu, "softsign": functions.softsign,
-    "hardsigmoid": functions.hard_sigmoid, "softplus": functions.softplus, "affine": _affine,
+    "relu": functions.relu,
+    "tanh": functions.tanh,
+    "sigmoid": functions.sigmoid,
+    "elu": functions.elu,
+    "leakyrelu": functions.leaky_relu,
+    "thresholdedrelu": functions.thresholded_relu,
+    "softsign": functions.softsign,
+    "hardsigmoid": functions.hard_sigmoid,
+    "softplus": functions.softplus,
+    "affine": _affine,
     "scaledtanh": _scaled_tanh,
 }
 
@@ -54,13 +61,23 @@ class Recurrence:
     def functions(self, *defaults: str) -> list[Activation]:
         """Each activation takes the next alpha and the next beta, if it has a use for them."""
         names, unused = self.activations or defaults * self.directions, {"alpha": [*self.alphas], "beta": [*self.betas]}
-        require(len(names) >= len(defaults) * self.directions and all(name.lower() in _ACTIVATIONS for name in names),
-                f"needs {len(defaults)} known activations for each direction, not {list(names)}")
-        chosen = [(function, {name: values.pop(0) for name, values in unused.items()
-                              if values and name in inspect.signature(function).parameters})
-                  for function in (_ACTIVATIONS[name.lower()] for name in names)]
+        require(
+            len(names) >= len(defaults) * self.directions and all(name.lower() in _ACTIVATIONS for name in names),
+            f"needs {len(defaults)} known activations for each direction, not {list(names)}",
+        )
+        chosen = [
+            (
+                function,
+                {
+                    name: values.pop(0)
+                    for name, values in unused.items()
+                    if values and name in inspect.signature(function).parameters
+                },
+            )
+            for function in (_ACTIVATIONS[name.lower()] for name in names)
+        ]
         roles = len(defaults)
-        return [functools.partial(_activate, chosen[role::roles][:self.directions]) for role in range(roles)]
+        return [functools.partial(_activate, chosen[role::roles][: self.directions]) for role in range(roles)]
 
     def clipped(self, x: Array) -> Array:
         return x if self.clip is None else xp.clip(x, -self.clip, self.clip)
@@ -68,24 +85,37 @@ class Recurrence:
     def project(self, x: Array, w: Array, r: Array, gates: int, hidden_size: int | None) -> Array:
         """Every step's input at once, as [steps, directions, batch, gates · hidden]."""
         hidden = r.shape[-1] if hidden_size is None else hidden_size
-        require(x.ndim == 3 and w.shape == (self.directions, gates * hidden, x.shape[2])
-                and r.shape == (self.directions, gates * hidden, hidden),
-                f"weights {list(w.shape)} and {list(r.shape)} do not fit input {list(x.shape)}, "
-                f"{self.directions} direction(s) and hidden size {hidden}")
+        require(
+            x.ndim == 3
+            and w.shape == (self.directions, gates * hidden, x.shape[2])
+            and r.shape == (self.directions, gates * hidden, hidden),
+            f"weights {list(w.shape)} and {list(r.shape)} do not fit input {list(x.shape)}, "
+            f"{self.directions} direction(s) and hidden size {hidden}",
+        )
         rows = widen(xp.moveaxis(x, self.layout, 0)) @ widen(xp.flatten(w, 0, 2)).T
         return xp.moveaxis(xp.reshape(rows, (*rows.shape[:2], *w.shape[:2])), 2, 1)
 
     def run(
-        self, cell: Callable[..., State], inputs: Array, gates: int, initial: Sequence[Array | None],
-        lengths: Array | None, *shared: Array, dtype: Any,
+        self,
+        cell: Callable[..., State],
+        inputs: Array,
+        gates: int,
+        initial: Sequence[Array | None],
+        lengths: Array | None,
+        *shared: Array,
+        dtype: Any,
     ) -> State:
         """Y and the last states. `cell(input, *state, *shared)` gives the next state, whose first part is Y."""
         steps, _, batch, width = inputs.shape
         shape = (self.directions, batch, width // gates)
-        start = [xp.zeros(shape, dtype=inputs.dtype) if each is None else widen(xp.moveaxis(each, self.layout, 0))
-                 for each in initial]
-        require(all(each.shape == shape for each in start) and (lengths is None or lengths.shape == (batch,)),
-                f"initial states or sequence_lens do not fit {self.directions} direction(s) of {list(shape[1:])}")
+        start = [
+            xp.zeros(shape, dtype=inputs.dtype) if each is None else widen(xp.moveaxis(each, self.layout, 0))
+            for each in initial
+        ]
+        require(
+            all(each.shape == shape for each in start) and (lengths is None or lengths.shape == (batch,)),
+            f"initial states or sequence_lens do not fit {self.directions} direction(s) of {list(shape[1:])}",
+        )
         lengths = None if lengths is None else checked_lengths(lengths, steps)
         live = [] if lengths is None else [(xp.arange(steps)[:, None] < lengths)[..., None]]
 
@@ -121,9 +151,20 @@ def with_biases(inputs: Array, bias: Array | None) -> Array:
 
 @operator("RNN")
 def rnn(
-    x: Array, w: Array, r: Array, bias: Array | None = None, lengths: Array | None = None, h0: Array | None = None, *,
-    activation_alpha: Floats = (), activation_beta: Floats = (), activations: Sequence[str] = (),
-    clip: float | None = None, direction: Direction = "forward", hidden_size: int | None = None, layout: int = 0,
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    h0: Array | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
 ) -> State:
     net = Recurrence(direction, layout, activations, activation_alpha, activation_beta, clip)
     (f,), inputs = net.functions("Tanh"), with_biases(net.project(x, w, r, 1, hidden_size), bias)
@@ -136,9 +177,20 @@ def rnn(
 
 @operator("GRU")
 def gru(
-    x: Array, w: Array, r: Array, bias: Array | None = None, lengths: Array | None = None, h0: Array | None = None, *,
-    activation_alpha: Floats = (), activation_beta: Floats = (), activations: Sequence[str] = (),
-    clip: float | None = None, direction: Direction = "forward", hidden_size: int | None = None, layout: int = 0,
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    h0: Array | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
     linear_before_reset: int = 0,
 ) -> State:
     net = Recurrence(direction, layout, activations, activation_alpha, activation_beta, clip)
@@ -150,23 +202,32 @@ def gru(
         cut = 2 * h.shape[-1]
         recalled = h @ r.mT + state_bias if linear_before_reset else h @ r[:, :cut].mT + state_bias[..., :cut]
         update, reset = xp.split(f(net.clipped(now[..., :cut] + recalled[..., :cut])), 2, axis=-1)
-        memory = (reset * recalled[..., cut:] if linear_before_reset
-                  else (reset * h) @ r[:, cut:].mT + state_bias[..., cut:])
+        memory = (
+            reset * recalled[..., cut:] if linear_before_reset else (reset * h) @ r[:, cut:].mT + state_bias[..., cut:]
+        )
         return ((1 - update) * g(net.clipped(now[..., cut:] + memory)) + update * h,)
 
     return net.run(cell, inputs + input_bias, 3, [h0], lengths, widen(r), state_bias, dtype=x.dtype)
 
 
 def run_lstm(
-    net: Recurrence, inputs: Array, recall: Callable[..., Array], weights: Sequence[Array], lengths: Array | None,
-    h0: Array | None, c0: Array | None, peepholes: Array | None, input_forget: int, dtype: Any,
+    net: Recurrence,
+    inputs: Array,
+    recall: Callable[..., Array],
+    weights: Sequence[Array],
+    lengths: Array | None,
+    h0: Array | None,
+    c0: Array | None,
+    peepholes: Array | None,
+    input_forget: int,
+    dtype: Any,
 ) -> State:
     """`inputs` are projected, with their biases. `recall(h, *weights)` is the state's part of the four gates."""
     f, g, squash = net.functions("Sigmoid", "Tanh", "Tanh")
     peeps = [] if peepholes is None else xp.split(widen(peepholes)[:, None], 3, axis=-1)
 
     def cell(now: Array, h: Array, c: Array, *shared: Array) -> State:
-        gates, peeps = xp.split(now + recall(h, *shared[:len(weights)]), 4, axis=-1), shared[len(weights):]
+        gates, peeps = xp.split(now + recall(h, *shared[: len(weights)]), 4, axis=-1), shared[len(weights) :]
 
         def gate(at: int, c: Array) -> Array:
             return f(net.clipped(gates[at] + peeps[at] * c if peeps else gates[at]))
@@ -180,10 +241,23 @@ def run_lstm(
 
 @operator("LSTM")
 def lstm(
-    x: Array, w: Array, r: Array, bias: Array | None = None, lengths: Array | None = None, h0: Array | None = None,
-    c0: Array | None = None, peepholes: Array | None = None, *, activation_alpha: Floats = (),
-    activation_beta: Floats = (), activations: Sequence[str] = (), clip: float | None = None,
-    direction: Direction = "forward", hidden_size: int | None = None, input_forget: int = 0, layout: int = 0,
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    h0: Array | None = None,
+    c0: Array | None = None,
+    peepholes: Array | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: int = 0,
 ) -> State:
     net = Recurrence(direction, layout, activations, activation_alpha, activation_beta, clip)
     inputs = with_biases(net.project(x, w, r, 4, hidden_size), bias)

@@ -16,6 +16,7 @@ Axes = tuple[int, ...]
 
 def _reduction(name: str, reduce: Callable[[Array, Axes], Array], axes_are_input_since: int = 18) -> None:
     """`reduce` keeps the axes."""
+
     def over(x: Array, axes: Sequence[int] | None, keepdims: int) -> Array:
         distinct = normalize_axes(None if axes is None else [*{normalize_axis(axis, x.ndim) for axis in axes}], x.ndim)
         result = reduce(x, distinct).astype(x.dtype)

@@ -20,7 +20,12 @@ from ggml_py.trace.sizes import Dim, agree, hint
 Mode = Literal["nearest", "linear", "cubic"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Coordinates = Literal[
-    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
 Values = TypeVar("Values", Array, np.ndarray)
@@ -155,10 +160,19 @@ def _scaled(size: Dim, scale: float) -> Dim:
 
 @operator("Resize", since=11)
 def resize(
-    x: Array, roi: Array | None = None, scales: Array | None = None, sizes: Array | None = None, *, antialias: int = 0,
-    axes: Sequence[int] | None = None, coordinate_transformation_mode: Coordinates = "half_pixel",
-    cubic_coeff_a: float = -0.75, exclude_outside: int = 0, extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch", mode: Mode = "nearest",
+    x: Array,
+    roi: Array | None = None,
+    scales: Array | None = None,
+    sizes: Array | None = None,
+    *,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Mode = "nearest",
     nearest_mode: Rounding = "round_prefer_floor",
 ) -> Array:
     axes = normalize_axes(axes, x.ndim)
@@ -179,18 +193,38 @@ def resize(
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
         require(roi.shape == (2 * len(axes),), f"roi needs {2 * len(axes)} elements, and has {roi.size}")
         regions = list(zip(*roi.value().reshape(2, -1).tolist()))
-    return _resize(x, {
-        axis: (size, _Sampling(mode, coordinate_transformation_mode, nearest_mode, factor, region, cubic_coeff_a,
-                               bool(exclude_outside), bool(antialias)))
-        for axis, size, factor, region in zip(axes, new, factors, regions)}, extrapolation_value)
+    return _resize(
+        x,
+        {
+            axis: (
+                size,
+                _Sampling(
+                    mode,
+                    coordinate_transformation_mode,
+                    nearest_mode,
+                    factor,
+                    region,
+                    cubic_coeff_a,
+                    bool(exclude_outside),
+                    bool(antialias),
+                ),
+            )
+            for axis, size, factor, region in zip(axes, new, factors, regions)
+        },
+        extrapolation_value,
+    )
 
 
 @operator("Upsample")
 def upsample_7(x: Array, *, scales: Sequence[float], mode: Literal["nearest", "linear"] = "nearest") -> Array:
     require(len(scales) == x.ndim, f"{len(scales)} scales for rank {x.ndim}")
-    return _resize(x, {
-        axis: (_scaled(size, scale), _Sampling(mode, "asymmetric", "ceil" if scale < 1 else "floor", scale))
-        for axis, (size, scale) in enumerate(zip(x.shape, scales))})
+    return _resize(
+        x,
+        {
+            axis: (_scaled(size, scale), _Sampling(mode, "asymmetric", "ceil" if scale < 1 else "floor", scale))
+            for axis, (size, scale) in enumerate(zip(x.shape, scales))
+        },
+    )
 
 
 @operator("Upsample", since=9)

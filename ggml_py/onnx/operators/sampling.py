@@ -56,11 +56,17 @@ def _reflect(at: Array, size: Dim, align_corners: int) -> Array:
 @operator("GridSample", since=20)
 @rounds_once
 def grid_sample(
-    x: Array, grid: Array, *, align_corners: int = 0, mode: Mode = "linear",
+    x: Array,
+    grid: Array,
+    *,
+    align_corners: int = 0,
+    mode: Mode = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Array:
-    require(x.ndim == grid.ndim > 2 and grid.shape[0] == x.shape[0] and grid.shape[-1] == x.ndim - 2,
-            f"a grid of {list(grid.shape)} does not fit {list(x.shape)}")
+    require(
+        x.ndim == grid.ndim > 2 and grid.shape[0] == x.shape[0] and grid.shape[-1] == x.ndim - 2,
+        f"a grid of {list(grid.shape)} does not fit {list(x.shape)}",
+    )
     x = x.astype(xp.result_type(x, grid))
 
     def padded(at: Array, size: Dim) -> Array:
@@ -71,14 +77,21 @@ def grid_sample(
     for axis, size in enumerate(x.shape[2:]):
         share = grid[..., -1 - axis] + 1
         at = share / 2 * (size - 1) if align_corners else (share * size - 1) / 2
-        taps.append([_Tap(padded(cell, size), weight) for cell, weight in _taps(at, mode)] if mode == "cubic"
-                    else _taps(padded(at, size), mode))
+        taps.append(
+            [_Tap(padded(cell, size), weight) for cell, weight in _taps(at, mode)]
+            if mode == "cubic"
+            else _taps(padded(at, size), mode)
+        )
     return xp.moveaxis(_blend(x, along(xp.arange(x.shape[0]), 0, x.ndim - 1), taps), -1, 1)
 
 
 @operator("GridSample", since=16)
 def grid_sample_16(
-    x: Array, grid: Array, *, align_corners: int = 0, mode: Literal["bilinear", "nearest", "bicubic"] = "bilinear",
+    x: Array,
+    grid: Array,
+    *,
+    align_corners: int = 0,
+    mode: Literal["bilinear", "nearest", "bicubic"] = "bilinear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Array:
     modes: dict[str, Mode] = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
@@ -102,13 +115,21 @@ def affine_grid(theta: Array, shape: Array, *, align_corners: int = 0) -> Array:
 @operator("RoiAlign", since=16)
 @rounds_once
 def roi_align(
-    x: Array, rois: Array, images: Array, *,
+    x: Array,
+    rois: Array,
+    images: Array,
+    *,
     coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "half_pixel",
-    mode: Literal["avg", "max"] = "avg", output_height: int = 1, output_width: int = 1, sampling_ratio: int = 0,
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Array:
-    require(x.ndim == 4 and images.ndim == 1 and rois.shape == (images.size, 4),
-            f"regions {list(rois.shape)} and batch indices {list(images.shape)} do not fit {list(x.shape)}")
+    require(
+        x.ndim == 4 and images.ndim == 1 and rois.shape == (images.size, 4),
+        f"regions {list(rois.shape)} and batch indices {list(images.shape)} do not fit {list(x.shape)}",
+    )
     centred = coordinate_transformation_mode == "half_pixel"
     left, top, right, bottom = xp.unstack(rois * spatial_scale - (0.5 if centred else 0), axis=1)
 
@@ -136,12 +157,27 @@ def roi_align(
 
 @operator("RoiAlign", since=10)
 def roi_align_10(
-    x: Array, rois: Array, images: Array, *, mode: Literal["avg", "max"] = "avg", output_height: int = 1,
-    output_width: int = 1, sampling_ratio: int = 0, spatial_scale: float = 1.0,
+    x: Array,
+    rois: Array,
+    images: Array,
+    *,
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
 ) -> Array:
-    return roi_align(x, rois, images, coordinate_transformation_mode="output_half_pixel", mode=mode,
-                     output_height=output_height, output_width=output_width, sampling_ratio=sampling_ratio,
-                     spatial_scale=spatial_scale)
+    return roi_align(
+        x,
+        rois,
+        images,
+        coordinate_transformation_mode="output_half_pixel",
+        mode=mode,
+        output_height=output_height,
+        output_width=output_width,
+        sampling_ratio=sampling_ratio,
+        spatial_scale=spatial_scale,
+    )
 
 
 @operator("MaxRoiPool")
@@ -156,31 +192,55 @@ def max_roi_pool(x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_
         y = np.zeros((len(boxes), x.shape[1], *pooled_shape), x.dtype)
         for region, (left, top, right, bottom) in enumerate(np.trunc(boxes + np.copysign(0.5, boxes)).tolist()):
             for (i, rows), (j, columns) in itertools.product(
-                    enumerate(spans(top, bottom, pooled_shape[0])), enumerate(spans(left, right, pooled_shape[1]))):
+                enumerate(spans(top, bottom, pooled_shape[0])), enumerate(spans(left, right, pooled_shape[1]))
+            ):
                 cells = x[images[region], :, rows, columns]
                 y[region, :, i, j] = cells.max((1, 2)) if cells.size else 0
         return y
 
-    require(x.ndim == 4 and rois.shape[1:] == (5,) and len(pooled_shape) == 2,
-            f"regions {list(rois.shape)} and pooled_shape {list(pooled_shape)} do not fit {list(x.shape)}")
-    return xp.on_host(pool, x, xp.check_index(rois[:, 0].astype(xp.int64), x.shape[0]), rois[:, 1:] * spatial_scale,
-                      shape=(rois.shape[0], x.shape[1], *pooled_shape), dtype=x.dtype)
+    require(
+        x.ndim == 4 and rois.shape[1:] == (5,) and len(pooled_shape) == 2,
+        f"regions {list(rois.shape)} and pooled_shape {list(pooled_shape)} do not fit {list(x.shape)}",
+    )
+    return xp.on_host(
+        pool,
+        x,
+        xp.check_index(rois[:, 0].astype(xp.int64), x.shape[0]),
+        rois[:, 1:] * spatial_scale,
+        shape=(rois.shape[0], x.shape[1], *pooled_shape),
+        dtype=x.dtype,
+    )
 
 
 @operator("DeformConv", since=19)
 @rounds_once
 def deform_conv(
-    x: Array, w: Array, offsets: Array, bias: Array | None = None, mask: Array | None = None, *, dilations: Ints = None,
-    group: int = 1, kernel_shape: Ints = None, offset_group: int = 1, pads: Ints = None, strides: Ints = None,
+    x: Array,
+    w: Array,
+    offsets: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    *,
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    offset_group: int = 1,
+    pads: Ints = None,
+    strides: Ints = None,
 ) -> Array:
     (batch, channels, *image), window, counts = x.shape, window_of(w, kernel_shape), offsets.shape[2:]
     strides, dilations, padding = geometry(image, window, "NOTSET", pads, strides, dilations)
     planes, rank = batch * offset_group, len(image)
     offsets = xp.reshape(offsets, (planes, *window, rank, *counts))
-    taps = [_taps(xp.moveaxis(cell, range(rank), range(rank, 2 * rank)) + shift) for cell, shift
-            in zip(window_cells(counts, window, strides, dilations, padding), xp.unstack(offsets, axis=rank + 1))]
-    patches = _blend(xp.reshape(x, (planes, channels // offset_group, *image)),
-                     along(xp.arange(planes), 0, 2 * rank + 1), taps)
+    taps = [
+        _taps(xp.moveaxis(cell, range(rank), range(rank, 2 * rank)) + shift)
+        for cell, shift in zip(
+            window_cells(counts, window, strides, dilations, padding), xp.unstack(offsets, axis=rank + 1)
+        )
+    ]
+    patches = _blend(
+        xp.reshape(x, (planes, channels // offset_group, *image)), along(xp.arange(planes), 0, 2 * rank + 1), taps
+    )
     patches = patches if mask is None else patches * xp.reshape(mask, (planes, *window, *counts, 1))
     unfolded = xp.reshape(xp.moveaxis(patches, -1, 1), (batch, group * xp.flatten(w, 1).shape[1], *counts))
     return add_bias(xp.conv(unfolded, along(xp.flatten(w, 1), 0, x.ndim), groups=group), bias)

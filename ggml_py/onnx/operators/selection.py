@@ -19,7 +19,7 @@ def non_zero(x: np.ndarray) -> np.ndarray:
 def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
     """Only the condition goes to the host."""
     require(condition.ndim == 1, f"the condition must be a vector, not of shape {list(condition.shape)}")
-    condition = condition[:x.size if axis is None else x.shape[normalize_axis(axis, x.ndim)]]
+    condition = condition[: x.size if axis is None else x.shape[normalize_axis(axis, x.ndim)]]
     chosen = xp.on_host(np.flatnonzero, condition, shape=[size(xp.count_nonzero(condition))], dtype=xp.int64)
     return xp.take(x, chosen, axis=axis)
 
@@ -36,11 +36,18 @@ def unique(x: np.ndarray, *, axis: int | None = None, sorted: int = 1) -> tuple[
 
 @operator("NonMaxSuppression", since=10, eager=True)
 def non_max_suppression(
-    boxes: np.ndarray, scores: np.ndarray, most: np.ndarray | None = None, iou_threshold: np.ndarray | None = None,
-    score_threshold: np.ndarray | None = None, *, center_point_box: int = 0,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    most: np.ndarray | None = None,
+    iou_threshold: np.ndarray | None = None,
+    score_threshold: np.ndarray | None = None,
+    *,
+    center_point_box: int = 0,
 ) -> np.ndarray:
-    require(scores.ndim == 3 and boxes.shape == (len(scores), scores.shape[2], 4),
-            f"boxes {list(boxes.shape)} do not fit scores {list(scores.shape)}")
+    require(
+        scores.ndim == 3 and boxes.shape == (len(scores), scores.shape[2], 4),
+        f"boxes {list(boxes.shape)} do not fit scores {list(scores.shape)}",
+    )
     limit, overlap = (0 if each is None else each.item() for each in (most, iou_threshold))
     require(0 <= overlap <= 1, f"iou_threshold must be from 0 to 1, not {overlap}")
     a, b = boxes[..., :2].mT, boxes[..., 2:].mT

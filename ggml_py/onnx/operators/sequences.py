@@ -49,7 +49,7 @@ def sequence_insert(sequence: list[Any], tensor: Array | np.ndarray, position: A
 @operator("SequenceErase", structural=True)
 def sequence_erase(sequence: list[Any], position: Any = None) -> list[Any]:
     at = _position(-1 if position is None else position, sequence)
-    return sequence[:at] + sequence[at + 1:]
+    return sequence[:at] + sequence[at + 1 :]
 
 
 @operator("SplitToSequence")

@@ -24,7 +24,7 @@ def size_of(x: Array) -> Array:
 @operator("Reshape")
 def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
     wanted = sizes(shape)
-    require(bool(allowzero) or 0 not in wanted[x.ndim:], f"a 0 in {wanted} copies an axis that {list(x.shape)} lacks")
+    require(bool(allowzero) or 0 not in wanted[x.ndim :], f"a 0 in {wanted} copies an axis that {list(x.shape)} lacks")
     return xp.reshape(x, [x.shape[axis] if not allowzero and size == 0 else size for axis, size in enumerate(wanted)])
 
 
@@ -74,8 +74,10 @@ def tile(x: Array, repeats: Array) -> Array:
 def depth_to_space(x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Array:
     batch, channels, height, width = x.shape
     depth = channels // blocksize**2
-    split, order = {"DCR": ((blocksize, blocksize, depth), (0, 3, 4, 1, 5, 2)),
-                    "CRD": ((depth, blocksize, blocksize), (0, 1, 4, 2, 5, 3))}[mode]
+    split, order = {
+        "DCR": ((blocksize, blocksize, depth), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((depth, blocksize, blocksize), (0, 1, 4, 2, 5, 3)),
+    }[mode]
     blocks = xp.permute_dims(xp.reshape(x, (batch, *split, height, width)), order)
     return xp.reshape(blocks, (batch, depth, height * blocksize, width * blocksize))
 

@@ -35,9 +35,11 @@ def _matrix(inverse: int, onesided: int, samples: int, parts: int, length: int, 
 
 def _transform(x: Array, length: Dim, inverse: int, onesided: int) -> Array:
     real_result = inverse and onesided
-    require(length > 0 and x.shape[-1] in (((2,) if inverse else (1,)) if onesided else (1, 2)),
-            f"cannot transform {length} samples of {x.shape[-1]} part(s) with onesided={onesided}, inverse={inverse}")
-    x = x[..., :length // 2 + 1 if real_result else length, :]
+    require(
+        length > 0 and x.shape[-1] in (((2,) if inverse else (1,)) if onesided else (1, 2)),
+        f"cannot transform {length} samples of {x.shape[-1]} part(s) with onesided={onesided}, inverse={inverse}",
+    )
+    x = x[..., : length // 2 + 1 if real_result else length, :]
     shape = (*x.shape[:-2], length // 2 + 1 if onesided and not inverse else length, 1 if real_result else 2)
     if length > LONGEST_PRODUCT:
         return xp.on_host(functools.partial(_fft, inverse, onesided), x, shape=shape, dtype=x.dtype, sizes=[length])
@@ -56,7 +58,12 @@ def dft_17(x: Array, length: Array | None = None, *, axis: int = 1, inverse: int
 
 @operator("DFT", since=20)
 def dft(
-    x: Array, length: Array | None = None, axis: Array | None = None, *, inverse: int = 0, onesided: int = 0,
+    x: Array,
+    length: Array | None = None,
+    axis: Array | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
 ) -> Array:
     return dft_17(x, length, axis=-2 if axis is None else int(size(axis)), inverse=inverse, onesided=onesided)
 
@@ -64,12 +71,19 @@ def dft(
 @operator("STFT", since=17)
 @rounds_once
 def stft(
-    x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int = 1,
+    x: Array,
+    step: Array,
+    window: Array | None = None,
+    length: Array | None = None,
+    *,
+    onesided: int = 1,
 ) -> Array:
     x = x[..., None] if x.ndim == 2 else x  # as torch exports a real signal
     hop, span = size(step), size(length) if length is not None else x.shape[1] if window is None else window.size
-    require(x.ndim == 3 and hop > 0 and 0 < span <= x.shape[1] and (window is None or window.shape == (span,)),
-            f"frames of {span} samples, {hop} apart, do not fit the window or the signal {list(x.shape)}")
+    require(
+        x.ndim == 3 and hop > 0 and 0 < span <= x.shape[1] and (window is None or window.shape == (span,)),
+        f"frames of {span} samples, {hop} apart, do not fit the window or the signal {list(x.shape)}",
+    )
     frames = x[:, xp.arange(0, x.shape[1] - span + 1, hop)[:, None] + xp.arange(span)]
     return _transform(frames if window is None else frames * window[:, None], span, 0, onesided)
 
@@ -99,14 +113,24 @@ def hamming_window_17(length: Array, *, output_datatype: np.dtype = FLOAT32, per
 
 @operator("HammingWindow", since=29)
 def hamming_window(
-    length: Array, *, alpha: float = 0.54, beta: float = 0.46, output_datatype: np.dtype = FLOAT32, periodic: int = 1,
+    length: Array,
+    *,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    output_datatype: np.dtype = FLOAT32,
+    periodic: int = 1,
 ) -> Array:
     return _cosine_window(length, periodic, output_datatype, (alpha, -beta))
 
 
 @operator("MelWeightMatrix", since=17, eager=True)
 def mel_weight_matrix(
-    bands: np.ndarray, length: np.ndarray, rate: np.ndarray, low: np.ndarray, high: np.ndarray, *,
+    bands: np.ndarray,
+    length: np.ndarray,
+    rate: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    *,
     output_datatype: np.dtype = FLOAT32,
 ) -> np.ndarray:
     require(0 <= low.item() <= high.item() <= rate.item() / 2, f"{low} to {high} Hz cannot be sampled at {rate} Hz")

@@ -24,7 +24,11 @@ def concat(*parts: Array, axis: int) -> Array:
 
 
 def _slice(
-    x: Array, starts: Sequence[Dim], ends: Sequence[Dim], axes: Sequence[int] | None, steps: Sequence[int] | None,
+    x: Array,
+    starts: Sequence[Dim],
+    ends: Sequence[Dim],
+    axes: Sequence[int] | None,
+    steps: Sequence[int] | None,
 ) -> Array:
     axes, steps = normalize_axes(axes or range(len(starts)), x.ndim), steps or [1] * len(starts)
     require(len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps differ in length")
@@ -54,7 +58,12 @@ def split_2(x: Array, *, axis: int = 0, split: Sequence[Dim] | None = None, site
 
 @operator("Split", since=13)
 def split(
-    x: Array, split: Array | None = None, *, axis: int = 0, num_outputs: int | None = None, site: Site,
+    x: Array,
+    split: Array | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    site: Site,
 ) -> tuple[Array, ...]:
     if num_outputs is None:
         return split_2(x, axis=axis, split=None if split is None else sizes(split), site=site)
@@ -81,7 +90,12 @@ def pad_2(x: Array, *, pads: Sequence[int], mode: PadMode = "constant", value: f
 
 @operator("Pad", since=11)
 def pad(
-    x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, *, mode: PadMode = "constant",
+    x: Array,
+    pads: Array,
+    value: Array | None = None,
+    axes: Array | None = None,
+    *,
+    mode: PadMode = "constant",
 ) -> Array:
     return _pad(x, sizes(pads), blank(x) if value is None or value.size == 0 else scalar(value), ints(axes), mode)
 

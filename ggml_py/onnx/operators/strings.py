@@ -29,8 +29,12 @@ def string_split(x: np.ndarray, *, delimiter: str = "", maxsplit: int = -1) -> t
 
 @operator("StringNormalizer", since=10, eager=True)
 def string_normalizer(
-    x: np.ndarray, *, case_change_action: Literal["LOWER", "UPPER", "NONE"] = "NONE", is_case_sensitive: int = 0,
-    locale: str = "", stopwords: Sequence[str] = (),
+    x: np.ndarray,
+    *,
+    case_change_action: Literal["LOWER", "UPPER", "NONE"] = "NONE",
+    is_case_sensitive: int = 0,
+    locale: str = "",
+    stopwords: Sequence[str] = (),
 ) -> np.ndarray:
     """Case follows Unicode's default rules, whatever the locale."""
     require(x.ndim > 0 and x.shape[:-1] in ((), (1,)), f"needs shape [n] or [1, n], not {list(x.shape)}")
@@ -53,20 +57,28 @@ def regex_full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
 
 @operator("TfIdfVectorizer", since=9, eager=True)
 def tf_idf_vectorizer(
-    x: np.ndarray, *, max_gram_length: int, max_skip_count: int, min_gram_length: int,
-    mode: Literal["TF", "IDF", "TFIDF"], ngram_counts: Sequence[int], ngram_indexes: Sequence[int],
-    pool_int64s: Sequence[int] = (), pool_strings: Sequence[str] = (), weights: Sequence[float] = (),
+    x: np.ndarray,
+    *,
+    max_gram_length: int,
+    max_skip_count: int,
+    min_gram_length: int,
+    mode: Literal["TF", "IDF", "TFIDF"],
+    ngram_counts: Sequence[int],
+    ngram_indexes: Sequence[int],
+    pool_int64s: Sequence[int] = (),
+    pool_strings: Sequence[str] = (),
+    weights: Sequence[float] = (),
 ) -> np.ndarray:
     require(x.ndim <= 2, f"needs a sequence or a batch of them, not shape {list(x.shape)}")
     pool = pool_strings or pool_int64s
     sections = enumerate(itertools.pairwise([*ngram_counts, len(pool)]), 1)
-    grams = [tuple(pool[at:at + length]) for length, (start, end) in sections for at in range(start, end, length)]
+    grams = [tuple(pool[at : at + length]) for length, (start, end) in sections for at in range(start, end, length)]
     columns, rows = dict(zip(grams, ngram_indexes, strict=True)), np.atleast_2d(x).tolist()
     counts = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
     for row, items in zip(counts, rows):
         for length in range(min_gram_length, max_gram_length + 1):
             for step in range(1, 2 + (max_skip_count if length > 1 else 0)):
-                for gram in filter(columns.__contains__, zip(*(items[at * step:] for at in range(length)))):
+                for gram in filter(columns.__contains__, zip(*(items[at * step :] for at in range(length)))):
                     row[columns[gram]] += 1
     factors = np.ones(counts.shape[1], np.float32)
     factors[list(ngram_indexes)] = weights if weights and mode != "TF" else 1
@@ -85,4 +97,4 @@ def image_decoder(encoded: np.ndarray, *, pixel_format: Literal["RGB", "BGR", "G
         image = Image.open(io.BytesIO(encoded.tobytes()), formats=formats).convert("L" if grey else "RGB")
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         return np.zeros((0, 0, 1 if grey else 3), np.uint8)
-    return np.atleast_3d(np.asarray(image))[..., ::-1 if pixel_format == "BGR" else 1].copy()
+    return np.atleast_3d(np.asarray(image))[..., :: -1 if pixel_format == "BGR" else 1].copy()

@@ -16,7 +16,11 @@ Reduction = Literal["none", "sum", "mean"]
 @operator("NegativeLogLikelihoodLoss", since=12)
 @rounds_once
 def negative_log_likelihood(
-    x: Array, labels: Array, weights: Array | None = None, *, ignore_index: int | None = None,
+    x: Array,
+    labels: Array,
+    weights: Array | None = None,
+    *,
+    ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> Array:
     require(labels.shape == (x.shape[0], *x.shape[2:]), f"labels {list(labels.shape)} do not fit {list(x.shape)}")
@@ -29,7 +33,11 @@ def negative_log_likelihood(
 
 @operator("SoftmaxCrossEntropyLoss", since=12)
 def softmax_cross_entropy(
-    x: Array, labels: Array, weights: Array | None = None, *, ignore_index: int | None = None,
+    x: Array,
+    labels: Array,
+    weights: Array | None = None,
+    *,
+    ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> tuple[Array, Array]:
     logs = xp.log_softmax(widen(x), axis=1)
@@ -46,7 +54,12 @@ def _update_each(step: Callable[..., tuple[Array, ...]], tensors: tuple[Array, .
 
 @operator("Momentum", domain=TRAINING)
 def momentum(
-    rate: Array, time: Array, *tensors: Array, alpha: float, beta: float, mode: Literal["standard", "nesterov"],
+    rate: Array,
+    time: Array,
+    *tensors: Array,
+    alpha: float,
+    beta: float,
+    mode: Literal["standard", "nesterov"],
     norm_coefficient: float,
 ) -> tuple[Array, ...]:
     def step(x: Array, gradient: Array, velocity: Array) -> tuple[Array, Array]:
@@ -59,7 +72,11 @@ def momentum(
 
 @operator("Adagrad", domain=TRAINING)
 def adagrad(
-    rate: Array, time: Array, *tensors: Array, decay_factor: float = 0.0, epsilon: float = 1e-6,
+    rate: Array,
+    time: Array,
+    *tensors: Array,
+    decay_factor: float = 0.0,
+    epsilon: float = 1e-6,
     norm_coefficient: float = 0.0,
 ) -> tuple[Array, ...]:
     def step(x: Array, gradient: Array, squares: Array) -> tuple[Array, Array]:
@@ -72,8 +89,14 @@ def adagrad(
 
 @operator("Adam", domain=TRAINING)
 def adam(
-    rate: Array, time: Array, *tensors: Array, alpha: float = 0.9, beta: float = 0.999, epsilon: float = 1e-6,
-    norm_coefficient: float = 0.0, norm_coefficient_post: float = 0.0,
+    rate: Array,
+    time: Array,
+    *tensors: Array,
+    alpha: float = 0.9,
+    beta: float = 0.999,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0.0,
+    norm_coefficient_post: float = 0.0,
 ) -> tuple[Array, ...]:
     steps = time.astype(rate.dtype)
     corrected = xp.where(time > 0, rate * xp.sqrt(1 - beta**steps) / (1 - alpha**steps), rate)
