@@ -20,9 +20,13 @@ from ggml_py.onnx.registry import NEWEST_OPSETS
 # Cases whose expected values no correct runtime can be held to, by a pattern for their whole names.
 UNREACHABLE = {
     r"bernoulli.*": "the expected values are one draw of numpy's global generator",
-    r"logsoftmax_small_log_probability_float(32|64).*_expanded(_ver18)?": "the expanded graph computes log(1 + tiny) in a type in which 1 + tiny is 1",
+    r"logsoftmax_small_log_probability_float(32|64).*_expanded(_ver18)?": (
+        "the expanded graph computes log(1 + tiny) in a type in which 1 + tiny is 1"
+    ),
     r"dft_inverse(_opset19)?": "the expected values have numpy's rounding error, 1.9e-7, where the answer is 0",
-    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "the expected values count cells beyond the padding, unlike ONNX Runtime's",
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "the expected values count cells beyond the padding, unlike ONNX Runtime's"
+    ),
 }
 
 with warnings.catch_warnings(action="ignore"):

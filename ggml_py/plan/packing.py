@@ -34,7 +34,7 @@ class Stack(Row):
             lives.update({buffer: slice(lives.get(buffer, slice(at, at)).start, at + 1) for buffer in buffers})
         places = _place([hint(each.size) * each.dtype.itemsize for each in lives], list(lives.values()))
         tops, heights = np.full(len(steps), -1), {-1: -1}
-        layers = defaultdict(list)
+        layers: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for upper in np.argsort(places).tolist():
             life = lives[self.buffers[upper]]
             below = set(tops[life].tolist())

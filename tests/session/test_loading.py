@@ -277,7 +277,8 @@ def test_names_cannot_steer_a_terminal():
             "k = Constant<value_float = 3.0>()",
             "c = Less(b, x)",
             "y = Sub(d, a)",
-            "d = If(c) <then_branch = t () => (float q) { q = Add(p, e) p = Abs(b) }, else_branch = e () => (float x) {}>",
+            "d = If(c) <then_branch = t () => (float q) { q = Add(p, e) p = Abs(b) }, "
+            "else_branch = e () => (float x) {}>",
             "e = Add(k, k)",
         ]
     )

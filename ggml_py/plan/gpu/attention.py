@@ -8,8 +8,9 @@ from ggml_py.plan.gpu import transcendental as real
 from ggml_py.plan.gpu.formula import Formula
 from ggml_py.plan.gpu.kernel import Fault, Kernel, Limits, is_aligned
 from ggml_py.plan.gpu.products import Matrices
-from ggml_py.plan.gpu.spirv import F32, U32, Shared, Value, Variable
+from ggml_py.plan.gpu.spirv import Shared, Variable
 from ggml_py.plan.gpu.tiles import Fetched, Matrix, Tile, to_planes
+from ggml_py.plan.gpu.values import F32, U32, Value
 from ggml_py.plan.target import Arithmetic
 from ggml_py.plan.views import View
 from ggml_py.trace.sizes import ceil_div, divides, product
@@ -174,8 +175,8 @@ class _Workgroup:
         # With a pitch of 0, every column of the matrix is the rows' factors.
         factors = shared.load_matrix(self.matrices.sum_type, layout.factors_start + self._top // 4, 0, by_columns=True)
         lefts = self._left(layout.weights, layout.weights_start)
-        for column, variable in enumerate(sums):
-            variable.set(self._times(lefts, layout.v, layout.v_start, column, variable.get() * factors))
+        for at, variable in enumerate(sums):
+            variable.set(self._times(lefts, layout.v, layout.v_start, at, variable.get() * factors))
 
     def store(self, formula: Formula, sums: list[Variable], scale: Value) -> None:
         kernel, rank, query = self._kernel, self._rank, self._first_query + self._row

@@ -11,7 +11,7 @@ import numpy as np
 from ggml_py.plan.gpu import storage
 from ggml_py.plan.gpu.functions import DIVISIONS, FUNCTIONS, refined_divide
 from ggml_py.plan.gpu.kernel import Fault, Kernel
-from ggml_py.plan.gpu.spirv import BOOL, F32, I32, I64, Value
+from ggml_py.plan.gpu.values import BOOL, F32, I32, I64, Value
 from ggml_py.plan.views import View, merge_views
 from ggml_py.trace.sizes import divides, same
 

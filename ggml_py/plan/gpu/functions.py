@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 
 from ggml_py.plan.gpu import transcendental as real
-from ggml_py.plan.gpu.spirv import BOOL, F32, I32, Value
+from ggml_py.plan.gpu.values import BOOL, F32, I32, Value
 
 
 def maximum(a: Value, b: Value) -> Value:

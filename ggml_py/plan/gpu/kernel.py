@@ -12,7 +12,8 @@ import numpy as np
 
 from ggml_py.plan.gpu import storage
 from ggml_py.plan.gpu.opcodes import Constant
-from ggml_py.plan.gpu.spirv import I32, I64, U32, U64, Module, Type, Value
+from ggml_py.plan.gpu.spirv import Module
+from ggml_py.plan.gpu.values import I32, I64, U32, U64, Type, Value
 from ggml_py.plan.views import View, merge_axes
 from ggml_py.trace.sizes import Dim, Shape, Size, divides, same
 

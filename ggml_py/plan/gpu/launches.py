@@ -25,7 +25,7 @@ def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
         return change(value)
     if not isinstance(value, tuple):
         return value
-    parts = [part if type(part) is int else _mapped(part, kind, change) for part in value]
+    parts: list[Any] = [part if type(part) is int else _mapped(part, kind, change) for part in value]
     return tuple(parts) if type(value) is tuple else type(value)(*parts)
 
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from ggml_py.plan.gpu.formula import Formula, any_of
 from ggml_py.plan.gpu.functions import maximum, minimum, ordered
 from ggml_py.plan.gpu.kernel import Kernel
-from ggml_py.plan.gpu.spirv import F32, I32, I64, Value, Variable
+from ggml_py.plan.gpu.spirv import Variable
 from ggml_py.plan.gpu.storage import register_type
+from ggml_py.plan.gpu.values import F32, I32, I64, Value
 from ggml_py.plan.views import Order, View
 from ggml_py.trace.meaning import identity
 from ggml_py.trace.sizes import Dim, Shape, divides, same

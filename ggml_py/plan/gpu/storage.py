@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ggml_py.plan.gpu.spirv import BOOL, F32, I32, I64, U32, U64, Type, Value
+from ggml_py.plan.gpu.values import BOOL, F32, I32, I64, U32, U64, Type, Value
 
 FLOAT16 = np.dtype(np.float16)
 _HELD_AS = {

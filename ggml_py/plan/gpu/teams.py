@@ -9,8 +9,9 @@ from ggml_py.plan.gpu import transcendental as real
 from ggml_py.plan.gpu.formula import Formula, divide
 from ggml_py.plan.gpu.kernel import THREADS, Fault, Kernel, Limits, is_aligned
 from ggml_py.plan.gpu.pointwise import COMBINE, sort_key, start_of
-from ggml_py.plan.gpu.spirv import F32, I64, Shared, Value, Variable
+from ggml_py.plan.gpu.spirv import Shared, Variable
 from ggml_py.plan.gpu.storage import FLOAT16
+from ggml_py.plan.gpu.values import F32, I64, Value
 from ggml_py.plan.views import View
 from ggml_py.trace.sizes import Dim, Size, ceil_div, hint, product, same
 

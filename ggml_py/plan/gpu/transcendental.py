@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from ggml_py.plan.gpu.spirv import F32, I32, I64, U32, U64, Value, Variable
+from ggml_py.plan.gpu.spirv import Variable
+from ggml_py.plan.gpu.values import F32, I32, I64, U32, U64, Value
 
 _SIGN = 0x80000000
 
