@@ -79,13 +79,17 @@ def cpu_session(name: str, _: Feeds) -> Any:
     return reference_session(zoo.path(name))
 
 
-def variants(device: str, precisions: list[str], chosen: list[str]) -> list[Variant]:
+def variants(device: str, precisions: list[str], chosen: list[str], weights: list[str]) -> list[Variant]:
     """The reference comes first."""
     result = [Variant("ort", "exact", "F32, run", cpu_session, {})]
     for precision in precisions:
         settings = {"device": device, "precision": precision}
         result.append(Variant("ggml", precision, f"{precision}, run", ggml_session, settings))
         result.append(Variant("ggml", precision, f"{precision}, bound", ggml_session, settings | {"cache_on": "gpu"}))
+    for kind in weights:
+        settings = {"device": device, "weights": kind}
+        result.append(Variant("narrow", "fast", f"{kind}, run", ggml_session, settings))
+        result.append(Variant("narrow", "fast", f"{kind}, bound", ggml_session, settings | {"cache_on": "gpu"}))
     if "webgpu" in chosen:
         bound, half = {"cache_on": "webgpu"}, {"half": True, "half_io": True}
         result.append(Variant("webgpu", "exact", "F32, run", peers.webgpu_session, {}))
@@ -108,6 +112,8 @@ def measure(name: str, past: int, tokens: int, workers: list[Worker]) -> list[Re
 
 def row(result: Result) -> list[str]:
     rate = "–" if result.failure else f"{len(result.seconds) / sum(result.seconds):.1f}"
+    if result.peer == "narrow" and not result.failure:
+        return [f"ggml {result.setting}", result.case, rate, f"{result.milliseconds:.3f} ms"]
     return [f"{result.peer} {result.setting}", result.case, rate, str(result)]
 
 
@@ -117,6 +123,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", nargs="*", choices=list(TOLERANCE), default=["exact"])
     parser.add_argument("--peers", nargs="*", choices=["ort", "webgpu"], default=["ort"], help="ort always runs")
+    parser.add_argument("--weights", nargs="*", default=[], help="also in these types; their error is not judged")
     parser.add_argument("--past", nargs="+", type=int, default=[32], help="tokens in the cache at the start")
     parser.add_argument("--tokens", type=int, default=64, help="tokens to decode")
     parser.add_argument("--random-weights", action="store_true")
@@ -124,7 +131,7 @@ def main() -> None:
     arguments = parser.parse_args()
     name = zoo.resolve(arguments.model, arguments.random_weights)
     zoo.path(name)
-    chosen = variants(arguments.device, arguments.precision, arguments.peers)
+    chosen = variants(arguments.device, arguments.precision, arguments.peers, arguments.weights)
     workers = [Worker(variant, arguments.timeout, Decoder) for variant in chosen]
     results = [result for past in arguments.past for result in measure(name, past, arguments.tokens, workers)]
     for worker in workers:

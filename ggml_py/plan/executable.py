@@ -78,8 +78,8 @@ class _DeviceStage:
         for node, view in self._written:
             target.copy(view.array(), np.asarray(values[node]))
         binding.commit()
-        self._calls.refresh()
         with target.running():
+            self._calls.refresh()
             if explanation is not None:
                 explanation += self._explain()
             for launch in self._launches:
@@ -115,16 +115,16 @@ class _Call:
         self._binding, self._step = binding, step
         self.views = [HostView(binding, view) for view in (step.write, *step.reads)]
         self.size_dims = [binding.dim(size) for size in step.sizes]
-        self.prepared: Callable[[], object] | None = None
+
+    def prepare(self) -> None:
+        sizes = [self._binding.size_list[dim] for dim in self.size_dims]
+        if isinstance(self._step, AddressStep):
+            self._prepared = self._step.prepare([view.address() for view in self.views], tuple(sizes))
+        else:
+            self._prepared = self._step.prepare(*[view.array() for view in self.views], *sizes)
 
     def __call__(self) -> None:
-        if self.prepared is None:
-            sizes = [self._binding.size_list[dim] for dim in self.size_dims]
-            if isinstance(self._step, AddressStep):
-                self.prepared = self._step.prepare([view.address() for view in self.views], tuple(sizes))
-            else:
-                self.prepared = self._step.prepare(*[view.array() for view in self.views], *sizes)
-        self.prepared()
+        self._prepared()
 
 
 class _Calls:
@@ -143,8 +143,10 @@ class _Calls:
         self._seen = np.full(len(self._owners), -1)
 
     def refresh(self) -> None:
+        """All at once, and not each before its step, when the one before has emptied the caches."""
         if self._calls and self._version != self._binding.version:
             now = np.concatenate([self._binding.sizes[self._dims], self._binding.addresses[self._buffers]])
-            for at in set(self._owners[now != self._seen].tolist()):
-                self._calls[at].prepared = None
+            seen, self._seen, self._version = self._seen, np.full_like(now, -1), 0  # in case one fails
+            for at in set(self._owners[now != seen].tolist()):
+                self._calls[at].prepare()
             self._seen, self._version = now, self._binding.version

@@ -1,5 +1,6 @@
 """What a user sees, with real weights on real inputs: labels, detections, text and perplexity."""
 
+import argparse
 import re
 import subprocess
 import sys
@@ -98,6 +99,10 @@ def test_sentiment(load):
     assert load("distilbert").run(None, feeds)[0].argmax(axis=1).tolist() == [0, 1]
 
 
+def perplexity_of(logits, ids):
+    return np.exp(np.mean(np.logaddexp.reduce(logits[:-1], axis=1) - logits[np.arange(len(ids) - 1), ids[1:]]))
+
+
 def predict(session, ids, cache):
     """The logits after each of `ids`, and the cache with them added."""
     past = next(iter(cache.values())).shape[2]
@@ -114,13 +119,29 @@ def test_a_language_model_has_the_same_perplexity_and_continues_alike(load):
 
     def read_and_continue(session):
         logits, cache = predict(session, ids, {name: blank[name] for name in cache_names(blank)})
-        surprise = np.logaddexp.reduce(logits[:-1], axis=1) - logits[np.arange(len(ids) - 1), ids[1:]]
-        written = [logits[-1].argmax()]
+        perplexity, written = perplexity_of(logits, ids), [logits[-1].argmax()]
         for _ in range(4):
             logits, cache = predict(session, written[-1:], cache)
             written.append(logits[-1].argmax())
-        return np.exp(surprise.mean()), tokenizer.decode(written)
+        return perplexity, tokenizer.decode(written)
 
     (perplexity, text), expected = read_and_continue(load("smollm2")), read_and_continue(reference("smollm2"))
     assert text == expected[1] == " Wednesday, Thursday, Friday"
     assert perplexity == pytest.approx(expected[0], rel=1e-2)
+
+
+@slow
+@pytest.mark.parametrize("name", ["smollm2", "gpt2"])
+def test_q8_0_weights_keep_the_perplexity(name):
+    blank, ids = zoo.feeds(name, "1x1x0"), tokenizer_of(name).encode(argparse.__doc__).ids
+
+    def perplexity(session):
+        logits, _ = predict(session, ids, {name: blank[name] for name in cache_names(blank)})
+        return perplexity_of(logits, ids)
+
+    actual, expected = (
+        perplexity(gg.InferenceSession(zoo.path(name), device="cpu", weights="q8_0")),
+        perplexity(reference(name)),
+    )
+    print(f"{name}: {actual:.3f} against {expected:.3f} over {len(ids)} tokens")
+    assert actual == pytest.approx(expected, rel=1e-2)

@@ -196,6 +196,20 @@ def test_sizes_and_threads_may_change_between_calls(cpu):
         assert_close(results.pop("last"), np.maximum(np.einsum("nclk,fck->nlf", windows, kernel), 0) @ w)
 
 
+def test_spare_rows_do_not_reach_the_results(cpu):
+    up, down = normal(24, 40), normal(40, 24)
+
+    def layers(n, x):
+        hidden = n.tanh(x)
+        return (y := n.tanh(hidden @ up) @ down + hidden), n.tanh(y) @ up
+
+    jitted = gg.jit(lambda x: layers(xp, x), device=cpu)
+    for length in (9, *range(2, 14), 5):
+        for actual, expected in zip(jitted(x := normal(length, 24)), layers(np, wide(x))):
+            assert_close(actual, expected)
+        jitted(np.full((16, 24), np.nan, np.float32))
+
+
 KERNEL, WEIGHTS, BIAS = normal(32, 32, 3, 3), normal(128, 128), normal(128)
 
 

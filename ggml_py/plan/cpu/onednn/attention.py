@@ -55,9 +55,8 @@ def attend(on: Lowering, makers: Makers, node: Node) -> bool:
 
     def fits_one_call(axis: int) -> bool:
         fits_mask = has_one_mask(axis) or (same(mask[0].shape[-2], queries) and _inner(mask[0], axis).is_dense())
-        return (
-            fits_mask and is_plain(_inner(q, axis)) and hint(product(batch[axis:]) * queries * keys) <= _CACHED_SCORES
-        )
+        fits_cache = hint(product(batch[axis:]) * queries * keys) <= _CACHED_SCORES
+        return fits_mask and fits_cache and all(is_plain(_inner(each, axis)) for each in (q, k, v))
 
     looped = next(filter(fits_one_call, range(len(batch))), len(batch))
     scores = new_view(FLOAT32, (*batch[looped:], queries, keys))

@@ -18,18 +18,19 @@ from ggml_py.plan.cpu.repacking import Repacker
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.quantized import narrow_weights_of
 from ggml_py.plan.simplify import FLOAT32
-from ggml_py.plan.steps import AddressStep
-from ggml_py.plan.views import Order, View, channels_last, merge_views, new_view
+from ggml_py.plan.steps import AddressStep, CallStep
+from ggml_py.plan.views import Buffer, Order, View, channels_last, merge_views, new_view
 from ggml_py.plan.weights import Weights
 from ggml_py.trace import ops
 from ggml_py.trace.node import Node
-from ggml_py.trace.sizes import Size, hint, product, same
+from ggml_py.trace.sizes import Dim, Size, ceil_div, divides, hint, product, same
 from ggml_py.trace.values import symbols_in
 
 # Below these, a call from Python and a kernel for each new shape cost more than oneDNN saves.
 SMALLEST_WEIGHTS = 1 << 12  # elements of a product's
 SMALLEST_PRODUCT = 1 << 19  # multiply-adds of one without weights
 _FEW_ROWS = 8
+_ROW_STEP = 4
 SMALLEST_PASS = 1 << 13  # elements of a copy, a norm or an elementwise chain
 
 
@@ -47,6 +48,7 @@ class OneDnnLowering(CpuLowering):
         self._packer, self._makers = packer, Makers(packer)
         self._chains = Chains([node for node in nodes if node in placement.on_device], self.readers, kept)
         self._pending: dict[Node, tuple[list[Node], Callable[[], bool]]] = {}  # by the chain's last node
+        self._cleared: set[Buffer] = set()  # whose spare rows hold ordinary numbers
         self._copies: dict[tuple[View, Order], View] = {}
 
     def compute(self, node: Node) -> None:
@@ -122,7 +124,8 @@ class OneDnnLowering(CpuLowering):
 
     def _inner_product(self, node: Node, links: list[Link]) -> bool:
         a, weights = node.inputs[0], ops.swap_last_axes(node.inputs[1])
-        out, rows = new_view((links[-1].last if links else node).dtype, node.shape), product(node.shape[:-1])
+        source, out = self.dense(self.view(a)), new_view((links[-1].last if links else node).dtype, node.shape)
+        rows = self._rounded_rows(source, out, links)
         result = dense_layout(out.dtype, (rows, node.shape[-1]))
         shared = self.weights.stored(weights)  # with an embedding, which needs whole rows
         layout = dense_layout(weights.dtype, weights.shape) if shared else Layout(weights.dtype, weights.shape, None)
@@ -130,8 +133,34 @@ class OneDnnLowering(CpuLowering):
         def arguments(bias: Layout | None) -> tuple[Any, ...]:
             return dnnl.INFERENCE, dense_layout(a.dtype, (rows, a.shape[-1])), layout, bias, result
 
-        source = self.dense(self.view(a))
         return self._layer("inner_product", arguments, node, source, shared or weights, links, out, result)
+
+    def _rounded_rows(self, source: View, out: View, links: list[Link]) -> Dim:
+        """A kernel serves one number of rows. So that a few lengths share one, the operands get rows to spare."""
+        rows = product(out.shape[:-1])
+        if not isinstance(rows, Size) or divides(_ROW_STEP, rows):
+            return rows
+        views = [
+            source,
+            out,
+            *(self._residual(link.operand, out) for link in links if link.operand and link.is_residual),
+        ]
+        sizes = [view.size + (_ROW_STEP - 1) * view.shape[-1] for view in views]
+        for view, size in zip(views, sizes):
+            is_whole = same(view.offset, 0) and (same(view.buffer.size, view.size) or same(view.buffer.size, size))
+            if view.buffer.home != "arena" or not is_whole:
+                return rows
+        is_cleared = source.buffer in self._cleared
+        for view, size in zip(views, sizes):
+            view.buffer.size = size
+        self._cleared |= {source.buffer, out.buffer}
+        if not is_cleared:  # stale integers would be subnormal floats, which are slow
+            spare = View(source.buffer, (sizes[0] - source.size,), (1,), source.size)
+            self.add(CallStep("numpy fill", [], spare, lambda array: functools.partial(array.fill, 0)))
+        return ceil_div(rows, _ROW_STEP) * _ROW_STEP
+
+    def _residual(self, operand: Node, out: View) -> View:
+        return self.dense(self.view(operand).broadcast(out.shape), out.order)
 
     def _layer(
         self,
@@ -161,12 +190,13 @@ class OneDnnLowering(CpuLowering):
         return self._finish(node, links, recipe, reads + more, out, packed)
 
     def _layer_norm(self, node: Node, links: list[Link]) -> bool:
-        rows = dense_layout(FLOAT32, (product(node.shape[:-1]), node.shape[-1]))
         reads = [self.dense(self.view(each)) for each in (*node.inputs, *(link.operand for link in links)) if each]
+        out = new_view(FLOAT32, node.shape)
+        rows = dense_layout(FLOAT32, (self._rounded_rows(reads[0], out, []), node.shape[-1]))
         arguments = dnnl.INFERENCE, rows, rows, None, node.attrs["epsilon"], dnnl.SCALE_AND_SHIFT * bool(links)
         recipe = Recipe("layer_normalization_forward", arguments, (dnnl.DST, dnnl.SRC, dnnl.SCALE, dnnl.SHIFT))
         recipe = recipe._replace(operands=recipe.operands[: 1 + len(reads)])
-        return self._finish(node, links, recipe, reads, new_view(FLOAT32, node.shape))
+        return self._finish(node, links, recipe, reads, out)
 
     def _pass(self, source: View, channels: int, links: list[Link]) -> bool:
         """A chain by itself, as the post-ops of a multiplication by 1 unless it starts with a binary link."""
@@ -187,7 +217,7 @@ class OneDnnLowering(CpuLowering):
         for link in links:
             post_ops += link.post_ops
             if link.operand and link.is_residual:
-                reads.append(self.dense(self.view(link.operand).broadcast(out.shape), out.order))
+                reads.append(self._residual(link.operand, out))
                 post_ops.append((link.name, result._replace(dtype=FLOAT32)))
             elif link.operand:
                 reads.append(self.dense(self.view(link.operand)))

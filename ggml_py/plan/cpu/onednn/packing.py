@@ -10,7 +10,7 @@ import numpy as np
 
 from ggml_py.plan.cpu.memory import allocate
 from ggml_py.plan.cpu.onednn.library import Handle, Unimplemented
-from ggml_py.plan.cpu.onednn.primitives import Engine, Primitive, Recipe
+from ggml_py.plan.cpu.onednn.primitives import Engine, Primitive, Recipe, describe
 from ggml_py.plan.memory import Allocation
 from ggml_py.plan.weights import keep_as
 from ggml_py.trace.node import Node
@@ -66,7 +66,8 @@ class Packer:
 
 
 def _described(engine: Engine, array: np.ndarray) -> Handle:
-    return engine.describe(array.dtype, array.shape, [max(stride // array.itemsize, 1) for stride in array.strides])
+    strides = tuple(max(stride // array.itemsize, 1) for stride in array.strides)
+    return describe(engine.library, array.dtype, array.shape, strides)
 
 
 def _window(recipe: Recipe) -> object:

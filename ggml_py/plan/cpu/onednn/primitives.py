@@ -13,6 +13,8 @@ from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.library import Handle, Library
 from ggml_py.plan.memory import Arena
 
+_REMEMBERED = 64  # a new shape's primitives have most of their descriptions in common
+
 
 class Recipe(NamedTuple):
     """`arguments` follow the engine in the C constructor: a Layout, a tuple of sizes, a number or None each.
@@ -26,16 +28,33 @@ class Recipe(NamedTuple):
     post_ops: tuple[tuple[Any, ...], ...] = ()
 
 
+@functools.lru_cache(_REMEMBERED)
+def describe(library: Library, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Handle:
+    how, layout = ("tag", dnnl.ANY_LAYOUT) if strides is None else ("strides", dnnl.dims(strides))
+    arguments = len(shape), dnnl.dims(shape), dnnl.TYPES[dtype], layout
+    return library.new("memory_desc", f"memory_desc_create_with_{how}", *arguments)
+
+
+@functools.lru_cache(_REMEMBERED)
+def _attributes(library: Library, post_ops: tuple[tuple[Any, ...], ...]) -> Handle:
+    attributes = library.new("primitive_attr", "primitive_attr_create")
+    chain = library.new("post_ops", "post_ops_create")
+    for name, *details in post_ops:
+        if name in dnnl.BINARY:
+            library.call("post_ops_append_binary", chain, dnnl.BINARY[name], describe(library, *details[0]))
+        else:
+            library.call("post_ops_append_eltwise", chain, dnnl.ELTWISE[name], *map(ctypes.c_float, details))
+    library.call("primitive_attr_set_post_ops", attributes, chain)
+    # The library's own scratchpad belongs to the thread that made the primitive, and any thread may run a model.
+    library.call("primitive_attr_set_scratchpad_mode", attributes, dnnl.OWN_SCRATCHPAD)
+    return attributes
+
+
 class Engine:
     """One runtime's use of oneDNN. Its primitives run one at a time, and share a scratchpad."""
 
     def __init__(self, library: Library, scratch: Arena) -> None:
         self.library, self.scratch, self.stream = library, scratch, library.new_stream()
-
-    def describe(self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int] | None) -> Handle:
-        how, layout = ("tag", dnnl.ANY_LAYOUT) if strides is None else ("strides", dnnl.dims(strides))
-        arguments = len(shape), dnnl.dims(shape), dnnl.TYPES[dtype], layout
-        return self.library.new("memory_desc", f"memory_desc_create_with_{how}", *arguments)
 
     def nbytes(self, description: Any) -> int:
         return self.library.c.dnnl_memory_desc_get_size(description)
@@ -59,7 +78,7 @@ class Primitive:
         self._operands = [*operands, *(dnnl.post_op_argument(at) for at, op in enumerate(post_ops) if len(op) == 2)]
         self._handle: Handle | None = None
         self._description = library.new(
-            "primitive_desc", f"{kind}_primitive_desc_create", *converted, self._attributes(post_ops)
+            "primitive_desc", f"{kind}_primitive_desc_create", *converted, _attributes(library, post_ops)
         )
 
     def _converted(self, argument: Any, weights: Handle | None) -> Any:
@@ -67,21 +86,7 @@ class Primitive:
             return ctypes.c_float(argument) if isinstance(argument, float) else argument
         if not isinstance(argument[0], np.dtype):
             return dnnl.dims(argument)
-        return weights if weights and argument[2] is None else self._engine.describe(*argument)
-
-    def _attributes(self, post_ops: Sequence[tuple[Any, ...]]) -> Handle:
-        library = self._engine.library
-        attributes = library.new("primitive_attr", "primitive_attr_create")
-        chain = library.new("post_ops", "post_ops_create")
-        for name, *details in post_ops:
-            if name in dnnl.BINARY:
-                library.call("post_ops_append_binary", chain, dnnl.BINARY[name], self._engine.describe(*details[0]))
-            else:
-                library.call("post_ops_append_eltwise", chain, dnnl.ELTWISE[name], *map(ctypes.c_float, details))
-        library.call("primitive_attr_set_post_ops", attributes, chain)
-        # The library's own scratchpad belongs to the thread that made the primitive, and any thread may run a model.
-        library.call("primitive_attr_set_scratchpad_mode", attributes, dnnl.OWN_SCRATCHPAD)
-        return attributes
+        return weights if weights and argument[2] is None else describe(self._engine.library, *argument)
 
     @property
     def is_fast(self) -> bool:
