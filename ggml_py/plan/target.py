@@ -42,7 +42,7 @@ class Target(Protocol):
         """What runs the ggml graph of these steps with the binding's current sizes and addresses."""
 
     def running(self) -> AbstractContextManager[object]:
-        """Steps are made, and run, inside this."""
+        """Steps are made and run inside this."""
         return nullcontext()
 
     def attach(self, binding: Binding, buffer: int, value: Tensor) -> Tensor:

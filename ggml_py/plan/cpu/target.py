@@ -40,7 +40,7 @@ class CpuTarget(Target):
         self._one_thread = Backend("cpu", threads=1)
         self._repacker = Repacker(backend)
         library = find_library()
-        self._packer = Packer(Engine(library, Arena(memory.allocate))) if library else None
+        self._packer = Packer(Engine(library, Arena(memory.allocate), self.threads)) if library else None
 
     def rules(self, nodes: Sequence[Node], arithmetic: Arithmetic) -> Sequence[Rule]:
         return rules.rules_for(self._packer.engine.library if self._packer else None)
@@ -71,7 +71,7 @@ class CpuTarget(Target):
         return functools.partial(compute, team if touched > _WORK_FOR_THREADS else alone, graph)
 
     def running(self) -> AbstractContextManager[object]:
-        return self._packer.engine.library.using(self.threads) if self._packer else super().running()
+        return self._packer.engine.library.keeping_threads() if self._packer else super().running()
 
     def attach(self, binding: Binding, buffer: int, value: Tensor) -> Tensor:
         array = np.asarray(value, order="C")

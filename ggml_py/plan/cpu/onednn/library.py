@@ -66,8 +66,8 @@ class Handle(ctypes.c_void_p):
             self.destroy(self)
 
 
-def _with_integers(function: Any, parameters: str) -> Any:
-    return libraries.ffi.cast(f"int(*)({parameters})", ctypes.cast(function, ctypes.c_void_p).value)
+def _with_integers(function: Any, signature: str) -> Any:
+    return libraries.ffi.cast(signature, ctypes.cast(function, ctypes.c_void_p).value)
 
 
 class Library:
@@ -75,10 +75,11 @@ class Library:
         self.c = c = ctypes.CDLL(path)
         c.dnnl_primitive_desc_query_md.restype = ctypes.c_void_p
         c.dnnl_memory_desc_get_size.restype = ctypes.c_size_t
-        self._set_threads, self._get_threads = c.omp_set_num_threads, c.omp_get_max_threads
-        # These two are called for every step of every run, and cffi calls three times as fast as ctypes.
-        self.point = _with_integers(c.dnnl_memory_set_data_handle, "intptr_t, intptr_t")
-        self.execute = _with_integers(c.dnnl_primitive_execute, "intptr_t, intptr_t, int, intptr_t")
+        self._get_threads = c.omp_get_max_threads
+        # These are called for every step of every run, and cffi calls three times as fast as ctypes.
+        self.set_threads = _with_integers(c.omp_set_num_threads, "void(*)(int)")
+        self.point = _with_integers(c.dnnl_memory_set_data_handle, "int(*)(intptr_t, intptr_t)")
+        self.execute = _with_integers(c.dnnl_primitive_execute, "int(*)(intptr_t, intptr_t, int, intptr_t)")
         self.engine = self.new("engine", "engine_create", _CPU, ctypes.c_size_t(0))
         self.engine.destroy = None  # everything else refers to it, until the process ends
         isa = c.dnnl_get_effective_cpu_isa()
@@ -97,14 +98,13 @@ class Library:
         return self.new("stream", "stream_create", self.engine, _IN_ORDER)
 
     @contextmanager
-    def using(self, threads: int) -> Iterator[None]:
-        """The count belongs to the calling thread, whose other users of OpenMP get theirs back."""
+    def keeping_threads(self) -> Iterator[None]:
+        """OpenMP's count belongs to the calling thread, whose other libraries get theirs back."""
         before = self._get_threads()
-        self._set_threads(threads)
         try:
             yield
         finally:
-            self._set_threads(before)
+            self.set_threads(before)
 
 
 def find_library() -> Library | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.library import Handle, Library
 from ggml_py.plan.memory import Arena
 
+_WORK_FOR_THREADS, _COST_OF_ELEMENT = 1 << 20, 8  # in multiply-adds
 _REMEMBERED = 64  # a new shape's primitives have most of their descriptions in common
 
 
@@ -50,17 +52,32 @@ def _attributes(library: Library, post_ops: tuple[tuple[Any, ...], ...]) -> Hand
     return attributes
 
 
+def _is_small(recipe: Recipe) -> bool:
+    kind, arguments, operands, _ = recipe
+    shapes = [each[1] for each in arguments if isinstance(each, tuple) and isinstance(each[0], np.dtype)]
+    if not shapes:
+        return False
+    work = _COST_OF_ELEMENT * sum(map(math.prod, shapes))
+    if dnnl.WEIGHTS in operands:
+        source, weights, *_, result = shapes
+        work += math.prod(result) * (source[-1] if kind == "matmul" else math.prod(weights) // result[1])
+    return work < _WORK_FOR_THREADS
+
+
 class Engine:
     """One runtime's use of oneDNN. Its primitives run one at a time, and share a scratchpad."""
 
-    def __init__(self, library: Library, scratch: Arena) -> None:
+    def __init__(self, library: Library, scratch: Arena, threads: int) -> None:
+        self.threads = threads
         self.library, self.scratch, self.stream = library, scratch, library.new_stream()
 
     def nbytes(self, description: Any) -> int:
         return self.library.c.dnnl_memory_desc_get_size(description)
 
     def reorder(self, source: Handle, source_address: int, target: Handle, target_address: int) -> None:
-        Primitive(self, Recipe("reorder", (source, target), (dnnl.DST, dnnl.SRC))).at(target_address, source_address)()
+        with self.library.keeping_threads():
+            recipe = Recipe("reorder", (source, target), (dnnl.DST, dnnl.SRC))
+            Primitive(self, recipe).at(target_address, source_address)()
 
 
 class Primitive:
@@ -77,6 +94,8 @@ class Primitive:
             converted.insert(0, library.engine)
         self._operands = [*operands, *(dnnl.post_op_argument(at) for at, op in enumerate(post_ops) if len(op) == 2)]
         self._handle: Handle | None = None
+        self._threads = 1 if _is_small(recipe) else engine.threads  # it must run with as many as it was made with
+        library.set_threads(self._threads)
         self._description = library.new(
             "primitive_desc", f"{kind}_primitive_desc_create", *converted, _attributes(library, post_ops)
         )
@@ -106,6 +125,7 @@ class Primitive:
 
     def _compile(self) -> Handle:
         library = self._engine.library
+        library.set_threads(self._threads)
         handle = library.new("primitive", "primitive_create", self._description)
         self._scratch_bytes = self._engine.nbytes(self._layout_of(dnnl.SCRATCHPAD))
         operands = self._operands + [dnnl.SCRATCHPAD] * bool(self._scratch_bytes)
@@ -125,6 +145,7 @@ class Primitive:
 
     def _run(self, addresses: Sequence[int]) -> None:
         library = self._engine.library
+        library.set_threads(self._threads)
         for memory, address in zip(self._memories, addresses):
             library.point(memory, address)
         if self._scratch_bytes:
