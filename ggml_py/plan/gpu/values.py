@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ggml_py.plan.gpu.opcodes import Constant
+from ggml_py.plan.gpu.opcodes import Constant, Glsl
 
 if TYPE_CHECKING:
     from ggml_py.plan.gpu.spirv import Module
