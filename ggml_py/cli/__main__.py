@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ggml_py.cli import bench, check, devices, inspect, run
+from ggml_py.cli import bench, check, convert, devices, inspect, run
 from ggml_py.errors import Error
 
-COMMANDS = devices, inspect, run, bench, check
+COMMANDS = devices, inspect, run, bench, check, convert
 FAILED, INTERRUPTED = 2, 130
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from ggml_py.cli.model import add_model, complete_feeds, open_session
 from ggml_py.cli.report import Report, table
-from ggml_py.deferred import onnx
 from ggml_py.errors import InvalidArgument, OutOfRange, Unsupported
 from ggml_py.onnx.dtypes import DTYPE_NAMES
+from ggml_py.onnx.loading.model import parsed
 from ggml_py.onnx.session import InferenceSession
 
 add_arguments = add_model
@@ -23,7 +23,8 @@ def main(arguments: argparse.Namespace) -> Report:
     except Unsupported as error:
         first, *listed = map(str.strip, str(error).splitlines())
         unsupported = listed or [first]
-    facts = _contents(onnx.load(arguments.model, "protobuf", load_external_data=False))
+    with parsed(arguments.model, None) as (proto, _):
+        facts = _contents(proto)
     facts |= {"unsupported": unsupported} | (_placement(session, arguments) if session else {})
     sections = {
         "Inputs": facts["inputs"].items(),

@@ -26,6 +26,11 @@ def add_model(parser: argparse.ArgumentParser, *, makes_up_inputs: bool = True) 
     parser.add_argument("--device", default="auto", help="auto (default), cpu, gpu or gpu:N")
     parser.add_argument("--precision", default="exact", choices=("exact", "fast"))
     parser.add_argument("--threads", type=positive, help="default: one for each core")
+    add_weights(parser)
+
+
+def add_weights(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--weights", metavar="TYPE", help="keep large weights in a narrower type, such as f16 or q8_0")
 
 
 def positive(text: str) -> int:
@@ -35,7 +40,7 @@ def positive(text: str) -> int:
 
 
 def open_session(arguments: argparse.Namespace, model: Any = None) -> InferenceSession:
-    settings = {name: getattr(arguments, name) for name in ("device", "precision", "threads")}
+    settings = {name: getattr(arguments, name) for name in ("device", "precision", "threads", "weights")}
     return InferenceSession(model or arguments.model, **settings)
 
 

@@ -1,7 +1,9 @@
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,6 +12,7 @@ import pytest
 from ggml_py.cli.__main__ import main
 
 X, B = np.arange(-3, 3, dtype=np.float32).reshape(2, 3), np.float32([1, 2, 3])
+HEADER = '<ir_version: 10, opset_import: ["": 18]>'
 AFFINE = """affine (float[n, 3] x, float[3] b) => (float[n, 3] file) <float[3] w = {2, 2, 2}> {
     scaled = Mul(x, w)  file = Add(scaled, b) }"""
 NOISY = """noisy (float[n, 3] x) => (float[n, 3] y) {
@@ -17,7 +20,7 @@ NOISY = """noisy (float[n, 3] x) => (float[n, 3] y) {
 
 
 def save(text, name="model.onnx"):
-    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]>\n{text}'), name)
+    onnx.save(onnx.parser.parse_model(HEADER + text), name)
 
 
 @pytest.fixture(autouse=True)
@@ -101,6 +104,20 @@ def test_check(ask, device):
     assert facts["node"]["name"] == "dice" and "'dice'" in text
 
 
+def test_convert(ask):
+    model = onnx.parser.parse_model(f"{HEADER} wide (float[n, 256] x) => (float[n, 256] y) {{ y = MatMul(x, w) }}")
+    weights = np.random.default_rng(0).standard_normal((256, 256), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, "model.onnx")
+    np.save("x.npy", weights[:2])
+    assert ask("convert model.onnx model.gguf --weights q8_0")[1]["bytes"] < weights.nbytes / 3
+    assert ask("inspect model.gguf")[1]["operators"] == {"MatMul": 1}
+    ask("run model.gguf x.npy")
+    expected = weights[:2] @ weights
+    np.testing.assert_allclose(np.load("outputs.npz")["y"], expected, atol=0.01 * expected.max())
+    assert ask("check model.onnx --weights q8_0", status=1)[1]["node"]["operator"] == "MatMul"
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -117,6 +134,8 @@ def test_check(ask, device):
         ("run model.onnx model.onnx", ".npy, .npz or .pb"),
         ("run model.onnx both.npz -o absent/out.npz", "absent/out.npz"),
         ("bench model.onnx --device tpu", "tpu"),
+        ("convert model.onnx ./model.onnx", "the model itself"),
+        ("convert model.onnx out.gguf --weights q9", "q9"),
         ("bench model.onnx --runs 0", "positive"),
         ("check model.onnx --shape z=1", "--shape names ['z']"),
         ("check model.onnx --shape x=1,-3", "is not like"),
@@ -128,3 +147,8 @@ def test_an_error_is_one_line(capsys, line, cause):
         sys.exit(main(line.split()))
     printed = capsys.readouterr()
     assert cause in printed.err and printed.err.count("\n") == 1 and not printed.out
+
+
+def test_the_manual():
+    lines = re.findall(r"^ggml-py (.*)", (Path(__file__).parents[2] / "docs/command-line.md").read_text(), re.MULTILINE)
+    assert lines and not any(main(line.split()) for line in lines)

@@ -22,7 +22,7 @@ from ggml_py.onnx.loading.tensors import TensorReader, text
 
 def load(source: Any, weights: Any = None) -> Model:
     """From a path, bytes or a ModelProto."""
-    with _parsed(source, weights) as (proto, tensors):
+    with parsed(source, weights) as (proto, tensors):
         return _built(proto, tensors)
 
 
@@ -33,13 +33,13 @@ def convert(source: Any, target: str | os.PathLike[str], weights: Any = None) ->
     """
     if not isinstance(target, (str, os.PathLike)):
         raise InvalidType(f"the target must be a path, not {type(target).__name__}")
-    with _parsed(source, weights) as (proto, tensors):
+    with parsed(source, weights) as (proto, tensors):
         _built(proto, tensors)  # what cannot be run is refused now
         write_converted(target, proto, tensors)
 
 
 @contextmanager
-def _parsed(source: Any, weights: Any) -> Iterator[tuple[pb.ModelProto, TensorReader]]:
+def parsed(source: Any, weights: Any) -> Iterator[tuple[pb.ModelProto, TensorReader]]:
     kind = weight_type(weights)
     with open_model(source) as (file, path):
         if path and file.read(len(MAGIC)) == MAGIC:
