@@ -18,6 +18,7 @@ class Weights:
         self._store, self._shares_host_memory = store, shares_host_memory
         self._views: dict[Node, View] = {}
         self._magnitudes: dict[Buffer, float] = {}
+        self._shapes: set[tuple[int, ...]] = set()
         self._lookalikes: dict[tuple[object, ...], list[Node]] = {}
 
     def dense(self, node: Node) -> View:
@@ -32,11 +33,13 @@ class Weights:
 
     def stored(self, node: Node) -> View | None:
         """As `dense`, but only if these elements are here already."""
-        twin = node if node in self._views else self._twin(node, constant_value(node))
-        return self.dense(node) if twin else None
+        if node.shape not in self._shapes:  # which spares rebuilding a constant that was freed
+            return None
+        return self.dense(node) if node in self._views or self._twin(node, constant_value(node)) else None
 
     def _new(self, value: np.ndarray) -> View:
         value = row_major(value)
+        self._shapes.add(value.shape)
         buffer = Buffer(value.dtype, value.size, "weight", *self._store(value))
         if not self._shares_host_memory:
             self._magnitudes[buffer] = float(

@@ -4,6 +4,7 @@ import gc
 import math
 import threading
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from plan_trials import assert_matches, run, steps_of, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
-from ggml_py.plan.cpu.onednn import attention, lowering
+from ggml_py.plan.cpu.onednn import attention, lowering, packing
 from ggml_py.plan.cpu.onednn.library import find_library
 from ggml_py.testing import strategies as gs
 from ggml_py.trace.node import constant
@@ -256,3 +257,22 @@ def test_a_library_that_cannot_be_loaded_is_an_error(monkeypatch, tmp_path):
     monkeypatch.setenv("GGML_PY_ONEDNN", str(tmp_path / "absent.so"))
     with pytest.raises(gg.DeviceError, match=r"absent\.so is not oneDNN 3"):
         gg.jit(lambda x: x, device="cpu")
+
+
+@needs_onednn
+def test_a_run_leaves_the_callers_openmp_setting_alone():
+    threads = find_library().c.omp_get_max_threads
+    before = threads()
+    gg.jit(lambda x: x @ WEIGHTS, device="cpu", threads=before + 1)(normal(200, 128))
+    assert threads() == before
+
+
+@needs_onednn
+@pytest.mark.parametrize("length", [2, 40])
+def test_weights_tied_to_an_embedding_are_not_packed(length):
+    def decode(ids):
+        return xp.asarray(WEIGHTS)[ids] @ WEIGHTS.T.copy()
+
+    with mock.patch.object(packing.Packer, "address") as pack:
+        assert_close(gg.jit(decode, device="cpu")(np.arange(length)), wide(WEIGHTS[:length]) @ WEIGHTS.T)
+    pack.assert_not_called()
