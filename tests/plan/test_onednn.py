@@ -107,6 +107,22 @@ def test_a_convolution_and_its_chain(cpu, data, conv, names):
     assert_close(actual, chained(names, np, conv.reference(x, w), *more))
 
 
+@given(
+    data=st.data(),
+    sides=st.tuples(*[st.integers(3, 9)] * 2),
+    channels=SIDES,
+    stride=st.integers(1, 2),
+    pad=st.integers(0, 1),
+)
+def test_depthwise_images(cpu, data, sides, channels, stride, pad):
+    x, w = (data.draw(gs.arrays(shape)) for shape in ((2, channels, *sides), (channels, 1, 3, 2)))
+    geometry = {"strides": (stride, 1), "pads": [(pad, pad), (pad, 1)], "groups": channels}
+    padded = np.pad(wide(x), [(0, 0), (0, 0), *geometry["pads"]])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 2), (2, 3))[:, :, ::stride]
+    actual = run(data, cpu, lambda x, w: xp.conv(x, w, **geometry), x, w, weights=[1])
+    assert_close(actual, np.einsum("nchwij,cij->nchw", windows, w[:, 0]))
+
+
 @often
 @given(data=st.data(), rows=gs.shapes(max_rank=3, max_side=5), n=SIDES, names=CHAINS)
 def test_a_chain_by_itself(cpu, data, rows, n, names):

@@ -9,6 +9,7 @@ import numpy as np
 
 from ggml_py.errors import Error
 from ggml_py.plan.binding import Binding
+from ggml_py.plan.cpu.convolution import convolve
 from ggml_py.plan.cpu.numpy_steps import IN_PLACE
 from ggml_py.plan.cpu.repacking import Repacker
 from ggml_py.plan.lowering import Lowering, order_like
@@ -170,38 +171,7 @@ class CpuLowering(Lowering):
         return True
 
     def conv(self, node: Node) -> bool:
-        if node.ndim > 4:
-            return False
-        x, w = node.inputs
-        strides, dilations, pads, groups = (node.attrs[name] for name in ("strides", "dilations", "pads", "groups"))
-        signal = self.view(x)
-        if not all(same(before, after) and not isinstance(before, Size) for before, after in pads):
-            padded = ops.pad(x, ops.scalar(0, FLOAT32), ((0, 0), (0, 0), *pads))
-            self.pad(padded)
-            signal, pads = self.views[padded], [(0, 0)] * len(pads)
-        kernel = self.weights.dense(w) if w.is_constant else self.dense(self.view(w))
-        signal, kernel, out = (
-            reshaped(each, (*each.shape[:2], *(1,) * (4 - node.ndim), *each.shape[2:]))
-            for each in (self.dense(signal), kernel, self.output(node))
-        )
-        geometry = [
-            n
-            for values, absent in ((strides, 1), ([pad for pad, _ in pads], 0), (dilations, 1))
-            for n in (*values[::-1], absent)[:2]
-        ]
-        if w.shape[1] == 1 and w.shape[0] == groups:
-            return self.ggml("conv_2d_dw_direct", [kernel, signal], out, *geometry)
-        for group in range(groups):
-            filters, channels = w.shape[0] // groups, w.shape[1]
-            part = out if groups == 1 else new_view(FLOAT32, (out.shape[0], filters, *out.shape[2:]))
-            reads = [
-                kernel.narrow(0, group * filters, filters),
-                self.dense(signal.narrow(1, group * channels, channels)),
-            ]
-            self.ggml("conv_2d_direct", reads, part, *geometry)
-            if part is not out:
-                self.copy(part, out.narrow(1, group * filters, filters))
-        return True
+        return convolve(self, node)
 
 
 def _call(origin: str, out: np.ndarray, function: Callable[..., Any], arrays: Any, attrs: dict[str, Any]) -> None:

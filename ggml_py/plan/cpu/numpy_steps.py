@@ -17,6 +17,10 @@ def call_all(calls: list[Call]) -> None:
         call()
 
 
+def zero(out: np.ndarray) -> Call:
+    return functools.partial(out.fill, 0)
+
+
 def cast(out: np.ndarray, x: np.ndarray, **_: Any) -> Call:
     return functools.partial(np.copyto, out, x, casting="unsafe")
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ggml_py.plan.costs import multiply_adds
 from ggml_py.plan.cpu.lowering import CpuLowering, in_rows
+from ggml_py.plan.cpu.numpy_steps import zero
 from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.attention import attend, matrices
 from ggml_py.plan.cpu.onednn.chains import Chains, Link, is_per_channel
@@ -156,7 +157,7 @@ class OneDnnLowering(CpuLowering):
         self._cleared |= {source.buffer, out.buffer}
         if not is_cleared:  # stale integers would be subnormal floats, which are slow
             spare = View(source.buffer, (sizes[0] - source.size,), (1,), source.size)
-            self.add(CallStep("numpy fill", [], spare, lambda array: functools.partial(array.fill, 0)))
+            self.add(CallStep("numpy fill", [], spare, zero))
         return ceil_div(rows, _ROW_STEP) * _ROW_STEP
 
     def _residual(self, operand: Node, out: View) -> View:
