@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import pickle
 import queue
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -198,3 +199,9 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     pool.apply_async(work, ["gpu"]).get(100)
 """)
     assert done.stdout == "[2.0, 3.0] [2.0, 3.0]\n" and "forked after Vulkan had started" in done.stderr
+
+
+def test_the_manual(python):
+    pages = "".join((ROOT / "docs" / page).read_text() for page in ("onnxruntime.md", "migrating.md"))
+    done = python("\n".join(re.findall(r"```python\n(.*?)```", pages, re.DOTALL)))
+    assert done.returncode == 0 and "[[2., 4.]]" in done.stdout and "ggml_py: running model.onnx" in done.stderr
