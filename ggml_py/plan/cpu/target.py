@@ -26,7 +26,7 @@ from ggml_py.raw import checked
 from ggml_py.trace.node import Node
 from ggml_py.trace.sizes import Size
 
-_WORK_FOR_THREADS = 1 << 15  # elements that a graph touches: with fewer, waking threads takes longer than the work
+_WORK_FOR_THREADS = 1 << 17  # elements that a graph touches: with fewer, waking threads takes longer than the work
 _WORK_FOR_BARRIER = 1 << 11  # and this many more for each node
 
 
