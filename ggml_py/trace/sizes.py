@@ -21,6 +21,7 @@ class Scope:
 
     def __init__(self, input_sizes: Iterable[int] = ()) -> None:
         self.hints = list(input_sizes)
+        self.reads_values = False
         self.products: dict[tuple[Size, Dim], Dim] = {}  # the same few are asked for at every layer
         self._rules: list[Rule] = []
         self._sizes: dict[frozenset[tuple[Monomial, int]], Size] = {}

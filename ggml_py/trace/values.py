@@ -102,6 +102,7 @@ def _read(node: Node) -> tuple[list[Node], np.ndarray]:
     if any(source.attrs.get("varies") for source in nodes):
         raise Unsupported("a random value decides a shape or a branch")
     trace.read.append(node)
+    trace.scope.reads_values |= any(source.op == "input" for source in nodes)
     return nodes, compute(nodes, trace.scope.hints, trace.arguments).copy()
 
 
