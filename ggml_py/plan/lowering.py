@@ -76,10 +76,16 @@ class Lowering:
             self.views[node] = self.weights.dense(node) if node.is_constant else self.upload(node)
         view = self.views[node]
         for move in reversed(moves):
-            moved = view.moved(move) or (self.weights.dense(move) if move.is_constant else self.dense(view).moved(move))
+            moved = view.moved(move) or (
+                self.weights.dense(move) if move.is_constant else self.reshapable(view, move).moved(move)
+            )
             assert moved
             view = self.views[move] = moved
         return view
+
+    def reshapable(self, view: View, reshape: Node) -> View:
+        """A copy of a view that cannot take the new shape as it lies."""
+        return self.dense(view)
 
     def output(self, node: Node, order: Order | None = None) -> View:
         self.views[node] = new_view(self.storage(node), node.shape, order)

@@ -128,8 +128,8 @@ def _reduce(x: np.ndarray, *, kind: str, axes: Ints) -> np.ndarray:
         return getattr(np, kind)(x, axis=axes[0], keepdims=True)
     if kind == "mean":
         return _reduce(x, kind="sum", axes=axes) / math.prod(x.shape[axis] for axis in axes)
-    # numpy sums pairwise only along the last axis; elsewhere float32 would drift, as narrower floats always do.
-    drifts = x.ndim - 1 not in axes or x.dtype.itemsize < 4
+    # numpy sums pairwise only along the contiguous axis; elsewhere float32 would drift, as narrower floats always do.
+    drifts = x.dtype.itemsize < 4 or not any(x.strides[axis] == x.itemsize and x.shape[axis] > 1 for axis in axes)
     wide = np.float64 if kind == "sum" and is_float(x.dtype) and drifts else x.dtype
     return REDUCERS[kind].reduce(x, axes, wide, keepdims=True, initial=identity(kind, x.dtype))
 

@@ -292,3 +292,18 @@ def test_weights_tied_to_an_embedding_are_not_packed(length):
     with mock.patch.object(packing.Packer, "address") as pack:
         assert_close(gg.jit(decode, device="cpu")(np.arange(length)), wide(WEIGHTS[:length]) @ WEIGHTS.T)
     pack.assert_not_called()
+
+
+def test_a_mean_over_an_image_with_channels_last_does_not_drift():
+    x = np.full((1, 400, 400, 8), 0.1, np.float32)
+    mean = gg.jit(lambda x: xp.mean(xp.moveaxis(x, -1, 1), axis=(2, 3)), device="cpu")(x)
+    assert_matches(mean, np.full((1, 8), 0.1), rtol=1e-6)
+
+
+def test_an_enlarged_image_keeps_its_channels_last():
+    def enlarged(x):
+        return xp.moveaxis(xp.repeat(xp.repeat(xp.moveaxis(x + x, -1, 1), 2, axis=2), 3, axis=3), 1, -1)
+
+    jitted, x = gg.jit(enlarged, device="cpu"), normal(2, 5, 7, 16)
+    np.testing.assert_array_equal(jitted(x), 2 * x.repeat(2, 1).repeat(3, 2))
+    assert steps_of(jitted, x) == ["ggml add", "ggml dup", "ggml dup"]

@@ -18,7 +18,7 @@ from ggml_py.plan.quantized import add_narrow_step, narrow_weights_of
 from ggml_py.plan.rewriting import scalar_value
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.steps import CallStep, GraphStep
-from ggml_py.plan.views import View, merge_views, new_view, reshaped
+from ggml_py.plan.views import View, channels_last, merge_views, new_view, reshaped
 from ggml_py.plan.weights import Weights
 from ggml_py.raw import checked, ffi
 from ggml_py.trace import ops
@@ -93,6 +93,12 @@ class CpuLowering(Lowering):
             name, reads, parameters = "scale", [reads[factors.index(None)]], [f for f in factors if f is not None]
         views = in_rows([*reads, out], out)
         return bool(views) and self.ggml(name, views[:-1], views[-1], *parameters)
+
+    def reshapable(self, view: View, reshape: Node) -> View:
+        """An image that is being enlarged keeps its channels last."""
+        is_image = min(view.ndim, reshape.ndim) > 2 and same(view.strides[1], 1)
+        keeps_channels = is_image and ops.same_shape(view.shape[:2], reshape.shape[:2])
+        return self.dense(view, channels_last(view.ndim) if keeps_channels else None)
 
     def rows(self, node: Node) -> tuple[View, View]:
         """The input and the output as dense matrices."""

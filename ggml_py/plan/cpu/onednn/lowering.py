@@ -32,7 +32,7 @@ SMALLEST_WEIGHTS = 1 << 12  # elements of a product's
 SMALLEST_PRODUCT = 1 << 19  # multiply-adds of one without weights
 _FEW_ROWS = 8
 _ROW_STEP = 4
-SMALLEST_PASS = 1 << 13  # elements of a copy, a norm or an elementwise chain
+SMALLEST_PASS = 1 << 12  # elements of a copy, a norm or an elementwise chain
 
 
 class OneDnnLowering(CpuLowering):
