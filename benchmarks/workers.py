@@ -15,6 +15,8 @@ from benchmarks import zoo
 from benchmarks.peers import Variant
 from benchmarks.report import Result
 
+SETTLE = 0.1  # seconds, for the threads of the runtime before to stop spinning
+
 
 class Failure(Exception):
     """A worker raised, died or did not answer in time."""
@@ -37,6 +39,7 @@ class Contestant:
 
     def time(self, seconds: float) -> list[float]:
         """The time of each run in a burst. The first of several is dropped: it wakes the device and fills caches."""
+        time.sleep(SETTLE)
         marks = [time.perf_counter()]
         while len(marks) < 2 or marks[-1] - marks[0] < seconds:
             self.run(self.feeds)
