@@ -74,9 +74,9 @@ def normal(*shape):
 
 
 @often
-@given(data=st.data(), rows=gs.shapes(max_rank=3, max_side=5), k=SIDES, n=SIDES, names=CHAINS)
-def test_a_product_and_its_chain(cpu, data, rows, k, n, names):
-    shapes = (*rows, 3, k), (k, n), (n,), (*rows, 3, n)
+@given(data=st.data(), rows=gs.shapes(max_rank=3, max_side=5), m=SIDES, k=SIDES, n=SIDES, names=CHAINS)
+def test_a_product_and_its_chain(cpu, data, rows, m, k, n, names):
+    shapes = (*rows, m, k), (k, n), (n,), (*rows, m, n)
     a, w, *more = (data.draw(gs.arrays(shape, low=-1, high=1)) for shape in shapes)
     actual = run(data, cpu, lambda a, *more: chained(names, xp, a @ xp.asarray(w), *more), a, *more, weights=[1])
     assert_close(actual, chained(names, np, wide(a) @ w, *more))

@@ -32,6 +32,7 @@ SMALLEST_WEIGHTS = 1 << 12  # elements of a product's
 SMALLEST_PRODUCT = 1 << 19  # multiply-adds of one without weights
 _FEW_ROWS = 8
 _ROW_STEP = 4
+_UNEVEN_ROWS = range(65, 512)  # an inner product's threads share these badly: 197 took a quarter longer
 SMALLEST_PASS = 1 << 12  # elements of a copy, a norm or an elementwise chain
 
 
@@ -129,12 +130,27 @@ class OneDnnLowering(CpuLowering):
         rows = self._rounded_rows(source, out, links)
         result = dense_layout(out.dtype, (rows, node.shape[-1]))
         shared = self.weights.stored(weights)  # with an embedding, which needs whole rows
+        if node.op == "matmul" and not shared and isinstance(node.shape[-2], int) and node.shape[-2] in _UNEVEN_ROWS:
+            return self._pointwise_convolution(node, source, rows, links, out)
         layout = dense_layout(weights.dtype, weights.shape) if shared else Layout(weights.dtype, weights.shape, None)
 
         def arguments(bias: Layout | None) -> tuple[Any, ...]:
             return dnnl.INFERENCE, dense_layout(a.dtype, (rows, a.shape[-1])), layout, bias, result
 
         return self._layer("inner_product", arguments, node, source, shared or weights, links, out, result)
+
+    def _pointwise_convolution(self, node: Node, source: View, rows: Dim, links: list[Link], out: View) -> bool:
+        """A product whose rows threads share evenly. Its kernels take longer to compile, so it is for fixed lengths."""
+        depth, width = node.inputs[1].shape
+        weights = ops.reshape(ops.swap_last_axes(node.inputs[1]), (width, depth, 1))
+        signal = dense_layout(FLOAT32, (1, depth, rows), channels_last(3))
+        result = dense_layout(out.dtype, (1, width, rows), channels_last(3))
+
+        def arguments(bias: Layout | None) -> tuple[Any, ...]:
+            layouts = signal, Layout(FLOAT32, weights.shape, None), bias, result
+            return dnnl.INFERENCE, dnnl.DIRECT, *layouts, (1,), (0,), (0,), (0,)
+
+        return self._layer("convolution", arguments, node, source, weights, links, out, result)
 
     def _rounded_rows(self, source: View, out: View, links: list[Link]) -> Dim:
         """A kernel serves one number of rows. So that a few lengths share one, the operands get rows to spare."""
