@@ -307,3 +307,9 @@ def test_an_enlarged_image_keeps_its_channels_last():
     jitted, x = gg.jit(enlarged, device="cpu"), normal(2, 5, 7, 16)
     np.testing.assert_array_equal(jitted(x), 2 * x.repeat(2, 1).repeat(3, 2))
     assert steps_of(jitted, x) == ["ggml add", "ggml dup", "ggml dup"]
+
+
+def test_a_stepped_slice_is_copied_whether_or_not_its_rows_nest(cpu):
+    jitted = gg.jit(lambda x: (x + x)[:, ::2].T, device=cpu)
+    for width in (8, 10, 9, 12, 7):
+        np.testing.assert_array_equal(jitted(x := normal(6, width)), 2 * x[:, ::2].T)

@@ -1,5 +1,6 @@
 """Views as oneDNN describes them."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,12 @@ class Layout(NamedTuple):
     dtype: np.dtype
     shape: Shape
     strides: Shape | None  # None leaves the choice to oneDNN
+
+    def nests(self) -> bool:
+        """oneDNN wants each stride to span the axis inside it. Windows and stepped slices may not."""
+        axes = [(stride, size) for stride, size in zip(self.strides or (), self.shape) if not same(size, 1)]
+        axes.sort(key=lambda axis: (hint(axis[0]), hint(axis[1])))
+        return all(outer >= stride * size for (stride, size), (outer, _) in itertools.pairwise(axes))
 
 
 def dense_layout(dtype: np.dtype, shape: Shape, order: Order | None = None) -> Layout:

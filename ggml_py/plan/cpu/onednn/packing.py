@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ggml_py.plan.cpu.memory import allocate
+from ggml_py.plan.cpu.onednn.layouts import Layout
 from ggml_py.plan.cpu.onednn.library import Handle, Unimplemented
 from ggml_py.plan.cpu.onednn.primitives import Engine, Primitive, Recipe, describe
 from ggml_py.plan.memory import Allocation
@@ -84,6 +85,8 @@ class Makers:
 
     def find(self, recipe: Recipe, symbols: tuple[Size, ...], *, packs: bool = False) -> Maker | None:
         """None if oneDNN has no kernel for it at today's sizes."""
+        if not all(each.nests() for each in recipe.arguments if isinstance(each, Layout)):
+            return None
         packer = self._packer
 
         @functools.lru_cache(_REMEMBERED_SHAPES)
