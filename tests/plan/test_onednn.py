@@ -239,7 +239,7 @@ def block(x):
     ("function", "shape", "steps"),
     [
         (lambda x: block(block(x)), (1, 32, 20, 20), ["copy", *["conv + add + add + relu"] * 2, "copy"]),
-        (lambda x: xp.gelu(x @ WEIGHTS + BIAS), (9, 128), ["matmul + add + gelu"]),
+        (lambda x: xp.gelu(x @ WEIGHTS + BIAS, tanh=True), (9, 128), ["matmul + add + gelu_tanh"]),
         (lambda x: xp.normalize(x) * BIAS + BIAS, (90, 128), ["normalize + multiply + add"]),
         (lambda x: xp.tanh(x * BIAS) + x, (90, 128), ["multiply + tanh + add"]),
         (lambda x: xp.attention(x, x, x), (2, 90, 32), ["attention"]),
@@ -255,6 +255,15 @@ def block(x):
 def test_what_fuses(function, shape, steps):
     taken = steps_of(gg.jit(function, device="cpu"), normal(*shape))
     assert [step.removeprefix("oneDNN ") for step in taken if step.startswith("oneDNN")] == steps
+
+
+@needs_onednn
+@pytest.mark.parametrize(
+    ("faulty", "steps"), [(set(), ["oneDNN matmul + gelu"]), ({"gelu"}, ["oneDNN matmul", "ggml gelu_erf"])]
+)
+def test_a_faulty_post_op_is_left_to_ggml(monkeypatch, faulty, steps):
+    monkeypatch.setattr(find_library(), "faulty_post_ops", faulty)
+    assert steps_of(gg.jit(lambda x: xp.gelu(x @ WEIGHTS), device="cpu"), normal(9, 128)) == steps
 
 
 @needs_onednn

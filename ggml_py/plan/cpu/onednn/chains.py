@@ -122,7 +122,13 @@ def _links_ending_at(node: Node) -> Iterator[Link]:
 class Chains:
     """Hands out runs of links, each node to one run."""
 
-    def __init__(self, nodes: Sequence[Node], readers: Mapping[Node, Sequence[Node]], kept: Collection[Node]) -> None:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        readers: Mapping[Node, Sequence[Node]],
+        kept: Collection[Node],
+        faulty: Collection[str],
+    ) -> None:
         self.taken: set[Node] = set()
         self.heads: dict[Node, list[Link]] = {}  # by their first node, longest first
         self._after: dict[Node, Link] = {}  # for a node that nothing else reads
@@ -130,7 +136,7 @@ class Chains:
         def only_feeds(node: Node, link: Link) -> bool:
             return node not in kept and all(reader in link.nodes for reader in readers[node])
 
-        for link in (link for node in reversed(nodes) for link in _links_ending_at(node)):
+        for link in (link for node in reversed(nodes) for link in _links_ending_at(node) if link.name not in faulty):
             fits = link.source.dtype == FLOAT32 and ops.same_shape(link.source.shape, link.last.shape)
             if fits and all(only_feeds(inner, link) for inner in link.nodes[:-1]):
                 self.heads.setdefault(min(link.nodes, key=lambda node: node.number), []).append(link)

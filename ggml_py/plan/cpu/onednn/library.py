@@ -37,6 +37,7 @@ INFERENCE, DIRECT, ACCURATE, SCALE_AND_SHIFT, ANY_LAYOUT, OWN_SCRATCHPAD = 96, 1
 QUERY_IMPLEMENTATION, QUERY_ARGUMENT = 8, 255
 
 _CPU, _IN_ORDER, _OUT_OF_MEMORY, _UNIMPLEMENTED = 1, 1, 1, 3
+_AVX512 = 0x27
 _AVX2_VNNI, _AVX512_VNNI = 0xF, 0x67
 
 
@@ -84,6 +85,7 @@ class Library:
         self.engine.destroy = None  # everything else refers to it, until the process ends
         isa = c.dnnl_get_effective_cpu_isa()
         self.has_vnni = any(isa & bits == bits for bits in (_AVX2_VNNI, _AVX512_VNNI))
+        self.faulty_post_ops = {"gelu"} if isa & _AVX512 == _AVX512 else set()  # there it makes NaN of infinity
 
     def call(self, name: str, *arguments: Any) -> None:
         check(getattr(self.c, f"dnnl_{name}")(*arguments), name)

@@ -48,7 +48,8 @@ class OneDnnLowering(CpuLowering):
     ) -> None:
         super().__init__(repacker, weights, nodes, placement, kept)
         self._packer, self._makers = packer, Makers(packer)
-        self._chains = Chains([node for node in nodes if node in placement.on_device], self.readers, kept)
+        own = [node for node in nodes if node in placement.on_device]
+        self._chains = Chains(own, self.readers, kept, packer.engine.library.faulty_post_ops)
         self._pending: dict[Node, tuple[list[Node], Callable[[], bool]]] = {}  # by the chain's last node
         self._cleared: set[Buffer] = set()  # whose spare rows hold ordinary numbers
         self._copies: dict[tuple[View, Order], View] = {}
