@@ -1,5 +1,6 @@
 import _thread
 import itertools
+import signal
 import threading
 
 import numpy as np
@@ -145,8 +146,16 @@ def test_a_fault_in_a_body_names_both_nodes_and_the_session_lives_on(device):
     assert_same(session.run(None, {"x": [1, 2], "y": [1, 2]}), [np.float32([3, 6])])
 
 
+@pytest.fixture
+def interruptible():
+    """A process started in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("how", ["terminate", "interrupt"])
-def test_an_endless_loop_can_be_stopped(device, how):
+def test_an_endless_loop_can_be_stopped(device, how, interruptible):
     session, options = gg.InferenceSession(RECURRENCE, device=device), gg.RunOptions()
     before = session.run(None, recurrence(2, 3))
     stop = _thread.interrupt_main if how == "interrupt" else lambda: setattr(options, "terminate", True)
