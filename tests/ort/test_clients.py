@@ -1,37 +1,14 @@
-"""Clients give on us what they give on ONNX Runtime. `-s` shows the times. docs/onnxruntime.md says what to install."""
+"""Clients give on us what they give on ONNX Runtime. docs/onnxruntime.md says what to install."""
 
-import json
-import os
-import subprocess
-import sys
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-ROOT = Path(__file__).parents[2]
-PACKAGES = {
-    "piper": "piper",
-    "rapidocr": "rapidocr",
-    "silero": "silero_vad",
-    "magika": "magika",
-    "kokoro": "kokoro_onnx",
-    "fastembed": "fastembed",
-    "fastembed_parallel": "fastembed",
-    "onnx_asr": "onnx_asr",
-    "optimum": "optimum",
-    "optimum_bound": "optimum",
-}
+from benchmarks.clients import CLIENTS, outcome
 
-
-@cache
-def outcome(client, *launcher):
-    command = [sys.executable, *launcher, Path(__file__).with_name("clients.py"), client]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stderr}
+reference = cache(outcome)
 
 
 def assert_alike(ours, theirs):
@@ -45,12 +22,11 @@ def assert_alike(ours, theirs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("client", PACKAGES)
+@pytest.mark.parametrize("client", CLIENTS)
 def test_a_client_runs_unchanged(client, device):
-    if not find_spec(PACKAGES[client]):
-        pytest.skip(f"{PACKAGES[client]} is not installed")
-    theirs, ours = outcome(client), outcome(client, "-m", "ggml_py.ort", "--device", device)
-    print(f"\n{client}:", *(f"{key} {ours[key]:.3f} s against {theirs[key]:.3f} s;" for key in ("first", "best")))
+    if not find_spec(package := CLIENTS[client].module.partition(".")[0]):
+        pytest.skip(f"{package} is not installed")
+    theirs, ours = reference(client, 1), outcome(client, 1, device)
     assert_alike(ours["result"], theirs["result"])
     assert "ggml_py: running" not in theirs["log"]
     assert ours["log"].count(f"on {device}") >= (3 if client.endswith("parallel") else 1), "each worker says so too"

@@ -1,3 +1,4 @@
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -7,9 +8,10 @@ from ggml_py.onnx.dtypes import to_dtype
 
 
 class TypeHelper:
-    """From spellings such as "tensor(float)"."""
+    """From spellings such as "tensor(float)". optimum asks about every input on every call."""
 
     @staticmethod
+    @cache
     def ort_type_to_onnx_type(ort_type: str) -> int:
         try:
             return onnx.TensorProto.DataType.Value(ort_type.removeprefix("tensor(").removesuffix(")").upper())
@@ -17,9 +19,11 @@ class TypeHelper:
             raise InvalidArgument(f"{ort_type!r} is no tensor type") from None
 
     @staticmethod
+    @cache
     def ort_type_to_numpy_type(ort_type: str) -> type:
         return to_dtype(TypeHelper.ort_type_to_onnx_type(ort_type)).type
 
     @staticmethod
+    @cache
     def ort_type_to_torch_type(ort_type: str) -> Any:
         return getattr(import_module("torch"), TypeHelper.ort_type_to_numpy_type(ort_type).__name__)

@@ -1,7 +1,7 @@
 """Libraries that call onnxruntime, each at its real work. It prints the result and the times as JSON.
 
-python tests/ort/clients.py NAME                       on ONNX Runtime
-python -m ggml_py.ort tests/ort/clients.py NAME        on ggml_py
+python -m benchmarks.clients NAME CALLS                       on ONNX Runtime
+python -m ggml_py.ort -m benchmarks.clients NAME CALLS        on ggml_py
 """
 
 import json
@@ -10,8 +10,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -20,15 +23,16 @@ from benchmarks import zoo
 
 SENTENCE = "Good morning, we will walk to the river today."
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REPEATS = 3
+
+Work = Callable[[], Any]
 
 
-def gather(folder, repository, *files):
+def gather(folder: Path, repository: str, *files: str) -> None:
     for file in files:
         (folder / Path(file).name).symlink_to(hf_hub_download(repository, file))
 
 
-def piper(folder):
+def piper(folder: Path) -> Work:
     from piper import PiperVoice, SynthesisConfig
 
     repository, file = zoo.PIPER
@@ -37,7 +41,7 @@ def piper(folder):
     return lambda: np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(SENTENCE, steady)]).tolist()
 
 
-def speech(folder):
+def speech(folder: Path) -> np.ndarray:
     """Piper's sentence at 16 kHz, between two seconds of silence. Kept, so that both runtimes hear the same."""
     kept = zoo.location("speech").with_suffix(".npy")
     if not kept.exists():
@@ -47,7 +51,7 @@ def speech(folder):
     return np.load(kept)
 
 
-def rapidocr(_):
+def rapidocr(_: Path) -> Work:
     import rapidocr
     from PIL import Image, ImageDraw, ImageFont
 
@@ -57,28 +61,28 @@ def rapidocr(_):
     paths = {f"{part}.model_path": str(next(models.glob(f"*_{part.lower()}_*.onnx"))) for part in ("Det", "Cls", "Rec")}
     engine = rapidocr.RapidOCR(params=paths)
 
-    def read():
+    def read() -> list[Any]:
         found = engine(np.asarray(page))
         return [found.txts, found.scores, found.boxes.tolist()]
 
     return read
 
 
-def silero(folder):
+def silero(folder: Path) -> Work:
     import torch
     from silero_vad import get_speech_timestamps, load_silero_vad
 
     return partial(get_speech_timestamps, torch.from_numpy(speech(folder)), load_silero_vad(onnx=True))
 
 
-def magika(_):
+def magika(_: Path) -> Work:
     from magika import Magika
 
     model, files = Magika(), [Path(json.__file__).read_bytes(), Path("/bin/sh").read_bytes(), SENTENCE.encode() * 9]
     return lambda: [[str(found.output.label), found.score] for found in map(model.identify_bytes, files)]
 
 
-def kokoro(folder):
+def kokoro(folder: Path) -> Work:
     from kokoro_onnx import Kokoro
 
     np.savez(folder / "voices.npz", v=np.random.default_rng(0).normal(0, 0.1, (510, 1, 256)).astype(np.float32))
@@ -87,7 +91,7 @@ def kokoro(folder):
     return lambda: len(model.create("Good morning.", "v", trim=False)[0])
 
 
-def fastembed(folder, **parallelism):
+def fastembed(folder: Path, **parallelism: int) -> Work:
     from fastembed import TextEmbedding
 
     settings = "config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
@@ -97,7 +101,7 @@ def fastembed(folder, **parallelism):
     return lambda: [vector.tolist() for vector in model.embed(texts, **parallelism)]
 
 
-def onnx_asr(folder):
+def onnx_asr(folder: Path) -> Work:
     from onnx_asr import load_model
 
     sound, models = speech(folder), ("onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx")
@@ -106,7 +110,7 @@ def onnx_asr(folder):
     return partial(load_model("whisper", folder).recognize, sound, language="en")
 
 
-def optimum(_, use_io_binding):
+def optimum(_: Path, use_io_binding: bool) -> Work:
     from optimum.onnxruntime import ORTModelForCausalLM
     from transformers import AutoTokenizer
 
@@ -120,18 +124,46 @@ def optimum(_, use_io_binding):
     return lambda: tokenizer.decode(model.generate(**prompt, max_new_tokens=12, do_sample=False)[0])
 
 
-CLIENTS = {client.__name__: client for client in (rapidocr, piper, silero, magika, kokoro, fastembed, onnx_asr)} | {
-    "fastembed_parallel": partial(fastembed, parallel=2, batch_size=8),
-    "optimum": partial(optimum, use_io_binding=False),
-    "optimum_bound": partial(optimum, use_io_binding=True),
+class Client(NamedTuple):
+    module: str  # imported before the clock starts
+    load: Callable[[Path], Work]
+
+
+CLIENTS = {
+    "piper": Client("piper", piper),
+    "rapidocr": Client("rapidocr.main", rapidocr),
+    "silero": Client("silero_vad", silero),
+    "magika": Client("magika", magika),
+    "kokoro": Client("kokoro_onnx", kokoro),
+    "fastembed": Client("fastembed", fastembed),
+    "fastembed-parallel": Client("fastembed", partial(fastembed, parallel=2, batch_size=8)),
+    "onnx-asr": Client("onnx_asr", onnx_asr),
+    "optimum": Client("optimum.onnxruntime.modeling_decoder", partial(optimum, use_io_binding=False)),
+    "optimum-bound": Client("optimum.onnxruntime.modeling_decoder", partial(optimum, use_io_binding=True)),
 }
+
+
+def measure(name: str, calls: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        import_module(CLIENTS[name].module)
+        moments = [time.perf_counter()]
+        work = CLIENTS[name].load(Path(folder))
+        for _ in range(calls):
+            result = work()
+            moments.append(time.perf_counter())
+    return {"result": result, "seconds": np.diff(moments).tolist()}
+
+
+def outcome(name: str, calls: int, device: str | None = None) -> dict[str, Any]:
+    """From a new process: on ggml_py if a device is given, or else on ONNX Runtime. The first time includes loading."""
+    launcher = ["-m", "ggml_py.ort", "--device", device] if device else []
+    command = [sys.executable, *launcher, "-m", "benchmarks.clients", name, str(calls)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{name} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stderr}
+
 
 if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    with tempfile.TemporaryDirectory() as scratch:
-        work, seconds = CLIENTS[sys.argv[1]](Path(scratch)), []
-        for _ in range(1 if sys.argv[1].endswith("parallel") else REPEATS):
-            start = time.perf_counter()
-            result = work()
-            seconds.append(time.perf_counter() - start)
-    print(json.dumps({"result": result, "first": seconds[0], "best": min(seconds)}))
+    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]))))

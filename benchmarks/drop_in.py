@@ -1,0 +1,50 @@
+"""Time libraries that call onnxruntime, on ggml_py and on ONNX Runtime's CPU provider.
+
+    python -m benchmarks.drop_in [--device D] [NAME...]
+
+Each round starts a process for each runtime in turn. docs/onnxruntime.md says what to install.
+"""
+
+import argparse
+import statistics
+
+from benchmarks.clients import CLIENTS, outcome
+from benchmarks.report import table
+
+
+def medians(rounds: list[list[float]]) -> tuple[float, float]:
+    """Milliseconds to load and make the first call, and for a later call."""
+    firsts, later = [each[0] for each in rounds], [seconds for each in rounds for seconds in each[1:]]
+    return 1e3 * statistics.median(firsts), 1e3 * statistics.median(later)
+
+
+def row(name: str, arguments: argparse.Namespace) -> list[str]:
+    rounds: dict[str | None, list[list[float]]] = {arguments.device: [], None: []}
+    for _ in range(arguments.rounds):
+        for device, times in rounds.items():
+            times.append(outcome(name, 1 + arguments.calls, device)["seconds"])
+    cells = [name]
+    for ours, theirs in zip(*map(medians, rounds.values())):
+        cells += [f"{ours:,.0f}", f"{theirs:,.0f}", f"{theirs / ours:.2f}"]
+    return cells
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CLIENTS))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--calls", type=int, default=5, help="after the first")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(CLIENTS):
+        parser.error(f"no client is called {unknown.pop()!r}")
+    # Parallel fastembed starts its workers on every call, so its time is that of importing.
+    names = arguments.names or [name for name in CLIENTS if name != "fastembed-parallel"]
+    beside = "ONNX Runtime", "Times faster"
+    print(
+        table(["Median ms", "First result", *beside, "Later call", *beside], [row(name, arguments) for name in names])
+    )
+
+
+if __name__ == "__main__":
+    main()
