@@ -1,5 +1,6 @@
 #!/bin/sh
 # Builds ggml with its CPU and Vulkan back ends into ggml_py/lib/. See docs/building.md.
+#   --sanitize  with AddressSanitizer, for ./run_tests.sh --sanitize
 set -eu
 cd "$(dirname "$0")"
 
@@ -9,4 +10,4 @@ if ! "$bootstrap/bin/python" -c "import rattler" 2>/dev/null; then
     python3 -m venv --clear "$bootstrap"
     "$bootstrap/bin/pip" install --quiet "py-rattler>=0.30"
 fi
-exec "$bootstrap/bin/python" -m vendor.build
+exec "$bootstrap/bin/python" -m vendor.build "$@"

@@ -24,6 +24,15 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Vulkan's validation layer only prints what it finds."""
+    report = yield
+    if report.passed and report.when == "call" and "Validation Error" in report.capstdout:
+        report.outcome, report.longrepr = "failed", "Vulkan's validation layer found an error"
+    return report
+
+
 @pytest.fixture(scope="session")
 def gpu():
     """The name of the Vulkan device. Without one the test is skipped, or fails in CI."""
