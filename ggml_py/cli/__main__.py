@@ -2,20 +2,23 @@
 
 import argparse
 import json
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from ggml_py.cli import bench, check, convert, devices, inspect, run
+from ggml_py.cli.report import one_line, printable
 from ggml_py.errors import Error
 
 COMMANDS = devices, inspect, run, bench, check, convert
-FAILED, INTERRUPTED = 2, 130
+FAILED = 2
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(FAILED, f"{self.prog}: {message} (see --help)\n")
+        self.exit(FAILED, f"{self.prog}: {printable(message)} (see --help)\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,17 +34,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parsed(words: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(words)
+    if rest and ("inputs" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # files that came after an option
+        arguments.inputs += rest
+    return arguments
+
+
 def main(words: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(words)
     try:
+        arguments = _parsed(words)
         report = arguments.main(arguments)
-        print(json.dumps(report.facts, allow_nan=False) if arguments.json else report.text)
-    except (Error, OSError, MemoryError) as error:
-        first, *rest = map(str.strip, str(error).splitlines() or [type(error).__name__])
-        print(f"ggml-py: {first} {'; '.join(rest)}".rstrip(), file=sys.stderr)
-        return FAILED
+        print(json.dumps(report.facts, allow_nan=False) if arguments.json else report.text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        return INTERRUPTED
+        return 128 + signal.SIGINT
+    except (Error, OSError, MemoryError) as error:
+        print(f"ggml-py: {one_line(error)}", file=sys.stderr)
+        return FAILED
     return 0 if report.passed else 1
 
 

@@ -3,6 +3,7 @@
 import argparse
 import math
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,25 @@ import numpy as np
 
 from ggml_py.cli.model import Feeds, add_model, complete_feeds, open_session
 from ggml_py.cli.reference import TOLERANCE, Reference, relative_error
-from ggml_py.cli.report import Report, progress, table
+from ggml_py.cli.report import Report, progress, table, waiting
 from ggml_py.cli.run import named_arrays
 from ggml_py.deferred import onnx
+from ggml_py.onnx.loading.protos import messages_in
+from ggml_py.onnx.loading.tensors import TensorReader
 from ggml_py.onnx.session import InferenceSession
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument(
-        "--tolerance", type=float, help="as a share of an output's largest value; default: by precision"
-    )
+    explanation = "as a share of an output's largest value; default: by precision"
+    parser.add_argument("--tolerance", type=_tolerance, help=explanation)
+
+
+def _tolerance(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more, such as 1e-3")
 
 
 def main(arguments: argparse.Namespace) -> Report:
@@ -44,7 +53,9 @@ def main(arguments: argparse.Namespace) -> Report:
 
 
 def _errors(session: InferenceSession, model: Any, feeds: Feeds, threads: int | None) -> dict[str, float]:
-    outputs, expected = session.run(None, feeds), Reference(model, feeds, threads).run()
+    with waiting("running on both runtimes"):
+        reference = Reference(model, feeds, threads)
+        outputs, expected = session.run(None, feeds), reference.run()
     pairs = list(zip(session.get_outputs(), outputs, expected))
     return {port.name: _error(ours, theirs) for port, ours, theirs in progress(pairs, "comparing")}
 
@@ -64,18 +75,29 @@ def _array_error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 def _first_to_diverge(arguments: argparse.Namespace, feeds: Feeds, tolerance: float) -> dict[str, Any] | None:
     """Runs a copy of the model that has every value as an output."""
-    model = onnx.load(arguments.model, "protobuf")
+    model = _with_weights(Path(arguments.model))
     makers = {name: node for node in model.graph.node for name in node.output if name}
     declared = {each.name for each in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in makers if name not in declared)
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "model.onnx")
-        onnx.save(model, copy, save_as_external_data=True, location="weights")
+        # onnx refuses a location that exists in the working directory.
+        onnx.save(model, copy, save_as_external_data=True, location=f"{copy.parent.name}.data")
         errors = _errors(open_session(arguments, copy), copy, feeds, arguments.threads)
     for name, node in makers.items():
         if errors[name] > tolerance:
             return {"name": node.name, "operator": node.op_type, "output": name, "error": errors[name]}
     return None
+
+
+def _with_weights(path: Path) -> Any:
+    """onnx's own reader of external data refuses the links in a Hugging Face cache."""
+    model, tensors = onnx.load(path, "protobuf", load_external_data=False), TensorReader(path=path)
+    for tensor in filter(tensors.lies_outside, messages_in(model, onnx.TensorProto)):
+        tensor.raw_data = tensors.bytes_of(tensor).tobytes()
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+    return model
 
 
 def _finite(error: float) -> float | None:

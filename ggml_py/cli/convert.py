@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from ggml_py.cli.model import add_weights
-from ggml_py.cli.report import Report
-from ggml_py.errors import InvalidArgument
+from ggml_py.cli.report import Report, printable, waiting
+from ggml_py.cli.targets import check_target
 from ggml_py.onnx.loading import convert
 
 
@@ -16,8 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> Report:
-    if arguments.target.resolve() == arguments.model.resolve():
-        raise InvalidArgument("the target is the model itself, which would be lost")
-    convert(arguments.model, arguments.target, weights=arguments.weights)
+    check_target(arguments.target, "GGUF file", [arguments.model])
+    with waiting("converting"):
+        convert(arguments.model, arguments.target, weights=arguments.weights)
     size = arguments.target.stat().st_size
-    return Report({"file": str(arguments.target), "bytes": size}, f"Wrote {arguments.target}, {size / 1e6:.1f} MB")
+    text = f"Wrote {printable(arguments.target)}, {size:,} bytes"
+    return Report({"file": str(arguments.target), "bytes": size}, text)

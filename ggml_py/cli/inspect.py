@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ggml_py.cli.model import add_model, complete_feeds, open_session
-from ggml_py.cli.report import Report, table
+from ggml_py.cli.report import Report, table, waiting
 from ggml_py.errors import InvalidArgument, OutOfRange, Unsupported
 from ggml_py.onnx.dtypes import DTYPE_NAMES
 from ggml_py.onnx.loading.model import parsed
@@ -77,7 +77,8 @@ def _spelled(declared: Any) -> str:
 def _placement(session: InferenceSession, arguments: argparse.Namespace) -> dict[str, Any]:
     """Placement depends on sizes, so it takes a run."""
     try:
-        steps = session.explain(complete_feeds(session, arguments))
+        with waiting("running"):
+            steps = session.explain(complete_feeds(session, arguments))
     except (InvalidArgument, OutOfRange) as error:
         if arguments.inputs or arguments.shape:
             raise

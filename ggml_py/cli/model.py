@@ -1,13 +1,14 @@
 """The arguments that name a model, its settings and its inputs."""
 
 import argparse
-import zipfile
+import os
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
+from ggml_py.cli.report import waiting
 from ggml_py.deferred import onnx
 from ggml_py.errors import InvalidArgument
 from ggml_py.onnx.session import InferenceSession, NodeArg
@@ -19,7 +20,7 @@ Feeds = dict[str, Any]
 
 def add_model(parser: argparse.ArgumentParser, *, makes_up_inputs: bool = True) -> None:
     parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("inputs", nargs="*", metavar="[NAME=]FILE", help=".npy, .npz or ONNX .pb")
+    parser.add_argument("inputs", nargs="*", default=[], metavar="[NAME=]FILE", help=".npy, .npz or ONNX .pb")
     if makes_up_inputs:
         explanation = "the shape of an input that no file gives, such as x=1,3,224,224; otherwise free axes are 1"
         parser.add_argument("--shape", action="append", default=[], type=_shape, metavar="NAME=SIZES", help=explanation)
@@ -34,14 +35,15 @@ def add_weights(parser: argparse.ArgumentParser) -> None:
 
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive 32-bit integer")
     return int(text)
 
 
 def open_session(arguments: argparse.Namespace, model: Any = None) -> InferenceSession:
     settings = {name: getattr(arguments, name) for name in ("device", "precision", "threads", "weights")}
-    return InferenceSession(model or arguments.model, **settings)
+    with waiting("loading"):
+        return InferenceSession(model or arguments.model, **settings)
 
 
 def given_feeds(session: InferenceSession, arguments: argparse.Namespace) -> Feeds:
@@ -62,6 +64,7 @@ def complete_feeds(session: InferenceSession, arguments: argparse.Namespace) -> 
     """The given ones, and for the rest seeded normal floats, or else ones."""
     feeds, shapes = given_feeds(session, arguments), dict(arguments.shape)
     absent = {each.name: each for each in session.get_inputs() if each.name not in feeds}
+    absent = {name: port for name, port in absent.items() if not port.type.startswith("optional")}
     if unknown := sorted(shapes.keys() - absent.keys()):
         raise InvalidArgument(f"--shape names {unknown}, and the inputs that no file gives are {list(absent)}")
     random = np.random.default_rng(0)
@@ -70,28 +73,42 @@ def complete_feeds(session: InferenceSession, arguments: argparse.Namespace) -> 
 
 def _made_up(port: NodeArg, shape: list[int] | None, random: np.random.Generator) -> np.ndarray:
     if not port.type.startswith("tensor") or port.type == "tensor(string)":
-        raise InvalidArgument(f"input {port.name!r} is a {port.type}, which cannot be made up")
+        raise InvalidArgument(f"input {port.name!r} is a {port.type}, which cannot be made up; give a file")
     dtype: np.dtype = np.dtype(TypeHelper.ort_type_to_numpy_type(port.type))
     sizes = [size if isinstance(size, int) else 1 for size in port.shape] if shape is None else shape
-    return random.standard_normal(sizes).astype(dtype) if is_float(dtype) else np.ones(sizes, dtype)
+    try:
+        return random.standard_normal(sizes).astype(dtype) if is_float(dtype) else np.ones(sizes, dtype)
+    except (MemoryError, ValueError) as error:
+        raise InvalidArgument(f"input {port.name!r} cannot have the shape {sizes}: {error}") from error
 
 
 def _shape(text: str) -> tuple[str, list[int]]:
+    """Sizes may be spelled 1,3 or 1x3, or as `inspect` and numpy print them."""
     name, _, listed = text.rpartition("=")
-    sizes = listed.split(",") if listed else []
+    listed = listed.strip().strip("[]()").removesuffix(",")
+    sizes = [size.strip() for size in re.split("[,x×]", listed)] if listed else []
     if not name or not all(map(str.isdecimal, sizes)):
         raise argparse.ArgumentTypeError(f"{text!r} is not like x=1,3,224,224")
     return name, list(map(int, sizes))
 
 
+def files_read(arguments: argparse.Namespace) -> list[Path]:
+    return [Path(arguments.model), *(_name_and_file(word)[1] for word in arguments.inputs)]
+
+
+def _name_and_file(word: str) -> tuple[str, Path]:
+    name, _, file = word.partition("=") if "=" in word and not os.path.exists(word) else ("", "", word)
+    return name, Path(os.path.expanduser(file))  # most shells leave a tilde after "=" alone
+
+
 def _read(word: str) -> list[tuple[str, np.ndarray]]:
-    name, _, file = word.partition("=") if "=" in word and not Path(word).exists() else ("", "", word)
+    name, path = _name_and_file(word)
     try:
-        arrays = _arrays_in(Path(file))
-    except (DecodeError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
-        raise InvalidArgument(f"cannot read {file!r}: {error}") from error
+        arrays = _arrays_in(path)
+    except Exception as error:  # a damaged file fails in whichever of numpy, zipfile, zlib or protobuf meets it
+        raise InvalidArgument(f"cannot read {str(path)!r}: {getattr(error, 'strerror', None) or error}") from error
     if name and len(arrays) != 1:
-        raise InvalidArgument(f"{file!r} holds {len(arrays)} arrays, so it cannot be the one input {name!r}")
+        raise InvalidArgument(f"{str(path)!r} holds {len(arrays)} arrays, so it cannot be the one input {name!r}")
     return [(name or own_name, array) for own_name, array in arrays.items()]
 
 
@@ -104,5 +121,7 @@ def _arrays_in(path: Path) -> Feeds:
     if path.suffix not in (".npy", ".npz"):
         raise ValueError("inputs are .npy, .npz or .pb files")
     with path.open("rb") as file:
+        if not file.peek().startswith((b"\x93NUMPY", b"PK")):  # or numpy would advise unpickling it
+            raise ValueError("it is in neither of numpy's formats")
         loaded = np.load(file)
         return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)

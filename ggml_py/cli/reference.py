@@ -2,12 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ggml_py.cli.model import Feeds
+from ggml_py.cli.targets import begins_with
 from ggml_py.errors import Error, InvalidState
+from ggml_py.onnx.loading.converted import MAGIC
 from ggml_py.ort.swap import real_runtime
 from ggml_py.ort.transformers.io_binding_helper import TypeHelper
 
@@ -25,6 +28,8 @@ class Reference:
     def __init__(self, model: Any, feeds: Feeds, threads: int | None) -> None:
         if (runtime := real_runtime()) is None:
             raise InvalidState("ONNX Runtime is not installed; pip install onnxruntime")
+        if begins_with(Path(model), MAGIC):
+            raise ReferenceFailed("ONNX Runtime cannot open a GGUF file; give it the ONNX model, with --weights")
         options = runtime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, threads or 0
         with _blamed():

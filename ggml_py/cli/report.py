@@ -1,11 +1,14 @@
 """What a subcommand has to say, to scripts and to people."""
 
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
 Item = TypeVar("Item")
+TICK_SECONDS = 0.5
 
 
 class Report(NamedTuple):
@@ -15,16 +18,39 @@ class Report(NamedTuple):
 
 
 def table(title: str, rows: Iterable[Iterable[object]]) -> str:
-    cells = [[_printable(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
-    return "\n".join([title, *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)])
+    return "\n".join([printable(title), *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)])
 
 
-def progress(items: Sequence[Item], what: str) -> Iterable[Item]:
+def progress(items: Iterable[Item], what: str) -> Iterable[Item]:
     """With a bar on standard error, if that is a terminal."""
     return tqdm(items, what, leave=False, disable=None)
 
 
-def _printable(cell: object) -> str:
+@contextmanager
+def waiting(what: str) -> Iterator[None]:
+    """Likewise, a running clock for work that has no steps to count."""
+    ended = threading.Event()
+
+    def tick() -> None:
+        with tqdm(desc=what, bar_format="{desc}: {elapsed}", leave=False, disable=None, delay=TICK_SECONDS) as clock:
+            while not ended.wait(TICK_SECONDS):
+                clock.update()
+
+    (ticking := threading.Thread(target=tick)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        ticking.join()
+
+
+def one_line(error: BaseException) -> str:
+    first, *rest = map(str.strip, str(error).splitlines() or [type(error).__name__])
+    return printable(f"{first} {'; '.join(rest)}".rstrip())
+
+
+def printable(value: object) -> str:
     """Names come from the model, and must not steer the terminal."""
-    return text if (text := str(cell)).isprintable() else repr(text)
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(value))

@@ -1,15 +1,20 @@
+import io
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
+import termios
+import zipfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
-from ggml_py.cli.__main__ import main
+from ggml_py.cli.__main__ import _parsed, main
 
 X, B = np.arange(-3, 3, dtype=np.float32).reshape(2, 3), np.float32([1, 2, 3])
 HEADER = '<ir_version: 10, opset_import: ["": 18]>'
@@ -54,10 +59,9 @@ def test_devices(ask, gpu):
     assert bool(facts["advice"]) == (facts["auto"] == "cpu")
 
 
-def test_devices_says_what_to_install():
-    hidden = {"VK_DRIVER_FILES": "absent.json", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", "ggml_py.cli", "devices"]
-    assert "mesa-vulkan-drivers" in subprocess.check_output(command, env=os.environ | hidden, text=True)
+def test_devices_says_what_to_install(monkeypatch):
+    monkeypatch.setenv("VK_DRIVER_FILES", "absent.json")
+    assert b"mesa-vulkan-drivers" in started("devices", stdout=subprocess.PIPE).communicate()[0]
 
 
 def test_inspect(ask, device):
@@ -75,7 +79,9 @@ def test_inspect_names_what_runs_on_the_host_and_what_cannot_run(ask):
     assert "Nonesuch" in facts["unsupported"][0] and "Unsupported" in text
 
 
-@pytest.mark.parametrize("inputs", ["x.npy b.npy", "b=b.npy x.npy", "both.npz", "b.pb x=x.npy"])
+@pytest.mark.parametrize(
+    "inputs", ["x.npy b.npy", "b=b.npy x.npy", "both.npz", "b.pb x=x.npy", "x.npy --threads 1 b.npy"]
+)
 def test_run(ask, inputs):
     assert ask(f"run model.onnx {inputs} -o out.npz")[1]["outputs"]["file"]["shape"] == [2, 3]
     np.testing.assert_array_equal(np.load("out.npz")["file"], X * 2 + B, strict=True)
@@ -102,6 +108,17 @@ def test_check(ask, device):
     save(NOISY)
     text, facts = ask(f"check model.onnx --device {device}", status=1)
     assert facts["node"]["name"] == "dice" and "'dice'" in text
+
+
+def test_check_finds_the_node_in_a_hugging_face_cache(ask):
+    blobs, snapshot = Path("models--a--b/blobs"), Path("models--a--b/snapshots/main")
+    blobs.mkdir(parents=True), snapshot.mkdir(parents=True), Path("weights").mkdir()
+    model = onnx.parser.parse_model(HEADER + NOISY.replace("Relu(x)", "Mul(x, w)"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(B, "w"))
+    onnx.save(model, blobs / "model.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    for name in ("model.onnx", "data"):
+        (snapshot / name).symlink_to(f"../../blobs/{name}")
+    assert ask(f"check {snapshot}/model.onnx", status=1)[1]["node"]["name"] == "dice"
 
 
 def test_convert(ask):
@@ -132,21 +149,101 @@ def test_convert(ask):
         ("run model.onnx bad.npz", "cannot read"),
         ("run model.onnx bad.pb", "cannot read"),
         ("run model.onnx model.onnx", ".npy, .npz or .pb"),
-        ("run model.onnx both.npz -o absent/out.npz", "absent/out.npz"),
+        ("run model.onnx both.npz -o absent/out.npz", "no folder absent"),
         ("bench model.onnx --device tpu", "tpu"),
-        ("convert model.onnx ./model.onnx", "the model itself"),
+        ("convert model.onnx ./model.onnx", "would be lost"),
         ("convert model.onnx out.gguf --weights q9", "q9"),
         ("bench model.onnx --runs 0", "positive"),
+        ("run model.onnx both.npz --colour", "unrecognized arguments: --colour"),
+        ("run model.onnx unclosed.npy", "cannot read"),
+        ("run model.onnx both.npz -o model.onnx", "would be lost"),
+        ("run model.onnx both.npz -o both.npz", "would be lost"),
+        ("run model.onnx both.npz -o x.npy", "is no .npz file"),
+        ("run model.onnx both.npz -o checkpoint.pt", "is no .npz file"),
+        ("run model.onnx both.npz -o .", "Is a directory"),
+        ("run model.onnx x.npy -o both.npz", "nothing is fed"),
+        ("bench model.onnx --trace b.pb", "is no trace"),
+        ("convert model.onnx bad.onnx", "is no GGUF file"),
+        ("check model.onnx --tolerance nan", "0 or more"),
+        ("bench model.onnx --shape x=99999999999999999999,3", "cannot have the shape"),
         ("check model.onnx --shape z=1", "--shape names ['z']"),
         ("check model.onnx --shape x=1,-3", "is not like"),
         ("inspect model.onnx --shape x=1,4", "axis 1 differs"),
     ],
 )
-def test_an_error_is_one_line(capsys, line, cause):
+def test_an_error_is_one_line_and_changes_no_file(capsys, tmp_path, line, cause):
+    Path("unclosed.npy").write_bytes(Path("x.npy").read_bytes().replace(b"3)", b"3 "))
+    with zipfile.ZipFile("checkpoint.pt", "w") as archive:
+        archive.writestr("data.pkl", "")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(SystemExit, match="2"):
         sys.exit(main(line.split()))
     printed = capsys.readouterr()
     assert cause in printed.err and printed.err.count("\n") == 1 and not printed.out
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_an_earlier_result_is_replaced_through_its_link_and_stays_private(ask):
+    Path("both.npz").chmod(0o600)
+    Path("outputs.npz").symlink_to("both.npz")
+    ask("run model.onnx x.npy b.npy")
+    assert list(np.load("both.npz")) == ["file"] and Path("both.npz").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_pipe_is_written_to_and_stays_a_pipe():
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        assert main(["run", "model.onnx", "both.npz", "-o", "pipe"]) == 0
+        assert list(np.load(io.BytesIO(pipe.read()))) == ["file"] and Path("pipe").is_fifo()
+
+
+@pytest.mark.parametrize("shape", ["5,3", "5x3", "[5, 3]", "(5, 3)"])
+def test_spellings_of_a_shape(shape):
+    assert _parsed(["bench", "model.onnx", "--shape", f"x={shape}"]).shape == [("x", [5, 3])]
+
+
+@pytest.mark.parametrize("line", ["inspect", "run x.npy", "bench --runs 1", "check", "run"])
+def test_names_do_not_steer_the_terminal(capsys, line):
+    model = onnx.parser.parse_model(HEADER + "two (float[n, 3] x) => (float a, float b) { a = Neg(x)  b = Abs(x) }")
+    for node, output in zip(model.graph.node, model.graph.output):
+        node.name = node.output[0] = output.name = f"\x1b[2J\x9b\0{output.name}"
+        output.type.tensor_type.ClearField("shape")
+    onnx.save(model, "model.onnx")
+    command, *rest = line.split()
+    assert main([command, "model.onnx", *rest]) == (2 if line == "run" else 0)
+    assert all(map(str.isprintable, "".join(capsys.readouterr()).split("\n")))
+    if "x.npy" in rest:
+        assert [each.tolist() for each in np.load("outputs.npz").values()] == [(-X).tolist(), abs(X).tolist()]
+
+
+def started(line, **streams):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.Popen([sys.executable, "-m", "ggml_py.cli", *line.split()], env=environment, **streams)
+
+
+def test_a_closed_pipe_ends_it_quietly():
+    with started("inspect model.onnx --device cpu", stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_long_work_shows_a_clock_and_ctrl_c_loses_nothing(tmp_path):
+    save("""endless (float[2, 3] x) => (float[2, 3] y) <int64 n = {100000000000}, bool go = {1}> {
+        y = Loop(n, go, x) <body = step (int64 i, bool c, float[2, 3] v) => (bool d, float[2, 3] w) {
+            d = Identity(c)  w = Neg(v) }> }""")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    hearing = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs inherit a deaf ear
+    with started("run model.onnx x.npy --device cpu -o both.npz", stderr=terminal, preexec_fn=hearing) as process:
+        os.close(terminal)
+        shown = b""
+        while b"running: 00:" not in shown:
+            shown += os.read(screen, 1000)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(100) == 130
+    os.close(screen)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_the_manual():
