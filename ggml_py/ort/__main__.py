@@ -2,7 +2,9 @@
 
 import argparse
 import runpy
+import shutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from ggml_py.errors import Error
@@ -14,13 +16,17 @@ def main() -> None:
     parser.add_argument("--device", default="auto", help="auto (default), cpu, gpu or gpu:N")
     parser.add_argument("--precision", default="exact", choices=("exact", "fast"))
     parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module's name")
-    parser.add_argument("program")
+    parser.add_argument("program", help="a script, or a command that is written in Python")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     given = parser.parse_args()
-    if not given.is_module:
-        if not Path(given.program).exists():
-            parser.error(f"{given.program!r} does not exist")
-        sys.path.insert(0, str(Path(given.program).resolve().parent))
+    if given.is_module:
+        if not find_spec(given.program.partition(".")[0]):
+            parser.error(f"there is no module named {given.program!r}")
+    elif script := given.program if Path(given.program).exists() else shutil.which(given.program):
+        given.program = script
+        sys.path.insert(0, str(Path(script).resolve().parent))
+    else:
+        parser.error(f"{given.program!r} is neither a file nor a command")
     try:
         install(given.device, given.precision)
     except Error as error:

@@ -29,7 +29,7 @@ class ExecutionOrder(IntEnum):
     MEMORY_EFFICIENT = 2
 
 
-@dataclass
+@dataclass(eq=False)
 class _Configurable:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
@@ -45,10 +45,10 @@ class _Configurable:
         return self._entries[key]
 
 
-@dataclass
+@dataclass(eq=False)
 class SessionOptions(_Configurable):
     intra_op_num_threads: int = 0
-    """The CPU threads; 0 is one for each core. The other fields have no effect."""
+    """The CPU threads; 0 or less is one for each core. The other fields have no effect."""
     inter_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL

@@ -1,12 +1,11 @@
 """Between the names of execution providers and our devices."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 from ggml_py.core.device import Device, devices
-from ggml_py.errors import InvalidArgument, InvalidType
 from ggml_py.plan.runtime import best_device
 
 CPU, VULKAN = "CPUExecutionProvider", "VulkanExecutionProvider"
@@ -40,15 +39,8 @@ def providers_on(device: Device) -> dict[str, dict[str, str]]:
 
 def device_for(providers: Sequence[Any] | None, provider_options: Sequence[Mapping[str, Any]] | None) -> str:
     """The device of the first provider that we know."""
-    if not providers:
-        return "auto"
-    if isinstance(providers, str):
-        raise InvalidType(f"providers must be a list of names, not {providers!r}")
-    if provider_options and len(providers) != len(provider_options):
-        raise InvalidArgument("providers and provider_options must be of the same length")
-    for provider, separate in zip_longest(providers, provider_options or ()):
-        name, options = provider if isinstance(provider, tuple) else (provider, separate)
-        number = str((options or {}).get("device_id", ""))
+    for name, options in _paired(providers or (), provider_options or ()):
+        number = str(options.get("device_id", ""))
         if name == CPU:
             return "cpu"
         if name == VULKAN:
@@ -56,5 +48,14 @@ def device_for(providers: Sequence[Any] | None, provider_options: Sequence[Mappi
         if name in _OTHER_GPUS:
             # Their default of 0 says nothing, and their users expect the CPU where there is no such GPU.
             return f"gpu:{number}" if number != "0" and f"gpu:{number}" in [each.name for each in devices()] else "auto"
-        warnings.warn(f"ggml_py has no provider {name!r}, and passes it over", stacklevel=2)
+        warnings.warn(f"ggml_py has no provider {name!r}, and passes it over", stacklevel=3)
     return "auto"
+
+
+def _paired(providers: Any, provider_options: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Lenient, since ONNX Runtime runs on the CPU when these are misspelled, and so programs misspell them."""
+    names = [providers] if isinstance(providers, str) else providers
+    settings = [provider_options] if isinstance(provider_options, Mapping) else provider_options
+    for provider, separate in zip(names, chain(settings, repeat(None))):
+        name, options = provider if isinstance(provider, (tuple, list)) and len(provider) == 2 else (provider, separate)
+        yield str(name), options if isinstance(options, Mapping) else {}

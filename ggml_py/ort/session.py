@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.errors import Error, MissingFeed
+from ggml_py.errors import Error, InvalidType, MissingFeed
 from ggml_py.onnx import session
 from ggml_py.onnx.options import RunOptions
 from ggml_py.ort.errors import translated
@@ -15,6 +15,7 @@ from ggml_py.ort.logs import logger
 from ggml_py.ort.options import SessionOptions
 from ggml_py.ort.providers import device_for, providers_on
 from ggml_py.ort.swap import overrides
+from ggml_py.ort.tuning import ignore
 
 _SETTINGS = ("device", "precision", "host", "threads", "input_shapes", "seed", "rewrites", "weights")
 _defaults: dict[str, Any] = {}
@@ -36,18 +37,24 @@ class InferenceSession(session.InferenceSession):
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **keywords: Any,
     ) -> None:
-        self._options = sess_options or SessionOptions()
+        if sess_options is not None and not hasattr(sess_options, "intra_op_num_threads"):
+            raise InvalidType(f"sess_options must be a SessionOptions or None, not {type(sess_options).__name__}")
+        self._sess_options = sess_options or SessionOptions()
         for name in ("enable_profiling", "optimized_model_filepath"):
-            if getattr(self._options, name):
+            if getattr(self._sess_options, name):
                 warnings.warn(f"ggml_py writes no file for SessionOptions.{name}", stacklevel=2)
         settings: dict[str, Any] = _defaults | overrides()
+        settings["threads"] = max(self._sess_options.intra_op_num_threads, 0) or None
         settings |= {name: keywords[name] for name in _SETTINGS if name in keywords}
         if "device" not in settings:
             settings["device"] = device_for(providers, provider_options)
         try:
-            super().__init__(path_or_bytes, self._options, **settings)
+            super().__init__(path_or_bytes, **settings)
         except Error as error:
             raise translated(error) from error
+        # Private in ONNX Runtime too, and yet clients read them.
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
         where = f"{self.device.name} ({self.device.description})"
         if self.device.is_gpu and settings["device"] == "auto":
             where += ", or on the CPU for work too small to gain"
@@ -63,6 +70,9 @@ class InferenceSession(session.InferenceSession):
         run_options: RunOptions | None = None,
     ) -> None:
         """Calls `callback(outputs, user_data, error)` on another thread. The error is "" if all went well."""
+        needed = [each.name for each in self._inputs if not each.type.startswith("optional")]
+        if missing := [name for name in needed if name not in input_feed]:
+            raise MissingFeed(f"nothing is fed for {missing}")
 
         def work(feeds: Mapping[str, Any]) -> None:
             try:
@@ -85,22 +95,26 @@ class InferenceSession(session.InferenceSession):
         """Loads the model again."""
         source, settings = super().__getstate__()
         kept = {name: value for name, value in settings.items() if name != "device"}
-        InferenceSession.__init__(self, source, self._options, providers, provider_options, **kept)
+        InferenceSession.__init__(self, source, self._sess_options, providers, provider_options, **kept)
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._sess_options
 
     def disable_fallback(self) -> None:
         """A failed run is never tried again on another device."""
 
     enable_fallback = disable_fallback
+    set_ep_dynamic_options = set_tuning_results = release_captured_graph = ignore
+
+    def get_tuning_results(self) -> list[Any]:
+        return []
 
     def end_profiling(self) -> str:
         """No file's name, as when profiling is off. `explain` and `ggml-py bench` profile."""
         return ""
 
     def __getstate__(self) -> Any:
-        return self._options, super().__getstate__()
+        return self._sess_options, super().__getstate__()
 
     def __setstate__(self, state: Any) -> None:
         options, (source, settings) = state

@@ -12,7 +12,7 @@ from ggml_py.errors import InvalidArgument, InvalidState
 
 STAND_IN = str(Path(__file__).with_name("stand_in"))
 _VARIABLES = {"device": "GGML_PY_ORT_DEVICE", "precision": "GGML_PY_ORT_PRECISION"}
-_TOOLS = re.compile(r"onnxruntime\.(backend|datasets|quantization|tools|transformers\.\w+)")
+_TOOLS = re.compile(r"(?:onnxruntime|ggml_py\.ort)\.(backend|datasets|quantization|tools|training|transformers\.\w+)")
 
 
 def install(device: str = "auto", precision: str = "exact") -> None:
@@ -90,5 +90,5 @@ class _LackingTools:
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None, /) -> None:
-        if _TOOLS.fullmatch(name):
-            raise ModuleNotFoundError(lacking(name), name=name)
+        if tool := _TOOLS.fullmatch(name):  # `from onnxruntime import tools` asks by our own name
+            raise ModuleNotFoundError(lacking(f"onnxruntime.{tool[1]}"), name=f"onnxruntime.{tool[1]}")

@@ -63,6 +63,7 @@ def observed(runtime):
         binding.get_outputs()[0].numpy().tolist(),
         results.get(timeout=60),
         runtime.get_device(),
+        (session._model_path, session._model_bytes, session._providers, session._provider_options),
     ]
 
 
@@ -70,7 +71,9 @@ def test_a_session_behaves_as_the_real_one():
     assert observed(ort) == observed(onnxruntime)
 
 
-@pytest.mark.parametrize("name", ["GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder"])
+@pytest.mark.parametrize(
+    "name", ["GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder", "OrtAllocatorType", "OrtMemType"]
+)
 def test_enums_have_the_real_values(name):
     assert all(int(getattr(getattr(onnxruntime, name), each.name)) == each for each in getattr(ort, name))
 
@@ -87,6 +90,7 @@ def stopped(runtime):
         lambda runtime: runtime.InferenceSession("absent.onnx"),
         lambda runtime: runtime.InferenceSession(b"nonsense"),
         lambda runtime: runtime.InferenceSession(MODEL).run(None, {}),
+        lambda runtime: runtime.InferenceSession(MODEL).run_async(None, {}, print, None),
         lambda runtime: runtime.InferenceSession(MODEL).run(None, {"x": X[:, :1]}),
         lambda runtime: runtime.InferenceSession(MODEL).run(None, {"x": X, "y": X}),
         lambda runtime: runtime.InferenceSession(MODEL).run(["absent"], {"x": X}),
@@ -104,8 +108,8 @@ def test_a_mistake_raises_what_the_real_one_raises(mistake):
 
 def test_a_failed_async_run_reaches_the_callback():
     faults = queue.Queue()
-    ort.InferenceSession(MODEL).run_async(None, {}, lambda _, __, fault: faults.put(fault), None)
-    assert "nothing is fed" in faults.get(timeout=60)
+    ort.InferenceSession(MODEL).run_async(None, {"x": X[0]}, lambda _, __, fault: faults.put(fault), None)
+    assert "rank 1" in faults.get(timeout=60)
 
 
 def test_providers_choose_the_device(gpu):
@@ -117,6 +121,28 @@ def test_providers_choose_the_device(gpu):
     assert session.get_providers() == CPU
     assert ort.InferenceSession(MODEL, None, ["CUDAExecutionProvider"]).device == gg.InferenceSession(MODEL).device
     assert "CUDA" not in str(ort.get_available_providers() + ort.get_all_providers())
+
+
+@pytest.mark.filterwarnings("ignore:.*provider")
+@pytest.mark.parametrize(
+    "spelling", [(CPU[0],), ([[CPU[0], {}]],), ([(CPU[0],), *CPU],), (CPU, {"a": 1}), (CPU, [{}, {}])]
+)
+def test_misspelled_providers_run_as_on_the_real_one(spelling):
+    for runtime in (onnxruntime, ort):
+        assert runtime.InferenceSession(MODEL, None, *spelling).get_providers() == CPU
+
+
+def test_tuning_is_accepted():
+    for runtime in (onnxruntime, ort):
+        memory = runtime.OrtMemoryInfo(
+            "Cpu", runtime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, runtime.OrtMemType.DEFAULT
+        )
+        runtime.create_and_register_allocator(memory, runtime.OrtArenaCfg(0, -1, -1, -1))
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = -1
+        session = runtime.InferenceSession(MODEL, options, CPU)
+        session.set_tuning_results(session.get_tuning_results())
+        assert session.run(["sum"], {"x": X})[0].tolist() == SUM and options in {options}
 
 
 def test_options_that_would_change_results_are_refused():
@@ -155,10 +181,25 @@ import ggml_py.ort
 from ggml_py.cli.__main__ import main
 ggml_py.ort.install("cpu")
 assert main(["check", "model.onnx"]) == 0 and ggml_py.ort.swap.real_runtime().__name__ == "onnxruntime"
+try:
+    from onnxruntime import tools
+except ImportError as error:
+    print(error)
 from onnxruntime.quantization import quantize_dynamic
 """)
+    assert "has no onnxruntime.tools" in done.stdout
     assert "stands in for onnxruntime, has no onnxruntime.quantization" in done.stderr
     assert "ggml_py: running" not in done.stderr
+
+
+def test_the_launcher_finds_commands_and_names_what_it_cannot_find(python, tmp_path, monkeypatch):
+    (command := tmp_path / "bin" / "tool").parent.mkdir()
+    command.write_text("import onnxruntime; print(onnxruntime.__name__)")
+    command.chmod(0o755)
+    monkeypatch.setenv("PATH", str(command.parent))
+    assert python("", "-m", "ggml_py.ort", "tool").stdout == "ggml_py.ort\n"
+    assert "neither a file nor a command" in python("", "-m", "ggml_py.ort", "absent").stderr
+    assert "no module named 'absent'" in python("", "-m", "ggml_py.ort", "-m", "absent").stderr
 
 
 def test_installing_too_late_says_what_to_do():

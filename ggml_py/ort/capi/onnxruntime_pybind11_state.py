@@ -13,12 +13,15 @@ from ggml_py.ort.errors import (
     NotImplemented,
     RuntimeException,
 )
-from ggml_py.ort.options import GraphOptimizationLevel, RunOptions, SessionOptions
-from ggml_py.ort.providers import get_available_providers
+from ggml_py.ort.logs import set_default_logger_severity
+from ggml_py.ort.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from ggml_py.ort.providers import get_all_providers, get_available_providers, get_device
 
 __all__ = [
     "EPFail",
     "EngineError",
+    "ExecutionMode",
+    "ExecutionOrder",
     "Fail",
     "GraphOptimizationLevel",
     "InvalidArgument",
@@ -33,5 +36,8 @@ __all__ = [
     "RunOptions",
     "RuntimeException",
     "SessionOptions",
+    "get_all_providers",
     "get_available_providers",
+    "get_device",
+    "set_default_logger_severity",
 ]
