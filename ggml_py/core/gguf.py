@@ -16,7 +16,8 @@ from ggml_py.core.context import Context, natural_type
 from ggml_py.core.enums import Type
 from ggml_py.core.quantize import QUANTIZED_TYPES, Quantized, as_numbers
 from ggml_py.core.tensor import Tensor
-from ggml_py.errors import FileNotFound, InvalidArgument, InvalidModel, InvalidType
+from ggml_py.errors import FileNotFound, InvalidArgument, InvalidModel, InvalidType, printable
+from ggml_py.files import replacing
 from ggml_py.raw import checked, ffi, lib
 
 # By `gguf_type`: the dtype, and the suffix of the function that sets one value.
@@ -46,12 +47,14 @@ def _type_name(code: int) -> str:
 
 @contextmanager
 def _logged_errors() -> Iterator[list[str]]:
-    """ggml says why it rejects a file only in its log."""
+    """ggml says why it rejects a file only in its log, where it quotes the file's names as they are."""
     messages: list[str] = []
 
     def note(record: logging.LogRecord) -> bool:
-        messages.append(record.getMessage().partition(": ")[2])
-        return True
+        function, _, reason = record.getMessage().partition(": ")
+        if is_ours := function.startswith("gguf"):
+            messages.append(printable(reason))
+        return not is_ours
 
     logging.getLogger("ggml_py").addFilter(note)
     try:
@@ -185,18 +188,9 @@ def write_gguf(
         checked.gguf_add_tensor(header, layouts[name].handle)
     start = bytearray(checked.gguf_get_meta_size(header))
     checked.gguf_get_meta_data(header, ffi.from_buffer(start))
-    partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(start)
-            for name, values in tensors.items():
-                stored = transfer.encode(
-                    layouts[name].handle, values.stored() if isinstance(values, Tensor) else values
-                )
-                file.write(np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data)
-                file.write(bytes(-file.tell() % lib.GGUF_DEFAULT_ALIGNMENT))
-        partial.replace(path)
-    except FileNotFoundError:
-        raise FileNotFound(f"there is no folder {partial.parent}") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(start)
+        for name, values in tensors.items():
+            stored = transfer.encode(layouts[name].handle, values.stored() if isinstance(values, Tensor) else values)
+            written = file.write(np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data)
+            file.write(bytes(-written % lib.GGUF_DEFAULT_ALIGNMENT))
