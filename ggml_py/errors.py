@@ -47,3 +47,22 @@ class DeviceError(Error, RuntimeError):
 
 class OutOfMemory(Error, MemoryError):
     """Host or device memory ran out."""
+
+
+# What numpy and Python raise when they are given values that make no sense.
+BAD_VALUES = (Error, MemoryError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+def blamed(place: str, error: Exception, otherwise: type[Error] = InvalidArgument) -> Error:
+    """One of `BAD_VALUES` as an error of ours that says where it arose."""
+    prefix = f"{place}: " if place else ""
+    if isinstance(error, Error):
+        return type(error)(f"{prefix}{error}")
+    if isinstance(error, MemoryError):
+        return OutOfMemory(f"{prefix}{str(error) or 'memory ran out'}")
+    return otherwise(f"{prefix}what it is given does not fit together: {printable(str(error))}")
+
+
+def printable(text: str | bytes) -> str:
+    """Text from a file, with nothing in it that could steer a terminal."""
+    return repr(text).removeprefix("b")[1:-1]

@@ -12,17 +12,17 @@ from ggml_py.trace.sizes import Dim, Shape, product, same
 Combine = Literal["replace", "sum", "prod", "max", "min"]
 
 
-def check_index(indices: ArrayLike, size: Dim) -> Array:
-    """Indices into an axis of this size, as non-negative int64."""
+def check_index(indices: ArrayLike, size: Dim, *, from_end: bool = True) -> Array:
+    """Indices into an axis of this size, as non-negative int64. Without `from_end`, negative ones are out of range."""
     indices = asarray(indices)
     if indices.dtype.kind not in "iu":
         raise InvalidType(f"indices must be integers, not {indices.dtype}")
-    return Array(ops.check_index(indices.node, size))
+    return Array(ops.check_index(indices.node, size, from_end))
 
 
-def take(x: Array, indices: ArrayLike, /, *, axis: int | None = None) -> Array:
+def take(x: Array, indices: ArrayLike, /, *, axis: int | None = None, from_end: bool = True) -> Array:
     x, axis = (flatten(x), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
-    return Array(ops.take(x.node, check_index(indices, x.shape[axis]).node, axis))
+    return Array(ops.take(x.node, check_index(indices, x.shape[axis], from_end=from_end).node, axis))
 
 
 def _flat_index(coordinates: list[Array], shape: Shape) -> Array:

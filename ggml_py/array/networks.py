@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from ggml_py.array import statistics
-from ggml_py.array.base import Array, as_shape, normalize_axis, promote
+from ggml_py.array.base import Array, as_shape, normalize_axis, promote, result_type
+from ggml_py.array.creation import arange, zeros
 from ggml_py.array.elements import exp, log1p, where
-from ggml_py.array.shaping import flatten, flip, moveaxis, pad, permute_dims, reshape, slice_axis
+from ggml_py.array.indexing import put_nd
+from ggml_py.array.shaping import concat, flatten, flip, moveaxis, pad, permute_dims, reshape, slice_axis
 from ggml_py.trace import ops
-from ggml_py.trace.sizes import Dim, ceil_div
+from ggml_py.trace.sizes import Dim
 
 Ints = Sequence[int] | None
 Pads = Sequence[tuple[Dim, Dim]] | None
@@ -55,44 +57,70 @@ def conv_transpose(
     ops.require(
         rank > 0
         and len(window) == len(strides) == len(dilations) == len(pads) == rank
-        and min(*strides, *dilations, groups) > 0
+        and min(*window, *strides, *dilations, groups) > 0
         and x.shape[1] == w.shape[0]
         and w.shape[0] % groups == 0,
         f"input {list(x.shape)} does not fit weights {list(w.shape)} in {groups} group(s), "
         f"with strides {list(strides)} and dilations {list(dilations)}",
     )
-    for axis, dilation in enumerate(dilations, 2):
-        w = _spread(w, axis, dilation)
-    reach, filters = w.shape[2:], w.shape[1] * groups
-    taps = list(map(ceil_div, reach, strides))
-    w = pad(w, [(0, 0), (0, 0), *((0, t * s - r) for t, s, r in zip(taps, strides, reach, strict=True))])
-    w = reshape(w, (groups, w.shape[0] // groups, w.shape[1], *_interleave(taps, strides)))
-    tap_axes, phase_axes = range(3, w.ndim, 2), range(4, w.ndim, 2)
-    w = permute_dims(flip(w, axis=tap_axes), (0, *phase_axes, 2, 1, *tap_axes))
-    phases = conv(x, flatten(w, 0, rank + 2), pads=[(t - 1, t - 1) for t in taps], groups=groups)
-    phases = reshape(phases, (x.shape[0], groups, *strides, filters // groups, *phases.shape[2:]))
+    ops.check_window(window, strides, dilations, pads)
+    # With no dilation, the taps of a phase lie a stride apart and read neighbouring elements.
+    common = list(map(math.gcd, strides, dilations))
+    periods, spacings = ([n // by for n, by in zip(each, common)] for each in (strides, dilations))
+    w = reshape(w, (groups, w.shape[0] // groups, *w.shape[1:]))
+    phases = _phases(x, w, periods, spacings, [])
     order = (0, 1, rank + 2, *_interleave(range(rank + 3, phases.ndim), range(2, rank + 2)))
-    sizes = [size * stride for size, stride in zip(phases.shape[rank + 3 :], strides, strict=True)]
-    result = reshape(permute_dims(phases, order), (x.shape[0], filters, *sizes))
-    for axis, (size, stride, span, (before, after)) in enumerate(
-        zip(x.shape[2:], strides, reach, pads, strict=True), 2
+    sizes = [size * period for size, period in zip(phases.shape[rank + 3 :], periods, strict=True)]
+    result = reshape(permute_dims(phases, order), (x.shape[0], w.shape[2] * groups, *sizes))
+    for axis, (size, taps, stride, dilation, (before, after)) in enumerate(
+        zip(x.shape[2:], window, strides, dilations, pads, strict=True), 2
     ):
-        stop = (size - 1) * stride + span - after
-        ops.require(stop >= before, f"pads {list(pads)} cut more than the whole result")
-        grow = [(0, 0)] * axis + [(max(-before, 0), max(stop - result.shape[axis], 0))]
+        whole = (size - 1) * stride + (taps - 1) * dilation + 1
+        ops.require(whole - after >= before, f"pads {list(pads)} cut more than the whole result")
+        result = result if dilation == 1 else _spread(result, axis, stride, dilation)
+        grow = [(0, 0)] * axis + [(max(-before, 0), max(whole - after - result.shape[axis], 0))]
         result = pad(result, grow + [(0, 0)] * (result.ndim - axis - 1))
-        result = slice_axis(result, axis, max(before, 0), max(before, 0) + stop - before)
+        result = slice_axis(result, axis, max(before, 0), max(before, 0) + whole - after - before)
     return result
+
+
+def _phases(x: Array, w: Array, periods: list[int], spacings: list[int], lengths: list[Dim]) -> Array:
+    """[batch, groups, *phases, filters, *places], from `w` [groups, channels, filters, *window].
+
+    The axes that have `lengths` are split into taps and phases already. Phases with a tap more than the others get a
+    convolution of their own: a zero in place of the missing tap would make NaN of an infinite input.
+    """
+    if (done := len(lengths)) == len(periods):
+        taps, phases = w.shape[3::2], w.shape[4::2]
+        shape = (x.shape[0], w.shape[0], *phases, w.shape[2], *lengths)
+        if 0 in taps:
+            return zeros(shape, dtype=result_type(x, w))
+        tap_axes, phase_axes = range(3, w.ndim, 2), range(4, w.ndim, 2)
+        filters = flatten(permute_dims(flip(w, axis=tap_axes), (0, *phase_axes, 2, 1, *tap_axes)), 0, done + 2)
+        pads = [((t - 1) * by, length - size) for t, by, length, size in zip(taps, spacings, lengths, x.shape[2:])]
+        return reshape(conv(x, filters, dilations=spacings, pads=pads, groups=int(w.shape[0])), shape)
+    axis, period = 3 + 2 * done, periods[done]
+    fewest, longer = divmod(int(w.shape[axis]), period)
+    most = fewest + (longer > 0)
+    w = pad(w, [(0, -w.shape[axis] % period * (at == axis)) for at in range(w.ndim)])
+    w = reshape(w, (*w.shape[:axis], most, period, *w.shape[axis + 1 :]))
+    shares = [slice_axis(slice_axis(w, axis + 1, longer), axis, 0, fewest)]
+    shares = [slice_axis(w, axis + 1, 0, longer), *shares] if longer else shares
+    lengths = [*lengths, x.shape[2 + done] + (most - 1) * spacings[done]]
+    return concat([_phases(x, share, periods, spacings, lengths) for share in shares], axis=2 + done)
 
 
 def _interleave(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
     return [each for pair in zip(first, second, strict=True) for each in pair]
 
 
-def _spread(w: Array, axis: int, dilation: int) -> Array:
-    """Taps `dilation` apart, with zeros between."""
-    spaced = pad(moveaxis(w, axis, -1)[..., None], [(0, 0)] * w.ndim + [(0, dilation - 1)])
-    return w if dilation == 1 else moveaxis(flatten(spaced, -2)[..., : 1 - dilation], -1, axis)
+def _spread(x: Array, axis: int, stride: int, dilation: int) -> Array:
+    """Place q of phase r, moved to q · stride + r · dilation, with zeros where none lands."""
+    period, places = stride // math.gcd(stride, dilation), arange(x.shape[axis])
+    targets = places // period * stride + places % period * dilation
+    rows = moveaxis(x, axis, 0)
+    blank = zeros((x.shape[axis] // period * stride + (period - 1) * dilation, *rows.shape[1:]), dtype=x.dtype)
+    return moveaxis(put_nd(blank, targets[:, None], rows), 0, axis)
 
 
 def pool(

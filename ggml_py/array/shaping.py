@@ -1,5 +1,6 @@
 """Rearranging elements. Most of these cost nothing when they run: they become strides."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -87,7 +88,8 @@ def split(x: Array, sizes: int | Sequence[Dim], /, *, axis: int = 0) -> list[Arr
         all(size >= 0 for size in sizes) and sum(sizes) == x.shape[axis],
         f"cannot split an axis of size {x.shape[axis]} into {list(sizes)}",
     )
-    return [Array(ops.narrow(x.node, axis, sum(sizes[:at]), size)) for at, size in enumerate(sizes)]
+    starts = itertools.accumulate(sizes, initial=0)
+    return [Array(ops.narrow(x.node, axis, start, size)) for start, size in zip(starts, sizes)]
 
 
 def unstack(x: Array, /, *, axis: int = 0) -> tuple[Array, ...]:

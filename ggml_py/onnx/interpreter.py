@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggml_py.array import Array, trees
-from ggml_py.errors import Error, InvalidModel, InvalidState, OutOfMemory, Unsupported
+from ggml_py.errors import BAD_VALUES, Error, InvalidModel, InvalidState, Unsupported, blamed
 from ggml_py.onnx.graph import Constants, Graph, Node, forwarding
+from ggml_py.onnx.grouping import GROUP, grouped
 from ggml_py.onnx.options import RunOptions
 from ggml_py.onnx.values import TENSOR_TYPES, Values, concrete, each_tensor, is_tensor, owned, symbolic, to_numpy
 from ggml_py.plan.explanation import ExplainedStep
@@ -33,6 +34,7 @@ from ggml_py.trace.values import CHEAP, NeedsValue
 
 MAX_SIGNATURES = 64
 MAX_SEGMENTS = 1024
+LONGEST_SERIES = 48  # segments: each walks all the nodes that are left, so after this many those are grouped
 
 
 class Inline(NamedTuple):
@@ -118,7 +120,7 @@ class Routine:
         self.has_read_values = False
         # Its parts refer to it weakly, so that a dropped session frees its weights at once.
         self.segment = functools.lru_cache(MAX_SEGMENTS)(functools.partial(_Segment, weakref.proxy(self)))
-        self._first = _Segment(weakref.proxy(self), _needed(nodes, outputs), axis_names)
+        self._first = _Segment(weakref.proxy(self), _needed(nodes, outputs), 0, axis_names)
         self._subroutines: dict[Graph, Routine] = {}
 
     def run(self, values: Values, options: RunOptions | None = None) -> list[Any]:
@@ -172,14 +174,18 @@ _SEALED = "sealed"  # in an outline: a sequence or map that the trace does not l
 
 
 class _Segment:
-    def __init__(self, routine: Routine, nodes: Sequence[Node], axis_names: dict[int, AxisNames] | None = None) -> None:
+    def __init__(
+        self, routine: Routine, nodes: Sequence[Node], earlier: int, axis_names: dict[int, AxisNames] | None = None
+    ) -> None:
+        if earlier >= LONGEST_SERIES and len(nodes) > GROUP:
+            nodes, earlier = grouped(nodes, routine.outputs), 0
         self.routine = routine
         self.reads = {value for node in nodes for value in node.reads}
         self.keeps = self.reads | set(routine.outputs)
         # A sequence stays sealed unless arithmetic reads it, so that one trace serves a loop in which it grows.
         self.opens = set(_opened_by(nodes))
         self._function = functools.lru_cache(MAX_SIGNATURES)(
-            functools.partial(_new_function, routine, nodes, axis_names or {})
+            functools.partial(_new_function, routine, nodes, earlier, axis_names or {})
         )
 
     def advance(self, values: Values, fresh: set[int], options: RunOptions | None) -> _Segment | None:
@@ -236,6 +242,7 @@ class _Segment:
 def _new_function(
     routine: Routine,
     nodes: Sequence[Node],
+    earlier: int,
     axis_names: dict[int, AxisNames],
     outline: tuple[Any, ...],
 ) -> Function[_Ending]:
@@ -247,7 +254,9 @@ def _new_function(
         else:
             given[entry[0]] = _SEALED if entry[1] is _SEALED else trees.unflatten(entry[1], positions)
     names = {given[value]: axis_names[value] for value in outline if value in axis_names}
-    return Function(routine.context.runtime, lambda argument: _Tracing(routine, given, argument).trace(nodes), names)
+    return Function(
+        routine.context.runtime, lambda argument: _Tracing(routine, given, argument).trace(nodes, earlier), names
+    )
 
 
 class _Tracing:
@@ -261,12 +270,12 @@ class _Tracing:
         self.blocked: list[Node] = []
         self.rest: list[Node] = []
 
-    def trace(self, nodes: Sequence[Node]) -> tuple[list[Result], _Ending]:
+    def trace(self, nodes: Sequence[Node], earlier: int) -> tuple[list[Result], _Ending]:
         try:
             self.walk(nodes)
         finally:
             self.routine.has_read_values |= self.recording.scope.reads_values
-        return self.finish()
+        return self.finish(earlier)
 
     def walk(self, nodes: Sequence[Node]) -> None:
         constants = self.routine.constants
@@ -321,7 +330,7 @@ class _Tracing:
             node.state.update({"folded from": _nodes(inputs), "folded": symbolic(result)})
         _store(self.values, node, node.state["folded"])
 
-    def finish(self) -> tuple[list[Result], _Ending]:
+    def finish(self, earlier: int) -> tuple[list[Result], _Ending]:
         waiting = (*self.eager, *self.blocked, *filter(_computes_on_host, self.eager))  # the last reader decides
         readers = {value: node for node in waiting for value in node.reads}
         wanted = {*self.routine.outputs, *readers, *(value for node in self.rest for value in node.reads)}
@@ -337,7 +346,7 @@ class _Tracing:
             leaves: list[traced.Node] = []
             trees.flatten(content, _is_computed, leaves)
             results += [self.result(value, leaf, readers.get(value)) for leaf in leaves]
-        rest = self.routine.segment(tuple(self.rest)) if self.rest else None
+        rest = self.routine.segment(tuple(self.rest), earlier + 1) if self.rest else None
         outline = trees.flatten(others, _is_computed, []) if others else None
         return results, _Ending(list(tensors), outline, self.eager, rest)
 
@@ -403,12 +412,8 @@ def _store(values: Values, node: Node, result: Any) -> None:
 def _blaming(node: Node) -> Iterator[None]:
     try:
         yield
-    except Error as error:
-        raise type(error)(f"{node.label}: {error}") from error
-    except MemoryError as error:
-        raise OutOfMemory(f"{node.label}: {error}") from error
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise InvalidModel(f"{node.label}: its inputs or attributes do not fit together: {error}") from error
+    except BAD_VALUES as error:
+        raise blamed(node.label, error, InvalidModel) from error
 
 
 @each_tensor

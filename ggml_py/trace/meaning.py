@@ -52,11 +52,11 @@ def _pow(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, whole)
 
 
-def _check_index(indices: np.ndarray, *, size: int) -> np.ndarray:
+def _check_index(indices: np.ndarray, *, size: int, from_end: bool) -> np.ndarray:
     if indices.size:
-        low, high = int(indices.min()), int(indices.max())
-        if low < -size or high >= size:
-            raise OutOfRange(f"index {low if low < -size else high} is out of range for an axis of size {size}")
+        low, high, lowest = int(indices.min()), int(indices.max()), -size * from_end
+        if low < lowest or high >= size:
+            raise OutOfRange(f"index {low if low < lowest else high} is out of range for an axis of size {size}")
         if low < 0:
             return np.where(indices < 0, indices + size, indices)
     return indices

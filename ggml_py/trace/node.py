@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.errors import InvalidState
+from ggml_py.errors import BAD_VALUES, InvalidState, blamed
+from ggml_py.trace.limits import check_array, check_rank
 from ggml_py.trace.meaning import MEANINGS, MOVEMENT, is_integer
 from ggml_py.trace.sizes import Dim, Scope, Shape, Size, hint, product
 
@@ -113,11 +114,13 @@ def to_sizes(node: Node) -> np.ndarray | None:
 
 
 def emit(op: str, inputs: Iterable[Node], shape: Shape, dtype: np.dtype, /, **attrs: Any) -> Node:
+    check_rank(len(shape))
     node = Node(op, tuple(inputs), shape, dtype, attrs)
     if op == "input" or attrs.get("varies") or _is_symbolic((shape, *attrs.values())):
         return _share(node)
     size = hint(node.size)
     if all(source.is_constant for source in node.inputs):
+        check_array(map(hint, shape), dtype)
         if size <= SMALL and all(source.value is not None for source in node.inputs):
             return constant(apply(node, [source.value for source in node.inputs], attrs).copy())
         sources = sum(hint(source.size) for source in node.inputs)
@@ -142,7 +145,14 @@ def _fold_sizes(node: Node) -> Node | None:
     if any(value is None for value in inputs):
         return None
     result = np.asarray(MEANINGS[node.op](*inputs, **node.attrs), object)
+    if any(isinstance(size, Size) and not _fits(size, node.dtype) for size in result.flat):
+        return None  # a size does not wrap around, as the integer must
     return from_sizes(result.reshape([hint(size) for size in node.shape]), node.dtype)
+
+
+def _fits(size: Size, dtype: np.dtype) -> bool:
+    """Whether an integer type holds the size on this call."""
+    return -(half := 1 << 8 * dtype.itemsize - 1) * (dtype.kind == "i") <= size.hint < half
 
 
 def _share(node: Node) -> Node:
@@ -158,8 +168,11 @@ def _share(node: Node) -> Node:
 
 def apply(node: Node, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> np.ndarray:
     """Run one node in numpy. `attrs` are its own, with sizes resolved."""
-    with np.errstate(all="ignore"):
-        return np.asarray(MEANINGS[node.op](*inputs, **attrs)).astype(node.dtype, copy=False)
+    try:
+        with np.errstate(all="ignore"):
+            return np.asarray(MEANINGS[node.op](*inputs, **attrs)).astype(node.dtype, copy=False)
+    except BAD_VALUES as error:
+        raise blamed("", error) from error
 
 
 def ancestors(nodes: Iterable[Node], stop_at: Callable[[Node], bool] = lambda _: False) -> list[Node]:

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.errors import InvalidArgument
+from ggml_py.errors import InvalidArgument, Unsupported
+from ggml_py.trace.limits import MAX_WINDOW
 from ggml_py.trace.meaning import is_integer, window_count
 from ggml_py.trace.node import Node, constant, emit, from_sizes, to_sizes
-from ggml_py.trace.sizes import Dim, Shape, Size, agree, hint, product, same
+from ggml_py.trace.sizes import Dim, Shape, Size, agree, hint, product, same, total
 
 BOOL, INT64 = np.dtype(np.bool_), np.dtype(np.int64)
 COMPARISONS = {"equal", "not_equal", "less", "less_equal"}
+MOST_PARTS = 256  # of one concat: planning looks at the others for each
 Pads = tuple[tuple[Dim, Dim], ...]
 
 
@@ -80,12 +82,14 @@ def bitcast(x: Node, dtype: np.dtype) -> Node:
     return x if x.dtype == dtype else emit("bitcast", (x,), x.shape, dtype, dtype=dtype)
 
 
-def check_index(indices: Node, size: Dim) -> Node:
+def check_index(indices: Node, size: Dim, from_end: bool = True) -> Node:
     """Indices made non-negative. One that is out of range is an error when the trace runs."""
-    indices = cast(indices, INT64)
-    if indices.value is not None and indices.value.size == 1 and -size <= (only := int(indices.value.item())) < size:
+    if indices.dtype == np.uint64:  # or the largest would count from the end
+        indices = elementwise("minimum", indices, scalar(2**63 - 1, indices.dtype))
+    indices, lowest = cast(indices, INT64), -size if from_end else 0
+    if indices.value is not None and indices.value.size == 1 and lowest <= (only := int(indices.value.item())) < size:
         return reshape(scalar(only + size if only < 0 else only, INT64), indices.shape)
-    return emit("check_index", (indices,), indices.shape, INT64, size=size)
+    return emit("check_index", (indices,), indices.shape, INT64, size=size, from_end=from_end)
 
 
 def reshape(x: Node, shape: Shape) -> Node:
@@ -137,7 +141,9 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     parts = [part for part in parts if not same(part.shape[axis], 0)] or [first]
     if len(parts) == 1:
         return parts[0]
-    shape = _replace(first.shape, axis, sum(part.shape[axis] for part in parts))
+    if len(parts) > MOST_PARTS:
+        return concat([concat(parts[at : at + MOST_PARTS], axis) for at in range(0, len(parts), MOST_PARTS)], axis)
+    shape = _replace(first.shape, axis, total(part.shape[axis] for part in parts))
     return emit("concat", parts, shape, first.dtype, axis=axis)
 
 
@@ -187,6 +193,16 @@ def matmul(a: Node, b: Node) -> Node:
     return emit("matmul", (a, b), (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
 
 
+def check_window(window: Shape, strides: tuple[int, ...], dilations: tuple[int, ...], pads: Pads) -> None:
+    spans = [(size - 1) * dilation for size, dilation in zip(window, dilations)]
+    measures = (product(window), *strides, *dilations, *spans, *(abs(n) for pair in pads for n in pair))
+    if any(n > MAX_WINDOW for n in measures):
+        raise Unsupported(
+            f"window {list(window)}, strides {list(strides)}, dilations {list(dilations)} and pads {list(pads)} "
+            f"go beyond the limit of {MAX_WINDOW:,}"
+        )
+
+
 def _windows(x: Node, window: Shape, strides: tuple[int, ...], dilations: tuple[int, ...], pads: Pads) -> Shape:
     rank = x.ndim - 2
     require(
@@ -198,6 +214,7 @@ def _windows(x: Node, window: Shape, strides: tuple[int, ...], dilations: tuple[
         f"window {list(window)}, strides {list(strides)} and dilations {list(dilations)} must be positive, "
         f"and pads {list(pads)} not negative",
     )
+    check_window(window, strides, dilations, pads)
     counts = tuple(map(window_count, x.shape[2:], window, strides, dilations, pads))
     require(all(count >= 0 for count in counts), f"window {list(window)} is larger than input {list(x.shape)}")
     return counts

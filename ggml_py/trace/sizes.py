@@ -7,7 +7,9 @@ on which the guards hold.
 
 from __future__ import annotations
 
+import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,9 +17,11 @@ Monomial: TypeAlias = tuple[int, ...]  # atom numbers, sorted; () is the constan
 Terms: TypeAlias = dict[Monomial, int]
 Rule: TypeAlias = Callable[[list[int], Sequence[Any]], bool]  # may append atoms; False if the trace does not apply
 
+MAX_TERMS, MAX_DEGREE = 256, 16  # of a product: beyond these it becomes an atom, or squaring could grow it without end
+
 
 class Scope:
-    """The atoms of one trace (input sizes, quotients, values read from inputs) and the guards on them."""
+    """The atoms of one trace (input sizes, quotients, long products, values read from inputs) and their guards."""
 
     def __init__(self, input_sizes: Iterable[int] = ()) -> None:
         self.hints = list(input_sizes)
@@ -61,6 +65,14 @@ class Scope:
             (self._quotients[dividend, divisor],) = self.derive([hint(dividend) // hint(divisor)], divide)
         return self._quotients[dividend, divisor]
 
+    def opaque_product(self, a: Dim, b: Dim) -> Dim:
+        def multiply(atoms: list[int], _: object) -> bool:
+            atoms.append(evaluate(a, atoms) * evaluate(b, atoms))
+            return abs(atoms[-1]) <= bound
+
+        bound = max(abs(hint(a) * hint(b)), 1 << 63)
+        return self.derive([hint(a) * hint(b)], multiply)[0]
+
     def decide(self, size: Size, relation: Callable[[int, int], bool]) -> bool:
         """Whether `size` stands in `relation` to 0, now and on every call that reuses the trace."""
         outcome = relation(size.hint, 0)
@@ -80,12 +92,12 @@ class Size:
         self.hint = self.evaluate(scope.hints)
 
     def evaluate(self, atoms: Sequence[int]) -> int:
-        total = 0
+        value = 0
         for monomial, factor in self.terms.items():
             for atom in monomial:
                 factor *= atoms[atom]
-            total += factor
-        return total
+            value += factor
+        return value
 
     def __add__(self, other: Dim) -> Dim:
         if type(other) is int and other == 0:
@@ -105,12 +117,12 @@ class Size:
         return self.scope.products[self, other]
 
     def _times(self, other: Dim) -> Dim:
-        terms: Terms = {}
-        for left, a in self.terms.items():
-            for right, b in _terms(other).items():
-                monomial = tuple(sorted(left + right))
-                terms[monomial] = terms.get(monomial, 0) + a * b
-        return self.scope.polynomial(terms)
+        if isinstance(other, Size) and (
+            len(self.terms) * len(other.terms) > MAX_TERMS
+            or max(map(len, self.terms)) + max(map(len, other.terms)) > MAX_DEGREE
+        ):
+            return self.scope.opaque_product(self, other)
+        return _expanded(self.scope, self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -185,6 +197,15 @@ def _terms(size: Dim) -> Terms:
     return size.terms if isinstance(size, Size) else {(): operator.index(size)}
 
 
+def _expanded(scope: Scope, first: Dim, second: Dim) -> Dim:
+    terms: Terms = {}
+    for left, a in _terms(first).items():
+        for right, b in _terms(second).items():
+            monomial = tuple(sorted(left + right))
+            terms[monomial] = terms.get(monomial, 0) + a * b
+    return scope.polynomial(terms)
+
+
 def _divide(scope: Scope, dividend: Dim, divisor: Dim) -> Dim:
     """Long division, so that (2·b·s + 2·b) // (s + 1) is 2·b. What does not divide becomes an atom."""
     divisor = divisor if isinstance(divisor, Size) else operator.index(divisor)
@@ -192,14 +213,14 @@ def _divide(scope: Scope, dividend: Dim, divisor: Dim) -> Dim:
         raise ZeroDivisionError("a size is divided by zero")
     lead, lead_factor = max(_terms(divisor).items(), key=lambda term: (len(term[0]), term[0]))
     whole: Dim = 0
-    while True:
+    for _ in range(MAX_TERMS):
         for monomial, factor in _terms(dividend).items():
             if factor and factor % lead_factor == 0 and all(monomial.count(a) >= lead.count(a) for a in lead):
                 rest = list(monomial)
                 for atom in lead:
                     rest.remove(atom)
                 part = scope.polynomial({tuple(rest): factor // lead_factor})
-                whole, dividend = whole + part, dividend - part * divisor
+                whole, dividend = whole + part, dividend - _expanded(scope, part, divisor)
                 break
         else:
             break
@@ -233,10 +254,17 @@ def divides(divisor: int, size: Dim) -> bool:
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
-    total: Dim = 1
+    return math.prod(sizes)  # type: ignore[arg-type]
+
+
+def total(sizes: Iterable[Dim]) -> Dim:
+    """As `sum`, without making each partial sum."""
+    terms: Counter[Monomial] = Counter()
+    scope = None
     for size in sizes:
-        total = total * size
-    return total
+        terms.update(_terms(size))
+        scope = size.scope if isinstance(size, Size) else scope
+    return scope.polynomial(terms) if scope else terms[()]
 
 
 def ceil_div(size: Dim, by: Dim) -> Dim:

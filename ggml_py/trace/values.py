@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from ggml_py.errors import Error, Unsupported
+from ggml_py.trace.limits import MAX_BYTES, MAX_SIZES, check_array, check_bytes
 from ggml_py.trace.node import Node, ancestors, apply, current_trace, to_sizes
-from ggml_py.trace.sizes import Dim, Size, hint
+from ggml_py.trace.sizes import Dim, Size, evaluate, hint, product, total
 
 CHEAP = 4096  # elements: the host computes such nodes before each run, to choose a trace
+MOST_CHEAP_NODES = 512
 
 
 class NeedsValue(Exception):
@@ -36,6 +38,9 @@ def resolve_attrs(node: Node, atoms: Sequence[int]) -> dict[str, Any]:
 
 def compute(nodes: Sequence[Node], atoms: Sequence[int] = (), arguments: Sequence[Any] = ()) -> np.ndarray:
     """The value of the last of `nodes`, which are its ancestors."""
+    for node in nodes:
+        if not node.is_constant:  # those were checked when they were made
+            check_array((evaluate(size, atoms) for size in node.shape), node.dtype)
     values: dict[Node, np.ndarray] = {}
     uses = Counter(source for node in nodes for source in node.inputs)
     for node in nodes:
@@ -50,6 +55,17 @@ def compute(nodes: Sequence[Node], atoms: Sequence[int] = (), arguments: Sequenc
             if not uses[source]:
                 del values[source]
     return values[nodes[-1]]
+
+
+def check_memory(nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
+    """Refuse a plan that is far too large to run. A later call on which it grows that large is traced afresh."""
+    arrays = {(node.shape, node.dtype) for node in nodes}
+    nbytes = (product(size for size in shape if hint(size)) * dtype.itemsize for shape, dtype in arrays)
+    if total(nbytes) > MAX_BYTES:  # one guard, and not one for each shape
+        for node in nodes:
+            check_array(map(int, node.shape), node.dtype, node.origin)
+    held = {*outputs, *(node for node in nodes if node.is_constant and node.value is None)}
+    check_bytes(sum(hint(node.size) * node.dtype.itemsize for node in held), "the results and the folded constants")
 
 
 def constant_value(node: Node) -> np.ndarray:
@@ -78,6 +94,8 @@ def read_value(node: Node) -> np.ndarray:
 
 def read_sizes(node: Node) -> list[Dim]:
     """The elements of an integer node, as sizes: the trace will serve other values too."""
+    if hint(node.size) > MAX_SIZES:
+        raise Unsupported(f"a list of {node.size} sizes; the limit is {MAX_SIZES:,}")
     if node.is_constant:
         return [int(size) for size in constant_value(node).flat]
     if (known := to_sizes(node)) is not None:
@@ -96,8 +114,10 @@ def read_sizes(node: Node) -> list[Dim]:
 
 def _read(node: Node) -> tuple[list[Node], np.ndarray]:
     trace = current_trace()
-    if not trace.reads_anything and any(map(_is_costly, ancestors([node], stop_at=_is_costly))):
-        raise NeedsValue
+    if not trace.reads_anything:
+        needed = ancestors([node], stop_at=lambda source: source.is_constant or _is_costly(source))
+        if len(needed) > MOST_CHEAP_NODES or any(map(_is_costly, needed)):
+            raise NeedsValue
     nodes = ancestors([node])
     if any(source.attrs.get("varies") for source in nodes):
         raise Unsupported("a random value decides a shape or a branch")

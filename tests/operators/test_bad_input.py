@@ -40,7 +40,7 @@ CASES = [
     ("RNN", [*RNN, None, np.array([-1], np.int32)], {"hidden_size": 1}, "from 0 to 2, not -1"),
     ("RNN", RNN, {"hidden_size": 2}, "hidden size 2"),
     ("RNN", RNN, {"activations": ["Cosine"]}, "Cosine"),
-    ("RegexFullMatch", [np.array(["a"], object)], {"pattern": "[[:alpha:]]"}, "POSIX"),
+    ("RegexFullMatch", [np.array(["a"], object)], {"pattern": "(a"}, "cannot compile"),
     ("OneHotEncoder", [i64([5])], {"domain": ML, "opset": 1, "cats_int64s": [1], "zeros": 0}, "5 is not one of"),
 ]
 

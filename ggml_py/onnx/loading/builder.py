@@ -11,14 +11,14 @@ import numpy as np
 
 from ggml_py.array import Array
 from ggml_py.deferred import onnx
-from ggml_py.errors import InvalidModel, Unsupported
+from ggml_py.errors import InvalidModel, Unsupported, printable
 from ggml_py.onnx import operators  # noqa: F401  (registers them)
 from ggml_py.onnx.graph import Constants, Graph, Node, forwarding, new_value
 from ggml_py.onnx.interpreter import Inline, Site
 from ggml_py.onnx.loading import functions
 from ggml_py.onnx.loading.functions import LocalFunctions, domain_of, find_schema
 from ggml_py.onnx.loading.order import in_order
-from ggml_py.onnx.loading.problems import Problems, printable
+from ggml_py.onnx.loading.problems import Problems
 from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.scope import Attributes, Scope
 from ggml_py.onnx.loading.signatures import signature_of

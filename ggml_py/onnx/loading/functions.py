@@ -6,9 +6,8 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from ggml_py.deferred import onnx
-from ggml_py.errors import InvalidModel, Unsupported
+from ggml_py.errors import InvalidModel, Unsupported, printable
 from ggml_py.onnx.dtypes import type_number
-from ggml_py.onnx.loading.problems import printable
 from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.value_types import TensorType
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ggml_py.errors import Error, InvalidModel, OutOfMemory, Unsupported
+from ggml_py.errors import BAD_VALUES, InvalidModel, Unsupported, blamed
 
 NAMED_PER_PROBLEM = 8
 
@@ -22,12 +22,8 @@ class Problems:
             yield
         except Unsupported as error:
             self.add(str(error), place)
-        except Error as error:
-            raise type(error)(f"{place}: {error}") from error
-        except MemoryError as error:
-            raise OutOfMemory(f"{place}: there is no memory for it") from error
-        except (OSError, OverflowError, ValueError) as error:
-            raise InvalidModel(f"{place}: {error}") from error
+        except (OSError, *BAD_VALUES) as error:
+            raise blamed(place, error, InvalidModel) from error
 
     def raise_any(self) -> None:
         if self._places:
@@ -38,8 +34,3 @@ class Problems:
 def _listed(places: list[str]) -> str:
     more = len(places) - NAMED_PER_PROBLEM
     return ", ".join(places[:NAMED_PER_PROBLEM]) + (f" and {more} more" if more > 0 else "")
-
-
-def printable(name: str | bytes) -> str:
-    """A name from a model, with nothing in it that could steer a terminal."""
-    return repr(name).removeprefix("b")[1:-1]

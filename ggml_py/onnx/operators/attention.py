@@ -11,7 +11,7 @@ from ggml_py.array import Array, ArrayLike
 from ggml_py.array.base import FLOAT32
 from ggml_py.onnx.graph import Graph, Node, new_value
 from ggml_py.onnx.interpreter import Inline, Site
-from ggml_py.onnx.operators.common import along, rounds_once, widen
+from ggml_py.onnx.operators.common import along, rounds_once, rows_of, widen
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim
@@ -168,6 +168,6 @@ def rotary_embedding(
     heads = x if x.ndim == 4 else split_heads(x, num_heads)
     turning = rotary_embedding_dim or heads.shape[-1]
     require(cos.shape[-1] == turning // 2, f"{cos.shape[-1]} angles cannot turn {turning} elements")
-    cos, sin = (cos, sin) if positions is None else (cos[positions], sin[positions])
+    cos, sin = (table if positions is None else rows_of(table, positions) for table in (cos, sin))
     y = rotate(heads, cos[:, None], sin[:, None], interleaved)
     return y if x.ndim == 4 else merge_heads(y)

@@ -50,6 +50,11 @@ def along(values: Array, axis: int, ndim: int) -> Array:
     return xp.reshape(values, (*values.shape, *[1] * (ndim - axis % ndim - values.ndim)))
 
 
+def rows_of(table: Array, ids: Array) -> Array:
+    """A look-up by token or position, where a negative number is a mistake."""
+    return xp.take(table, ids, axis=0, from_end=False)
+
+
 def widen(x: Array) -> Array:
     """Narrow floats as float32."""
     return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x

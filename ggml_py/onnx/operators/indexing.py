@@ -82,6 +82,7 @@ def tensor_scatter(
     places = along(xp.arange(update.shape[axis]), axis, cache.ndim)
     places = places if starts is None else places + along(starts, 0, cache.ndim)
     places = places % cache.shape[axis] if mode == "circular" else places
+    places = xp.check_index(places, cache.shape[axis], from_end=False)
     return xp.put_along_axis(cache, xp.broadcast_to(places, update.shape), update, axis=axis)
 
 

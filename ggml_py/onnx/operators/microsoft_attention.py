@@ -16,7 +16,7 @@ from ggml_py.onnx.operators.attention import (
     soft_capped,
     split_heads,
 )
-from ggml_py.onnx.operators.common import along, scalar, size, widen
+from ggml_py.onnx.operators.common import along, rows_of, scalar, size, widen
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, plus
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
@@ -258,10 +258,8 @@ def group_query_attention(
         if cos is None or sin is None:
             raise InvalidModel("do_rotary needs cos_cache and sin_cache")
         turns = places[:, 0, :, 0] if positions is None else positions
-        q, k = (
-            rotate(widen(x), cos[turns][:, None], sin[turns][:, None], rotary_interleaved).astype(x.dtype)
-            for x in (q, k)
-        )
+        cosines, sines = (rows_of(table, turns)[:, None] for table in (cos, sin))
+        q, k = (rotate(widen(x), cosines, sines, rotary_interleaved).astype(x.dtype) for x in (q, k))
     k, v = (
         xp.concat([old, new], axis=2) if appends else _written_at(old, new, starts, max(total, room))
         for old, new in ((past_k, k), (past_v, v))

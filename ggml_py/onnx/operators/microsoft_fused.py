@@ -9,7 +9,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
-from ggml_py.onnx.operators.common import rounds_once, widen
+from ggml_py.onnx.operators.common import rounds_once, rows_of, widen
 from ggml_py.onnx.operators.convolution import AutoPad, Ints, conv
 from ggml_py.onnx.operators.normalization import rms_normalization
 from ggml_py.onnx.operators.products import gemm, scaled
@@ -187,8 +187,9 @@ def embed_layer_normalization(
     """The second output is the length of each row of `mask`. `mask_index_type` only says whether it is used."""
     require(ids.ndim == 2, f"needs ids of rank 2, not {list(ids.shape)}")
     require((segment_ids is None) == (segments is None), "segment_ids and segment_embedding must be given together")
-    total = widen(words[ids]) + positions[xp.arange(ids.shape[1]) if position_ids is None else position_ids]
-    total = plus(total, None if segments is None else segments[segment_ids])
+    total = widen(rows_of(words, ids))
+    total = total + rows_of(positions, xp.arange(ids.shape[1]) if position_ids is None else position_ids)
+    total = plus(total, None if segments is None or segment_ids is None else rows_of(segments, segment_ids))
     y = xp.normalize(total, epsilon=epsilon) * scale + shift
     lengths = xp.zeros(ids.shape[0], dtype=xp.int32) if mask is None else xp.sum(mask == 1, axis=1, dtype=xp.int32)
     return y.astype(words.dtype), lengths, total.astype(words.dtype)

@@ -10,6 +10,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.errors import InvalidArgument
 from ggml_py.onnx.registry import operator
+from ggml_py.trace.limits import check_array
 from ggml_py.trace.ops import require
 
 ml_operator = functools.partial(operator, domain="ai.onnx.ml")
@@ -42,7 +43,7 @@ def as_rows(x: Array) -> Array:
 
 @ml_operator("ArrayFeatureExtractor")
 def array_feature_extractor(x: Array, indices: Array) -> Array:
-    return xp.take(x[None] if x.ndim == 1 else x, xp.flatten(indices), axis=-1)
+    return xp.take(x[None] if x.ndim == 1 else x, xp.flatten(indices), axis=-1, from_end=False)
 
 
 @ml_operator("Binarizer")
@@ -180,6 +181,7 @@ def cast_map(
     map_form: Literal["DENSE", "SPARSE"] = "DENSE",
     max_map: int = 1,
 ) -> np.ndarray:
+    check_array([max_map], np.dtype(object))
     values = [x.get(key, "0") for key in (sorted(x) if map_form == "DENSE" else range(max_map))]
     if cast_to == "TO_STRING":
         return np.array([[value if isinstance(value, str) else f"{value:f}" for value in values]], object)

@@ -56,6 +56,7 @@ class _Forest:
         names = dict.fromkeys([*roots, *branches, *(child for branch in branches.values() for child in branch[-2:])])
         numbers = {name: number for number, name in enumerate(names)}
         nodes = [branches.get(name) or _Branch(0, 0, 0, 0, name, name) for name in names]
+        require(all(node.feature >= 0 for node in nodes), "a feature's number is negative")
         self.roots = xp.asarray([numbers[name] for name in roots])
         self.features = xp.asarray([node.feature for node in nodes])
         self.thresholds = xp.asarray([node.threshold for node in nodes], dtype=dtype)
@@ -71,6 +72,7 @@ class _Forest:
         self.aggregate, combine, self.neutral = _AGGREGATES[aggregate]
         values = np.full((len(nodes), targets), self.neutral, dtype)
         for name, target, weight in votes:
+            require(0 <= target < targets, f"target {target} is not one of {targets}")
             if name in numbers:
                 values[numbers[name], target] = combine(values[numbers[name], target], weight)
         self.values = xp.asarray(values)

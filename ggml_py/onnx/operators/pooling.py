@@ -171,5 +171,5 @@ def max_unpool(
     )
     shape = shape if output_shape is None else tuple(sizes(output_shape))
     require(places.shape == x.shape, f"indices {list(places.shape)} do not fit {list(x.shape)}")
-    blank = xp.zeros(product(shape), dtype=x.dtype)
+    blank, places = xp.zeros(product(shape), dtype=x.dtype), xp.check_index(places, product(shape), from_end=False)
     return xp.reshape(xp.put_along_axis(blank, xp.flatten(places), xp.flatten(x), axis=0), shape)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -9,12 +10,16 @@ import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.errors import Unsupported
 from ggml_py.onnx.operators.common import along, rounds_once, sizes
 from ggml_py.onnx.operators.convolution import Ints, add_bias, geometry, window_cells, window_of
 from ggml_py.onnx.operators.resize import Mode, cubic_weight
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim
+from ggml_py.trace.sizes import Dim, ceil_div
+
+MAX_CORNERS = 256  # pixels that are blended into one: cubic sampling in four axes, or linear in eight
+MAX_PASSES = 32
 
 
 class _Tap(NamedTuple):
@@ -33,6 +38,8 @@ def _taps(at: Array, mode: Mode = "linear") -> list[_Tap]:
 
 def _corners(x: Array, images: Array, taps: Sequence[Sequence[_Tap]]) -> Iterator[Array]:
     """For each choice of a tap per axis, the weighted pixels, with channels last. Outside the image they are 0."""
+    if math.prod(map(len, taps)) > MAX_CORNERS:
+        raise Unsupported(f"sampling in {len(taps)} axes blends more than {MAX_CORNERS} pixels")
     pixels = xp.flatten(xp.moveaxis(x, 1, -1), 0, -1)
     for corner in itertools.product(*taps):
         row, weight, inside = images, xp.asarray(1, dtype=x.dtype), xp.asarray(True)
@@ -145,12 +152,17 @@ def roi_align(
     rows, row_exists, row_count = samples(top, bottom, output_height, x.shape[2])
     columns, column_exists, column_count = samples(left, right, output_width, x.shape[3])
     combine, reduce, neutral = (xp.add, xp.sum, 0) if mode == "avg" else (xp.maximum, xp.max, -xp.inf)
-    images, column_taps = along(xp.check_index(images, x.shape[0]), 0, 4), _taps(columns[:, None])
+    images, column_taps = (
+        along(xp.check_index(images, x.shape[0], from_end=False), 0, 5),
+        _taps(columns[:, None, :, None]),
+    )
     parts = []
-    for sample in range(rows.shape[2]):  # a row of each bin at a time, to bound the memory
-        values = functools.reduce(combine, _corners(x, images, [_taps(rows[..., sample, None, None]), column_taps]))
-        exists = row_exists[..., sample, None, None] & column_exists[:, None]
-        parts.append(reduce(xp.where(exists[..., None], values, neutral), axis=3))
+    at_once = ceil_div(int(rows.shape[2]), MAX_PASSES)
+    for first in range(0, rows.shape[2], at_once):  # few rows of each bin at a time, to bound the memory
+        chosen = (..., None, slice(first, first + at_once), None)
+        values = functools.reduce(combine, _corners(x, images, [_taps(rows[chosen]), column_taps]))
+        exists = row_exists[chosen] & column_exists[:, None, :, None]
+        parts.append(reduce(xp.where(exists[..., None], values, neutral), axis=(3, 4)))
     y, count = functools.reduce(combine, parts), (xp.maximum(row_count, 0) * xp.maximum(column_count, 0))[..., None]
     return xp.moveaxis(xp.where(count > 0, y / count if mode == "avg" else y, 0), -1, 1)
 
@@ -205,7 +217,7 @@ def max_roi_pool(x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_
     return xp.on_host(
         pool,
         x,
-        xp.check_index(rois[:, 0].astype(xp.int64), x.shape[0]),
+        xp.check_index(rois[:, 0].astype(xp.int64), x.shape[0], from_end=False),
         rois[:, 1:] * spatial_scale,
         shape=(rois.shape[0], x.shape[1], *pooled_shape),
         dtype=x.dtype,

@@ -67,7 +67,8 @@ def split(
 ) -> tuple[Array, ...]:
     if num_outputs is None:
         return split_2(x, axis=axis, split=None if split is None else sizes(split), site=site)
-    require(split is None and num_outputs > 0, "num_outputs must be positive, and cannot be given with split")
+    require(split is None, "num_outputs cannot be given with split")
+    require(num_outputs == site.output_count, f"num_outputs is {num_outputs}, and it has {site.output_count} outputs")
     total = x.shape[normalize_axis(axis, x.ndim)]
     each = ceil_div(total, num_outputs)
     return split_2(x, axis=axis, split=[each] * (num_outputs - 1) + [total - each * (num_outputs - 1)], site=site)

@@ -2,13 +2,12 @@
 
 import io
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
-from ggml_py.errors import Unsupported
+from ggml_py.errors import InvalidModel, Unsupported
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
 
@@ -45,13 +44,17 @@ def string_normalizer(
 
 @operator("RegexFullMatch", since=20, eager=True)
 def regex_full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
-    """ONNX's syntax is RE2's. What Python's lacks of it is refused."""
-    if re.search(r"\[:\^?[a-z]+:\]", pattern):
-        raise Unsupported(f"the pattern {pattern!r} uses a POSIX character class")
+    """ONNX's syntax is RE2's, which also matches in linear time. Python's own can take for ever."""
     try:
-        compiled = re.compile(pattern, re.ASCII)
-    except re.error as error:
-        raise Unsupported(f"cannot compile the pattern {pattern!r}: {error}") from error
+        import re2  # type: ignore[import-untyped]
+    except ImportError as error:
+        raise Unsupported("matching patterns needs RE2: pip install google-re2") from error
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        compiled = re2.compile(pattern, options)
+    except re2.error as error:
+        raise InvalidModel(f"cannot compile the pattern {pattern!r}: {error.args[0]!r}") from error
     return np.array([bool(compiled.fullmatch(text)) for text in x.flat], bool).reshape(x.shape)
 
 
@@ -71,13 +74,17 @@ def tf_idf_vectorizer(
 ) -> np.ndarray:
     require(x.ndim <= 2, f"needs a sequence or a batch of them, not shape {list(x.shape)}")
     pool = pool_strings or pool_int64s
+    require(
+        min_gram_length > 0 and min(*ngram_counts, *ngram_indexes) >= 0 and max(ngram_counts) <= len(pool),
+        f"min_gram_length must be positive, and the counts and indexes must lie within the pool of {len(pool)}",
+    )
     sections = enumerate(itertools.pairwise([*ngram_counts, len(pool)]), 1)
     grams = [tuple(pool[at : at + length]) for length, (start, end) in sections for at in range(start, end, length)]
     columns, rows = dict(zip(grams, ngram_indexes, strict=True)), np.atleast_2d(x).tolist()
     counts = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
     for row, items in zip(counts, rows):
-        for length in range(min_gram_length, max_gram_length + 1):
-            for step in range(1, 2 + (max_skip_count if length > 1 else 0)):
+        for length in range(min_gram_length, min(max_gram_length, len(ngram_counts)) + 1):
+            for step in range(1, 2 + (min(max_skip_count, len(items)) if length > 1 else 0)):
                 for gram in filter(columns.__contains__, zip(*(items[at * step :] for at in range(length)))):
                     row[columns[gram]] += 1
     factors = np.ones(counts.shape[1], np.float32)

@@ -25,7 +25,7 @@ def negative_log_likelihood(
 ) -> Array:
     require(labels.shape == (x.shape[0], *x.shape[2:]), f"labels {list(labels.shape)} do not fit {list(x.shape)}")
     counts = xp.ones_like(labels, dtype=bool) if ignore_index is None else labels != ignore_index
-    labels = xp.where(counts, labels, 0)
+    labels = xp.check_index(xp.where(counts, labels, 0), x.shape[1], from_end=False)
     shares = xp.where(counts, 1 if weights is None else weights[labels], 0).astype(x.dtype)
     losses = xp.where(counts, -xp.take_along_axis(x, labels[:, None], axis=1)[:, 0] * shares, 0)
     return losses if reduction == "none" else xp.sum(losses) if reduction == "sum" else xp.sum(losses) / xp.sum(shares)
