@@ -13,7 +13,7 @@ from ggml_py.plan.memory import GROWTH, Allocation, Arena, aligned
 from ggml_py.plan.packing import Row, Stack
 from ggml_py.plan.views import Buffer, View
 from ggml_py.raw import checked, ffi, lib
-from ggml_py.trace.sizes import Dim, Shape, Size, agree, evaluate, hint, same
+from ggml_py.trace.sizes import Dim, Size, agree, evaluate, hint, same
 
 _BUFFER, _DATA, _NE, _NB = (ffi.offsetof("struct ggml_tensor", field) // 8 for field in ("buffer", "data", "ne", "nb"))
 _TYPES = {1: "I8", 2: "I16", 4: "F32", 8: "I64"}
@@ -108,8 +108,8 @@ class Binding:
                 self.attach(region.buffers, *region.lay_out(self.sizes))
         self._atoms = atoms
 
-    def resolve(self, shape: Shape) -> tuple[int, ...]:
-        return tuple(evaluate(size, self._atoms or ()) for size in shape)
+    def evaluate(self, size: Dim) -> int:
+        return evaluate(size, self._atoms or ())
 
     def attach(self, buffers: Any, allocation: Allocation, starts: Any = 0) -> None:
         self.addresses[buffers] = allocation.address + starts
@@ -144,7 +144,8 @@ class _Region:
         return self._arena.allocation is None or self._arena.allocation.serial != self._serial
 
     def lay_out(self, sizes: np.ndarray) -> tuple[Allocation, np.ndarray]:
-        needed, room, starts = sizes[self._dims], self._room, self._starts
+        needed, starts = sizes[self._dims], self._starts
+        room = self._room if self._arena.allocation else np.zeros_like(self._room)  # memory ran out: take none to spare
         if (outgrown := needed > room).any():
             room = np.where(outgrown, aligned(np.maximum(needed, (room * GROWTH).astype(np.int64))), room)
             starts = self._packing.starts(room)

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from ggml_py.plan.binding import Binding, HostView
 from ggml_py.plan.explanation import ExplainedStep, Explanation
 from ggml_py.plan.memory import Tensor
 from ggml_py.plan.steps import AddressStep, CallStep, GraphStep, Stage, Step
-from ggml_py.plan.target import Target
+from ggml_py.plan.target import Launch, Target
 from ggml_py.raw import checked, ffi, lib
 from ggml_py.trace.node import Node
 
@@ -53,14 +53,15 @@ class _DeviceStage:
         )
         self._nodes = {step: step.build(binding) for step in stage.steps if isinstance(step, GraphStep)}
         self._calls = _Calls(binding, [step for step in stage.steps if isinstance(step, CallStep)])
-        self._launches: list[Callable[[], object]] = []
+        self._parts: list[Launch | _Call] = []
         for in_graph, group in itertools.groupby(stage.steps, lambda step: step in self._nodes):
             if in_graph:
-                self._launches.append(self._launcher(list(group), binding.context))
+                self._parts.append(self._launcher(list(group), binding.context))
             else:
-                self._launches += [self._calls.by_step[step] for step in group]
+                self._parts += [self._calls.by_step[step] for step in group]
+        self._version = 0  # the binding's, when all was last made ready
 
-    def _launcher(self, steps: Sequence[Step], context: Any) -> Callable[[], object]:
+    def _launcher(self, steps: Sequence[Step], context: Any) -> Launch:
         graph = checked.ggml_new_graph_custom(context, len(steps), False)
         for step in steps:
             node = self._nodes[step]  # type: ignore[index]
@@ -75,31 +76,39 @@ class _DeviceStage:
         for node, buffer, dims in self._fresh:
             values[node] = target.attach(binding, buffer, target.empty(tuple([sizes[dim] for dim in dims]), node.dtype))
             alive.append(values[node])
-        for node, view in self._written:
-            target.copy(view.array(), np.asarray(values[node]))
         binding.commit()
         with target.running():
-            self._calls.refresh()
+            if self._version != binding.version:
+                self._refresh()
+            for node, array in self._written_arrays:
+                target.copy(array, np.asarray(values[node]))
             if explanation is not None:
                 explanation += self._explain()
             for launch in self._launches:
                 launch()
-        for node, view in self._read:
-            source = view.array()
-            values[node] = target.copy(np.empty_like(source), source)
+        for node, array in self._read_arrays:
+            values[node] = target.copy(np.empty_like(array), array)
+
+    def _refresh(self) -> None:
+        self._calls.refresh()
+        self._launches = self._target.merged([part.launch if isinstance(part, _Call) else part for part in self._parts])
+        self._written_arrays, self._read_arrays = (
+            [(node, view.array()) for node, view in transfers] for transfers in (self._written, self._read)
+        )
+        self._version = self._binding.version
 
     def _explain(self) -> Iterator[ExplainedStep]:
         for step in self._steps:
             seconds = self._time([step])
             if step in self._nodes and seconds < _SHORT_STEP:  # leave out the cost of starting and waiting
                 seconds = max(self._time([step] * (1 + _TIMING_REPEATS)) - seconds, 0) / _TIMING_REPEATS
-            shape = self._binding.resolve(step.write.shape if step.shape is None else step.shape)
+            shape = map(self._binding.evaluate, step.write.shape if step.shape is None else step.shape)
             what = f"{step.what} -> {step.write.dtype}{list(shape)}"
             yield ExplainedStep(self._target.where, what, step.origin, "", seconds)
 
     def _time(self, steps: Sequence[Step]) -> float:
         context = ffi.gc(checked.ggml_init((1 << 16, ffi.NULL, True)), lib.ggml_free)
-        launch = self._launcher(steps, context) if steps[0] in self._nodes else self._calls.by_step[steps[0]]
+        launch = self._launcher(steps, context) if steps[0] in self._nodes else self._calls.by_step[steps[0]].launch
         times: list[float] = []
         while len(times) < 3 and sum(times) < 20 * _SHORT_STEP:
             start = time.perf_counter()
@@ -109,7 +118,7 @@ class _DeviceStage:
 
 
 class _Call:
-    """A step that is called from Python, and prepared again when its sizes or addresses change."""
+    """A step outside ggml's graphs, which is prepared again when its sizes or addresses change."""
 
     def __init__(self, binding: Binding, step: CallStep) -> None:
         self._binding, self._step = binding, step
@@ -119,17 +128,14 @@ class _Call:
     def prepare(self) -> None:
         sizes = [self._binding.size_list[dim] for dim in self.size_dims]
         if isinstance(self._step, AddressStep):
-            self._prepared = self._step.prepare([view.address() for view in self.views], tuple(sizes))
+            self.launch = self._step.prepare([view.address() for view in self.views], tuple(sizes))
         else:
-            self._prepared = self._step.prepare(*[view.array() for view in self.views], *sizes)
-
-    def __call__(self) -> None:
-        self._prepared()
+            self.launch = self._step.prepare(*[view.array() for view in self.views], *sizes)
 
 
 class _Calls:
     def __init__(self, binding: Binding, steps: Sequence[CallStep]) -> None:
-        self._binding, self._version = binding, 0
+        self._binding = binding
         self.by_step: dict[Step, _Call] = {step: _Call(binding, step) for step in steps}
         self._calls = list(self.by_step.values())
         dims = [
@@ -144,9 +150,9 @@ class _Calls:
 
     def refresh(self) -> None:
         """All at once, and not each before its step, when the one before has emptied the caches."""
-        if self._calls and self._version != self._binding.version:
+        if self._calls:
             now = np.concatenate([self._binding.sizes[self._dims], self._binding.addresses[self._buffers]])
-            seen, self._seen, self._version = self._seen, np.full_like(now, -1), 0  # in case one fails
+            seen, self._seen = self._seen, np.full_like(now, -1)  # in case one fails
             for at in set(self._owners[now != seen].tolist()):
                 self._calls[at].prepare()
-            self._seen, self._version = now, self._binding.version
+            self._seen = now

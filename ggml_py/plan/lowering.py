@@ -7,7 +7,7 @@ import numpy as np
 
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.steps import Stage, Step
-from ggml_py.plan.views import Order, View, new_view
+from ggml_py.plan.views import Home, Order, View, new_view
 from ggml_py.plan.weights import Weights
 from ggml_py.trace.meaning import MOVEMENT
 from ggml_py.trace.node import Node
@@ -46,19 +46,24 @@ class Lowering:
 
     def upload(self, node: Node) -> View:
         """A view of an argument or of something that the host computed."""
-        view = new_view(node.dtype, node.shape, home="given")
+        view = new_view(node.dtype, node.shape, home="mapped" if self.is_copied(node) else "given")
         self.stage.uploads.append((node, view))
         return view
 
     def download(self, node: Node, *, to_host: bool) -> None:
         view = self.view(node)
         fills_buffer = same(view.offset, 0) and agree(view.size, view.buffer.size) and view.is_dense()
+        home: Home = "mapped" if self.is_copied(node) else "fresh"
         if view.buffer.home == "arena" and view.dtype == node.dtype and fills_buffer:
-            view.buffer.home = "fresh"
+            view.buffer.home = home
         else:
-            view, source = new_view(node.dtype, node.shape, home="fresh"), view
+            view, source = new_view(node.dtype, node.shape, home=home), view
             self.copy(source, view)
         self.stage.downloads.append((node, view))
+
+    def is_copied(self, node: Node) -> bool:
+        """Whether an argument or a result passes through a buffer that stays where it is."""
+        return False
 
     def faults(self) -> Faults:
         return Faults()

@@ -14,10 +14,12 @@ from ggml_py.plan.rewriting import Rule
 from ggml_py.plan.steps import Step
 from ggml_py.trace.node import Node
 
-# How products are computed. "half": 16-bit operands. "split": each float32 as two float16 parts. "plain": float32.
-# The first two notice a value that they cannot carry, and the run is then repeated with the next.
+# How much a program leaves to chance. "half": 16-bit operands. "split": on a GPU each float32 as two float16 parts;
+# on the CPU float32, with kernels that may lose a NaN. "plain": float32 and no such kernels. The first two notice a
+# value that they cannot carry, and the run is then repeated with the next.
 Arithmetic = Literal["half", "split", "plain"]
 SAFER: dict[Arithmetic, Arithmetic] = {"half": "split", "split": "plain"}
+Launch = Callable[[], object]
 
 
 class Target(Protocol):
@@ -38,8 +40,12 @@ class Target(Protocol):
         arithmetic: Arithmetic,
     ) -> Lowering: ...
 
-    def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Callable[[], object]:
+    def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Launch:
         """What runs the ggml graph of these steps with the binding's current sizes and addresses."""
+
+    def merged(self, launches: list[Launch]) -> list[Launch]:
+        """The same work in as few launches as can be. They hold until a size or an address changes."""
+        return launches
 
     def running(self) -> AbstractContextManager[object]:
         """Steps are made and run inside this."""

@@ -1,6 +1,7 @@
 """The CPU with oneDNN and without it: results against numpy in float64, and which steps fuse."""
 
 import gc
+import itertools
 import math
 import threading
 import weakref
@@ -244,11 +245,11 @@ def block(x):
         (lambda x: xp.tanh(x * BIAS) + x, (90, 128), ["multiply + tanh + add"]),
         (lambda x: xp.attention(x, x, x), (2, 90, 32), ["attention"]),
         (lambda x: x.astype(np.uint8).astype(np.int32) @ WEIGHTS.astype(np.int32), (9, 128), ["byte_matmul"]),
-        # These must not fuse: the product is wanted too, or read twice; the operand is per row; NaN would be lost.
+        (lambda x: xp.clip(x @ WEIGHTS, 0, 6), (9, 128), ["matmul + clip"]),
+        # These must not fuse: the product is wanted too, or read twice; the operand is per row.
         (lambda x: (y := x @ WEIGHTS, xp.tanh(y)), (9, 128), ["matmul"]),
         (lambda x: xp.tanh(y := x @ WEIGHTS) + xp.exp(y), (9, 128), ["matmul"]),
         (lambda x: x @ WEIGHTS + x[:, :1], (9, 128), ["matmul"]),
-        (lambda x: xp.minimum(x @ WEIGHTS, 6), (9, 128), ["matmul"]),
         (lambda x: xp.tanh(x @ WEIGHTS[:8, :8]), (9, 8), []),
     ],
 )
@@ -258,12 +259,33 @@ def test_what_fuses(function, shape, steps):
 
 
 @needs_onednn
-@pytest.mark.parametrize(
-    ("faulty", "steps"), [(set(), ["oneDNN matmul + gelu"]), ({"gelu"}, ["oneDNN matmul", "ggml gelu_erf"])]
-)
-def test_a_faulty_post_op_is_left_to_ggml(monkeypatch, faulty, steps):
-    monkeypatch.setattr(find_library(), "faulty_post_ops", faulty)
-    assert steps_of(gg.jit(lambda x: xp.gelu(x @ WEIGHTS), device="cpu"), normal(9, 128)) == steps
+def test_a_run_that_meets_nan_is_repeated_without_the_kernels_that_lose_it():
+    jitted, x = gg.jit(lambda x: xp.clip(x @ WEIGHTS, 0, 6), device="cpu"), normal(9, 128)
+    assert steps_of(jitted, x) == ["oneDNN matmul + clip"]
+    x[4, 5] = np.nan
+    assert steps_of(jitted, x) == ["oneDNN matmul + clip", "oneDNN matmul + relu", "numpy minimum"]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("name", ["relu", "relu6", "gelu"])
+def test_nan_is_noticed_on_whichever_thread_meets_it(cpu, name, threads):
+    jitted = gg.jit(lambda x: chained([name], xp, x @ WEIGHTS, None, None), device=cpu, threads=threads)
+    for at, value in itertools.product(range(0, 300, 23), (np.nan, np.inf)):
+        x = normal(300, 128)
+        assert np.isfinite(jitted(x)).all()
+        x[at, 7] = value
+        assert_close(jitted(x), chained([name], np, wide(x) @ WEIGHTS, None, None))
+
+
+@pytest.mark.parametrize(("depth", "width"), [(40, 56), (2304, 48)])
+def test_one_copy_of_the_weights_serves_any_number_of_rows(cpu, depth, width):
+    w, bias = normal(depth, width) / depth**0.5, normal(width)
+    jitted = gg.jit(lambda x, other: xp.tanh(x @ w + bias) * bias + other, device=cpu, threads=2)
+    with mock.patch.object(packing.Packer, "_pack", autospec=True, side_effect=packing.Packer._pack) as pack:
+        for rows in (16, 1, 3, 20, 24, 64, 128, 129, 197, 400):
+            x, other = normal(rows, depth), normal(rows, width)
+            assert_close(jitted(x, other), np.tanh(wide(x) @ w + bias) * bias + other)
+    assert len({call.args[2].value for call in pack.call_args_list}) <= 1
 
 
 @needs_onednn

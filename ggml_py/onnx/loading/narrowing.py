@@ -1,6 +1,6 @@
 """`weights=`: the large float32 matrices of products and embeddings, in one of ggml's narrow types."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,12 @@ from ggml_py.onnx.loading.four_bits import keep_four_bits
 from ggml_py.onnx.loading.functions import domain_of
 from ggml_py.onnx.loading.protos import integer_attribute, pb
 from ggml_py.onnx.loading.tensors import Held, TensorReader
+from ggml_py.plan.cpu.memory import Slabs
 from ggml_py.plan.quantized import SMALLEST_NARROW, WEIGHT_TYPES
 from ggml_py.plan.weights import fingerprint, row_major, same_bits
 from ggml_py.raw import lib
+
+Progress = Callable[[list[Any]], Iterable[Any]]  # such as tqdm
 
 
 def weight_type(weights: Any) -> Type | None:
@@ -24,23 +27,30 @@ def weight_type(weights: Any) -> Type | None:
     return None if name is None else Type[name.upper()]
 
 
-def narrow_weights(model: pb.ModelProto, tensors: TensorReader, kind: Type | None) -> None:
+def narrow_weights(model: pb.ModelProto, tensors: TensorReader, kind: Type | None, progress: Progress = iter) -> None:
     """Makes initializers refer to narrow values that `tensors` holds."""
     keep_four_bits(model, tensors, always=kind is not None)
     if kind is None:
         return
     graph = model.graph
     initializers = {each.name: each for each in graph.initializer}
+    matrices = [
+        (tensor, by_columns, fitting)
+        for name, by_columns in dict(_matrices(graph)).items()
+        if (tensor := initializers.get(name)) and _is_large_matrix(tensor)
+        if (fitting := _fitting(kind, tensor.dims[not by_columns]))
+    ]
     lookalikes: dict[object, tuple[np.ndarray, Held]] = {}
-    for name, by_columns in dict(_matrices(graph)).items():
-        tensor = initializers.get(name)
-        if tensor and _is_large_matrix(tensor) and (fitting := _fitting(kind, tensor.dims[not by_columns])):
-            value = tensors.read(tensor)
-            data = _encoded(row_major(value.T if by_columns else value), fitting, name)
+    slabs = Slabs()
+    for tensor, by_columns, fitting in progress(matrices):
+        value = tensors.read(tensor)
+        data = _encoded(row_major(value.T if by_columns else value), fitting, tensor.name)
+        twin_data, narrow = lookalikes.get(key := (fitting, fingerprint(data)), (None, data))
+        if twin_data is None or not same_bits(data, twin_data):  # exporters write tied weights twice
+            data = slabs.copy(data)
             narrow = Quantized(fitting, data) if fitting in QUANTIZED_TYPES else data
-            # Exporters write tied weights twice.
-            twin_data, twin = lookalikes.setdefault((fitting, fingerprint(data)), (data, narrow))
-            tensors.hold(tensor, twin if same_bits(data, twin_data) else narrow, "columns" if by_columns else "rows")
+            lookalikes[key] = data, narrow
+        tensors.hold(tensor, narrow, "columns" if by_columns else "rows")
 
 
 def _matrices(graph: pb.GraphProto) -> Iterator[tuple[str, bool]]:

@@ -30,6 +30,7 @@ from ggml_py.trace.values import substitute, symbols_in
 _BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
 _UNARY = {"silu": "silu", "gelu": "gelu_erf", "negative": "neg"}  # numpy's vector code beats ggml's other ones
 _FEW_ROWS = 4
+_LARGEST_COPIED = 1 << 12  # elements
 _SHORTEST_ROW = 8  # ggml's loops start afresh on each row
 
 
@@ -48,6 +49,11 @@ class CpuLowering(Lowering):
             getattr(self, node.op)(node)
         elif not (method and node.dtype == node.inputs[0].dtype == FLOAT32 and method(node)):
             self.in_numpy(node)
+
+    def is_copied(self, node: Node) -> bool:
+        """Copying a small array costs less than pointing the steps at it. A decoder's cache does not stay small."""
+        may_grow = isinstance(node.size, Size) and any(each.op == "concat" for each in (node, *self.readers[node]))
+        return hint(node.size) <= _LARGEST_COPIED and not may_grow
 
     def ggml(self, name: str, reads: Sequence[View], write: View, *parameters: Any) -> bool:
         def build(binding: Binding) -> Any:

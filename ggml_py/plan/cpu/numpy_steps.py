@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.trace.meaning import REDUCERS, identity
+from ggml_py.trace.meaning import MEANINGS, REDUCERS, identity
 
 Call = Callable[[], object]
 
@@ -27,6 +27,16 @@ def cast(out: np.ndarray, x: np.ndarray, **_: Any) -> Call:
 
 def sigmoid(out: np.ndarray, x: np.ndarray) -> Call:
     return lambda: np.reciprocal(np.add(np.exp(np.negative(x, out), out), 1, out), out)
+
+
+def where(out: np.ndarray, condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> Call:
+    return lambda: out.__setitem__(..., np.where(condition, x, y))
+
+
+def reduce(out: np.ndarray, x: np.ndarray, *, kind: str, axes: tuple[int, ...]) -> Call:
+    if kind in ("max", "min"):
+        return functools.partial(REDUCERS[kind].reduce, x, axes, None, out, True)
+    return lambda: out.__setitem__(..., MEANINGS["reduce"](x, kind=kind, axes=axes))
 
 
 def take(out: np.ndarray, x: np.ndarray, indices: np.ndarray, *, axis: int) -> Call:
@@ -55,4 +65,4 @@ def pool(out: np.ndarray, x: np.ndarray, *, kind: str, **geometry: Any) -> Call:
     return functools.partial(call_all, calls)
 
 
-IN_PLACE: dict[str, Callable[..., Call]] = {step.__name__: step for step in (cast, sigmoid, take, pool)}
+IN_PLACE: dict[str, Callable[..., Call]] = {step.__name__: step for step in (cast, sigmoid, where, reduce, take, pool)}

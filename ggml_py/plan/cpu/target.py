@@ -1,7 +1,6 @@
 """The CPU as a program's device. Arguments, results and weights are numpy arrays, used where they lie."""
 
-import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,9 +8,9 @@ import numpy as np
 
 from ggml_py.core.backend import Backend
 from ggml_py.plan.binding import Binding
-from ggml_py.plan.cpu import memory, rules
+from ggml_py.plan.cpu import calls, memory, rules
 from ggml_py.plan.cpu.lowering import CpuLowering
-from ggml_py.plan.cpu.onednn.library import find_library
+from ggml_py.plan.cpu.onednn.library import KeepingThreads, find_library
 from ggml_py.plan.cpu.onednn.lowering import OneDnnLowering
 from ggml_py.plan.cpu.onednn.packing import Packer
 from ggml_py.plan.cpu.onednn.primitives import Engine
@@ -20,11 +19,9 @@ from ggml_py.plan.memory import Arena, Tensor
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.rewriting import Rule
 from ggml_py.plan.steps import Step
-from ggml_py.plan.target import Arithmetic, Target
+from ggml_py.plan.target import Arithmetic, Launch, Target
 from ggml_py.plan.weights import Weights
-from ggml_py.raw import checked
 from ggml_py.trace.node import Node
-from ggml_py.trace.sizes import Size
 
 _WORK_FOR_THREADS = 1 << 17  # elements that a graph touches: with fewer, waking threads takes longer than the work
 _WORK_FOR_BARRIER = 1 << 11  # and this many more for each node
@@ -35,12 +32,12 @@ class CpuTarget(Target):
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self.threads = backend, backend.threads
-        self.arenas = {"arena": Arena(memory.allocate)}
-        self._weights = Weights(lambda array: (memory.holding(array, array.ctypes.data), 0), shares_host_memory=True)
+        self.arenas = {"arena": Arena(memory.allocate), "mapped": Arena(memory.allocate)}
+        self._weights = Weights(lambda array: (memory.holding(array), 0), shares_host_memory=True)
         self._one_thread = Backend("cpu", threads=1)
         self._repacker = Repacker(backend)
         library = find_library()
-        self._packer = Packer(Engine(library, Arena(memory.allocate), self.threads)) if library else None
+        self._packer = Packer(Engine(library, self.threads)) if library else None
 
     def rules(self, nodes: Sequence[Node], arithmetic: Arithmetic) -> Sequence[Rule]:
         return rules.rules_for(self._packer.engine.library if self._packer else None)
@@ -59,19 +56,19 @@ class CpuTarget(Target):
         arithmetic: Arithmetic,
     ) -> CpuLowering:
         if self._packer:
-            return OneDnnLowering(self._packer, self._repacker, self._weights, nodes, placement, kept)
+            return OneDnnLowering(self._packer, self._repacker, self._weights, nodes, placement, kept, arithmetic)
         return CpuLowering(self._repacker, self._weights, nodes, placement, kept)
 
-    def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Callable[[], object]:
+    def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Launch:
         touched = sum(view.size for step in steps for view in (*step.reads, step.write))
-        touched -= len(steps) * _WORK_FOR_BARRIER
-        compute, alone, team = checked.ggml_backend_graph_compute, self._one_thread.handle, self._backend.handle
-        if isinstance(touched, Size):
-            return lambda: compute(team if binding.resolve((touched,))[0] > _WORK_FOR_THREADS else alone, graph)
-        return functools.partial(compute, team if touched > _WORK_FOR_THREADS else alone, graph)
+        spare = touched - len(steps) * _WORK_FOR_BARRIER - _WORK_FOR_THREADS
+        alone, team = (calls.computing(backend, graph) for backend in (self._one_thread, self._backend))
+        return calls.Choice(lambda: team if binding.evaluate(spare) > 0 else alone)
+
+    merged = staticmethod(calls.merged)
 
     def running(self) -> AbstractContextManager[object]:
-        return self._packer.engine.library.keeping_threads() if self._packer else super().running()
+        return KeepingThreads(self._packer.engine.library) if self._packer else super().running()
 
     def attach(self, binding: Binding, buffer: int, value: Tensor) -> Tensor:
         array = np.asarray(value, order="C")

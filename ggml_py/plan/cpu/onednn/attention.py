@@ -1,11 +1,10 @@
 """Attention as two products and a softmax, on a few heads at a time so that their scores stay in the cache."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ggml_py.plan.cpu.numpy_steps import call_all
+from ggml_py.plan.cpu.calls import Calls, joined
 from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.layouts import dense_layout, is_plain, strided_layout
 from ggml_py.plan.cpu.onednn.packing import Makers
@@ -83,12 +82,12 @@ def attend(on: Lowering, makers: Makers, node: Node) -> bool:
         compare, normalize, mix = (make(sizes)[0] for make in found)
         counts, *strides = substitute(loop, dict(zip(symbols, sizes)).__getitem__)
         *starts, table = addresses
-        calls: list[Callable[[], object]] = []
+        calls: list[Calls] = []
         for index in np.ndindex(counts):
             offsets = (sum(at * stride for at, stride in zip(index, each)) for each in strides)
             out, q, k, v, *mask = (start + FLOAT32.itemsize * offset for start, offset in zip(starts, offsets))
             calls += compare.at(table, q, k, *mask), normalize.at(table, table), mix.at(out, table, v)
-        return functools.partial(call_all, calls)
+        return joined(calls)
 
     on.views[node] = out
     on.add(AddressStep("oneDNN attention", [*views[1:], scores], out, prepare, symbols))

@@ -1,6 +1,7 @@
 """Elementwise nodes as oneDNN's post-ops, which a primitive applies to its result before storing it.
 
-Only post-ops that treat NaN and infinity as numpy does are used. oneDNN's own relu, clip, max and exp lose NaN.
+oneDNN's own relu, clip, minimum and maximum lose NaN, and with AVX-512 its GELU makes NaN of infinity. Those links are
+`risky`: their step is watched, and a run that met such a value is repeated without them.
 """
 
 import math
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggml_py.plan.cpu.onednn.library import BINARY
+from ggml_py.plan.cpu.onednn.library import BINARY, Library
 from ggml_py.plan.rewriting import either_order, scalar_value
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.trace import ops
@@ -30,6 +31,7 @@ class Link(NamedTuple):
     nodes: tuple[Node, ...]
     post_ops: tuple[tuple[Any, ...], ...] = ()
     operand: Node | None = None
+    risky: bool = False
 
     @property
     def last(self) -> Node:
@@ -100,10 +102,23 @@ def _is_whole(node: Node) -> bool:
     return node.op == "round" or (node.op == "cast" and node.inputs[0].dtype.kind in "iu")
 
 
-def _links_ending_at(node: Node) -> Iterator[Link]:
-    yield from filter(None, (_hard_swish(node), _leaky_relu(node), _saturation(node)))
+def _clip(node: Node) -> Link | None:
+    """A minimum or a maximum with a number, or the two together."""
+    nodes, bounds, source = [], {"maximum": -math.inf, "minimum": math.inf}, node
+    for op in ("minimum", "maximum"):
+        if found := _with_number(source, op):
+            nodes.insert(0, source)
+            source, bounds[op] = found
+    low, high = bounds.values()
+    name, post_op = ("relu", ("relu", 0.0, 0.0)) if (low, high) == (0, math.inf) else ("clip", ("clip", low, high))
+    return Link(name, source, tuple(nodes), (post_op,), risky=True) if nodes and low <= high else None
+
+
+def _links_ending_at(node: Node, library: Library) -> Iterator[Link]:
+    """The best first."""
+    yield from filter(None, (_hard_swish(node), _leaky_relu(node), _saturation(node), _clip(node)))
     if node.op in _UNARY:
-        yield Link(node.op, node.inputs[0], (node,), (_UNARY[node.op],))
+        yield Link(node.op, node.inputs[0], (node,), (_UNARY[node.op],), risky=node.op == "gelu" and library.has_avx512)
     elif (found := _with_number(node, "maximum")) and found[1] == 0:
         yield Link("relu", found[0], (node,), _RELU)
     elif found := _with_number(node, "multiply"):
@@ -127,7 +142,9 @@ class Chains:
         nodes: Sequence[Node],
         readers: Mapping[Node, Sequence[Node]],
         kept: Collection[Node],
-        faulty: Collection[str],
+        library: Library,
+        *,
+        takes_risks: bool,
     ) -> None:
         self.taken: set[Node] = set()
         self.heads: dict[Node, list[Link]] = {}  # by their first node, longest first
@@ -136,7 +153,8 @@ class Chains:
         def only_feeds(node: Node, link: Link) -> bool:
             return node not in kept and all(reader in link.nodes for reader in readers[node])
 
-        for link in (link for node in reversed(nodes) for link in _links_ending_at(node) if link.name not in faulty):
+        links = (link for node in reversed(nodes) for link in _links_ending_at(node, library))
+        for link in (link for link in links if takes_risks or not link.risky):
             fits = link.source.dtype == FLOAT32 and ops.same_shape(link.source.shape, link.last.shape)
             if fits and all(only_feeds(inner, link) for inner in link.nodes[:-1]):
                 self.heads.setdefault(min(link.nodes, key=lambda node: node.number), []).append(link)

@@ -3,10 +3,11 @@
 import ctypes
 import functools
 import importlib.metadata
+import math
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +38,7 @@ INFERENCE, DIRECT, ACCURATE, SCALE_AND_SHIFT, ANY_LAYOUT, OWN_SCRATCHPAD = 96, 1
 QUERY_IMPLEMENTATION, QUERY_ARGUMENT = 8, 255
 
 _CPU, _IN_ORDER, _OUT_OF_MEMORY, _UNIMPLEMENTED = 1, 1, 1, 3
+_QUERY_STRIDES, _QUERY_BLOCK_COUNT, _QUERY_BLOCKS, _QUERY_BLOCK_AXES = 14, 263, 264, 265
 _AVX512 = 0x27
 _AVX2_VNNI, _AVX512_VNNI = 0xF, 0x67
 
@@ -67,8 +69,30 @@ class Handle(ctypes.c_void_p):
             self.destroy(self)
 
 
-def _with_integers(function: Any, signature: str) -> Any:
-    return libraries.ffi.cast(signature, ctypes.cast(function, ctypes.c_void_p).value)
+class Entries(NamedTuple):
+    """The addresses of what a table of calls needs."""
+
+    set_threads: int
+    on_each_thread: int
+    point: int
+    execute: int
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class KeepingThreads:
+    """OpenMP's count belongs to the calling thread, whose other libraries get theirs back."""
+
+    def __init__(self, library: "Library") -> None:
+        self._library, self._count = library, library.get_threads()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._library.set_threads(self._count)
 
 
 class Library:
@@ -76,16 +100,21 @@ class Library:
         self.c = c = ctypes.CDLL(path)
         c.dnnl_primitive_desc_query_md.restype = ctypes.c_void_p
         c.dnnl_memory_desc_get_size.restype = ctypes.c_size_t
-        self._get_threads = c.omp_get_max_threads
-        # These are called for every step of every run, and cffi calls three times as fast as ctypes.
-        self.set_threads = _with_integers(c.omp_set_num_threads, "void(*)(int)")
-        self.point = _with_integers(c.dnnl_memory_set_data_handle, "int(*)(intptr_t, intptr_t)")
-        self.execute = _with_integers(c.dnnl_primitive_execute, "int(*)(intptr_t, intptr_t, int, intptr_t)")
+        self.get_threads, self.set_threads = (
+            libraries.ffi.cast(signature, _address(function))
+            for signature, function in (("int(*)()", c.omp_get_max_threads), ("void(*)(int)", c.omp_set_num_threads))
+        )
+        self.entries = Entries(
+            *map(
+                _address,
+                (c.omp_set_num_threads, c.GOMP_parallel, c.dnnl_memory_set_data_handle, c.dnnl_primitive_execute),
+            )
+        )
         self.engine = self.new("engine", "engine_create", _CPU, ctypes.c_size_t(0))
         self.engine.destroy = None  # everything else refers to it, until the process ends
         isa = c.dnnl_get_effective_cpu_isa()
         self.has_vnni = any(isa & bits == bits for bits in (_AVX2_VNNI, _AVX512_VNNI))
-        self.faulty_post_ops = {"gelu"} if isa & _AVX512 == _AVX512 else set()  # there it makes NaN of infinity
+        self.has_avx512 = isa & _AVX512 == _AVX512
 
     def call(self, name: str, *arguments: Any) -> None:
         check(getattr(self.c, f"dnnl_{name}")(*arguments), name)
@@ -96,17 +125,22 @@ class Library:
         handle.destroy = getattr(self.c, f"dnnl_{kind}_destroy")
         return handle
 
+    def arrangement(self, matrix: Handle) -> object:
+        """Equal for layouts that put each element in the same place, however they are described."""
+
+        def query(what: int, count: int) -> list[int]:
+            self.call("memory_desc_query", matrix, what, ctypes.byref(found := ctypes.POINTER(ctypes.c_int64)()))
+            return found[:count]
+
+        self.call("memory_desc_query", matrix, _QUERY_BLOCK_COUNT, ctypes.byref(count := ctypes.c_int()))
+        blocks = list(zip(query(_QUERY_BLOCK_AXES, count.value), query(_QUERY_BLOCKS, count.value)))
+        row_stride, column_stride = query(_QUERY_STRIDES, 2)
+        if blocks and blocks[0][0] == 1 and column_stride == math.prod(size for _, size in blocks):
+            column_stride //= blocks.pop(0)[1]  # blocks of columns that follow one another are just columns
+        return blocks, row_stride, column_stride, self.c.dnnl_memory_desc_get_size(matrix)
+
     def new_stream(self) -> Handle:
         return self.new("stream", "stream_create", self.engine, _IN_ORDER)
-
-    @contextmanager
-    def keeping_threads(self) -> Iterator[None]:
-        """OpenMP's count belongs to the calling thread, whose other libraries get theirs back."""
-        before = self._get_threads()
-        try:
-            yield
-        finally:
-            self.set_threads(before)
 
 
 def find_library() -> Library | None:

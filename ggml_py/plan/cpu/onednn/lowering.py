@@ -15,11 +15,14 @@ from ggml_py.plan.cpu.onednn.chains import Chains, Link, is_per_channel
 from ggml_py.plan.cpu.onednn.layouts import Layout, dense_layout, is_plain, strided_layout
 from ggml_py.plan.cpu.onednn.packing import Makers, Packer
 from ggml_py.plan.cpu.onednn.primitives import Recipe
+from ggml_py.plan.cpu.onednn.watch import Watch
 from ggml_py.plan.cpu.repacking import Repacker
+from ggml_py.plan.lowering import Faults
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.quantized import narrow_weights_of
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.steps import AddressStep, CallStep
+from ggml_py.plan.target import Arithmetic
 from ggml_py.plan.views import Buffer, Order, View, channels_last, merge_views, new_view
 from ggml_py.plan.weights import Weights
 from ggml_py.trace import ops
@@ -32,7 +35,6 @@ SMALLEST_WEIGHTS = 1 << 12  # elements of a product's
 SMALLEST_PRODUCT = 1 << 19  # multiply-adds of one without weights
 _FEW_ROWS = 8
 _ROW_STEP = 4
-_UNEVEN_ROWS = range(65, 512)  # an inner product's threads share these badly: 197 took a quarter longer
 SMALLEST_PASS = 1 << 12  # elements of a copy, a norm or an elementwise chain
 
 
@@ -45,11 +47,13 @@ class OneDnnLowering(CpuLowering):
         nodes: Sequence[Node],
         placement: Placement,
         kept: Collection[Node],
+        arithmetic: Arithmetic,
     ) -> None:
         super().__init__(repacker, weights, nodes, placement, kept)
         self._packer, self._makers = packer, Makers(packer)
         own = [node for node in nodes if node in placement.on_device]
-        self._chains = Chains(own, self.readers, kept, packer.engine.library.faulty_post_ops)
+        self._chains = Chains(own, self.readers, kept, packer.engine.library, takes_risks=arithmetic != "plain")
+        self._watch = Watch(packer.engine.library)
         self._pending: dict[Node, tuple[list[Node], Callable[[], bool]]] = {}  # by the chain's last node
         self._cleared: set[Buffer] = set()  # whose spare rows hold ordinary numbers
         self._copies: dict[tuple[View, Order], View] = {}
@@ -63,6 +67,9 @@ class OneDnnLowering(CpuLowering):
             self.origin = nodes[0].origin
             for each in () if add_step() else nodes:
                 super().compute(each)
+
+    def faults(self) -> Faults:
+        return self._watch
 
     def _start_chain(self, node: Node) -> bool:
         if root := self._root(node):
@@ -131,27 +138,12 @@ class OneDnnLowering(CpuLowering):
         rows = self._rounded_rows(source, out, links)
         result = dense_layout(out.dtype, (rows, node.shape[-1]))
         shared = self.weights.stored(weights)  # with an embedding, which needs whole rows
-        if node.op == "matmul" and not shared and isinstance(node.shape[-2], int) and node.shape[-2] in _UNEVEN_ROWS:
-            return self._pointwise_convolution(node, source, rows, links, out)
         layout = dense_layout(weights.dtype, weights.shape) if shared else Layout(weights.dtype, weights.shape, None)
 
         def arguments(bias: Layout | None) -> tuple[Any, ...]:
             return dnnl.INFERENCE, dense_layout(a.dtype, (rows, a.shape[-1])), layout, bias, result
 
         return self._layer("inner_product", arguments, node, source, shared or weights, links, out, result)
-
-    def _pointwise_convolution(self, node: Node, source: View, rows: Dim, links: list[Link], out: View) -> bool:
-        """A product whose rows threads share evenly. Its kernels take longer to compile, so it is for fixed lengths."""
-        depth, width = node.inputs[1].shape
-        weights = ops.reshape(ops.swap_last_axes(node.inputs[1]), (width, depth, 1))
-        signal = dense_layout(FLOAT32, (1, depth, rows), channels_last(3))
-        result = dense_layout(out.dtype, (1, width, rows), channels_last(3))
-
-        def arguments(bias: Layout | None) -> tuple[Any, ...]:
-            layouts = signal, Layout(FLOAT32, weights.shape, None), bias, result
-            return dnnl.INFERENCE, dnnl.DIRECT, *layouts, (1,), (0,), (0,), (0,)
-
-        return self._layer("convolution", arguments, node, source, weights, links, out, result)
 
     def _rounded_rows(self, source: View, out: View, links: list[Link]) -> Dim:
         """A kernel serves one number of rows. So that a few lengths share one, the operands get rows to spare."""
@@ -254,14 +246,23 @@ class OneDnnLowering(CpuLowering):
         packed: Node | None = None,
     ) -> bool:
         what = " + ".join(([root.op] if root else []) + [link.name for link in links])
-        if not self._run(what, recipe, reads, out, packed):
+        if not self._run(what, recipe, reads, out, packed, risky=any(link.risky for link in links)):
             return False
         self.views[links[-1].last if links else root] = out  # type: ignore[index]
         return True
 
-    def _run(self, what: str, recipe: Recipe, reads: list[View], out: View, packed: Node | None = None) -> bool:
+    def _run(
+        self,
+        what: str,
+        recipe: Recipe,
+        reads: list[View],
+        out: View,
+        packed: Node | None = None,
+        *,
+        risky: bool = False,
+    ) -> bool:
         """Add a step of one primitive, if oneDNN has a kernel for it."""
-        symbols, packer = symbols_in(recipe), self._packer
+        symbols, packer, watch = symbols_in(recipe), self._packer, self._watch
         if not (make := self._makers.find(recipe, symbols, packs=bool(packed))):
             return False
         if packed:
@@ -269,9 +270,9 @@ class OneDnnLowering(CpuLowering):
 
         def prepare(addresses: Sequence[int], sizes: tuple[int, ...]) -> Callable[[], object]:
             primitive, layout = make(sizes)
-            if not packed:
-                return primitive.at(*addresses)
-            return primitive.at(addresses[0], packer.address(packed, layout), *addresses[1:])
+            weights = [packer.address(packed, layout)] if packed else []
+            calls = primitive.at(addresses[0], *weights, *addresses[1:])
+            return watch.around(calls, primitive.threads) if risky else calls
 
         self.add(AddressStep(f"oneDNN {what}", reads, out, prepare, symbols))
         return True

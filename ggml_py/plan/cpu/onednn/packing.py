@@ -5,34 +5,42 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ggml_py.plan.cpu.memory import allocate
+from ggml_py.plan.cpu.memory import Slabs, holding
+from ggml_py.plan.cpu.onednn import products
 from ggml_py.plan.cpu.onednn.layouts import Layout
 from ggml_py.plan.cpu.onednn.library import Handle, Unimplemented
-from ggml_py.plan.cpu.onednn.primitives import Engine, Primitive, Recipe, describe
+from ggml_py.plan.cpu.onednn.primitives import Engine, Primitive, Recipe, Runnable, describe
 from ggml_py.plan.memory import Allocation
 from ggml_py.plan.weights import keep_as
 from ggml_py.trace.node import Node
 from ggml_py.trace.sizes import Size, hint
 from ggml_py.trace.values import constant_value, substitute
 
-_REMEMBERED_SHAPES = 8
+_REMEMBERED_SHAPES = 128
 
-Maker = Callable[[tuple[int, ...]], tuple[Primitive, Any]]  # the second is the layout of packed weights
+Maker = Callable[[tuple[int, ...]], tuple[Runnable, Any]]  # the second is the layout of packed weights
 
 
 class Packer:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._layouts: dict[object, list[Handle]] = defaultdict(list)
-        self._packed: dict[tuple[Node, int | None], Allocation] = {}
+        self._packed: WeakKeyDictionary[Node, dict[int | None, Allocation]] = WeakKeyDictionary()
+        self._slabs = Slabs()
 
-    def primitive(self, recipe: Recipe) -> tuple[Primitive, Handle]:
+    def primitive(self, recipe: Recipe) -> tuple[Runnable, Handle]:
         """With the layout of its weights: one that is in use already, unless that would be slow for these sizes."""
-        open_layout = next(each for each in recipe[1] if isinstance(each, tuple) and each[-1] is None)
-        known = self._layouts[recipe[0], open_layout, _window(recipe)]
+        open_layout = next(each for each in recipe.arguments if isinstance(each, tuple) and each[-1] is None)
+        known = self._layouts[recipe.kind, open_layout, _window(recipe)]
+        if recipe.kind == "inner_product_forward":
+            known += [] if known else [products.layout_for(self.engine, recipe)]
+            with suppress(Unimplemented):
+                if (product := products.best_for(self.engine, recipe, known[0])).is_fast:
+                    return product, known[0]
         for layout in known:
             with suppress(Unimplemented):
                 if (primitive := Primitive(self.engine, recipe, layout)).is_fast:
@@ -46,15 +54,17 @@ class Packer:
         return primitive, chosen
 
     def address(self, weights: Node, layout: Handle) -> int:
-        if (weights, layout.value) not in self._packed:
-            self._packed[weights, layout.value] = self._pack(weights, layout)
-        return self._packed[weights, layout.value].address
+        """It holds for as long as `weights` lives."""
+        copies = self._packed.setdefault(weights, {})
+        if layout.value not in copies:
+            copies[layout.value] = self._pack(weights, layout)
+        return copies[layout.value].address
 
     def _pack(self, weights: Node, layout: Handle) -> Allocation:
         engine, value = self.engine, constant_value(weights)
         if not value.flags.aligned or not value.T.flags.c_contiguous:
             value = np.require(value, requirements=["C", "A"])
-        packed, shape, dtype = allocate(engine.nbytes(layout)), value.shape, value.dtype
+        packed, shape, dtype = holding(self._slabs.take(engine.nbytes(layout))), value.shape, value.dtype
         engine.reorder(_described(engine, value), value.ctypes.data, layout, packed.address)
 
         def unpack() -> np.ndarray:
@@ -73,7 +83,7 @@ def _described(engine: Engine, array: np.ndarray) -> Handle:
 
 def _window(recipe: Recipe) -> object:
     """A convolution's strides and dilations, which have a say in the best layout."""
-    return recipe[1][6:8]
+    return recipe.arguments[6:8]
 
 
 class Makers:
@@ -90,8 +100,8 @@ class Makers:
         packer = self._packer
 
         @functools.lru_cache(_REMEMBERED_SHAPES)
-        def make(sizes: tuple[int, ...]) -> tuple[Primitive, Any]:
-            concrete = substitute(recipe, dict(zip(symbols, sizes)).__getitem__)
+        def make(sizes: tuple[int, ...]) -> tuple[Runnable, Any]:
+            concrete = Recipe(*substitute(recipe, dict(zip(symbols, sizes)).__getitem__))
             return packer.primitive(concrete) if packs else (Primitive(packer.engine, concrete), None)
 
         shared = self._makers.setdefault((recipe, symbols), make)

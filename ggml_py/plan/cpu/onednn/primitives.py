@@ -5,16 +5,18 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ggml_py.plan.cpu.calls import RETURNS_STATUS, UNCHECKED, Calls, row
+from ggml_py.plan.cpu.memory import allocate
 from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.library import Handle, Library
-from ggml_py.plan.memory import Arena
+from ggml_py.plan.memory import GROWTH, Allocation
 
 _WORK_FOR_THREADS, _COST_OF_ELEMENT = 1 << 20, 8  # in multiply-adds
+_ENDLESS = 1 << 40  # bytes that the scratchpad claims to have, so that it can grow under the primitives
 _REMEMBERED = 64  # a new shape's primitives have most of their descriptions in common
 
 
@@ -67,17 +69,35 @@ def _is_small(recipe: Recipe) -> bool:
 class Engine:
     """One runtime's use of oneDNN. Its primitives run one at a time, and share a scratchpad."""
 
-    def __init__(self, library: Library, scratch: Arena, threads: int) -> None:
-        self.threads = threads
-        self.library, self.scratch, self.stream = library, scratch, library.new_stream()
+    def __init__(self, library: Library, threads: int) -> None:
+        self.threads, self.library, self.stream = threads, library, library.new_stream()
+        self.scratchpad = self.memory(describe(library, np.dtype(np.uint8), (_ENDLESS,), (1,)))
+        self._scratch: Allocation | None = None
+
+    def memory(self, description: Any) -> Handle:
+        return self.library.new("memory", "memory_create", description, self.library.engine, None)
+
+    def reserve(self, nbytes: int) -> None:
+        if self._scratch is None or self._scratch.nbytes < nbytes:
+            self._scratch = allocate(int(nbytes * GROWTH))
+            self.library.call("memory_set_data_handle", self.scratchpad, ctypes.c_void_p(self._scratch.address))
 
     def nbytes(self, description: Any) -> int:
         return self.library.c.dnnl_memory_desc_get_size(description)
 
     def reorder(self, source: Handle, source_address: int, target: Handle, target_address: int) -> None:
-        with self.library.keeping_threads():
+        with dnnl.KeepingThreads(self.library):
             recipe = Recipe("reorder", (source, target), (dnnl.DST, dnnl.SRC))
             Primitive(self, recipe).at(target_address, source_address)()
+
+
+class Runnable(Protocol):
+    threads: int
+
+    @property
+    def is_fast(self) -> bool: ...
+
+    def at(self, *addresses: int) -> Calls: ...
 
 
 class Primitive:
@@ -94,8 +114,8 @@ class Primitive:
             converted.insert(0, library.engine)
         self._operands = [*operands, *(dnnl.post_op_argument(at) for at, op in enumerate(post_ops) if len(op) == 2)]
         self._handle: Handle | None = None
-        self._threads = 1 if _is_small(recipe) else engine.threads  # it must run with as many as it was made with
-        library.set_threads(self._threads)
+        self.threads = 1 if _is_small(recipe) else engine.threads  # it must run with as many as it was made with
+        library.set_threads(self.threads)
         self._description = library.new(
             "primitive_desc", f"{kind}_primitive_desc_create", *converted, _attributes(library, post_ops)
         )
@@ -125,30 +145,29 @@ class Primitive:
 
     def _compile(self) -> Handle:
         library = self._engine.library
-        library.set_threads(self._threads)
+        library.set_threads(self.threads)
         handle = library.new("primitive", "primitive_create", self._description)
-        self._scratch_bytes = self._engine.nbytes(self._layout_of(dnnl.SCRATCHPAD))
-        operands = self._operands + [dnnl.SCRATCHPAD] * bool(self._scratch_bytes)
-        self._owned = [
-            library.new("memory", "memory_create", self._layout_of(each), library.engine, None) for each in operands
-        ]
+        engine, entries = self._engine, library.entries
+        engine.reserve(engine.nbytes(self._layout_of(dnnl.SCRATCHPAD)))
+        self._owned = [engine.memory(self._layout_of(each)) for each in self._operands]
         self._memories = [memory.value for memory in self._owned]
-        self._pairs = np.array([*zip(operands, self._memories)], np.int64)
-        self._arguments = handle.value, self._engine.stream.value, len(operands), self._pairs.ctypes.data
+        self._pairs = np.array(
+            [*zip(self._operands, self._memories), (dnnl.SCRATCHPAD, engine.scratchpad.value)], np.int64
+        )
+        self._execution = row(entries.set_threads, UNCHECKED, self.threads, 0, 0, 0) + row(
+            entries.execute,
+            RETURNS_STATUS,
+            handle.value,
+            engine.stream.value,
+            len(self._pairs),
+            self._pairs.ctypes.data,
+        )
         return handle
 
-    def at(self, *addresses: int) -> Callable[[], None]:
+    def at(self, *addresses: int) -> Calls:
         """What runs it on the operands at these addresses."""
         if self._handle is None:
             self._handle = self._compile()
-        return functools.partial(self._run, addresses)
-
-    def _run(self, addresses: Sequence[int]) -> None:
-        library = self._engine.library
-        library.set_threads(self._threads)
-        for memory, address in zip(self._memories, addresses):
-            library.point(memory, address)
-        if self._scratch_bytes:
-            library.point(self._memories[-1], self._engine.scratch.reserve(self._scratch_bytes).address)
-        if status := library.execute(*self._arguments):
-            dnnl.check(status, "primitive_execute")
+        point = self._engine.library.entries.point
+        pointing = [row(point, UNCHECKED, memory, address, 0, 0) for memory, address in zip(self._memories, addresses)]
+        return Calls(b"".join([*pointing, self._execution]), self)

@@ -1,0 +1,73 @@
+"""Calls into ggml and oneDNN as rows of a table, which the shim runs without coming back to Python."""
+
+import functools
+import itertools
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ggml_py.errors import DeviceError, OutOfMemory
+from ggml_py.plan.binding import address_of
+from ggml_py.plan.target import Launch
+from ggml_py.raw import ffi, libraries
+from ggml_py.raw.guard import failure, guarded
+
+UNCHECKED, RETURNS_STATUS, SETS_ERRNO = range(3)  # as in shim.h
+_ROW = struct.Struct("6q")  # the function, its check, and four arguments
+_OUT_OF_MEMORY = 1  # oneDNN's status
+row = _ROW.pack
+
+
+class Calls:
+    """`owners` keep alive what the rows point to."""
+
+    __slots__ = ("owners", "rows")
+
+    def __init__(self, rows: bytes, owners: object = None) -> None:
+        self.rows, self.owners = rows, owners
+
+    def __call__(self) -> None:
+        if status := _call_all()(self.rows, len(self.rows) // _ROW.size):
+            if status < 0:
+                raise failure("ggml_backend_graph_compute")
+            raise (OutOfMemory if status == _OUT_OF_MEMORY else DeviceError)(f"oneDNN failed with status {status}")
+
+
+@functools.cache
+def _call_all() -> Any:
+    return libraries.shim().ggml_py_call_all
+
+
+def joined(parts: Iterable[Calls]) -> Calls:
+    parts = list(parts)
+    return Calls(b"".join([part.rows for part in parts]), parts)
+
+
+class Choice(NamedTuple):
+    """Calls that depend on today's sizes."""
+
+    pick: Callable[[], Calls]
+
+    def __call__(self) -> None:
+        self.pick()()
+
+
+def merged(launches: Sequence[Launch]) -> list[Launch]:
+    """The same work, with one launch for each run of tables."""
+    picked: list[Any] = [launch.pick() if isinstance(launch, Choice) else launch for launch in launches]
+    runs = [(kind, list(group)) for kind, group in itertools.groupby(picked, type)]
+    return [launch for kind, run in runs for launch in ([joined(run)] if kind is Calls else run)]
+
+
+def computing(backend: Any, graph: Any) -> Calls:
+    return Calls(row(_graph_compute(), SETS_ERRNO, address_of(backend.handle), address_of(graph), 0, 0), backend)
+
+
+@functools.cache
+def _graph_compute() -> int:
+    return address_of(guarded("ggml_backend_graph_compute"))
+
+
+@functools.cache
+def note_invalid() -> int:
+    return address_of(ffi.addressof(libraries.shim(), "ggml_py_note_invalid"))
