@@ -24,7 +24,9 @@ class OrtValue:
         self.for_device = isinstance(content, DeviceArray) or is_device(device_type)
 
     @staticmethod
-    def ortvalue_from_numpy(numpy_obj: np.ndarray, /, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
+    def ortvalue_from_numpy(
+        numpy_obj: np.ndarray, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
         """On the CPU it shares the array's memory."""
         if not isinstance(numpy_obj, np.ndarray) or not type_number(numpy_obj.dtype):
             kind = numpy_obj.dtype if isinstance(numpy_obj, np.ndarray) else type(numpy_obj).__name__
@@ -37,12 +39,26 @@ class OrtValue:
         element_type: Any,
         device_type: str = "cpu",
         device_id: int = 0,
+        vendor_id: int = -1,
     ) -> OrtValue:
         return OrtValue(np.zeros(checked_shape(shape), element_dtype(element_type)), device_type)
 
+    @staticmethod
+    def from_dlpack(data: Any, /) -> OrtValue:
+        return OrtValue.ortvalue_from_numpy(np.from_dlpack(data))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return np.empty(0).__dlpack_device__()  # the host's: a value on the device is copied
+
     def numpy(self) -> np.ndarray:
         """The value's own array on the CPU, and a copy from the device."""
-        return np.array(self._tensor()) if self.for_device else self._tensor()
+        return np.array(self._tensor(), order="C") if self.for_device else self._tensor()
 
     def update_inplace(self, np_arr: np.ndarray) -> None:
         self.assign(np.array(np_arr), "the new content")

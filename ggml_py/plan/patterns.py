@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 from ggml_py.plan.rewriting import either_order, factors, scalar_value
 from ggml_py.plan.simplify import FLOAT32
@@ -114,6 +115,14 @@ def _ungrouped(node: Node) -> Node | None:
     return None
 
 
+def _sums(node: Node) -> Iterator[tuple[Node, tuple[Node, ...]]]:
+    """Each way to read it as one term and up to two more, such as a mask and a bias for positions."""
+    yield node, ()
+    for inner, last in either_order(node, "add"):
+        yield inner, (last,)
+        yield from ((term, (other, last)) for term, other in either_order(inner, "add"))
+
+
 def attention(node: Node) -> Node | None:
     """softmax(q @ kᵀ · scale + mask) @ v."""
     if node.op != "matmul" or node.dtype != FLOAT32:
@@ -128,10 +137,11 @@ def attention(node: Node) -> Node | None:
     weights = weights.inputs[2] if zero_nan else weights
     if weights.op != "softmax":
         return None
-    for scores, mask in [(weights.inputs[0], None), *either_order(weights.inputs[0], "add")]:
+    for scores, masks in _sums(weights.inputs[0]):
         scale, scores = _unscaled(scores)
         if scores.op == "matmul" and ops.same_shape(scores.shape[-2:], weights.shape[-2:]):
             (q_scale, q), (k_scale, keys) = map(_unscaled, scores.inputs)
+            mask = ops.elementwise("add", *masks) if len(masks) == 2 else next(iter(masks), None)
             fused = _grouped_attention(q, ops.swap_last_axes(keys), v, mask, scale * q_scale * k_scale, zero_nan)
             return ops.reshape(fused, node.shape)
     return None
@@ -183,7 +193,8 @@ def reshape_last(node: Node) -> Node | None:
     return ops.reshape(ops.elementwise(node.op, *inputs), node.shape)
 
 
-RULES = (drop_neutral, activation, normalization, attention, padded_conv, reshape_last)
+RULES = (drop_neutral, activation, normalization, attention, padded_conv)
+LATER_RULES = (reshape_last,)  # which would take a layer apart before it is whole
 
 
 def unfused_attention(node: Node) -> Node:

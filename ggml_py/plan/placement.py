@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 
+from ggml_py.plan.rewriting import unmoved
 from ggml_py.trace.meaning import MOVEMENT, is_float
 from ggml_py.trace.node import Node
 from ggml_py.trace.values import CHEAP
@@ -58,10 +59,14 @@ class Placement:
         return node in self.reasons and any(source in self.on_device for source in node.inputs)
 
 
+def _is_weights(node: Node) -> bool:
+    """Quantised ones too."""
+    holds_numbers = is_float(node.dtype) or node.dtype.name in ("int8", "uint8")
+    return node.is_constant and holds_numbers and unmoved(node).size > CHEAP
+
+
 def _is_light(node: Node) -> bool:
-    reads_weights = any(
-        source.is_constant and is_float(source.dtype) and _stored_size(source) > CHEAP for source in node.inputs
-    )
+    reads_weights = any(map(_is_weights, node.inputs))
     looks_up_vectors = node.op == "take" and is_float(node.dtype) and node.ndim > node.inputs[1].ndim
     return (
         node.op not in ("matmul", "byte_matmul", "conv", "attention", "host")
@@ -69,9 +74,3 @@ def _is_light(node: Node) -> bool:
         and not looks_up_vectors
         and node.size <= LARGEST_PREPARED
     )
-
-
-def _stored_size(node: Node) -> int:
-    while node.op in MOVEMENT:
-        node = node.inputs[0]
-    return int(node.size)

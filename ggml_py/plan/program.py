@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggml_py.errors import Error, OutOfMemory, Unsupported
+from ggml_py.errors import Error, Unsupported
 from ggml_py.plan import patterns, simplify
 from ggml_py.plan.executable import Executable
 from ggml_py.plan.explanation import ExplainedStep
 from ggml_py.plan.memory import DeviceArray, Tensor
+from ggml_py.plan.origins import located
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.rewriting import rewrite
 from ggml_py.plan.runtime import Runtime
@@ -37,7 +38,8 @@ class Program:
         resident = {at for at, argument in enumerate(trace.arguments) if isinstance(argument, DeviceArray)}
         pinned = set(_live(trace.read))  # the host has used its own values of these, so the device must not differ
         outputs = rewrite([result.node for result in results], simplify.RULES, pinned)
-        outputs = rewrite(outputs, patterns.RULES, pinned) if runtime.rewrites else outputs
+        for rules in (patterns.RULES, patterns.LATER_RULES) if runtime.rewrites else ():
+            outputs = rewrite(outputs, rules, pinned)
         nodes = _live(outputs)
         target = runtime.target_for(nodes, has_resident_inputs=bool(resident))
         self._outputs = outputs = rewrite(outputs, target.rules(nodes if runtime.rewrites else (), arithmetic), pinned)
@@ -127,8 +129,7 @@ class Program:
             result = MEANINGS[node.op](*[values[source] for source in node.inputs], **self._attrs[node])
             values[node] = np.asarray(result).astype(node.dtype, copy=False)
         except (Error, MemoryError) as error:
-            kind = type(error) if isinstance(error, Error) else OutOfMemory
-            raise kind(f"{node.origin}: {error}" if node.origin else str(error)) from error
+            raise located(error, node.origin) from error
 
     def _results(self, values: dict[Node, Any]) -> list[Tensor]:
         """Each belongs to the caller alone. Nothing writes to a DeviceArray, so those may be shared."""

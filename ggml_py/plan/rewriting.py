@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from ggml_py.trace import ops
+from ggml_py.trace.meaning import MOVEMENT
 from ggml_py.trace.node import Node, ancestors, current_trace
 
 Rule = Callable[[Node], Node | None]
@@ -22,6 +23,13 @@ def rewrite(outputs: Sequence[Node], rules: Sequence[Rule], frozen: Collection[N
                     result = better
         new[node] = result
     return [new[output] for output in outputs]
+
+
+def unmoved(node: Node, also: Collection[str] = ()) -> Node:
+    """The node whose elements this one only rearranges."""
+    while node.op in MOVEMENT or node.op in also:
+        node = node.inputs[0]
+    return node
 
 
 def scalar_value(node: Node) -> float | None:

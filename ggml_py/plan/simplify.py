@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ggml_py.plan.rewriting import unmoved
 from ggml_py.trace import ops
 from ggml_py.trace.meaning import MOVEMENT, identity
 from ggml_py.trace.node import Node, emit
@@ -47,8 +48,7 @@ def _widened(node: Node) -> Node:
 
 def was_float16(node: Node) -> bool:
     """Whether the model itself computes with this operand in float16."""
-    while node.op in (*MOVEMENT, "concat", "pad"):
-        node = node.inputs[0]
+    node = unmoved(node, also=("concat", "pad"))
     return "widening" in node.attrs and node.inputs[0].dtype == np.float16
 
 

@@ -246,6 +246,16 @@ def block(x):
         (lambda x: xp.attention(x, x, x), (2, 90, 32), ["attention"]),
         (lambda x: x.astype(np.uint8).astype(np.int32) @ WEIGHTS.astype(np.int32), (9, 128), ["byte_matmul"]),
         (lambda x: xp.clip(x @ WEIGHTS, 0, 6), (9, 128), ["matmul + clip"]),
+        (
+            lambda x: xp.reshape(xp.reshape(x, (18, 128)) @ WEIGHTS + BIAS, x.shape) + x,
+            (2, 9, 128),
+            ["matmul + add + add"],
+        ),
+        (
+            lambda x: xp.pool(block(x), "max", (2, 2)),
+            (1, 32, 20, 20),
+            ["copy", "conv + add + add + relu", "pool", "copy"],
+        ),
         # These must not fuse: the product is wanted too, or read twice; the operand is per row.
         (lambda x: (y := x @ WEIGHTS, xp.tanh(y)), (9, 128), ["matmul"]),
         (lambda x: xp.tanh(y := x @ WEIGHTS) + xp.exp(y), (9, 128), ["matmul"]),
@@ -344,3 +354,19 @@ def test_a_stepped_slice_is_copied_whether_or_not_its_rows_nest(cpu):
     jitted = gg.jit(lambda x: (x + x)[:, ::2].T, device=cpu)
     for width in (8, 10, 9, 12, 7):
         np.testing.assert_array_equal(jitted(x := normal(6, width)), 2 * x[:, ::2].T)
+
+
+@pytest.mark.parametrize("kind", ["max", "sum"])
+@pytest.mark.parametrize("value", [1.0, np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("name", ["silu", "relu", "scale"])
+def test_pools_keep_nan_and_infinity(cpu, kind, value, name):
+    def pooled(x):
+        image = chained([name], xp, xp.moveaxis(x, -1, 1), None, None)
+        return xp.pool(image, kind, (3, 2), strides=(2, 1), pads=[(1, 1), (0, 1)])
+
+    x = normal(2, 9, 8, 11)
+    x[1, 2:7, 3:6, 4] = x[0, 0, 0, 10] = value
+    image = chained([name], np, np.moveaxis(wide(x), -1, 1), None, None)
+    padded = np.pad(image, [(0, 0), (0, 0), (1, 1), (0, 1)], constant_values=-np.inf if kind == "max" else 0)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 2), (2, 3))[:, :, ::2]
+    assert_close(gg.jit(pooled, device=cpu)(x), getattr(windows, kind)((-2, -1)))

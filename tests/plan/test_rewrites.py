@@ -34,6 +34,10 @@ def layer_norm(xp, x, axis=-1, centre=True):
     return x / xp.sqrt(xp.mean(x**2, axis=axis, keepdims=True) + 1e-3)
 
 
+def tanh_gelu(xp, x):
+    return 0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
 def guarded(xp, weights, otherwise=0.0):
     return xp.where(xp.isnan(weights), otherwise, weights)
 
@@ -49,7 +53,8 @@ FIRES = {
         lambda xp, x: x * (0.5 * (1 + xp.erf(x / math.sqrt(2)))),
     ],
     "gelu_tanh": [
-        lambda xp, x: 0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+        lambda xp, x: tanh_gelu(xp, xp.reshape(xp.reshape(x, (48, 8)) @ WEIGHTS[0] / 8, x.shape)),
+        tanh_gelu,
         lambda xp, x: x * (0.5 * (xp.tanh((x * x * x * 0.044715 + x) * math.sqrt(2 / math.pi)) + 1)),
     ],
     "silu": [lambda xp, x: xp.sigmoid(x) * x],
@@ -60,6 +65,7 @@ FIRES = {
     ],
     "attention": [
         lambda xp, x: xp.softmax(x @ x.mT / 3 + x[:, :1, :1, :6]) @ x,
+        lambda xp, x: xp.softmax(x @ x.mT / 3 + x[:1, :, :, :6] + x[:, :1, :1, :6]) @ x,
         lambda xp, x: guarded(xp, xp.softmax((x * 0.5) @ (x.mT * 0.5))) @ x,
         lambda xp, x: xp.softmax(x @ grouped(xp, x).mT + x[..., :6]) @ grouped(xp, -x),
     ],

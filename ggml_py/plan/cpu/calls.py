@@ -1,14 +1,18 @@
 """Calls into ggml and oneDNN as rows of a table, which the shim runs without coming back to Python."""
 
+import ctypes
 import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ggml_py.errors import DeviceError, OutOfMemory
 from ggml_py.plan.binding import address_of
+from ggml_py.plan.steps import AddressStep
 from ggml_py.plan.target import Launch
+from ggml_py.plan.views import View
 from ggml_py.raw import ffi, libraries
 from ggml_py.raw.guard import failure, guarded
 
@@ -43,7 +47,8 @@ def joined(parts: Iterable[Calls]) -> Calls:
     return Calls(b"".join([part.rows for part in parts]), parts)
 
 
-class Choice(NamedTuple):
+@dataclass(frozen=True)
+class Choice:
     """Calls that depend on today's sizes."""
 
     pick: Callable[[], Calls]
@@ -57,6 +62,16 @@ def merged(launches: Sequence[Launch]) -> list[Launch]:
     picked: list[Any] = [launch.pick() if isinstance(launch, Choice) else launch for launch in launches]
     runs = [(kind, list(group)) for kind, group in itertools.groupby(picked, type)]
     return [launch for kind, run in runs for launch in ([joined(run)] if kind is Calls else run)]
+
+
+def zeroing(view: View) -> AddressStep:
+    """For a view without gaps."""
+    memset = ctypes.cast(ctypes.memset, ctypes.c_void_p).value
+
+    def prepare(addresses: Sequence[int], nbytes: tuple[int, ...]) -> Calls:
+        return Calls(row(memset, UNCHECKED, addresses[0], 0, nbytes[0], 0))
+
+    return AddressStep("memset", [], view, prepare, (view.size * view.dtype.itemsize,))
 
 
 def computing(backend: Any, graph: Any) -> Calls:

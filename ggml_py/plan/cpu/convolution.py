@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ggml_py.plan.binding import Binding
-from ggml_py.plan.cpu.numpy_steps import zero
+from ggml_py.plan.cpu.calls import zeroing
 from ggml_py.plan.simplify import FLOAT32
-from ggml_py.plan.steps import CallStep, GraphStep
+from ggml_py.plan.steps import GraphStep
 from ggml_py.plan.views import View, channels_last, new_view, reshaped
 from ggml_py.raw import checked
 from ggml_py.trace import ops
@@ -33,7 +33,7 @@ def _padded(on: CpuLowering, x: View, pads: ops.Pads) -> View:
     if ops.same_shape(shape, x.shape):
         return x
     whole = new_view(FLOAT32, shape, x.order)
-    on.add(CallStep("numpy fill", [], whole, zero))
+    on.add(zeroing(whole))
     on.copy(x, whole.slice(starts, (1,) * x.ndim, x.shape))
     return whole
 

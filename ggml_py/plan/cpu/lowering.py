@@ -13,6 +13,7 @@ from ggml_py.plan.cpu.convolution import convolve
 from ggml_py.plan.cpu.numpy_steps import IN_PLACE
 from ggml_py.plan.cpu.repacking import Repacker
 from ggml_py.plan.lowering import Lowering, order_like
+from ggml_py.plan.origins import located
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.quantized import add_narrow_step, narrow_weights_of
 from ggml_py.plan.rewriting import scalar_value
@@ -190,7 +191,7 @@ def _call(origin: str, out: np.ndarray, function: Callable[..., Any], arrays: An
     try:
         out[...] = function(*arrays, **attrs)
     except Error as error:
-        raise type(error)(f"{origin}: {error}" if origin else str(error)) from error
+        raise located(error, origin) from error
 
 
 def in_rows(views: Sequence[View], out: View) -> list[View]:

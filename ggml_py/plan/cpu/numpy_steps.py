@@ -10,15 +10,12 @@ import numpy as np
 from ggml_py.trace.meaning import MEANINGS, REDUCERS, identity
 
 Call = Callable[[], object]
+_BAND, _LARGE_PLANE = 16, 1 << 11
 
 
 def call_all(calls: list[Call]) -> None:
     for call in calls:
         call()
-
-
-def zero(out: np.ndarray) -> Call:
-    return functools.partial(out.fill, 0)
 
 
 def cast(out: np.ndarray, x: np.ndarray, **_: Any) -> Call:
@@ -36,7 +33,18 @@ def where(out: np.ndarray, condition: np.ndarray, x: np.ndarray, y: np.ndarray) 
 def reduce(out: np.ndarray, x: np.ndarray, *, kind: str, axes: tuple[int, ...]) -> Call:
     if kind in ("max", "min"):
         return functools.partial(REDUCERS[kind].reduce, x, axes, None, out, True)
-    return lambda: out.__setitem__(..., MEANINGS["reduce"](x, kind=kind, axes=axes))
+    outer = max(axes, key=lambda axis: abs(x.strides[axis]) * (x.shape[axis] > 1))
+    sums_planes = kind in ("sum", "mean") and x.dtype == np.float32 and x.size >= _LARGE_PLANE * x.shape[outer]
+    if not sums_planes or any(x.strides[axis] == x.itemsize for axis in axes if x.shape[axis] > 1):
+        return lambda: out.__setitem__(..., MEANINGS["reduce"](x, kind=kind, axes=axes))
+    bands, count = np.split(x, range(_BAND, x.shape[outer], _BAND), outer), x.size // out.size if kind == "mean" else 1
+
+    def in_bands() -> None:
+        """float32 is several times as fast as float64, and a few additions in it do not drift."""
+        parts = (np.add.reduce(np.add.reduce(band, outer, keepdims=True), axes, float, keepdims=True) for band in bands)
+        out[...] = sum(parts) / count
+
+    return in_bands
 
 
 def take(out: np.ndarray, x: np.ndarray, indices: np.ndarray, *, axis: int) -> Call:

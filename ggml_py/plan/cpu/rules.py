@@ -6,10 +6,9 @@ import numpy as np
 
 from ggml_py.plan.cpu.onednn.library import Library
 from ggml_py.plan.patterns import unfused_attention
-from ggml_py.plan.rewriting import Rule
+from ggml_py.plan.rewriting import Rule, either_order, unmoved
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.trace import ops
-from ggml_py.trace.meaning import MOVEMENT
 from ggml_py.trace.node import Node, emit
 from ggml_py.trace.sizes import product, same
 from ggml_py.trace.values import constant_value
@@ -24,8 +23,7 @@ def attention(node: Node) -> Node | None:
 
 def _magnitude(node: Node) -> int | None:
     """A bound on an integer node that was widened from 8 bits, and perhaps had a zero point taken off."""
-    while node.op in MOVEMENT:
-        node = node.inputs[0]
+    node = unmoved(node)
     if node.op == "cast" and node.inputs[0].dtype.name in ("int8", "uint8"):
         return 255
     if node.value is not None:
@@ -104,7 +102,18 @@ def skip_integers(node: Node) -> Node | None:
     return node.inputs[0].inputs[0] if is_round_trip else None
 
 
+def residual_before_reshape(node: Node) -> Node | None:
+    """Exporters flatten the rows around a Gemm. A residual that is added to them flat can join the product."""
+    for moved, residual in either_order(node, "add"):
+        if moved.op == "reshape" and ops.same_shape(moved.shape, residual.shape) and not residual.is_constant:
+            flat = moved.inputs[0]
+            has_product = any(each.op == "matmul" for each in (flat, *flat.inputs * (flat.op == "add")))
+            if has_product and flat.ndim == 2 and node.ndim > 2 and same(flat.shape[-1], node.shape[-1]):
+                return ops.reshape(ops.elementwise("add", flat, ops.reshape(residual, flat.shape)), node.shape)
+    return None
+
+
 def rules_for(onednn: Library | None) -> list[Rule]:
     # Without VNNI, pairs of products are added in 16 bits.
     products = [functools.partial(byte_product, 128 if onednn.has_vnni else 64)] if onednn else []
-    return [attention, *products, integer_product, skip_integers]
+    return [attention, *products, integer_product, skip_integers, residual_before_reshape]

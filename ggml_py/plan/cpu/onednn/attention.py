@@ -12,12 +12,12 @@ from ggml_py.plan.cpu.onednn.primitives import Recipe
 from ggml_py.plan.lowering import Lowering
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.steps import AddressStep
-from ggml_py.plan.views import View, new_view
+from ggml_py.plan.views import Order, View, new_view
 from ggml_py.trace.node import Node
 from ggml_py.trace.sizes import Shape, Size, hint, product, same
 from ggml_py.trace.values import substitute, symbols_in
 
-FEWEST_SCORES = 1 << 12  # of one head if its lengths vary, since each needs new kernels; or else of all heads
+FEWEST_SCORES = 1 << 10  # of all heads together
 _CACHED_SCORES = 1 << 19
 
 
@@ -39,14 +39,21 @@ def _mask_rows(on: Lowering, mask: View) -> View:
 
 
 def attend(on: Lowering, makers: Makers, node: Node) -> bool:
-    """Adds the node's step, or says that it has not."""
+    """Adds the node's step, or says that it has not. The next product will want each query's heads side by side."""
+    heads_inside = (0, node.ndim - 2, *range(1, node.ndim - 2), node.ndim - 1)
+    return (node.ndim > 3 and _attend(on, makers, node, heads_inside)) or _attend(on, makers, node, None)
+
+
+def _attend(on: Lowering, makers: Makers, node: Node, order: Order | None) -> bool:
     batch, queries, keys = node.shape[:-2], node.shape[-2], node.inputs[1].shape[-2]
-    heads = 1 if isinstance(queries * keys, Size) else product(batch)
-    if same(queries, 1) or hint(heads * queries * keys) < FEWEST_SCORES:
+    count = product(batch) * queries * keys
+    if same(queries, 1) or (
+        not isinstance(count, Size) and count < FEWEST_SCORES
+    ):  # a decoder's keys are new each time
         return False
     q, k, v = (matrices(on, on.view(each), batch) for each in node.inputs[:3])
     mask = [_mask_rows(on, on.view(each).broadcast((*batch, queries, keys))) for each in node.inputs[3:]]
-    out = new_view(FLOAT32, node.shape)
+    out = new_view(FLOAT32, node.shape, order)
     views = [out, q, k.swap_last_axes(), v, *mask]
 
     def has_one_mask(axis: int) -> bool:
@@ -59,7 +66,7 @@ def attend(on: Lowering, makers: Makers, node: Node) -> bool:
 
     looped = next(filter(fits_one_call, range(len(batch))), len(batch))
     scores = new_view(FLOAT32, (*batch[looped:], queries, keys))
-    table, result = dense_layout(FLOAT32, scores.shape), dense_layout(FLOAT32, node.shape[looped:])
+    table, result = dense_layout(FLOAT32, scores.shape), strided_layout(_inner(out, looped))
     left, right, values = (strided_layout(_inner(view, looped)) for view in views[1:4])
     masks = (1,) * (scores.ndim - 2) if has_one_mask(looped) else batch[looped:]
     addends = [("add", dense_layout(FLOAT32, masks + each.shape[-2:])) for each in mask]

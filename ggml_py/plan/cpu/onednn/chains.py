@@ -104,7 +104,8 @@ def _is_whole(node: Node) -> bool:
 
 def _clip(node: Node) -> Link | None:
     """A minimum or a maximum with a number, or the two together."""
-    nodes, bounds, source = [], {"maximum": -math.inf, "minimum": math.inf}, node
+    nodes: list[Node] = []
+    bounds, source = {"maximum": -math.inf, "minimum": math.inf}, node
     for op in ("minimum", "maximum"):
         if found := _with_number(source, op):
             nodes.insert(0, source)

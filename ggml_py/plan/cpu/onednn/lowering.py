@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ggml_py.plan.costs import multiply_adds
+from ggml_py.plan.cpu.calls import zeroing
 from ggml_py.plan.cpu.lowering import CpuLowering, in_rows
-from ggml_py.plan.cpu.numpy_steps import zero
 from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.attention import attend, matrices
 from ggml_py.plan.cpu.onednn.chains import Chains, Link, is_per_channel
@@ -20,8 +20,9 @@ from ggml_py.plan.cpu.repacking import Repacker
 from ggml_py.plan.lowering import Faults
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.quantized import narrow_weights_of
+from ggml_py.plan.rewriting import unmoved
 from ggml_py.plan.simplify import FLOAT32
-from ggml_py.plan.steps import AddressStep, CallStep
+from ggml_py.plan.steps import AddressStep
 from ggml_py.plan.target import Arithmetic
 from ggml_py.plan.views import Buffer, Order, View, channels_last, merge_views, new_view
 from ggml_py.plan.weights import Weights
@@ -35,6 +36,8 @@ SMALLEST_WEIGHTS = 1 << 12  # elements of a product's
 SMALLEST_PRODUCT = 1 << 19  # multiply-adds of one without weights
 _FEW_ROWS = 8
 _ROW_STEP = 4
+_IN_GGML = {*dnnl.BINARY, "negative"}
+_LARGEST_WINDOW = 256  # of a pool: its kernel is unrolled, and sums in float32
 SMALLEST_PASS = 1 << 12  # elements of a copy, a norm or an elementwise chain
 
 
@@ -52,9 +55,11 @@ class OneDnnLowering(CpuLowering):
         super().__init__(repacker, weights, nodes, placement, kept)
         self._packer, self._makers = packer, Makers(packer)
         own = [node for node in nodes if node in placement.on_device]
-        self._chains = Chains(own, self.readers, kept, packer.engine.library, takes_risks=arithmetic != "plain")
+        self._takes_risks = arithmetic != "plain"
+        self._chains = Chains(own, self.readers, kept, packer.engine.library, takes_risks=self._takes_risks)
         self._watch = Watch(packer.engine.library)
         self._pending: dict[Node, tuple[list[Node], Callable[[], bool]]] = {}  # by the chain's last node
+        self._results = {unmoved(node) for node in kept}
         self._cleared: set[Buffer] = set()  # whose spare rows hold ordinary numbers
         self._copies: dict[tuple[View, Order], View] = {}
 
@@ -85,7 +90,7 @@ class OneDnnLowering(CpuLowering):
             channels = [axis for axis in source.order if not same(source.shape[axis], 1)][-1]
             if link.suits(channels) and is_plain(source) and self._chains.taken.isdisjoint(link.nodes):
                 links = [link, *self._chains.after(link.last, channels)]
-                if len(links) > 2 or any(each.name not in dnnl.BINARY for each in links):  # ggml has those
+                if len(links) > 2 or any(each.name not in _IN_GGML for each in links):
                     return self._defer([], links, functools.partial(self._pass, source, channels, links))
         return False
 
@@ -135,7 +140,8 @@ class OneDnnLowering(CpuLowering):
     def _inner_product(self, node: Node, links: list[Link]) -> bool:
         a, weights = node.inputs[0], ops.swap_last_axes(node.inputs[1])
         source, out = self.dense(self.view(a)), new_view((links[-1].last if links else node).dtype, node.shape)
-        rows = self._rounded_rows(source, out, links)
+        is_result = (links[-1].last if links else node) in self._results  # spare rows would cost it a copy
+        rows = product(node.shape[:-1]) if is_result else self._rounded_rows(source, out, links)
         result = dense_layout(out.dtype, (rows, node.shape[-1]))
         shared = self.weights.stored(weights)  # with an embedding, which needs whole rows
         layout = dense_layout(weights.dtype, weights.shape) if shared else Layout(weights.dtype, weights.shape, None)
@@ -166,7 +172,7 @@ class OneDnnLowering(CpuLowering):
         self._cleared |= {source.buffer, out.buffer}
         if not is_cleared:  # stale integers would be subnormal floats, which are slow
             spare = View(source.buffer, (sizes[0] - source.size,), (1,), source.size)
-            self.add(CallStep("numpy fill", [], spare, zero))
+            self.add(zeroing(spare))
         return ceil_div(rows, _ROW_STEP) * _ROW_STEP
 
     def _residual(self, operand: Node, out: View) -> View:
@@ -302,8 +308,41 @@ class OneDnnLowering(CpuLowering):
                 return
         super().copy(source, target)
 
+    def pool(self, node: Node) -> bool:
+        """oneDNN's maximum loses NaN, and starts from the lowest finite number."""
+        (x,), window, pads = node.inputs, node.attrs["window"], node.attrs["pads"]
+        is_max, order = node.attrs["kind"] == "max", channels_last(node.ndim)
+        if not _always_covers(node) or product(window) > _LARGEST_WINDOW or node.ndim > 5:
+            return False
+        source = self.view(x)
+        if (is_max and not (self._takes_risks and _is_bounded_below(x))) or not source.is_dense(order):
+            return False
+        layouts = (dense_layout(FLOAT32, each.shape, order) for each in (x, node))
+        geometry = node.attrs["strides"], window, (0,) * len(window), *zip(*pads)
+        arguments = dnnl.INFERENCE, dnnl.MAX_POOL if is_max else dnnl.MEAN_POOL, *layouts, *geometry
+        post_ops = () if is_max else (("linear", float(product(window)), -0.0),)
+        recipe = Recipe("pooling_forward", arguments, (dnnl.DST, dnnl.SRC), post_ops)
+        return self._run("pool", recipe, [source], self.output(node, order), risky=is_max)
+
     def attention(self, node: Node) -> bool:
         return attend(self, self._makers, node) or super().attention(node)
+
+
+def _is_bounded_below(node: Node) -> bool:
+    """Whether it is never -inf."""
+    while (node := unmoved(node)).op == "pool" and node.attrs["kind"] == "max" and _always_covers(node):
+        node = node.inputs[0]
+    if node.op == "maximum":
+        return any(each.value is not None and np.isfinite(each.value).all() for each in node.inputs)
+    return node.op in ("silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "abs")
+
+
+def _always_covers(pool: Node) -> bool:
+    """Whether each window holds an element, and not only padding."""
+    window, dilations, pads = (pool.attrs[name] for name in ("window", "dilations", "pads"))
+    return max(dilations) == 1 and all(
+        isinstance(pad, int) and pad < side for side, pair in zip(window, pads) for pad in pair
+    )
 
 
 def _scale_and_shift(links: list[Link]) -> list[Link]:
