@@ -12,6 +12,7 @@ from ggml_py.plan.views import Buffer
 from ggml_py.trace.sizes import hint
 
 _ERA = 32  # steps: only buffers of the same era are compared
+_CROWD = 512  # buffers alive at once: comparing more would take too long, so those get room of their own
 
 
 class Row:
@@ -32,10 +33,13 @@ class Stack(Row):
         lives: dict[Buffer, slice] = {}
         for at, buffers in enumerate(steps):
             lives.update({buffer: slice(lives.get(buffer, slice(at, at)).start, at + 1) for buffer in buffers})
-        places = _place([hint(each.size) * each.dtype.itemsize for each in lives], list(lives.values()))
+        self._apart = _in_a_crowd(list(lives.values()), len(steps))
+        packed = np.flatnonzero(~self._apart)
+        buffers = [self.buffers[at] for at in packed]
+        places = _place([hint(each.size) * each.dtype.itemsize for each in buffers], [lives[each] for each in buffers])
         tops, heights = np.full(len(steps), -1), {-1: -1}
         layers: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for upper in np.argsort(places).tolist():
+        for upper in packed[np.argsort(places)].tolist():
             life = lives[self.buffers[upper]]
             below = set(tops[life].tolist())
             tops[life], heights[upper] = upper, 1 + max(heights[lower] for lower in below)
@@ -46,7 +50,16 @@ class Stack(Row):
         starts = np.zeros_like(sizes)
         for uppers, lowers in self._layers:
             np.maximum.at(starts, uppers, starts[lowers] + sizes[lowers])
+        if self._apart.any():
+            starts[self._apart] = (starts + sizes)[~self._apart].max(initial=0) + super().starts(sizes[self._apart])
         return starts
+
+
+def _in_a_crowd(lives: list[slice], steps: int) -> np.ndarray:
+    first, end = np.array([(life.start, life.stop) for life in lives], np.int64).reshape(-1, 2).T
+    alive = np.cumsum(np.bincount(first, minlength=steps + 1) - np.bincount(end, minlength=steps + 1))
+    crowds_before = np.cumsum([0, *(alive > _CROWD)])
+    return crowds_before[end] > crowds_before[first]
 
 
 def _place(sizes: list[int], lives: list[slice]) -> list[int]:

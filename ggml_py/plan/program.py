@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggml_py.errors import Error, Unsupported
+from ggml_py.errors import BAD_VALUES, Unsupported, blamed
 from ggml_py.plan import patterns, simplify
 from ggml_py.plan.executable import Executable
 from ggml_py.plan.explanation import ExplainedStep
 from ggml_py.plan.memory import DeviceArray, Tensor
-from ggml_py.plan.origins import located
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.rewriting import rewrite
 from ggml_py.plan.runtime import Runtime
@@ -19,7 +18,7 @@ from ggml_py.plan.steps import Stage
 from ggml_py.plan.target import Arithmetic
 from ggml_py.trace.meaning import MEANINGS, MOVEMENT
 from ggml_py.trace.node import Node, Trace, ancestors
-from ggml_py.trace.values import constant_value, resolve_attrs
+from ggml_py.trace.values import check_memory, constant_value, resolve_attrs
 
 
 class Result(NamedTuple):
@@ -44,6 +43,7 @@ class Program:
         target = runtime.target_for(nodes, has_resident_inputs=bool(resident))
         self._outputs = outputs = rewrite(outputs, target.rules(nodes if runtime.rewrites else (), arithmetic), pinned)
         nodes = _live(outputs)
+        check_memory(nodes, outputs)
         self._placement = placement = Placement(nodes, target.declines, resident, pinned)
         if runtime.forbids_host and target.where == "gpu":
             _refuse_host_steps(placement, results, outputs)
@@ -128,8 +128,8 @@ class Program:
         try:
             result = MEANINGS[node.op](*[values[source] for source in node.inputs], **self._attrs[node])
             values[node] = np.asarray(result).astype(node.dtype, copy=False)
-        except (Error, MemoryError) as error:
-            raise located(error, node.origin) from error
+        except BAD_VALUES as error:
+            raise blamed(node.origin, error) from error
 
     def _results(self, values: dict[Node, Any]) -> list[Tensor]:
         """Each belongs to the caller alone. Nothing writes to a DeviceArray, so those may be shared."""

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.errors import Error
+from ggml_py.errors import BAD_VALUES, blamed
 from ggml_py.plan.binding import Binding
 from ggml_py.plan.cpu.convolution import convolve
 from ggml_py.plan.cpu.numpy_steps import IN_PLACE
 from ggml_py.plan.cpu.repacking import Repacker
 from ggml_py.plan.lowering import Lowering, order_like
-from ggml_py.plan.origins import located
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.quantized import add_narrow_step, narrow_weights_of
 from ggml_py.plan.rewriting import scalar_value
@@ -190,8 +189,8 @@ class CpuLowering(Lowering):
 def _call(origin: str, out: np.ndarray, function: Callable[..., Any], arrays: Any, attrs: dict[str, Any]) -> None:
     try:
         out[...] = function(*arrays, **attrs)
-    except Error as error:
-        raise located(error, origin) from error
+    except BAD_VALUES as error:
+        raise blamed(origin, error) from error
 
 
 def in_rows(views: Sequence[View], out: View) -> list[View]:
