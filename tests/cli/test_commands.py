@@ -216,6 +216,15 @@ def test_names_do_not_steer_the_terminal(capsys, line):
         assert [each.tolist() for each in np.load("outputs.npz").values()] == [(-X).tolist(), abs(X).tolist()]
 
 
+def test_converting_shows_a_bar(monkeypatch, capsys):
+    model = onnx.parser.parse_model(f"{HEADER} wide (float[n, 64] x) => (float[n, 64] y) {{ y = MatMul(x, w) }}")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(64, dtype=np.float32), "w"))
+    onnx.save(model, "model.onnx")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert main(["convert", "model.onnx", "model.gguf", "--weights", "q8_0"]) == 0
+    assert re.search(r"matrices: +0%.* 0/1", capsys.readouterr().err)
+
+
 def started(line, **streams):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     return subprocess.Popen([sys.executable, "-m", "ggml_py.cli", *line.split()], env=environment, **streams)

@@ -63,6 +63,8 @@ def observed(runtime):
         binding.get_outputs()[0].numpy().tolist(),
         results.get(timeout=60),
         runtime.get_device(),
+        np.asarray(binding.get_outputs()[0]).tolist(),
+        np.from_dlpack(runtime.OrtValue.from_dlpack(X)).tolist(),
         (session._model_path, session._model_bytes, session._providers, session._provider_options),
     ]
 

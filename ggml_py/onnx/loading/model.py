@@ -14,7 +14,7 @@ from ggml_py.onnx.loading.builder import Builder
 from ggml_py.onnx.loading.converted import MAGIC, read_converted, write_converted
 from ggml_py.onnx.loading.files import not_a_model, open_model
 from ggml_py.onnx.loading.functions import LocalFunctions, opsets_of
-from ggml_py.onnx.loading.narrowing import narrow_weights, weight_type
+from ggml_py.onnx.loading.narrowing import Progress, narrow_weights, weight_type
 from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.scope import Scope
 from ggml_py.onnx.loading.tensors import TensorReader, text
@@ -26,20 +26,21 @@ def load(source: Any, weights: Any = None) -> Model:
         return _built(proto, tensors)
 
 
-def convert(source: Any, target: str | os.PathLike[str], weights: Any = None) -> None:
+def convert(source: Any, target: str | os.PathLike[str], weights: Any = None, *, progress: Progress = iter) -> None:
     """Write a model and its weights as one GGUF file, which `InferenceSession` opens memory-mapped.
 
-    `weights` is as for the session. The file replaces `target` only once it is whole.
+    `weights` is as for the session. The file replaces `target` only once it is whole. `progress`, such as `tqdm`,
+    wraps the list of matrices that are made narrow.
     """
     if not isinstance(target, (str, os.PathLike)):
         raise InvalidType(f"the target must be a path, not {type(target).__name__}")
-    with parsed(source, weights) as (proto, tensors):
+    with parsed(source, weights, progress) as (proto, tensors):
         _built(proto, tensors)  # what cannot be run is refused now
         write_converted(target, proto, tensors)
 
 
 @contextmanager
-def parsed(source: Any, weights: Any) -> Iterator[tuple[pb.ModelProto, TensorReader]]:
+def parsed(source: Any, weights: Any, progress: Progress = iter) -> Iterator[tuple[pb.ModelProto, TensorReader]]:
     kind = weight_type(weights)
     with open_model(source) as (file, path):
         if path and file.read(len(MAGIC)) == MAGIC:
@@ -54,7 +55,7 @@ def parsed(source: Any, weights: Any) -> Iterator[tuple[pb.ModelProto, TensorRea
             raise not_a_model(file, path, "it has no graph")
         if not proto.opset_import and proto.ir_version >= 3:
             raise not_a_model(file, path, "it imports no opset")
-        narrow_weights(proto, tensors, kind)
+        narrow_weights(proto, tensors, kind, progress)
         yield proto, tensors
 
 
