@@ -32,7 +32,7 @@ class IOBinding:
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.bind_cpu_input(name, _checked(ortvalue))
-        if ortvalue.for_device and isinstance(ortvalue.content, np.ndarray):
+        if ortvalue.for_device and self._runtime.device.is_gpu and isinstance(ortvalue.content, np.ndarray):
             ortvalue.content = self._runtime.to_device(ortvalue.content)
 
     def bind_input(

@@ -117,8 +117,8 @@ class Binding:
         self._handles[buffers] = allocation.handle
         self._serials[buffers] = allocation.serial
 
-    def attach_array(self, buffer: int, array: np.ndarray) -> None:
-        self.addresses[buffer] = self.host_addresses[buffer] = array.__array_interface__["data"][0]
+    def attach_address(self, buffer: int, address: int) -> None:
+        self.addresses[buffer] = self.host_addresses[buffer] = address
 
     def commit(self) -> None:
         state = self.addresses.tobytes() + self._serials.tobytes()

@@ -47,6 +47,10 @@ class _DeviceStage:
             for node, view in stage.downloads
             if view.buffer.home == "fresh"
         ]
+        self._growths = [
+            (node, binding.buffer(store.buffer), [binding.dim(size) for size in node.shape + store.shape], extend)
+            for node, store, extend in stage.growths
+        ]
         self._written, self._read = (
             [(node, HostView(binding, view)) for node, view in transfers if view.buffer.home == "mapped"]
             for transfers in (stage.uploads, stage.downloads)
@@ -76,6 +80,10 @@ class _DeviceStage:
         for node, buffer, dims in self._fresh:
             values[node] = target.attach(binding, buffer, target.empty(tuple([sizes[dim] for dim in dims]), node.dtype))
             alive.append(values[node])
+        for node, buffer, dims, extend in self._growths:
+            shapes, start = tuple([sizes[dim] for dim in dims]), np.asarray(values[node.inputs[0]])
+            values[node], address = extend(start, shapes[: start.ndim], shapes[start.ndim :])
+            binding.attach_address(buffer, address)
         binding.commit()
         with target.running():
             if self._version != binding.version:

@@ -61,6 +61,10 @@ class Lowering:
             self.copy(source, view)
         self.stage.downloads.append((node, view))
 
+    def grow(self, node: Node) -> bool:
+        """Instead of computing and downloading a result that the host does not read, append to an argument."""
+        return False
+
     def is_copied(self, node: Node) -> bool:
         """Whether an argument or a result passes through a buffer that stays where it is."""
         return False

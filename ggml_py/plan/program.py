@@ -56,6 +56,8 @@ class Program:
         with target.running():
             for node in sorted(placement.on_device, key=lambda node: (placement.stages[node], node.number)):
                 lowering.stage, lowering.origin = stages[placement.stages[node]], node.origin
+                if node in kept and node not in on_host and lowering.grow(node):
+                    continue
                 if node.op != "input" and node.op not in MOVEMENT:
                     lowering.compute(node)
                 if node in kept:

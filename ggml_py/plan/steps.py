@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ggml_py.plan.binding import Binding
 from ggml_py.plan.views import Buffer, View
@@ -46,11 +46,23 @@ class AddressStep(CallStep):
     """A call into a library. `prepare` takes a list of the views' addresses, and a tuple of the `sizes`."""
 
 
+class Growth(NamedTuple):
+    """A concatenation in a larger array of the host's.
+
+    `extend` takes its first part, its shape and the store's, and gives it and its address.
+    """
+
+    node: Node
+    store: View
+    extend: Callable[[Any, tuple[int, ...], tuple[int, ...]], tuple[Any, int]]
+
+
 @dataclass
 class Stage:
     """What runs between two visits to the host: its nodes first, then the device's steps."""
 
     host_nodes: list[Node] = field(default_factory=list)
     uploads: list[tuple[Node, View]] = field(default_factory=list)
+    growths: list[Growth] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     downloads: list[tuple[Node, View]] = field(default_factory=list)

@@ -10,14 +10,15 @@ import numpy as np
 from ggml_py.errors import BAD_VALUES, blamed
 from ggml_py.plan.binding import Binding
 from ggml_py.plan.cpu.convolution import convolve
+from ggml_py.plan.cpu.growing import extended, room_for
 from ggml_py.plan.cpu.numpy_steps import IN_PLACE
 from ggml_py.plan.cpu.repacking import Repacker
-from ggml_py.plan.lowering import Lowering, order_like
+from ggml_py.plan.lowering import Lowering, order_like, slot_in
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.quantized import add_narrow_step, narrow_weights_of
 from ggml_py.plan.rewriting import scalar_value
 from ggml_py.plan.simplify import FLOAT32
-from ggml_py.plan.steps import CallStep, GraphStep
+from ggml_py.plan.steps import CallStep, GraphStep, Growth
 from ggml_py.plan.views import View, channels_last, merge_views, new_view, reshaped
 from ggml_py.plan.weights import Weights
 from ggml_py.raw import checked, ffi
@@ -49,6 +50,19 @@ class CpuLowering(Lowering):
             getattr(self, node.op)(node)
         elif not (method and node.dtype == node.inputs[0].dtype == FLOAT32 and method(node)):
             self.in_numpy(node)
+
+    def grow(self, node: Node) -> bool:
+        if node.op != "concat" or (start := node.inputs[0]).op != "input":
+            return False
+        axis = node.attrs["axis"]
+        if not isinstance(start.shape[axis], Size):
+            return False
+        store = new_view(node.dtype, room_for(node.shape, axis), home="fresh")
+        whole = self.views[node] = store.narrow(axis, 0, node.shape[axis])
+        for position, part in enumerate(node.inputs[1:], 1):
+            self.copy(self.view(part), slot_in(node, whole, position))
+        self.stage.growths.append(Growth(node, store, extended))
+        return True
 
     def is_copied(self, node: Node) -> bool:
         """Copying a small array costs less than pointing the steps at it. A decoder's cache does not stay small."""

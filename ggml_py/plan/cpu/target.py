@@ -73,7 +73,7 @@ class CpuTarget(Target):
     def attach(self, binding: Binding, buffer: int, value: Tensor) -> Tensor:
         array = np.asarray(value, order="C")
         array = array if array.flags.aligned else array.copy()
-        binding.attach_array(buffer, array)
+        binding.attach_address(buffer, array.__array_interface__["data"][0])
         return array
 
     empty = staticmethod(memory.empty)

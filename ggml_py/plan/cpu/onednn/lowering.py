@@ -31,14 +31,15 @@ from ggml_py.trace.node import Node
 from ggml_py.trace.sizes import Dim, Size, ceil_div, divides, hint, product, same
 from ggml_py.trace.values import symbols_in
 
-# Below these, a call from Python and a kernel for each new shape cost more than oneDNN saves.
+# Below these, a kernel, and another for each new shape, cost more than oneDNN saves.
 SMALLEST_WEIGHTS = 1 << 12  # elements of a product's
 SMALLEST_PRODUCT = 1 << 19  # multiply-adds of one without weights
 _FEW_ROWS = 8
 _ROW_STEP = 4
 _IN_GGML = {*dnnl.BINARY, "negative"}
 _LARGEST_WINDOW = 256  # of a pool: its kernel is unrolled, and sums in float32
-SMALLEST_PASS = 1 << 12  # elements of a copy, a norm or an elementwise chain
+SMALLEST_PASS = 1 << 7  # elements of a copy, a norm or an elementwise chain
+_COST_OF_VARYING = 32  # times as many, if their number varies
 
 
 class OneDnnLowering(CpuLowering):
@@ -83,7 +84,7 @@ class OneDnnLowering(CpuLowering):
             if node.op == "normalize":
                 links = _scale_and_shift(links)
             return self._defer([node], links, functools.partial(method, node, links))
-        for link in self._chains.heads.get(node, ()) if hint(node.size) >= SMALLEST_PASS else ():
+        for link in self._chains.heads.get(node, ()) if _is_worth_a_pass(node.size) else ():
             if link.source in self._chains.taken and link.source not in self.views:
                 continue
             source = self.view(link.source)
@@ -109,7 +110,7 @@ class OneDnnLowering(CpuLowering):
         if node.op == "byte_matmul" or (node.op == "matmul" and self._has_large_weights(node)):
             return self._inner_product, node.ndim - 1
         is_layer_norm = node.op == "normalize" and node.attrs["centre"] and node.attrs["epsilon"] > 0
-        if is_layer_norm and (isinstance(node.size, Size) or node.size >= SMALLEST_PASS):
+        if is_layer_norm and (isinstance(node.size, Size) or _is_worth_a_pass(node.size)):
             return self._layer_norm, node.ndim - 1
         return None
 
@@ -302,7 +303,7 @@ class OneDnnLowering(CpuLowering):
     def copy(self, source: View, target: View) -> None:
         views = merge_views([source, target], target.order)
         transposes = not in_rows([source, target], target) and all(map(is_plain, views)) and views[0].ndim <= 6
-        if transposes and source.dtype in dnnl.TYPES and hint(source.size) >= SMALLEST_PASS:
+        if transposes and source.dtype in dnnl.TYPES and _is_worth_a_pass(source.size):
             recipe = Recipe("reorder", tuple(map(strided_layout, views)), (dnnl.DST, dnnl.SRC))
             if source.dtype != np.int32 and self._run("copy", recipe, [source], target):
                 return
@@ -326,6 +327,10 @@ class OneDnnLowering(CpuLowering):
 
     def attention(self, node: Node) -> bool:
         return attend(self, self._makers, node) or super().attention(node)
+
+
+def _is_worth_a_pass(size: Dim) -> bool:
+    return hint(size) >= SMALLEST_PASS * (_COST_OF_VARYING if isinstance(size, Size) else 1)
 
 
 def _is_bounded_below(node: Node) -> bool:
