@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ggml_py.array import Array
+from ggml_py.onnx.mapped import MappedFile
 from ggml_py.onnx.value_types import ValueType
 
 Constants = dict[int, Array]
@@ -67,6 +68,7 @@ class Model:
     inputs: dict[str, Port]  # one that is among the constants needs no feed
     outputs: list[tuple[str, Port]]
     metadata: ModelMetadata
+    mapped_files: list[MappedFile]
 
 
 def forwarding(label: str, inputs: Sequence[int | None], outputs: Sequence[int | None]) -> Node:

@@ -104,3 +104,12 @@ def test_a_file_that_is_not_whole_is_refused(proto, tmp_path, damage, error, mes
     gg.write_gguf(tmp_path / "m.gguf", file.tensors, file.metadata)
     with pytest.raises(error, match=message):
         gg.InferenceSession(tmp_path / "m.gguf", device="cpu")
+
+
+def test_the_target_cannot_be_a_file_of_the_source(proto, tmp_path):
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    (tmp_path / "link").symlink_to("m.data")
+    for name in "m.onnx", "m.data", "link":
+        with pytest.raises(gg.InvalidArgument, match="is a file of the model"):
+            gg.convert(tmp_path / "m.onnx", tmp_path / name)
+    assert_same(gg.InferenceSession(tmp_path / "m.onnx").run(["y"], FEEDS), [FEEDS["x"] @ W @ INNER])

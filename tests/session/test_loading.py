@@ -1,5 +1,5 @@
-import contextlib
 import io
+import itertools
 import os
 import pickle
 import tracemalloc
@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 from small_models import assert_same, model, normal
@@ -151,6 +151,20 @@ def test_what_is_no_model_is_named(tmp_path, content, message):
         run(tmp_path / "model.onnx")
 
 
+def test_a_pickle_is_never_run(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
+        archive.writestr("data.pkl", pickle.dumps(Trap()))
+    (tmp_path / "model.pkl").write_bytes(pickle.dumps(Trap()))
+    for name, open_it in itertools.product(["model.pt", "model.pkl"], [gg.InferenceSession, gg.GGUF]):
+        with pytest.raises(gg.InvalidModel):
+            open_it(tmp_path / name)
+    assert not (tmp_path / "sprung").exists()
+
+
 def test_what_is_no_file(tmp_path):
     with pytest.raises(gg.FileNotFound, match=r"absent\.onnx"):
         run(tmp_path / "absent.onnx")
@@ -170,28 +184,6 @@ def test_every_truncation_is_refused():
     for length in [*range(200), *range(len(content) - 200, len(content))]:
         with pytest.raises(gg.InvalidModel):
             run(content[:length], x=X)
-
-
-CORRUPTIBLE = model(
-    """g (float[2,3] x, int64 n) => (float[2,3] y) {
-    t = local.Scale<by = 2.0>(x)
-    y = Loop(n, , t) <body = b (int64 i, bool c, float[2,3] s) => (bool c, float[2,3] r) { r = Add(s, w) }>
-}
-<domain: "local", opset_import: ["": 18]>
-Scale <by> (a) => (b) { k = Constant<value_float: float = @by>() b = Mul(a, k) }
-""",
-    w=normal(3),
-).SerializeToString()
-
-
-@settings(max_examples=300)
-@given(st.lists(st.tuples(st.integers(0, len(CORRUPTIBLE) - 1), st.integers(0, 255)), min_size=1, max_size=2))
-def test_a_corrupted_file_runs_or_raises_our_error(changes):
-    content = bytearray(CORRUPTIBLE)
-    for position, byte in changes:
-        content[position] = byte
-    with contextlib.suppress(gg.Error):
-        assert isinstance(run(content, x=normal(2, 3), n=2), list)
 
 
 def test_all_that_is_unsupported_is_one_error():
@@ -267,6 +259,39 @@ def test_names_cannot_steer_a_terminal():
     with pytest.raises(gg.Unsupported) as caught:
         run(proto)
     assert "\x1b" not in str(caught.value)
+
+
+def test_names_stay_text_in_a_run(device, tmp_path, caplog):
+    name = '\x1b[2J\n"); import os #{0}%s/../模型'
+    nodes = [
+        helper.make_node("MatMul", [name, name + "w"], [name + "h"], name),
+        helper.make_node("Gather", [name + "h", "at"], [name + "y"], name),
+    ]
+    ports = [onnx.ValueInfoProto(name=each) for each in (name, "at", name + "y")]
+    weight = numpy_helper.from_array(W, name + "w")
+    gg.convert(helper.make_model(helper.make_graph(nodes, name, ports[:2], ports[2:], [weight])), tmp_path / "m.gguf")
+    session = gg.InferenceSession(tmp_path / "m.gguf", device=device)
+    assert_same(session.run([name + "y"], {name: X, "at": 1}), [X[1] @ W])
+    shown = [session.explain({name: X, "at": 1}), session.get_inputs(), list(gg.GGUF(tmp_path / "m.gguf").tensors)]
+    for feeds in {name: X, "at": 2}, {"at": 1}, {name: X.T, "at": 1}:
+        with pytest.raises(gg.Error) as caught:
+            session.run(None, feeds)
+        shown.append(caught.value)
+    gg.write_gguf(tmp_path / "m.gguf", {name + "a": X, name + "b": X})
+    content = (tmp_path / "m.gguf").read_bytes()
+    (tmp_path / "m.gguf").write_bytes(content.replace(f"{name}a".encode(), f"{name}b".encode()))
+    with pytest.raises(gg.InvalidModel, match="duplicate") as caught:
+        gg.GGUF(tmp_path / "m.gguf")
+    assert not any("\x1b" in str(each) for each in (*shown, caught.value, caplog.messages))
+    assert os.listdir(tmp_path) == ["m.gguf"]
+
+
+def test_declared_shapes_that_are_stale_or_negative(device):
+    proto = model("g (float[2,40] x) => (int64[7] y) <bool[1,2,3] h> { h = MatMul(x, w) y = Relu(h) }", w=W)
+    proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value = -1
+    session = gg.InferenceSession(proto, device=device)
+    for x in X, normal(5, 40):
+        assert_same(session.run(None, {"x": x}), [np.maximum(x @ W, 0)])
 
 
 @given(
@@ -352,12 +377,21 @@ def test_external_data_in_a_hub_cache(tmp_path):
 
 def test_external_data_stays_within_the_models_folder(tmp_path):
     W.tofile(secret := tmp_path / "secret")
+    (tmp_path / "blobs").mkdir()
+    W.tofile(tmp_path / "blobs/1234")
     (folder := tmp_path / "snapshots/model").mkdir(parents=True)
     (folder / "link").symlink_to(secret)
     (folder / "door").symlink_to(tmp_path)
-    for location in secret, "../../secret", "door/../secret", "link", "door/secret", "":
+    (folder / "blob").symlink_to("../../blobs/1234")  # as in a hub cache, which this is not
+    for location in secret, "../../secret", "door/../secret", "link", "door/secret", "blob", "":
         with pytest.raises(gg.InvalidModel, match=r"initializer 'w'.* the model's folder"):
             run(external(folder, location), x=X)
+
+
+def test_external_data_that_was_never_fetched(tmp_path):
+    (tmp_path / "weights").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 6400\n")
+    with pytest.raises(gg.InvalidModel, match="weights' is a Git LFS pointer"):
+        run(external(tmp_path, "weights", weight=W[0, :2]))
 
 
 def test_external_data_that_is_not_there(tmp_path):

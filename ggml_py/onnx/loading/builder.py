@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +26,6 @@ from ggml_py.onnx.loading.signatures import signature_of
 from ggml_py.onnx.loading.tensors import TensorReader, read_type, text
 from ggml_py.onnx.registry import NEWEST_OPSETS, OLDEST_OPSET, Operator, find_operator
 from ggml_py.onnx.value_types import TensorType
-from ggml_py.trace.node import Node as TraceNode
 from ggml_py.trace.node import constant
 
 _LONGEST_NAME = 200
@@ -46,8 +46,7 @@ class Builder:
     def __init__(self, constants: Constants, tensors: TensorReader, local_functions: LocalFunctions) -> None:
         self.constants, self.tensors, self.local_functions = constants, tensors, local_functions
         self.problems = Problems()
-        self._expanded = 0
-        self._shared: dict[int, tuple[Any, Array]] = {}
+        self._shared: dict[int, tuple[Any, Any]] = {}
 
     def graph(self, proto: pb.GraphProto, scope: Scope) -> Graph:
         """`scope` is the graph's own. Inputs that have an initializer are left out of the result's."""
@@ -56,7 +55,7 @@ class Builder:
         for name, tensor in (*((each.name, each) for each in proto.initializer), *sparse):
             value = inputs.pop(name) if name in inputs else scope.define(name)
             with self.problems.at(f"initializer {name!r}"):
-                self.constants[value] = self._constant_from(tensor, self.tensors.constant)
+                self.constants[value] = Array(self._once(tensor, self.tensors.constant))
         nodes = in_order(self.nodes(proto.node, scope))
         outputs = [scope.find(each.name, f"an output of graph {proto.name!r}") for each in proto.output]
         if None in outputs:
@@ -70,8 +69,6 @@ class Builder:
 
     def nodes(self, protos: Sequence[pb.NodeProto], scope: Scope) -> list[Node]:
         functions.check_depth(scope.depth)
-        self._expanded += len(protos) if scope.caller else 0
-        functions.check_size(self._expanded)
         # All names first, since the nodes may come in any order.
         outputs = [[scope.define(name) if name else None for name in proto.output] for proto in protos]
         nodes = []
@@ -132,10 +129,10 @@ class Builder:
     def _value(self, attribute: pb.AttributeProto) -> Any:
         def decoded(value: Any) -> Any:
             if isinstance(value, (pb.TensorProto, pb.SparseTensorProto)):
-                return self.tensors.read(value)
+                return self._once(value, self.tensors.read)
             if isinstance(value, pb.TypeProto):
                 return read_type(value)
-            return text(value) if isinstance(value, bytes) else value
+            return sys.intern(text(value)) if isinstance(value, bytes) else value
 
         if attribute.type == pb.AttributeProto.UNDEFINED:
             raise InvalidModel(f"its attribute {attribute.name!r} has no type")
@@ -155,15 +152,15 @@ class Builder:
             if node.inputs or attribute.type != pb.AttributeProto.AttributeType.Value(kind.upper()):
                 raise InvalidModel(f"it must have no inputs, and its attribute {form!r} must be {kind}")
             if node.outputs[0] is not None:
-                self.constants[node.outputs[0]] = self._constant_from(
-                    attribute, lambda each: constant(np.asarray(self._value(each), _CONSTANT_FORMS[form]))
+                self.constants[node.outputs[0]] = Array(
+                    self._once(attribute, lambda each: constant(np.asarray(self._value(each), _CONSTANT_FORMS[form])))
                 )
         return []
 
-    def _constant_from(self, proto: Any, read: Callable[[Any], TraceNode]) -> Array:
+    def _once(self, proto: Any, read: Callable[[Any], Any]) -> Any:
         """Read once, however often its function is called. Holding the proto keeps its id its own."""
         if id(proto) not in self._shared:
-            self._shared[id(proto)] = proto, Array(read(proto))
+            self._shared[id(proto)] = proto, read(proto)
         return self._shared[id(proto)][1]
 
     def _by_definition(

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from ggml_py.core.gguf import GGUF, write_gguf
 from ggml_py.core.quantize import type_of
-from ggml_py.errors import InvalidModel, InvalidType, Unsupported
+from ggml_py.errors import InvalidArgument, InvalidModel, InvalidType, Unsupported
 from ggml_py.onnx.dtypes import to_dtype
 from ggml_py.onnx.loading.protos import messages_in, pb
 from ggml_py.onnx.loading.tensors import Held, TensorReader
@@ -38,6 +38,8 @@ def read_converted(path: Path) -> tuple[pb.ModelProto, TensorReader]:
 
 def write_converted(path: str | os.PathLike[str], model: pb.ModelProto, tensors: TensorReader) -> None:
     """Changes `model` into what the file holds."""
+    if os.path.exists(path) and any(each.samefile(path) for each in tensors.originals):
+        raise InvalidArgument(f"the target {os.fspath(path)!r} is a file of the model that is being converted")
     stored: dict[str, Held] = {}
     for tensor in messages_in(model, pb.TensorProto):
         if not tensors.narrowed_by(tensor) and tensors.lies_outside(tensor):

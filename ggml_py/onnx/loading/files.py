@@ -10,10 +10,13 @@ from typing import Any, BinaryIO
 
 from ggml_py.errors import FileNotFound, InvalidArgument, InvalidModel, InvalidType, NotAModel
 
+_STAND_INS = {  # what a download gives in place of any file
+    rb"version https://git-lfs": "is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`",
+    rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|html|head|\?xml)": "is a web page; download the raw file",
+}
 _LOOKALIKES = {
     rb"\Z": "is empty",
-    rb"version https://git-lfs": "is a Git LFS pointer, not the model itself; fetch that with `git lfs pull`",
-    rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|html|head|\?xml)": "is a web page, not a model; download the raw file",
+    **_STAND_INS,
     rb"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint; unpack it, or export the model to ONNX",
     rb"\x80[\x02-\x05]": "is a pickle, such as an old PyTorch checkpoint; export the model to ONNX",
     rb'.{4}\0{4}\{\s*"': "is a safetensors file, which holds weights and no graph; export the model to ONNX",
@@ -58,11 +61,19 @@ def open_file(path: Path, what: str) -> BinaryIO:
 
 
 def not_a_model(file: BinaryIO, path: Path | None, fault: object) -> InvalidModel:
+    verdict = _verdict(file, _LOOKALIKES) or f"is cut short, damaged, or no ONNX model: {fault}"
+    return NotAModel(f"{repr(str(path)) if path else 'the given data'} {verdict}")
+
+
+def refuse_stand_in(file: BinaryIO, path: Path) -> None:
+    if verdict := _verdict(file, _STAND_INS):
+        raise InvalidModel(f"its external data {str(path)!r} {verdict}")
+
+
+def _verdict(file: BinaryIO, verdicts: dict[bytes, str]) -> str | None:
     file.seek(0)
     head = file.read(256)
-    verdicts = (verdict for pattern, verdict in _LOOKALIKES.items() if re.match(pattern, head, re.DOTALL))
-    verdict = next(verdicts, f"is cut short, damaged, or no ONNX model: {fault}")
-    return NotAModel(f"{repr(str(path)) if path else 'the given data'} {verdict}")
+    return next((verdict for pattern, verdict in verdicts.items() if re.match(pattern, head, re.DOTALL)), None)
 
 
 def external_path(model: Path | None, location: str) -> Path:
@@ -72,8 +83,8 @@ def external_path(model: Path | None, location: str) -> Path:
     if not location or "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
         raise InvalidModel(f"its external data {location!r} must be a relative path inside the model's folder")
     folder = _real(model.parent)
-    # A hub cache entry keeps its files in blobs/, and links to them from snapshots/.
-    blobs = [each.parent / "blobs" for each in folder.parents if each.name == "snapshots"]
+    # A hub cache entry, such as models--maker--name, keeps its files in blobs/ and links to them from snapshots/.
+    blobs = [each.parent / "blobs" for each in folder.parents if each.match("*--*/snapshots")]
     path = _real(folder / location)
     if not any(map(path.is_relative_to, (folder, *blobs))):
         raise InvalidModel(f"its external data {location!r} is a link that leads out of the model's folder")

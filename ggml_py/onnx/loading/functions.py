@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ggml_py.deferred import onnx
@@ -13,6 +14,10 @@ from ggml_py.onnx.value_types import TensorType
 
 MAX_DEPTH = 64  # of function calls and subgraphs within one another
 MAX_EXPANDED_NODES = 1_000_000
+_ENTRIES_PER_NODE = 16  # a long list of inputs or numbers costs as much as several nodes
+
+# How many nodes some nodes expand to, under None; and under its name, how often they use an attribute of their caller.
+_Size = Counter[str | None]
 
 
 def domain_of(proto: pb.NodeProto | pb.FunctionProto | pb.OperatorSetIdProto) -> str:
@@ -26,7 +31,7 @@ def opsets_of(proto: pb.ModelProto | pb.FunctionProto) -> dict[str, int]:
 class LocalFunctions:
     def __init__(self, functions: Sequence[pb.FunctionProto] = ()) -> None:
         self._functions = {(domain_of(each), each.name, each.overload): each for each in functions}
-        self._sizes: dict[int, int | None] = {}  # None while it is being measured
+        self._sizes: dict[int, _Size | None] = {}  # None while it is being measured
         if len(self._functions) < len(functions):
             raise InvalidModel("the model defines a function twice")
 
@@ -35,33 +40,47 @@ class LocalFunctions:
 
     def check_expansion(self, nodes: Iterable[pb.NodeProto]) -> None:
         """Refuse a model that would grow too large, before spending any time on it."""
-        if self._functions:
-            check_size(self._size(nodes, 0))
+        if self._functions and self._size(nodes, 0)[None] > MAX_EXPANDED_NODES:
+            raise InvalidModel(f"the model's functions expand to more than {MAX_EXPANDED_NODES:,} nodes")
 
-    def _size(self, nodes: Iterable[pb.NodeProto], depth: int) -> int:
+    def _size(self, nodes: Iterable[pb.NodeProto], depth: int) -> _Size:
         check_depth(depth)
-        total = 0
+        size: _Size = Counter()
         for node in nodes:
-            graphs = [each.g for each in node.attribute if each.HasField("g")]
-            total += 1 + sum(self._size(graph.node, depth + 1) for graph in graphs)
-            if function := self.called_by(node):
-                if id(function) not in self._sizes:
-                    self._sizes[id(function)] = None
-                    self._sizes[id(function)] = self._size(function.node, depth + 1)
-                if (size := self._sizes[id(function)]) is None:
-                    raise InvalidModel(f"the function {printable(function.name)} calls itself")
-                total += size
-        return total
+            size[None] += 1 + (len(node.input) + len(node.output)) // _ENTRIES_PER_NODE
+            uses = self._body_size(function, depth + 1) if (function := self.called_by(node)) else None
+            size[None] += uses[None] if uses else 0
+            for attribute in node.attribute:
+                for key, count in self._attribute_size(attribute, depth + 1).items():
+                    size[key] += count * (1 if uses is None else uses[attribute.name])
+        return size
+
+    def _attribute_size(self, attribute: pb.AttributeProto, depth: int) -> _Size:
+        if attribute.ref_attr_name:
+            return Counter([attribute.ref_attr_name])
+        graph = attribute.g
+        lists = attribute.ints, attribute.floats, attribute.strings, attribute.tensors, attribute.sparse_tensors
+        entries = sum(map(len, (*lists, graph.input, graph.output, graph.initializer, graph.sparse_initializer)))
+        size = self._size(graph.node, depth) if graph.node else Counter()
+        size[None] += entries // _ENTRIES_PER_NODE
+        return size
+
+    def _body_size(self, function: pb.FunctionProto, depth: int) -> _Size:
+        if id(function) not in self._sizes:
+            self._sizes[id(function)] = None
+            size = self._size(function.node, depth)
+            for default in function.attribute_proto:
+                size[None] += size[default.name] * self._attribute_size(default, depth)[None]
+            size[None] += (len(function.input) + len(function.attribute_proto)) // _ENTRIES_PER_NODE
+            self._sizes[id(function)] = size
+        if (known := self._sizes[id(function)]) is None:
+            raise InvalidModel(f"the function {printable(function.name)} calls itself")
+        return known
 
 
 def check_depth(depth: int) -> None:
     if depth > MAX_DEPTH:
         raise InvalidModel(f"functions and subgraphs nest more than {MAX_DEPTH} deep")
-
-
-def check_size(nodes: int) -> None:
-    if nodes > MAX_EXPANDED_NODES:
-        raise InvalidModel(f"the model's functions expand to more than {MAX_EXPANDED_NODES:,} nodes")
 
 
 @functools.lru_cache(1024)

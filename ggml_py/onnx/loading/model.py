@@ -69,7 +69,7 @@ def _built(proto: pb.ModelProto, tensors: TensorReader) -> Model:
     ports = {name: Port(value, graph.types[value]) for name, value in scope.names.items() if value in graph.types}
     inputs = {text(each.name): ports[each.name] for each in proto.graph.input}
     outputs = [(text(each.name), ports[each.name]) for each in proto.graph.output]
-    return Model(graph.nodes, builder.constants, inputs, outputs, _metadata(proto))
+    return Model(graph.nodes, builder.constants, inputs, outputs, _metadata(proto), tensors.mapped_files)
 
 
 def _metadata(proto: pb.ModelProto) -> ModelMetadata:

@@ -17,9 +17,10 @@ from ggml_py.core.quantize import Quantized
 from ggml_py.deferred import onnx
 from ggml_py.errors import InvalidModel, Unsupported
 from ggml_py.onnx.dtypes import to_dtype
-from ggml_py.onnx.loading.files import external_path, open_file
+from ggml_py.onnx.loading.files import external_path, open_file, refuse_stand_in
 from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.wire import LARGE, Span, Spans
+from ggml_py.onnx.mapped import MappedFile
 from ggml_py.onnx.value_types import Axis, MapType, OptionalType, SequenceType, TensorType, ValueType
 from ggml_py.plan.quantized import WEIGHT_TYPES, narrow_matrix
 from ggml_py.trace import ops
@@ -59,6 +60,8 @@ class TensorReader:
         self._file, self._spans, self._path = file or io.BytesIO(), spans or {}, path
         self._maps: dict[Path, mmap.mmap] = {}
         self._sparse_bytes = 0
+        self.mapped_files = [MappedFile(path)] if path and held else []
+        self.originals = {path} if path and not held else set()  # ONNX's files, which no conversion may replace
 
     def read(self, tensor: pb.TensorProto | pb.SparseTensorProto) -> np.ndarray:
         array = self._dense(tensor) if isinstance(tensor, pb.TensorProto) else self._sparse(tensor)
@@ -143,12 +146,16 @@ class TensorReader:
         span = Span(int(entries.get("offset") or 0), int(entries.get("length") or 0) or length)
         with open_file(path, "its external data") as file:
             size = os.fstat(file.fileno()).st_size
+            if path not in self.originals:
+                refuse_stand_in(file, path)
+                self.originals.add(path)
             if min(span) < 0 or sum(span) > size:
                 raise InvalidModel(f"it lies at bytes {span.offset} to {sum(span)} of {str(path)!r}, which has {size}")
             if span.length < LARGE or (path not in self._maps and len(self._maps) >= MAX_MAPPED_FILES):
                 return _read_span(file, span)
             if path not in self._maps:
                 self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self.mapped_files.append(MappedFile(path))
         return np.frombuffer(self._maps[path], np.uint8, span.length, span.offset)
 
     def _sparse(self, tensor: pb.SparseTensorProto) -> np.ndarray:
