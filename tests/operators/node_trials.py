@@ -169,6 +169,7 @@ def trials(count):
             for number in range(count * factor // (1 if device == "cpu" else 3)):
                 test(Trial(device, [zlib.crc32(test.__name__.encode()), factor, number]))
 
+        on_each_trial.on_one_trial = test
         return on_each_trial
 
     return decorate

@@ -116,3 +116,9 @@ def test_attention_whose_scores_are_divided_by_a_computed_value(device):
         }""")
     (y,) = session_of(model, device).run(None, {"x": f32(np.eye(2)), "by": f32(1 / np.log(3))})
     assert_close(y, f32([[0.75, 0.25], [0.25, 0.75]]))
+
+
+def test_patterns_are_re2s_and_never_backtrack():
+    texts = np.array(["a" * 100 + "!", "aaa", "É", "1"], object)
+    for pattern, expected in ("(a+)+", [0, 1, 0, 0]), ("(?i)é|[[:digit:]]", [0, 0, 1, 1]), (r"\p{L}+", [0, 1, 1, 0]):
+        assert_close(run("cpu", "RegexFullMatch", texts, pattern=pattern), np.array(expected, bool))

@@ -55,6 +55,11 @@ def rows_of(table: Array, ids: Array) -> Array:
     return xp.take(table, ids, axis=0, from_end=False)
 
 
+def as_index(x: Array) -> Array:
+    """As int64. Devices differ in what they make of NaN, so it becomes a number that selects nothing."""
+    return xp.where(xp.isnan(x), -(2**63), widen(x).astype(xp.int64)) if is_float(x.dtype) else x.astype(xp.int64)
+
+
 def widen(x: Array) -> Array:
     """Narrow floats as float32."""
     return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x

@@ -7,7 +7,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32
-from ggml_py.onnx.operators.common import along, scalar, size, sizes, widen
+from ggml_py.onnx.operators.common import along, as_index, scalar, size, sizes
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
 
@@ -41,7 +41,7 @@ def _range_count(start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> int
 
 @operator("OneHot", since=9)
 def one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Array:
-    count, indices = size(depth.astype(xp.int64)), xp.expand_dims(widen(indices).astype(xp.int64), axis)
+    count, indices = size(depth.astype(xp.int64)), xp.expand_dims(as_index(indices), axis)
     require(count > 0 and values.shape == (2,), f"needs a positive depth and two values, not {count} and {values.size}")
     hot = xp.where(indices < 0, indices + count, indices) == along(xp.arange(count), axis, indices.ndim)
     return xp.where(hot, values[1], values[0])

@@ -9,6 +9,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.errors import InvalidArgument
+from ggml_py.onnx.operators.common import as_index
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.limits import check_array
 from ggml_py.trace.ops import require
@@ -156,7 +157,9 @@ def label_encoder(
 def one_hot_encoder(x: Array, *, cats_int64s: Ints = (), cats_strings: Strings = (), zeros: int = 1) -> Array:
     categories = one_of(ints=cats_int64s, strings=cats_strings)
     places = np.arange(len(categories))
-    found = _look_up(x.astype(categories.dtype), categories, places, -1 if zeros else None)
+    found = _look_up(
+        as_index(x) if cats_int64s else x.astype(categories.dtype), categories, places, -1 if zeros else None
+    )
     return (found[..., None] == places).astype(xp.float32)
 
 

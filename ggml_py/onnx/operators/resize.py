@@ -126,8 +126,9 @@ def _resize_axis(x: Array, axis: int, new: Dim, how: _Sampling) -> Array:
     table = (how.taps(old, new), new)
     sources = xp.on_host(how.sources, shape=table, dtype=xp.int64, sizes=(old, new))
     weights = xp.on_host(how.weights, shape=table, dtype=x.dtype, sizes=(old, new))
-    if table[0] > 4:
-        return xp.sum(xp.take(x, sources, axis=axis) * along(weights, axis, x.ndim + 1), axis=axis)
+    if how.antialias:  # its table reaches beyond the filter, and an infinity out there must not count
+        weights = along(weights, axis, x.ndim + 1)
+        return xp.sum(xp.where(weights == 0, 0, xp.take(x, sources, axis=axis)) * weights, axis=axis)
     terms = [xp.take(x, source, axis=axis) * along(weight, axis, x.ndim) for source, weight in zip(sources, weights)]
     return sum(terms[1:], terms[0])
 

@@ -11,7 +11,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.errors import Unsupported
-from ggml_py.onnx.operators.common import along, rounds_once, sizes
+from ggml_py.onnx.operators.common import along, as_index, rounds_once, sizes
 from ggml_py.onnx.operators.convolution import Ints, add_bias, geometry, window_cells, window_of
 from ggml_py.onnx.operators.resize import Mode, cubic_weight
 from ggml_py.onnx.registry import operator
@@ -217,7 +217,7 @@ def max_roi_pool(x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_
     return xp.on_host(
         pool,
         x,
-        xp.check_index(rois[:, 0].astype(xp.int64), x.shape[0], from_end=False),
+        xp.check_index(as_index(rois[:, 0]), x.shape[0], from_end=False),
         rois[:, 1:] * spatial_scale,
         shape=(rois.shape[0], x.shape[1], *pooled_shape),
         dtype=x.dtype,

@@ -11,6 +11,7 @@ from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32, normalize_axis
 from ggml_py.onnx.operators.common import rounds_once, size
 from ggml_py.onnx.registry import operator
+from ggml_py.trace.limits import check_array
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim
 
@@ -134,6 +135,7 @@ def mel_weight_matrix(
     output_datatype: np.dtype = FLOAT32,
 ) -> np.ndarray:
     require(0 <= low.item() <= high.item() <= rate.item() / 2, f"{low} to {high} Hz cannot be sampled at {rate} Hz")
+    check_array([length.item() // 2 + 1, bands.item()], np.dtype(float))
     lowest, highest = math.log1p(low.item() / 700), math.log1p(high.item() / 700)
     hertz = 700 * np.expm1(np.linspace(lowest, highest, bands.item() + 2, False))
     edges, bins = (length.item() + 1) * hertz // rate.item(), np.arange(length.item() // 2 + 1)[:, None]

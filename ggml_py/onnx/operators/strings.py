@@ -9,11 +9,18 @@ import numpy as np
 
 from ggml_py.errors import InvalidModel, Unsupported
 from ggml_py.onnx.registry import operator
+from ggml_py.trace.limits import check_bytes
 from ggml_py.trace.ops import require
+
+LONGEST_TEXT = 1 << 25
 
 
 @operator("StringConcat", since=20, eager=True)
 def string_concat(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    longest = sum(max(map(len, each.flat), default=0) for each in (a, b))
+    if longest > LONGEST_TEXT:
+        raise Unsupported(f"a string of {longest:,} characters; the limit is {LONGEST_TEXT:,}")
+    check_bytes(np.broadcast(a, b).size * (longest + 8), "the joined strings")
     return np.asarray(a + b, object)
 
 
