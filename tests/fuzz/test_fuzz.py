@@ -1,0 +1,15 @@
+"""A few of the fuzzer's mutations. `python tests/fuzz/fuzz.py` runs 100,000."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_damaged_files_give_a_result_or_our_error(device, tmp_path):
+    first, count = (0, 600) if device == "cpu" else (600, 100)
+    options = [f"--first={first}", f"--count={count}", f"--device={device}", f"--keep={tmp_path}"]
+    fuzzer = subprocess.run(
+        [sys.executable, Path(__file__).with_name("fuzz.py"), *options], capture_output=True, text=True
+    )
+    assert fuzzer.returncode == 0, fuzzer.stdout + fuzzer.stderr
+    assert all(outcome in fuzzer.stdout for outcome in ("result", "refused at load", "refused at run"))
