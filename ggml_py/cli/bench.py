@@ -16,7 +16,6 @@ from ggml_py.cli.reference import Reference, ReferenceFailed
 from ggml_py.cli.report import Report, one_line, progress, table
 from ggml_py.cli.targets import check_target
 from ggml_py.files import replacing
-from ggml_py.ort.swap import real_runtime
 from ggml_py.plan.explanation import Explanation
 
 NODES_SHOWN = 10
@@ -44,12 +43,11 @@ def _measured(arguments: argparse.Namespace) -> tuple[Report, Explanation]:
     # One after the other, since each runtime's idle threads spin on the cores that the other needs.
     times = {"ggml_py": _timed(partial(session.run, None, feeds), arguments.runs, "ggml_py")}
     steps, note = session.explain(feeds), ""
-    if real_runtime():
-        try:
-            reference = Reference(arguments.model, feeds, arguments.threads)
-            times["onnxruntime"] = _timed(reference.run, arguments.runs, "onnxruntime")
-        except ReferenceFailed as error:
-            note = one_line(error)
+    try:
+        reference = Reference(arguments.model, feeds, arguments.threads)
+        times["onnxruntime"] = _timed(reference.run, arguments.runs, "onnxruntime")
+    except ReferenceFailed as error:
+        note = one_line(error)
     nodes = _by_node(steps)
     rows = [(name, *(f"{kind} {ms:.3f}" for kind, ms in each.items())) for name, each in times.items()]
     costly = [(f"{node['ms']:.3f}", node["where"], node["origin"]) for node in nodes[:NODES_SHOWN]]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ggml_py.cli.model import Feeds
 from ggml_py.cli.targets import begins_with
-from ggml_py.errors import Error, InvalidState
+from ggml_py.errors import Error
 from ggml_py.onnx.loading.converted import MAGIC
 from ggml_py.ort.swap import real_runtime
 from ggml_py.ort.transformers.io_binding_helper import TypeHelper
@@ -19,7 +19,7 @@ _FATAL_ONLY = 4
 
 
 class ReferenceFailed(Error):
-    """ONNX Runtime cannot load or run the model."""
+    """ONNX Runtime is absent, or cannot load or run the model."""
 
 
 class Reference:
@@ -27,7 +27,7 @@ class Reference:
 
     def __init__(self, model: Any, feeds: Feeds, threads: int | None) -> None:
         if (runtime := real_runtime()) is None:
-            raise InvalidState("ONNX Runtime is not installed; pip install onnxruntime")
+            raise ReferenceFailed("ONNX Runtime is not installed; pip install onnxruntime")
         if begins_with(Path(model), MAGIC):
             raise ReferenceFailed("ONNX Runtime cannot open a GGUF file; give it the ONNX model, with --weights")
         options = runtime.SessionOptions()
