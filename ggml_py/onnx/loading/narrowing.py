@@ -36,8 +36,8 @@ def narrow_weights(model: pb.ModelProto, tensors: TensorReader, kind: Type | Non
     initializers = {each.name: each for each in graph.initializer}
     matrices = [
         (tensor, by_columns, fitting)
-        for name, by_columns in dict(_matrices(graph)).items()
-        if (tensor := initializers.get(name)) and _is_large_matrix(tensor)
+        for name, by_columns in {name: by_columns for _, name, by_columns in matrices_read(graph)}.items()
+        if (tensor := initializers.get(name)) and is_large_matrix(tensor)
         if (fitting := _fitting(kind, tensor.dims[not by_columns]))
     ]
     lookalikes: dict[object, tuple[np.ndarray, Held]] = {}
@@ -53,8 +53,8 @@ def narrow_weights(model: pb.ModelProto, tensors: TensorReader, kind: Type | Non
         tensors.hold(tensor, narrow, "columns" if by_columns else "rows")
 
 
-def _matrices(graph: pb.GraphProto) -> Iterator[tuple[str, bool]]:
-    """The values that are multiplied by or looked up in, and whether that reads them column by column."""
+def matrices_read(graph: pb.GraphProto) -> Iterator[tuple[str, str, bool]]:
+    """Each product or lookup: its operator, the matrix's name, and whether it reads that column by column."""
     nodes = [node for node in graph.node if not domain_of(node) and node.input and node.output]
     aliases = {node.output[0]: node for node in nodes if node.op_type in ("Identity", "Transpose")}
     for node in nodes:
@@ -67,10 +67,10 @@ def _matrices(graph: pb.GraphProto) -> Iterator[tuple[str, bool]]:
         if alias := aliases.get(name):
             swaps = alias.op_type == "Transpose" and all(list(each.ints) != [0, 1] for each in alias.attribute)
             name, by_columns = alias.input[0], by_columns != swaps
-        yield name, by_columns
+        yield node.op_type, name, by_columns
 
 
-def _is_large_matrix(tensor: pb.TensorProto) -> bool:
+def is_large_matrix(tensor: pb.TensorProto) -> bool:
     is_matrix = tensor.data_type == pb.TensorProto.FLOAT and len(tensor.dims) == 2
     return is_matrix and tensor.dims[0] * tensor.dims[1] >= SMALLEST_NARROW and not TensorReader.narrowed_by(tensor)
 

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
+
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
@@ -155,13 +157,13 @@ def dynamic_quantize_lstm(
 
     def product(rows: Array, weights: Array, weights_scale: Array) -> Array:
         levels, scale, zero_point = quantize_to_range(rows, (-2, -1))
-        return (centred(levels, zero_point) @ weights) * (scale * weights_scale)
+        return (centred(levels, zero_point).astype(weights.dtype) @ weights) * (scale * weights_scale)
 
     projected = product(xp.flatten(x, 0, 2), centred(w, w_zero), w_scale)
     inputs = with_biases(xp.moveaxis(xp.reshape(projected, (net.directions, *x.shape[:2], 4 * hidden)), 0, 1), bias)
-    return run_lstm(
-        net, inputs, product, [centred(r, r_zero), r_scale], lengths, h0, c0, peepholes, input_forget, x.dtype
-    )
+    # The steps may run in numpy, whose integer products are slow. Float32 holds short sums exactly.
+    recurrent = centred(r, r_zero).astype(np.float32 if hidden * 255 * 255 <= 1 << 24 else np.int32)
+    return run_lstm(net, inputs, product, [recurrent, r_scale], lengths, h0, c0, peepholes, input_forget, x.dtype)
 
 
 def _through_floats(function: Callable[..., Array], operands: Sequence[Any], scale: Array, zero: Zero) -> Array:

@@ -37,7 +37,10 @@ def _magnitude(node: Node) -> int | None:
 def _sums_are_exact(bound: int, w: Node, op: str) -> bool:
     """Whether float32 holds every sum of these weights times numbers up to `bound`."""
     axes = (w.ndim - 2,) if op == "matmul" else tuple(range(1, w.ndim))
-    return w.is_constant and bound * int(np.abs(constant_value(w)).sum(axes).max()) <= _EXACT_IN_FLOAT32
+    return (
+        w.is_constant
+        and bound * int(np.abs(constant_value(w), dtype=np.int32).sum(axes, np.int64).max()) <= _EXACT_IN_FLOAT32
+    )
 
 
 def _as_integers(whole: Node) -> Node:
@@ -77,6 +80,14 @@ def _bytes_and_zero(node: Node) -> tuple[Node, Node | None] | None:
     return (wide.inputs[0], zero) if fits else None
 
 
+def _as_stored(w: Node) -> Node:
+    """The int8 weights that these widen, if no zero point moves them. Those can be freed once they are packed."""
+    wide = w
+    if w.op == "subtract" and ops.same_shape(w.inputs[0].shape, w.shape) and not constant_value(w.inputs[1]).any():
+        wide = w.inputs[0]
+    return wide.inputs[0] if wide.op == "cast" and wide.inputs[0].dtype == np.int8 else w
+
+
 def byte_product(largest_weight: int, node: Node) -> Node | None:
     """(a - zero) @ w as a @ w - zero · sum(w): a product of bytes, with a result that float32 holds exactly."""
     if node.op != "matmul" or node.dtype != np.int32 or not (found := _bytes_and_zero(node.inputs[0])):
@@ -84,6 +95,7 @@ def byte_product(largest_weight: int, node: Node) -> Node | None:
     (a, zero), w = found, node.inputs[1]
     if not w.is_constant or w.ndim != 2 or (zero and not (same(zero.size, 1) and (_magnitude(zero) or 256) <= 255)):
         return None
+    w = _as_stored(w)
     value = constant_value(w)
     if value.min() < -largest_weight or value.max() > min(largest_weight, 127):
         return None
@@ -91,7 +103,7 @@ def byte_product(largest_weight: int, node: Node) -> Node | None:
         return None
     sums = emit("byte_matmul", (a, ops.cast(w, np.dtype(np.int8))), node.shape, FLOAT32)
     if zero:
-        totals = ops.cast(ops.reduce(w, "sum", (0,)), FLOAT32)
+        totals = ops.cast(ops.reduce(ops.cast(w, _INT32), "sum", (0,)), FLOAT32)
         sums = ops.elementwise("subtract", sums, ops.elementwise("multiply", ops.cast(zero, FLOAT32), totals))
     return _as_integers(sums)
 

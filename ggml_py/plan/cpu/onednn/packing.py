@@ -14,6 +14,7 @@ from ggml_py.plan.cpu.onednn import products
 from ggml_py.plan.cpu.onednn.layouts import Layout
 from ggml_py.plan.cpu.onednn.library import Handle, Unimplemented
 from ggml_py.plan.cpu.onednn.primitives import Engine, Primitive, Recipe, Runnable, describe
+from ggml_py.plan.cpu.pages import let_go_of_pages
 from ggml_py.plan.memory import Allocation
 from ggml_py.plan.weights import keep_as
 from ggml_py.trace.node import Node
@@ -73,6 +74,7 @@ class Packer:
             return plain
 
         keep_as(weights, unpack)
+        let_go_of_pages(value)
         return packed
 
 
