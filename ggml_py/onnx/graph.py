@@ -32,7 +32,8 @@ class Node:
 
     @property
     def reads(self) -> list[int]:
-        return [value for value in self.inputs if value is not None] + self.captures
+        present: Any = [value for value in self.inputs if value is not None] if None in self.inputs else self.inputs
+        return present + self.captures
 
 
 @dataclass(eq=False)

@@ -11,7 +11,6 @@ import itertools
 import time
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -196,8 +195,10 @@ class _Segment:
         if ending.others:
             values.update(trees.unflatten(ending.others, iter(results[len(ending.tensors) :])))
         for node in ending.eager:
-            with _blaming(node):
+            try:
                 self.run_eagerly(node, values, options)
+            except BAD_VALUES as error:
+                raise blamed(node.label, error, InvalidModel) from error
         for value in values.keys() - ending.rest.keeps if ending.rest else ():
             del values[value]
         return ending.rest
@@ -286,8 +287,10 @@ class _Tracing:
                 continue
             self.recording.origin = node.label
             sealed = node.structural and any(self.given.get(value) is _SEALED for value in reads)
-            with _blaming(node):
+            try:
                 result = (self.apply_eagerly if node.eager or sealed else self.apply)(node)
+            except BAD_VALUES as error:
+                raise blamed(node.label, error, InvalidModel) from error
             if isinstance(result, Inline):
                 self.walk([*result.graph.nodes, _passing_on(node, result.graph)])
 
@@ -406,14 +409,6 @@ def _store(values: Values, node: Node, result: Any) -> None:
     for value, content in zip(node.outputs, results):
         if value is not None:
             values[value] = np.asarray(content) if isinstance(content, np.generic) else content
-
-
-@contextmanager
-def _blaming(node: Node) -> Iterator[None]:
-    try:
-        yield
-    except BAD_VALUES as error:
-        raise blamed(node.label, error, InvalidModel) from error
 
 
 @each_tensor

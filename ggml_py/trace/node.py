@@ -131,7 +131,8 @@ def emit(op: str, inputs: Iterable[Node], shape: Shape, dtype: np.dtype, /, **at
 
 
 def _is_symbolic(values: tuple[Any, ...]) -> bool:
-    return any(isinstance(value, Size) or (isinstance(value, tuple) and _is_symbolic(value)) for value in values)
+    kinds = set(map(type, values))
+    return Size in kinds or (tuple in kinds and any(_is_symbolic(each) for each in values if type(each) is tuple))
 
 
 def _fold_sizes(node: Node) -> Node | None:

@@ -31,15 +31,17 @@ from ggml_py.trace.node import constant
 _LONGEST_NAME = 200
 _ATTRIBUTE_FIELDS = {"float": "f", "int": "i", "string": "s", "tensor": "t", "graph": "g", "type_proto": "tp"}
 _CONSTANT_FORMS = {
-    "value": None,
-    "sparse_value": None,
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
-    "value_string": object,
-    "value_strings": object,
+    "value": pb.AttributeProto.TENSOR,
+    "sparse_value": pb.AttributeProto.SPARSE_TENSOR,
+    "value_float": pb.AttributeProto.FLOAT,
+    "value_floats": pb.AttributeProto.FLOATS,
+    "value_int": pb.AttributeProto.INT,
+    "value_ints": pb.AttributeProto.INTS,
+    "value_string": pb.AttributeProto.STRING,
+    "value_strings": pb.AttributeProto.STRINGS,
 }
+_KINDS = {number: name.lower() for name, number in pb.AttributeProto.AttributeType.items()}
+_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
 class Builder:
@@ -47,6 +49,7 @@ class Builder:
         self.constants, self.tensors, self.local_functions = constants, tensors, local_functions
         self.problems = Problems()
         self._shared: dict[int, tuple[Any, Any]] = {}
+        self._by_content: dict[bytes, Array] = {}  # exporters write the same few constants thousands of times
 
     def graph(self, proto: pb.GraphProto, scope: Scope) -> Graph:
         """`scope` is the graph's own. Inputs that have an initializer are left out of the result's."""
@@ -86,13 +89,16 @@ class Builder:
             return self.expand(function, node, defaults | attributes, scope)
         if (domain, name) == ("", "Constant"):
             return self._constant(node, attributes)
+        operator = None
         with self.problems.at(node.label):
             node.opset = _opset(domain, name, scope.opsets)
-            if not find_operator(domain, name, node.opset) and not _schema_with_body(domain, name, node.opset):
+            if not (operator := find_operator(domain, name, node.opset)) and not _schema_with_body(
+                domain, name, node.opset
+            ):
                 raise Unsupported(
                     f"operator {printable(domain) + '.' * bool(domain)}{printable(name)} of opset {node.opset}"
                 )
-        if node.opset and (operator := find_operator(domain, name, node.opset)):
+        if operator:
             return [self._bound(node, operator, attributes, scope)]
         if node.opset and (schema := _schema_with_body(domain, name, node.opset)):
             return self._by_definition(node, schema, attributes, scope)
@@ -136,7 +142,7 @@ class Builder:
 
         if attribute.type == pb.AttributeProto.UNDEFINED:
             raise InvalidModel(f"its attribute {attribute.name!r} has no type")
-        kind = pb.AttributeProto.AttributeType.Name(attribute.type).lower()
+        kind = _KINDS[attribute.type]
         value = getattr(attribute, _ATTRIBUTE_FIELDS.get(kind, kind))
         return list(map(decoded, value)) if kind.endswith("s") else decoded(value)
 
@@ -148,14 +154,18 @@ class Builder:
             if len(node.outputs) != 1:
                 raise InvalidModel("it must have one output")
             ((form, (attribute, _)),) = attributes.items()
-            kind = form.removeprefix("value_").replace("value", "tensor")
-            if node.inputs or attribute.type != pb.AttributeProto.AttributeType.Value(kind.upper()):
+            if node.inputs or attribute.type != _CONSTANT_FORMS[form]:
+                kind = _KINDS[_CONSTANT_FORMS[form]]
                 raise InvalidModel(f"it must have no inputs, and its attribute {form!r} must be {kind}")
             if node.outputs[0] is not None:
-                self.constants[node.outputs[0]] = Array(
-                    self._once(attribute, lambda each: constant(np.asarray(self._value(each), _CONSTANT_FORMS[form])))
-                )
+                self.constants[node.outputs[0]] = self._once(attribute, self._constant_value)
         return []
+
+    def _constant_value(self, attribute: pb.AttributeProto) -> Array:
+        if (content := attribute.SerializeToString()) not in self._by_content:
+            dtype = _DTYPES.get(_KINDS[attribute.type].removesuffix("s"))
+            self._by_content[content] = Array(constant(np.asarray(self._value(attribute), dtype)))
+        return self._by_content[content]
 
     def _once(self, proto: Any, read: Callable[[Any], Any]) -> Any:
         """Read once, however often its function is called. Holding the proto keeps its id its own."""

@@ -48,7 +48,8 @@ class LocalFunctions:
         size: _Size = Counter()
         for node in nodes:
             size[None] += 1 + (len(node.input) + len(node.output)) // _ENTRIES_PER_NODE
-            uses = self._body_size(function, depth + 1) if (function := self.called_by(node)) else None
+            function = self.called_by(node)
+            uses = self._body_size(function, depth + 1) if function else None
             size[None] += uses[None] if uses else 0
             for attribute in node.attribute:
                 for key, count in self._attribute_size(attribute, depth + 1).items():

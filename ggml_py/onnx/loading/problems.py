@@ -1,7 +1,6 @@
 """Gathering all that a model needs and we lack, so that one error can list it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 
 from ggml_py.errors import BAD_VALUES, InvalidModel, Unsupported, blamed
 
@@ -15,20 +14,32 @@ class Problems:
     def add(self, missing: str, place: str) -> None:
         self._places.setdefault(missing, []).append(place)
 
-    @contextmanager
-    def at(self, place: str) -> Iterator[None]:
+    def at(self, place: str) -> "_Place":
         """What is unsupported is noted, and loading goes on. Any other fault ends it, naming the place."""
-        try:
-            yield
-        except Unsupported as error:
-            self.add(str(error), place)
-        except (OSError, *BAD_VALUES) as error:
-            raise blamed(place, error, InvalidModel) from error
+        return _Place(self, place)
 
     def raise_any(self) -> None:
         if self._places:
             lines = [f"\n  {missing}: {_listed(places)}" for missing, places in self._places.items()]
             raise Unsupported("the model needs what is not supported:" + "".join(lines))
+
+
+@dataclass(slots=True)
+class _Place:
+    """A class, since every node enters a few and a generator takes several times as long."""
+
+    problems: Problems
+    name: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if isinstance(error, Unsupported):
+            self.problems.add(str(error), self.name)
+        elif error and isinstance(error, (OSError, *BAD_VALUES)):
+            raise blamed(self.name, error, InvalidModel) from error
+        return isinstance(error, Unsupported)
 
 
 def _listed(places: list[str]) -> str:

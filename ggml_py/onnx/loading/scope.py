@@ -29,10 +29,12 @@ class Scope:
         return value
 
     def find(self, name: str, reader: str) -> int | None:
-        try:
-            return self.names[name] if name else None
-        except KeyError:
-            raise InvalidModel(f"{reader} reads {name!r}, which nothing defines") from None
+        if not name:
+            return None
+        for names in self.names.maps:
+            if name in names:
+                return names[name]
+        raise InvalidModel(f"{reader} reads {name!r}, which nothing defines")
 
     def attributes_of(self, node: pb.NodeProto) -> Attributes:
         """Without those that refer to an attribute which the function's caller left out."""

@@ -32,6 +32,7 @@ class Signature:
             if each
             for choice in _choices(each.annotation)
         )
+        self._refuses_some = any(each.annotation is None for each in self._inputs)
         self._fewest = sum(each.default is each.empty for each in self._inputs)
         self._required = [name for name, each in self._attributes.items() if each.default is each.empty]
 
@@ -43,6 +44,11 @@ class Signature:
         if len(inputs) > len(self._inputs) and not self._variadic:
             raise InvalidModel(f"it has {len(inputs)} inputs, and {self._name} takes at most {len(self._inputs)}")
         inputs += [None] * (self._fewest - len(inputs))
+        if None in inputs or self._refuses_some:
+            self._check_presence(inputs)
+        return inputs
+
+    def _check_presence(self, inputs: list[int | None]) -> None:
         for position, value in enumerate(inputs):
             parameter = self._inputs[position] if position < len(self._inputs) else self._variadic
             if parameter and parameter.annotation is None:  # declared only to be refused
@@ -50,7 +56,6 @@ class Signature:
                     raise Unsupported(f"input {position} ({parameter.name}) of {self._name}")
             elif value is None and parameter and not _admits_none(parameter.annotation):
                 raise InvalidModel(f"it lacks input {position} ({parameter.name})")
-        return inputs
 
     def attribute(self, name: str, value: Any) -> Any:
         """The value to call with."""
@@ -65,6 +70,8 @@ class Signature:
             raise InvalidModel(f"it lacks the attribute {missing[0]!r}")
 
     def _fitted(self, name: str, value: Any, annotation: Any) -> Any:
+        if type(value) is annotation:
+            return value
         choices = list(_choices(annotation))
         for choice in choices:
             kind = get_origin(choice) or choice
