@@ -1,5 +1,6 @@
 """Nested lists, tuples and dicts of arrays, taken apart into their arrays and a hashable outline, and put together."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Any
         return type(tree), tuple([flatten(part, is_leaf, leaves) for part in tree])
     if type(tree) is dict:
         return dict, tuple([(key, flatten(part, is_leaf, leaves)) for key, part in tree.items()])
+    if type(tree) is float:
+        return math.copysign(1, tree), tree  # 0.0 and -0.0 are equal, and give other results
     return type(tree), tree
 
 

@@ -41,6 +41,7 @@ CASES = [
     ("RNN", RNN, {"hidden_size": 2}, "hidden size 2"),
     ("RNN", RNN, {"activations": ["Cosine"]}, "Cosine"),
     ("RegexFullMatch", [np.array(["a"], object)], {"pattern": "(a"}, "cannot compile"),
+    ("StringNormalizer", [np.array(["I"], object)], {"locale": "tr_TR"}, "tr_TR"),
     ("OneHotEncoder", [i64([5])], {"domain": ML, "opset": 1, "cats_int64s": [1], "zeros": 0}, "5 is not one of"),
 ]
 

@@ -9,6 +9,8 @@ from drawn_models import drawn_models
 from node_trials import ML, assert_close, f32, i64, oracle, run, session_of
 from onnx.reference import ReferenceEvaluator
 
+import ggml_py as gg
+
 # Where ONNX leaves the answer open, and its two implementations differ from each other or from IEEE arithmetic.
 OPEN = {
     *("MaxPool", "Hardmax", "NonMaxSuppression", "RoiAlign", "MaxRoiPool"),  # whether NaN is the largest
@@ -75,3 +77,8 @@ def test_nan_is_no_category(device):
     x, expected = f32([np.nan, 1]), f32([[0, 0], [0, 1]])
     assert_close(run(device, "OneHot", x, i64(2), f32([0, 1])), expected)
     assert_close(run(device, "OneHotEncoder", x, cats_int64s=[0, 1], domain=ML, opset=1), expected)
+
+
+def test_a_constant_zero_keeps_its_sign(device):
+    divide = gg.jit(lambda x, by: x / by, device=device)
+    assert [divide(f32(1), zero) for zero in (0.0, -0.0)] == [np.inf, -np.inf]

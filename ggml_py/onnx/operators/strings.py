@@ -42,7 +42,8 @@ def string_normalizer(
     locale: str = "",
     stopwords: Sequence[str] = (),
 ) -> np.ndarray:
-    """Case follows Unicode's default rules, whatever the locale."""
+    if locale.lower().startswith(("tr", "az")):  # their I and i are no pair
+        raise Unsupported(f"the locale {locale!r}: case follows Unicode's default rules")
     require(x.ndim > 0 and x.shape[:-1] in ((), (1,)), f"needs shape [n] or [1, n], not {list(x.shape)}")
     fold = str if is_case_sensitive else str.lower
     change, stops = {"LOWER": str.lower, "UPPER": str.upper}.get(case_change_action, str), set(map(fold, stopwords))
