@@ -65,4 +65,5 @@ def blamed(place: str, error: Exception, otherwise: type[Error] = InvalidArgumen
 
 def printable(text: str | bytes) -> str:
     """Text from a file, with nothing in it that could steer a terminal."""
-    return repr(text).removeprefix("b")[1:-1]
+    text = text if isinstance(text, str) else text.decode(errors="backslashreplace")
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -63,6 +63,17 @@ def test_tied_narrow_weights_are_stored_once(tmp_path):
     assert len(gg.GGUF(tmp_path / "m.gguf").tensors) == 2
 
 
+@pytest.mark.parametrize("difference", [0, 1])
+def test_tied_weights_are_stored_once_if_they_are_equal(tmp_path, difference):
+    table = normal(300, 32)
+    head = table.T.copy()
+    head[17, 123] += difference
+    text = "g (int64[n] ids) => (float[n, 300] y) { rows = Gather(table, ids) y = MatMul(rows, head) }"
+    gg.convert(model(text, table=table, head=head), tmp_path / "m.gguf")
+    assert (tmp_path / "m.gguf").stat().st_size // table.nbytes == 1 + difference
+    assert_same(gg.InferenceSession(tmp_path / "m.gguf").run(None, {"ids": [3, 299]}), [table[[3, 299]] @ head])
+
+
 def test_opening_maps_the_file_and_does_not_import_onnx(proto, tmp_path):
     gg.convert(proto, tmp_path / "m.gguf", "q8_0")
     script = """import sys, ggml_py as gg

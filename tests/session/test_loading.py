@@ -117,6 +117,7 @@ def test_sparse_tensors(indices):
         (TensorProto(name="w", data_type=1, dims=[-1], float_data=[1]), "no tensor can have"),
         (TensorProto(name="w", data_type=1, dims=[1 << 40, 1 << 40, 0]), "no tensor can have"),
         (TensorProto(name="w", data_type=1, dims=[1] * 99, float_data=[1]), "more than 32 axes"),
+        (TensorProto(name="w", data_type=2, dims=[1], int32_data=[256]), "uint8 cannot hold"),
         (TensorProto(name="w", dims=[1], float_data=[1]), "no element type"),
         (sparse([1, 6], [2, 3]), "within its shape"),
         (sparse([1], [2, 3]), "at indices of shape"),

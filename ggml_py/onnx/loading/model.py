@@ -18,6 +18,7 @@ from ggml_py.onnx.loading.narrowing import Progress, narrow_weights, weight_type
 from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.scope import Scope
 from ggml_py.onnx.loading.tensors import TensorReader, text
+from ggml_py.onnx.loading.tying import tie_weights
 
 
 def load(source: Any, weights: Any = None) -> Model:
@@ -36,6 +37,7 @@ def convert(source: Any, target: str | os.PathLike[str], weights: Any = None, *,
         raise InvalidType(f"the target must be a path, not {type(target).__name__}")
     with parsed(source, weights, progress) as (proto, tensors):
         _built(proto, tensors)  # what cannot be run is refused now
+        tie_weights(proto.graph, tensors)
         write_converted(target, proto, tensors)
 
 

@@ -6,7 +6,7 @@ import math
 import mmap
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -32,7 +32,12 @@ ALIGNMENT = 64  # bytes: enough for the CPU to use a weight in place
 MAX_RANK = 32
 MAX_SPARSE_BYTES = 1 << 31  # of a model's sparse tensors together, once dense
 MAX_MAPPED_FILES = 64  # each holds a descriptor, and some models have a file for every tensor
-_LISTED_IN = {"float32": "float_data", "int32": "int32_data", "int64": "int64_data"}  # the usual ones need no onnx
+_LISTED_IN = {  # the usual ones need no onnx
+    "float32": "float_data",
+    "float64": "double_data",
+    "int64": "int64_data",
+    **dict.fromkeys(["int32", "int16", "uint16", "int8", "uint8", "bool"], "int32_data"),
+}
 _PACKED_BITS: dict[int, int] = {
     pb.TensorProto.INT2: 2,
     pb.TensorProto.UINT2: 2,
@@ -128,7 +133,7 @@ class TensorReader:
             return _filling(shape, np.array([text(each) for each in tensor.string_data], object))
         if tensor.data_location != pb.TensorProto.EXTERNAL and not tensor.HasField("raw_data"):
             listed = _LISTED_IN.get(dtype.name)
-            return _filling(shape, np.array(getattr(tensor, listed), dtype)) if listed else _decoded(tensor)
+            return _filling(shape, _fitted(getattr(tensor, listed), dtype)) if listed else _decoded(tensor)
         data = self.bytes_of(tensor)
         if tensor.data_type in _PACKED_BITS:
             return _decoded(pb.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data.tobytes()))
@@ -199,6 +204,14 @@ def _filling(shape: list[int], elements: np.ndarray) -> np.ndarray:
     if elements.size != math.prod(shape):
         raise InvalidModel(f"its {elements.size} elements do not fill its shape {shape}")
     return elements.reshape(shape)
+
+
+def _fitted(numbers: Sequence[float], dtype: np.dtype) -> np.ndarray:
+    """Types narrower than 32 bits are listed as int32."""
+    array = np.array(numbers, dtype)
+    if dtype.itemsize < 4 and not np.array_equal(array, numbers):
+        raise InvalidModel(f"it lists a number that {dtype} cannot hold")
+    return array
 
 
 def _decoded(tensor: pb.TensorProto) -> np.ndarray:
