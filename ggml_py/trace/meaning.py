@@ -23,6 +23,11 @@ def is_integer(dtype: np.dtype) -> bool:
     return "int" in dtype.name
 
 
+def is_numpys_own(dtype: np.dtype) -> bool:
+    """And not one of ml_dtypes'. `isbuiltin` cannot tell: it is 0 for any array that has been through pickle."""
+    return dtype.type.__module__ == "numpy"
+
+
 def _erf(x: np.ndarray) -> np.ndarray:
     return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
 

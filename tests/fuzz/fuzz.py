@@ -21,7 +21,7 @@ import ggml_py as gg
 SPARE_MEMORY = 512 << 20  # bytes of address space, beyond what a child has once it has run a model
 HANG_SECONDS = 20  # of processor time
 DEADLOCK_SECONDS = 600
-BATCH = 5000
+BATCHES = {"cpu": 5000, "gpu": 250}  # lavapipe keeps its kernels in the capped memory, and crashes if that runs out
 
 
 def work(pipe, originals, seeds, device, folder):
@@ -47,13 +47,14 @@ def work(pipe, originals, seeds, device, folder):
 
 def outcomes(originals, seeds, device, folder):
     """A new child takes over after each batch, and from one that died."""
+    batch = BATCHES[device]
     spawning = multiprocessing.get_context("spawn")
     while seeds:
         ours, theirs = spawning.Pipe(duplex=False)
-        child = spawning.Process(target=work, args=(theirs, originals, seeds[:BATCH], device, folder), daemon=True)
+        child = spawning.Process(target=work, args=(theirs, originals, seeds[:batch], device, folder), daemon=True)
         child.start()
         theirs.close()
-        for seed in seeds[:BATCH]:
+        for seed in seeds[:batch]:
             seeds = seeds[1:]
             if not ours.poll(DEADLOCK_SECONDS):
                 child.terminate()
@@ -72,7 +73,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=100_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed; each mutation has its own")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", choices=BATCHES, default="cpu")
     parser.add_argument("--keep", type=Path, default=Path("build/fuzz"), help="where the files of faults go")
     arguments = parser.parse_args()
     counts = Counter()

@@ -1,3 +1,5 @@
+import pickle
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -145,3 +147,12 @@ def test_sizes_of_minus_one_and_sizes_of_one_name_are_free(device):
 
 def test_a_map_passes_through():
     assert echo("map(string, double)", {"a": 1, "b": 0.1}) == {"a": 1.0, "b": 0.1}
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("uint8", np.uint8), ("int64", np.int64), ("int4", ml_dtypes.int4)])
+def test_a_feed_from_another_process_is_as_good_as_any(device, name, dtype):
+    """Pickle gives an array a dtype that is equal to numpy's own, and another object."""
+    x = np.array([2**40 + 200, 2**40 + 3, 2**40 + 200]).astype(dtype)
+    proto = model(f"g ({name}[3] x) => (float[3] y, {name}[2] u) {{ y = Cast<to = 1>(x) u = Unique(x) }}", opset=21)
+    y, u = gg.InferenceSession(proto, device=device).run(None, {"x": pickle.loads(pickle.dumps(x))})
+    assert (y.tolist(), u.tolist()) == (x.astype(np.float32).tolist(), sorted(set(x.tolist())))

@@ -11,7 +11,7 @@ from ggml_py.deferred import ml_dtypes
 from ggml_py.errors import InvalidArgument
 from ggml_py.onnx.operators.common import widen
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.meaning import is_float
+from ggml_py.trace.meaning import is_float, is_numpys_own
 
 RoundMode = Literal["up", "down", "nearest"]
 
@@ -35,7 +35,7 @@ def convert(x: Array, dtype: np.dtype, saturate: int = 1, round_mode: RoundMode 
 
 def _as_builtin(x: Array) -> Array:
     """ml_dtypes' types convert to numpy's own, but not all to each other."""
-    return x if x.dtype.isbuiltin == 1 else widen(x) if is_float(x.dtype) else x.astype(xp.int8)
+    return x if is_numpys_own(x.dtype) else widen(x) if is_float(x.dtype) else x.astype(xp.int8)
 
 
 def _to_text(number: float) -> str:

@@ -7,6 +7,7 @@ from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.onnx.operators.common import size
 from ggml_py.onnx.registry import operator
+from ggml_py.trace.meaning import is_numpys_own
 from ggml_py.trace.ops import require
 
 
@@ -28,7 +29,7 @@ def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
 def unique(x: np.ndarray, *, axis: int | None = None, sorted: int = 1) -> tuple[np.ndarray, ...]:
     x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
     # Ranks order as the elements do, and numpy can compare rows of them whatever the elements' type.
-    ranks = np.unique(x if x.dtype.isbuiltin == 1 else x.astype(np.float32), return_inverse=True)[1].reshape(x.shape)
+    ranks = np.unique(x if is_numpys_own(x.dtype) else x.astype(np.float32), return_inverse=True)[1].reshape(x.shape)
     _, first, inverse, counts = np.unique(ranks, True, True, True, axis)
     order = np.arange(len(first)) if sorted else np.argsort(first)
     return x.take(first[order], axis), first[order], np.argsort(order)[inverse.ravel()], counts[order]
