@@ -10,6 +10,7 @@ import ggml_py as gg
 from codegen import headers
 from codegen.files import generated_files
 from ggml_py.raw import checked, ffi, lib
+from vendor import source
 from vendor.source import write_patched_source
 
 
@@ -44,7 +45,8 @@ def test_layouts_and_constants_are_the_compilers(include, tmp_path):
             claims += [f"sizeof({name}) == {ffi.sizeof(name)}", f"_Alignof({name}) == {ffi.alignof(name)}"]
             claims += [f"offsetof({name}, {key}) == {field.offset}" for key, field in ffi.typeof(name).fields]
     assert f"offsetof(struct ggml_tensor, data) == {ffi.offsetof('struct ggml_tensor', 'data')}" in claims
-    lines = [f'#include "{header}"' for header in headers.HEADERS] + [f'_Static_assert({c}, "");' for c in claims]
+    included = (*headers.HEADERS, source.VENDOR / "shim" / "shim.h")
+    lines = [f'#include "{header}"' for header in included] + [f'_Static_assert({c}, "");' for c in claims]
     (tmp_path / "claims.c").write_text("\n".join(lines))
     subprocess.run(["cc", "-fsyntax-only", f"-I{include}", tmp_path / "claims.c"], check=True)
 
