@@ -119,8 +119,8 @@ def _apply(kernel: Kernel, term: Term, source: np.dtype, x: Value, *others: Valu
     if term.op == "bitcast":
         return storage.unpack([word.opaque() for word in storage.pack([x], source)], term.dtype, 1)[0]
     if term.op == "check_index":
-        size = kernel.value(kernel.size(term.detail)).to(I64)
-        outside = (x < -size) | (x >= size)
+        size, from_end = kernel.value(kernel.size(term.detail[0])).to(I64), term.detail[1]
+        outside = (x < (-size if from_end else 0)) | (x >= size)
         kernel.fail(outside, Fault.INDEX, x, size)
         return outside.select(0, (x < 0).select(x + size, x))
     if term.op == "cast":

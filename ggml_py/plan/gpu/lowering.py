@@ -139,9 +139,8 @@ class GpuLowering(Lowering):
                 elif source not in terms:
                     terms[source] = Term("number", source.dtype, detail=source.value.tobytes())  # type: ignore[union-attr]
             inputs = () if node is group.root else tuple(map(list(terms).index, node.inputs))
-            terms[node] = Term(
-                node.op if inputs else "root", node.dtype, inputs, node.attrs.get("size") if inputs else None
-            )
+            bounds = (node.attrs["size"], node.attrs["from_end"]) if node.op == "check_index" else None
+            terms[node] = Term(node.op if inputs else "root", node.dtype, inputs, bounds)
         return Formula(tuple(terms.values()), self.output(group.last, order))
 
     def launch(
