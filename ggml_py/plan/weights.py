@@ -1,64 +1,75 @@
 """Constants on a device. Each is stored once, in the layout that its readers want, and serves every trace."""
 
 from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from ggml_py.plan.memory import Allocation
 from ggml_py.plan.views import Buffer, View, dense_strides
 from ggml_py.trace.node import SMALL, Node
+from ggml_py.trace.sizes import Shape
 from ggml_py.trace.values import constant_value
 
 _BAND = 128
 _SAMPLE = 4096
 
 
+class _Stored(Buffer):
+    """Programs keep this alive, and it keeps the constant alive, for later traces to find."""
+
+    def __init__(self, node: Node, place: tuple[Allocation, int], magnitude: float) -> None:
+        super().__init__(node.dtype, int(node.size), "weight", *place)
+        self.node, self.magnitude = node, magnitude
+
+
 class Weights:
+    """A constant stays for as long as some program reads it."""
+
     def __init__(self, store: Callable[[np.ndarray], tuple[Allocation, int]], *, shares_host_memory: bool) -> None:
         self._store, self._shares_host_memory = store, shares_host_memory
-        self._views: dict[Node, View] = {}
-        self._magnitudes: dict[Buffer, float] = {}
-        self._shapes: set[tuple[int, ...]] = set()
-        self._lookalikes: dict[tuple[object, ...], list[Node]] = {}
+        self._by_node: WeakValueDictionary[Node, _Stored] = WeakValueDictionary()
+        self._by_shape: WeakValueDictionary[Shape, _Stored] = WeakValueDictionary()
+        self._by_fingerprint: WeakValueDictionary[tuple[object, ...], _Stored] = WeakValueDictionary()
 
     def dense(self, node: Node) -> View:
         """The constant's elements in row-major order."""
-        if node not in self._views:
-            value = constant_value(node)
-            twin = self._twin(node, value) if value.size > SMALL else None
-            self._views[node] = self._views[twin] if twin else self._new(value)
-            if self._shares_host_memory and value.size > SMALL:
-                _keep_only(node, self._views[node].buffer.allocation.owner)
-        return self._views[node]
+        return View(self._by_node.get(node) or self._new(node), node.shape, dense_strides(node.shape))
 
     def stored(self, node: Node) -> View | None:
         """As `dense`, but only if these elements are here already."""
-        if node.shape not in self._shapes:  # which spares rebuilding a constant that was freed
-            return None
-        return self.dense(node) if node in self._views or self._twin(node, constant_value(node)) else None
+        # Looking at the shape first spares rebuilding a constant that was freed.
+        is_here = node in self._by_node or (node.shape in self._by_shape and self._twin(constant_value(node)))
+        return self.dense(node) if is_here else None
 
-    def _new(self, value: np.ndarray) -> View:
-        value = row_major(value)
-        self._shapes.add(value.shape)
-        buffer = Buffer(value.dtype, value.size, "weight", *self._store(value))
-        if not self._shares_host_memory:
-            self._magnitudes[buffer] = float(
-                np.abs(value.ravel()[:: value.size // _SAMPLE | 1].astype(np.float32)).max(initial=0)
-            )
-        return View(buffer, value.shape, dense_strides(value.shape))
+    def _new(self, node: Node) -> _Stored:
+        value = constant_value(node)
+        if value.size > SMALL and (twin := self._twin(value)):
+            stored = _Stored(node, (twin.allocation, twin.start), twin.magnitude)
+        else:
+            value = row_major(value)
+            stored = _Stored(node, self._store(value), 0 if self._shares_host_memory else _sampled_magnitude(value))
+        self._by_node[node] = self._by_shape[node.shape] = stored
+        if value.size > SMALL:
+            self._by_fingerprint[fingerprint(value)] = stored
+            if self._shares_host_memory:
+                _keep_only(node, stored.allocation.owner)
+        return stored
 
-    def magnitude(self, view: View) -> float:
+    @staticmethod
+    def magnitude(view: View) -> float:
         """No more than the largest absolute value in the view's buffer."""
-        return self._magnitudes[view.buffer]
+        assert isinstance(view.buffer, _Stored)
+        return view.buffer.magnitude
 
-    def _twin(self, node: Node, value: np.ndarray) -> Node | None:
+    def _twin(self, value: np.ndarray) -> _Stored | None:
         """Exporters write tied weights twice."""
-        others = self._lookalikes.setdefault(fingerprint(value), [])
-        for other in others:
-            if other in self._views and same_bits(value, constant_value(other)):
-                return other
-        others.append(node)
-        return None
+        other = self._by_fingerprint.get(fingerprint(value))
+        return other if other and same_bits(value, constant_value(other.node)) else None
+
+
+def _sampled_magnitude(value: np.ndarray) -> float:
+    return float(np.abs(value.ravel()[:: value.size // _SAMPLE | 1].astype(np.float32)).max(initial=0))
 
 
 def fingerprint(value: np.ndarray) -> tuple[object, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ggml_py.core.backend import Backend
 from ggml_py.plan.binding import address_of
@@ -29,7 +30,7 @@ class Repacker:
         self._kind = next(
             (each for each in kinds if ffi.string(lib.ggml_backend_buft_name(each)) == b"CPU_REPACK"), None
         )
-        self._done: dict[Node, Repacked | None] = {}
+        self._done: WeakKeyDictionary[Node, Repacked | None] = WeakKeyDictionary()
 
     def __call__(self, blocks: Blocks) -> Repacked | None:
         if self._kind and blocks.data not in self._done:
