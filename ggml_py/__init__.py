@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ggml_py.busy import busy as _busy
 from ggml_py.core.backend import Backend
 from ggml_py.core.context import Context
 from ggml_py.core.device import Device, default_threads, devices, find_device
@@ -102,8 +103,9 @@ _LAZY_PACKAGES = ("array",)
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY_PACKAGES:
-        return import_module(f"{__name__}.{name}")
-    if name in _LAZY_NAMES:
-        return getattr(import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
+    with _busy():  # a child forked during an import would wait for it without end
+        if name in _LAZY_PACKAGES:
+            return import_module(f"{__name__}.{name}")
+        if name in _LAZY_NAMES:
+            return getattr(import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

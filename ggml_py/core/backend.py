@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ggml_py.busy import busy
 from ggml_py.core import transfer
 from ggml_py.core.context import Context
 from ggml_py.core.device import Device, default_threads, find_device
@@ -37,11 +38,12 @@ class Backend:
         """The `ggml_backend_t`."""
         if self._handle is None:
             raise InvalidState(f"the {self.device.name} back end is closed")
+        self.device.check_process()
         return self._handle
 
     def close(self) -> None:
         """Tensors keep their memory, which belongs to the device."""
-        with self.lock:
+        with busy(), self.lock:
             self._handle = None
             self.executions.clear()
 
@@ -78,7 +80,7 @@ class Backend:
                 handle.buffer = handle.data = ffi.NULL
             largest = max(wanting, key=lambda tensor: tensor.nbytes)
             raise OutOfMemory(f"{self.device.name} has no room for {size:,} bytes, led by {largest!r}") from None
-        context.memory.append(ffi.gc(buffer, lib.ggml_backend_buffer_free))
+        context.memory.append(self.device.own(buffer, "ggml_backend_buffer_free"))
         checked.ggml_backend_buffer_clear(buffer, 0)
         for handle in handles:
             if handle in context.initial_values:
@@ -87,7 +89,7 @@ class Backend:
     def compute(self, graph: Graph) -> None:
         """Compute a graph whose tensors all have memory on this device, and wait for it."""
         require_graph(graph)
-        with self.lock:
+        with busy(), self.lock:
             execution = self.executions.get(graph)
             if execution is None or execution.is_stale:
                 for node in graph.nodes:

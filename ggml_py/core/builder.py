@@ -8,6 +8,7 @@ from operator import call
 from types import SimpleNamespace
 from typing import Any
 
+from ggml_py.busy import busy
 from ggml_py.core.arena import Arena, address
 from ggml_py.core.domains import Domain
 from ggml_py.core.signatures import SCALARS
@@ -108,7 +109,7 @@ class Builder:
                 arguments.append(operand.handle if operand.context is self else self._borrow(operand))
             if scalars:
                 arguments += map(call, domains, scalars)
-            with self._lock:
+            with busy(), self._lock:
                 if not self._calls_left:
                     self._reserve(_MOST_TENSORS_PER_CALL)
                 self._calls_left -= 1

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ggml_py.busy import busy
 from ggml_py.core import transfer
 from ggml_py.core.arena import NativeGraph
 from ggml_py.core.enums import Op, Type
@@ -43,7 +44,7 @@ class Context(Operators):
         """By handle, what computes each custom node."""
 
     def close(self) -> None:
-        with self._lock:
+        with busy(), self._lock:
             self.closed, self._calls_left = True, 0
             self.memory, self.initial_values, self.functions = [], {}, {}
 
@@ -56,7 +57,7 @@ class Context(Operators):
 
     @property
     def tensors(self) -> list[Tensor]:
-        with self._lock:
+        with busy(), self._lock:
             return [Tensor(self, handle) for arena in self._arenas for handle in arena.handles()]
 
     def new_tensor(self, type: Type, *ne: int) -> Tensor:
@@ -117,7 +118,7 @@ class Context(Operators):
             checked.ggml_set_loss(loss.handle)
             graph = NativeGraph(handles, len(nodes) + room, gradients=True)
             count = lib.ggml_graph_n_nodes(graph.handle)
-            with self._lock:
+            with busy(), self._lock:
                 self._reserve(room)
                 self._calls_left = 0
                 checked.ggml_build_backward_expand(self._arena, graph.handle, [ffi.NULL] * (count - 1) + [seed.handle])

@@ -1,13 +1,16 @@
 """The devices that ggml can compute on."""
 
+import math
 import os
 import re
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
+from ggml_py.core import quotas
 from ggml_py.errors import DeviceError, InvalidArgument
 from ggml_py.raw import checked, ffi, lib, libraries
+from ggml_py.raw.guard import guarded
 
 _SOFTWARE_DRIVERS = re.compile("llvmpipe|swiftshader", re.IGNORECASE)
 
@@ -37,16 +40,32 @@ class Device:
         return self.is_gpu and _SOFTWARE_DRIVERS.search(self.description) is not None
 
     @property
+    def is_integrated(self) -> bool:
+        """Whether this is a GPU that shares the processor's memory."""
+        return bool(lib.ggml_backend_dev_type(self.handle) == lib.GGML_BACKEND_DEVICE_TYPE_IGPU)
+
+    @property
+    def pci_address(self) -> str:
+        """Such as "0000:c1:00.0", or "" if the device has none."""
+        address = self._properties().device_id
+        return ffi.string(address).decode() if address else ""
+
+    @property
     def memory(self) -> Memory:
-        sizes = ffi.new("size_t[2]")
-        checked.ggml_backend_dev_memory(self.handle, sizes, sizes + 1)
-        return Memory(*sizes)
+        properties = self._properties()
+        total = properties.memory_total if self.is_gpu else min(properties.memory_total, quotas.memory())
+        return Memory(min(properties.memory_free, total), total)
+
+    def _properties(self) -> Any:
+        self.check_process()
+        properties = ffi.new("struct ggml_backend_dev_props *")
+        checked.ggml_backend_dev_get_props(self.handle, properties)
+        return properties
 
     @property
     def features(self) -> dict[str, str]:
         """The device's capabilities; for the CPU, also the instruction sets in use."""
-        properties = ffi.new("struct ggml_backend_dev_props *")
-        checked.ggml_backend_dev_get_props(self.handle, properties)
+        properties = self._properties()
         found = {name: "1" for name in dir(properties.caps) if getattr(properties.caps, name)}
         registry = lib.ggml_backend_dev_backend_reg(self.handle)
         if address := lib.ggml_backend_reg_get_proc_address(registry, b"ggml_backend_get_features"):
@@ -57,17 +76,32 @@ class Device:
         return found
 
     def check_process(self) -> None:
-        """A driver's threads do not survive a fork, so using it there would hang."""
+        """Raises if this process inherited the device, and cannot use it."""
         if libraries.vulkan_is_inherited and self.is_gpu:
-            raise DeviceError(
-                "this process was forked after Vulkan had started, so it cannot use the GPU; "
-                'start workers with multiprocessing.get_context("spawn") or "forkserver"'
-            )
+            libraries.check_vulkan_is_ours()
+
+    def own(self, handle: Any, free: str, needs: object = None) -> Any:
+        """`handle`, which the function called `free` frees once it is dropped. What it `needs` lives until then."""
+        return ffi.gc(handle, _Release(guarded(free), os.getpid() if self.is_gpu else None, needs))
 
     def new_backend_handle(self) -> Any:
         """A `ggml_backend_t` that frees itself."""
         self.check_process()
-        return ffi.gc(checked.ggml_backend_dev_init(self.handle, ffi.NULL), lib.ggml_backend_free)
+        return self.own(checked.ggml_backend_dev_init(self.handle, ffi.NULL), "ggml_backend_free")
+
+
+class _Release(NamedTuple):
+    """Freeing may fail on a lost device, and in a forked child would free the parent's memory."""
+
+    free: Any
+    process: int | None
+    needs: object
+
+    def __call__(self, handle: Any, ffi: Any = ffi, getpid: Any = os.getpid) -> None:  # at exit the globals go first
+        if self.process in (None, getpid()):
+            errno = ffi.errno  # of the call that the garbage collector interrupted
+            self.free(handle)
+            ffi.errno = errno
 
 
 def _device(name: str, registry: Any, index: int) -> Device:
@@ -111,4 +145,4 @@ def find_device(name: str | Device) -> Device:
 
 def default_threads() -> int:
     """The number of cores that this process may use."""
-    return min(len(os.sched_getaffinity(0)), int(lib.GGML_MAX_N_THREADS))
+    return math.ceil(min(len(os.sched_getaffinity(0)), quotas.cores(), lib.GGML_MAX_N_THREADS))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
+from ggml_py.busy import busy
 from ggml_py.core import transfer
 from ggml_py.core.arena import NativeGraph, address
 from ggml_py.core.device import find_device
@@ -30,10 +31,9 @@ class Pool:
         self.handles = handles = [backend.handle for backend in backends]
         if backends[-1].device.is_gpu:  # ggml insists on a CPU back end, even if it gets no work.
             handles.append(find_device("cpu").new_backend_handle())
-        free = lib.ggml_backend_sched_free
         scheduler = checked.ggml_backend_sched_new(handles, ffi.NULL, len(handles), self.capacity, False, False)
-        # The closure makes the back ends outlive the scheduler.
-        self.handle = ffi.gc(scheduler, lambda scheduler: (free(scheduler), handles))
+        self.device = max((backend.device for backend in backends), key=lambda device: device.is_gpu)
+        self.handle = self.device.own(scheduler, "ggml_backend_sched_free", needs=handles)
 
     @property
     def size(self) -> int:
@@ -131,13 +131,14 @@ class Execution:
         return self._is_released or any((old.buffer, old.data) != (new.buffer, new.data) for old, new in pointers)
 
     def compute(self) -> None:
-        with ExitStack() as held:
+        with busy(), ExitStack() as held:
             for lock in self._locks:
                 held.enter_context(lock)
             # Holding the memory makes it safe for another thread, or a custom function, to close a context.
             held.callback(list.clear, [list(context.memory) for context in self._contexts])
             if self.is_running or self.is_stale or any(context.closed for context in self._contexts):
                 raise InvalidState("the graph is already being computed, or has just lost its memory")
+            self.pool.device.check_process()
             self.is_running = True
             held.callback(setattr, self, "is_running", False)
             for check in self._program.checks:

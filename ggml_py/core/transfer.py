@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ggml_py.busy import busy
 from ggml_py.core.enums import Type
 from ggml_py.core.quantize import QUANTIZED_TYPES, Quantized, as_numbers, dtype_of, quantize
 from ggml_py.errors import InvalidArgument, InvalidType, Unsupported
-from ggml_py.raw import checked, ffi, lib
+from ggml_py.raw import checked, ffi, lib, libraries
 
 Values = ArrayLike | Quantized
 TYPES = {kind.value: kind for kind in Type}  # Far quicker than calling Type.
@@ -75,8 +76,11 @@ def decode(handle: Any, stored: np.ndarray) -> np.ndarray:
 
 def _copy(function: Any, handle: Any, dense: np.ndarray) -> None:
     # A view's own pointers are stale if it was made before its base had memory.
-    memory = ffi.from_buffer(dense)
-    function(handle.view_src or handle, memory, handle.view_offs, dense.nbytes)
+    base = handle.view_src or handle
+    if libraries.vulkan_is_inherited and base.buffer and not lib.ggml_backend_buffer_is_host(base.buffer):
+        libraries.check_vulkan_is_ours()
+    with busy():
+        function(base, ffi.from_buffer(dense), handle.view_offs, dense.nbytes)
 
 
 def strided(handle: Any, span: Any) -> np.ndarray:

@@ -7,14 +7,15 @@ import functools
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ggml_py.busy import Helpers, busy
 from ggml_py.core.device import Device
-from ggml_py.errors import InvalidArgument, InvalidState, InvalidType, OutOfMemory
+from ggml_py.errors import InvalidArgument, InvalidState, InvalidType, OutOfMemory, blamed
 from ggml_py.onnx.binding import IOBinding
 from ggml_py.onnx.feeds import Feeder, check_shape
 from ggml_py.onnx.graph import Model, ModelMetadata, Port
@@ -61,16 +62,19 @@ class InferenceSession:
             device = "cpu"
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", 0) or None
-        with ThreadPoolExecutor(1) as aside:  # a GPU takes as long to start as a model to load
-            starting = aside.submit(Runtime, device, precision, host, threads, rewrites=rewrites)
+        with busy(), closing(Helpers(1, "starter")) as aside:  # a GPU takes as long to start as a model to load
+            starting = aside.submit(functools.partial(Runtime, device, precision, host, threads, rewrites=rewrites))
             from ggml_py.onnx.loading import load  # which imports protobuf
 
-            model = load(path_or_bytes, weights)
+            try:
+                model, portable = load(path_or_bytes, weights), _portable(path_or_bytes)
+            except MemoryError as error:
+                raise blamed("", error) from error
         self._runtime = starting.result()
         _fix_shapes(model, input_shapes or {})
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, (str, os.PathLike)) else None
         self._recipe = (
-            _portable(path_or_bytes),
+            portable,
             {
                 "device": getattr(device, "name", device),
                 "precision": precision,
@@ -173,19 +177,21 @@ class InferenceSession:
         options: RunOptions | None,
     ) -> list[Any]:
         loaded = self._open()
+        for file in loaded.mapped_files:
+            file.check()
         try:
             return loaded.routine(names, to_host).run(loaded.feeder(feeds), options)
         except OutOfMemory:
             raise
         except MemoryError as error:
-            raise OutOfMemory(str(error) or "the host's memory ran out") from error
+            raise blamed("", error) from error
 
 
 class _Loaded:
     """All that `close` lets go of."""
 
     def __init__(self, model: Model, context: Context) -> None:
-        self.feeder = Feeder(model)
+        self.feeder, self.mapped_files = Feeder(model), model.mapped_files
         self.routine = functools.lru_cache(MAX_OUTPUT_CHOICES)(functools.partial(_routine, model, context))
 
 

@@ -1,11 +1,14 @@
 """A traced function: it keeps a program for each family of input shapes, and traces again when none fits."""
 
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
+from ggml_py.busy import busy
+from ggml_py.errors import Error, blamed
 from ggml_py.plan.memory import Tensor
 from ggml_py.plan.program import Program, Result
 from ggml_py.plan.runtime import Runtime
@@ -16,7 +19,8 @@ from ggml_py.trace.sizes import Dim, Scope, agree, hint
 MAX_PROGRAMS = 32
 MAX_REMEMBERED_CALLS = 512
 LARGEST_KEY = 1024  # bytes
-MAX_MISSES = 3  # calls in a row that needed safer arithmetic, before it becomes the first choice
+MAX_MISSES = 3  # calls in a row that needed safer arithmetic, before the next ones start with it
+LONGEST_DETOUR = 256  # calls that do so, before the usual arithmetic is tried again
 
 Note = TypeVar("Note")
 # A name for each axis that may vary, and None for a fixed one. Axes of one name are likely to be equal.
@@ -25,7 +29,7 @@ AxisNames: TypeAlias = Sequence[Hashable | None]
 Tracer: TypeAlias = Callable[[Callable[[int], Node]], tuple[list[Result], Note]]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Variant(Generic[Note]):
     kinds: tuple[Any, ...]
     scope: Scope
@@ -46,27 +50,50 @@ class Function(Generic[Note]):
     def __init__(self, runtime: Runtime, tracer: Tracer[Note], axis_names: dict[int, AxisNames] | None = None) -> None:
         self._runtime, self._tracer, self._axis_names = runtime, tracer, axis_names or {}
         self._variants: list[_Variant[Note]] = []  # most recently used first
-        self._arithmetic, self._misses = runtime.arithmetic, 0
+        self._safer, self._misses, self._detour = runtime.arithmetic, 0, 0
         self._first_sizes: dict[tuple[int, int], int] = {}
         self._varying: set[tuple[int, int]] = set()
 
     def __call__(self, arguments: Sequence[Tensor]) -> tuple[list[Tensor], Note]:
-        with self._runtime.lock:
-            arithmetic = self._arithmetic
-            while True:
-                variant, atoms = self._find(arguments, arithmetic)
-                if (results := variant.program.run(arguments, atoms)) is not None:
-                    break
-                arithmetic = SAFER[arithmetic]
-            self._misses = 0 if arithmetic == self._arithmetic else self._misses + 1
-            if self._misses == MAX_MISSES:
-                self._arithmetic, self._misses = arithmetic, 0
-            return results, variant.note
+        with busy(), self._runtime.lock:
+            try:
+                return self._run(arguments)
+            except MemoryError:
+                self._runtime.release_memory()  # and with it the room that was left for growth
+            try:
+                return self._run(arguments)
+            except MemoryError as error:
+                self._runtime.release_memory()
+                traceback.clear_frames(error.__traceback__)  # the handler may want their memory for a smaller run
+                raise blamed("", error) from error
+
+    def _run(self, arguments: Sequence[Tensor]) -> tuple[list[Tensor], Note]:
+        first = arithmetic = self._safer if self._detour else self._runtime.arithmetic
+        while True:
+            variant, atoms = self._find(arguments, arithmetic)
+            try:
+                results = variant.program.run(arguments, atoms)
+            except Error:
+                raise
+            except BaseException:  # Ctrl-C strikes anywhere, and may have left the program half updated
+                self._variants.remove(variant)
+                raise
+            if results is not None:
+                break
+            arithmetic = SAFER[arithmetic]
+        if self._detour:
+            self._safer, self._detour = arithmetic, self._detour - 1
+        elif arithmetic == first:
+            self._misses = 0
+        else:
+            self._safer, self._misses = arithmetic, self._misses + 1
+            self._detour = min(2**self._misses, LONGEST_DETOUR) if self._misses >= MAX_MISSES else 0
+        return results, variant.note
 
     def prepare(self, arguments: Sequence[Tensor]) -> None:
         """Trace and plan for such arguments, without running."""
-        with self._runtime.lock:
-            self._find(arguments, self._arithmetic)
+        with busy(), self._runtime.lock:
+            self._find(arguments, self._runtime.arithmetic)
 
     def _find(self, arguments: Sequence[Tensor], arithmetic: Arithmetic) -> tuple[_Variant[Note], list[int]]:
         self._runtime.check_open()

@@ -86,8 +86,11 @@ class Pool:
             return DeviceArray(self, idle.pop(), shape, dtype)
         spare = [allocation for each in list(self._idle.values()) for allocation in each]
         if len(spare) > self.MAX_IDLE or sum(allocation.nbytes for allocation in spare) > self.MAX_IDLE_BYTES:
-            self._idle.clear()
+            self.clear()
         return DeviceArray(self, self.device.allocate(nbytes), shape, dtype)
+
+    def clear(self) -> None:
+        self._idle.clear()
 
     def give_back(self, allocation: Allocation) -> None:
         self._idle[allocation.nbytes].append(allocation)

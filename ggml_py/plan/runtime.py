@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from ggml_py.busy import busy
 from ggml_py.core.backend import Backend
 from ggml_py.core.device import Device, devices, find_device
 from ggml_py.errors import InvalidArgument, InvalidState
@@ -21,7 +22,7 @@ from ggml_py.trace.node import Node
 
 
 class Runtime:
-    """Activations belong to one run at a time: hold `lock` to trace or to run."""
+    """Activations belong to one run at a time: hold `busy()` and then `lock` to trace or to run."""
 
     def __init__(
         self,
@@ -36,17 +37,19 @@ class Runtime:
             if value not in choices:
                 raise InvalidArgument(f'{name} must be "{choices[0]}" or "{choices[1]}", not {value!r}')
         self.chooses = device == "auto"
-        self.device = best_device() if self.chooses else find_device(device)
-        self.device.check_process()
         self.arithmetic: Arithmetic = "half" if precision == "fast" else "split"
         self.forbids_host, self.rewrites = host == "forbid", rewrites
         self.lock = threading.RLock()
         self.explanation: Explanation | None = None
-        self._cpu: CpuTarget | None = CpuTarget(Backend("cpu", threads=threads))
-        self._gpu = GpuTarget(self.device, self._cpu.threads) if self.device.is_gpu else None
+        self._is_closed = False
+        with busy():
+            self.device = best_device() if self.chooses else find_device(device)
+            self.device.check_process()
+            self._cpu: CpuTarget | None = CpuTarget(Backend("cpu", threads=threads))
+            self._gpu = GpuTarget(self.device, self._cpu.threads) if self.device.is_gpu else None
 
     def check_open(self) -> None:
-        if self._cpu is None:
+        if self._is_closed:
             raise InvalidState("it has been closed")
         self.device.check_process()
 
@@ -58,26 +61,37 @@ class Runtime:
 
     def to_device(self, array: np.ndarray) -> Tensor:
         """A copy that stays where this runtime computes."""
-        with self.lock:
+        with busy(), self.lock:
+            self.device.check_process()
             return self._gpu.put(array) if self._gpu else np.array(array)
 
     @contextmanager
     def explaining(self) -> Iterator[Explanation]:
         """Runs made inside are timed step by step."""
-        with self.lock:
+        with busy(), self.lock:
             self.explanation = Explanation()
             try:
                 yield self.explanation
             finally:
                 self.explanation = None
 
+    def release_memory(self) -> None:
+        """Free what is only kept for the next run. Hold `lock`."""
+        for target in filter(None, (self._cpu, self._gpu)):
+            for arena in target.arenas.values():
+                arena.allocation = None
+        if self._gpu:
+            self._gpu.pool.clear()
+
     def close(self) -> None:
-        """Memory goes with the last function that uses it."""
-        with self.lock:
+        """Weights go with the last function that uses them."""
+        self._is_closed = True  # first, or a loop might never give up the lock
+        with busy(), self.lock:
+            self.release_memory()
             self._cpu = self._gpu = None
 
 
 @functools.cache
 def best_device() -> Device:
     usable = (each for each in devices() if each.is_gpu and not each.is_software and runs_kernels(each))
-    return next(usable, None) or find_device("cpu")
+    return min(usable, key=lambda each: each.is_integrated, default=None) or find_device("cpu")

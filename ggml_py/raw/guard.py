@@ -3,6 +3,7 @@
 import errno
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from ggml_py.errors import DeviceError, Error, InvalidArgument, OutOfMemory
@@ -11,6 +12,7 @@ from ggml_py.raw.libraries import ffi, resolve, shim
 _ERRORS = {errno.EINVAL: InvalidArgument, errno.ENOMEM: OutOfMemory, errno.EIO: DeviceError}
 
 
+@cache
 def guarded(name: str) -> Any:
     """The C function `name`, which leaves `ffi.errno` at zero unless it failed."""
     target = resolve(name)
@@ -28,6 +30,8 @@ def failure(subject: str) -> Error:
     reason = ffi.string(shim().ggml_py_last_error()).decode(errors="replace").strip()
     reason = re.sub(r"^\S*?([\w.-]+:\d+): (.*)", r"\2 (\1)", reason)
     reason = re.sub(r"GGML_ASSERT\((.*)\) failed", r"ggml requires \1", reason)
+    if "ErrorDeviceLost" in reason:
+        return kind(f"the GPU was lost, and only a new process can use it again ({subject}: {reason})")
     return kind(f"{subject}: {reason}")
 
 

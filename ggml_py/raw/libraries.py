@@ -11,7 +11,8 @@ from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
-from ggml_py.errors import DeviceError, InvalidState
+from ggml_py.busy import busy
+from ggml_py.errors import DeviceError, InvalidState, printable
 from ggml_py.raw import _declarations
 
 ffi: Any = _declarations.ffi
@@ -32,7 +33,7 @@ def _once(load: Callable[[], Any]) -> Callable[[], Any]:
 
     @wraps(load)
     def locked() -> Any:
-        with _loading:
+        with busy(), _loading:
             return cached()
 
     return locked
@@ -46,7 +47,9 @@ def _open(name: str) -> Any:
 
 
 def _log(level: int, text: Any, _: Any) -> None:
-    _logger.log(_LOG_LEVELS.get(level, logging.DEBUG), "%s", ffi.string(text).decode(errors="replace").rstrip())
+    _logger.log(
+        _LOG_LEVELS.get(level, logging.DEBUG), "%s", printable(ffi.string(text).decode(errors="replace").rstrip())
+    )
 
 
 @_once
@@ -82,6 +85,20 @@ def _load_openmp() -> None:
 def _inherit_vulkan() -> None:
     global vulkan_is_inherited
     vulkan_is_inherited = True
+    # Mesa's exit handler joins threads that a child lacks, and crashes. So once Python has finished, flush C's streams
+    # and leave without the inherited handlers, as multiprocessing's workers do. The last to register runs first.
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
+    libc["__cxa_atexit"](libc.fflush, None, None)
+
+
+def check_vulkan_is_ours() -> None:
+    """A driver's threads do not survive a fork, so using it there would hang."""
+    if vulkan_is_inherited:
+        raise DeviceError(
+            "this process was forked after Vulkan had started, so it cannot use the GPU; "
+            'start workers with multiprocessing.get_context("spawn") or "forkserver"'
+        )
 
 
 @_once
@@ -129,8 +146,9 @@ def cpu() -> Any:
 @_once
 def vulkan() -> Any:
     """The Vulkan back end, or None on a machine with no Vulkan loader or driver."""
-    os.register_at_fork(after_in_child=_inherit_vulkan)
-    return _register(LIBRARIES / "libggml-vulkan.so")
+    if library := _register(LIBRARIES / "libggml-vulkan.so"):
+        os.register_at_fork(after_in_child=_inherit_vulkan)
+    return library
 
 
 def _load_all() -> Any:

@@ -56,6 +56,7 @@ def test_staging_touches_only_what_changed(tmp_path):
     assert (old / "same").stat().st_mtime == 0 < (old / "changed").stat().st_mtime
 
 
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitized build has debugging information")
 def test_the_libraries_hold_no_build_path():
     libraries = sorted(LIBRARIES.glob("*.so"))
     assert len(libraries) > 4

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ggml_py.core import quotas
 from ggml_py.errors import OutOfMemory
 from ggml_py.plan.memory import ALIGNMENT, Allocation, aligned
 
@@ -15,9 +16,11 @@ def holding(array: np.ndarray) -> Allocation:
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     try:
-        return np.empty(shape, dtype)
+        array = np.empty(shape, dtype)
     except (MemoryError, ValueError) as error:
         raise OutOfMemory(f"there is no room for an array of shape {list(shape)} and type {dtype}") from error
+    quotas.check_memory(array.nbytes)
+    return array
 
 
 def _aligned_bytes(nbytes: int) -> np.ndarray:

@@ -1,17 +1,18 @@
 """One Vulkan device, shared by every runtime in the process: its limits, memory and compiled kernels."""
 
 import functools
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ggml_py.busy import Helpers, busy
+from ggml_py.core import quotas
 from ggml_py.core.device import Device, default_threads
-from ggml_py.errors import DeviceError
+from ggml_py.errors import DeviceError, OutOfMemory
 from ggml_py.plan.binding import address_of
 from ggml_py.plan.gpu.kernel import Limits
 from ggml_py.plan.memory import Allocation
@@ -27,6 +28,7 @@ class Pipeline(NamedTuple):
 
 
 def _reported_limits(device: Device) -> Any:
+    device.check_process()
     limits = ffi.new("struct ggml_vk_kernel_limits *")
     checked.ggml_backend_vk_get_kernel_limits(device.handle, limits)
     return limits
@@ -58,21 +60,49 @@ class Gpu:
         )
         self._pipelines: OrderedDict[Hashable, Pipeline] = OrderedDict()
         self._lock = threading.Lock()
+        self._compilers = Helpers(default_threads(), "compiler")
 
     def allocate(self, nbytes: int) -> Allocation:
         buffer_type = checked.ggml_backend_dev_buffer_type(self.device.handle)
-        return _owning(checked.ggml_backend_buft_alloc_buffer(buffer_type, nbytes), nbytes)
+        try:
+            return self._owning(checked.ggml_backend_buft_alloc_buffer(buffer_type, nbytes), nbytes)
+        except OutOfMemory:
+            raise OutOfMemory(f"{self.device.name} has no room for {nbytes:,} bytes") from None
 
     def allocate_mapped(self, nbytes: int) -> Allocation:
+        quotas.check_memory(nbytes)
         memory = ffi.new("void **")
-        buffer = checked.ggml_backend_vk_alloc_mapped_buffer(self.device.handle, nbytes, memory)
-        return _owning(buffer, nbytes, address_of(memory[0]))
+        try:
+            buffer = checked.ggml_backend_vk_alloc_mapped_buffer(self.device.handle, nbytes, memory)
+        except OutOfMemory:
+            raise OutOfMemory(f"the host has no room for {nbytes:,} bytes that {self.device.name} can reach") from None
+        return self._owning(buffer, nbytes, address_of(memory[0]))
+
+    def _owning(self, buffer: Any, nbytes: int, host_address: int = 0) -> Allocation:
+        owner = self.device.own(buffer, "ggml_backend_buffer_free")
+        base = lib.ggml_backend_buffer_get_base(buffer)
+        return Allocation(owner, nbytes, address_of(buffer), address_of(base), host_address)
 
     def write(self, allocation: Allocation, array: np.ndarray, start: int = 0) -> None:
-        _transfer(checked.ggml_backend_tensor_set, allocation, np.asarray(array, order="C"), start)
+        self._transfer(checked.ggml_backend_tensor_set, allocation, np.asarray(array, order="C"), start)
 
     def read(self, allocation: Allocation, array: np.ndarray) -> None:
-        _transfer(checked.ggml_backend_tensor_get, allocation, array, 0)
+        self._transfer(checked.ggml_backend_tensor_get, allocation, array, 0)
+
+    def _transfer(self, function: Callable[..., None], allocation: Allocation, array: np.ndarray, start: int) -> None:
+        self.device.check_process()
+        tensor = ffi.new(
+            "struct ggml_tensor *",
+            {
+                "type": lib.GGML_TYPE_I8,
+                "buffer": allocation.owner,
+                "data": ffi.cast("void *", allocation.address),
+                "ne": [allocation.nbytes, 1, 1, 1],
+                "nb": [1, *[allocation.nbytes] * 3],
+            },
+        )
+        with busy():
+            function(tensor, ffi.cast("void *", array.ctypes.data), start, array.nbytes)
 
     def pipeline(self, key: Hashable, make: Callable[[], Pipeline | None]) -> Pipeline | None:
         with self._lock:
@@ -90,41 +120,13 @@ class Gpu:
         """The driver compiles on other cores while the next kernel is written."""
 
         def in_driver() -> Any:
+            quotas.check_headroom()
             kernel = checked.ggml_backend_vk_kernel_new(
                 self.device.handle, name.encode(), spirv, len(spirv), push_bytes
             )
-            return ffi.gc(kernel, lib.ggml_backend_vk_kernel_free)
+            return self.device.own(kernel, "ggml_backend_vk_kernel_free")
 
-        return _compilers(os.getpid()).submit(in_driver)
-
-
-@functools.cache
-def _compilers(_process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(default_threads(), "ggml_py compiler")
+        return self._compilers.submit(in_driver)
 
 
 gpu_for = functools.cache(Gpu)
-
-
-def _owning(buffer: Any, nbytes: int, host_address: int = 0) -> Allocation:
-    return Allocation(
-        ffi.gc(buffer, lib.ggml_backend_buffer_free),
-        nbytes,
-        address_of(buffer),
-        address_of(lib.ggml_backend_buffer_get_base(buffer)),
-        host_address,
-    )
-
-
-def _transfer(function: Callable[..., None], allocation: Allocation, array: np.ndarray, start: int) -> None:
-    tensor = ffi.new(
-        "struct ggml_tensor *",
-        {
-            "type": lib.GGML_TYPE_I8,
-            "buffer": allocation.owner,
-            "data": ffi.cast("void *", allocation.address),
-            "ne": [allocation.nbytes, 1, 1, 1],
-            "nb": [1, *[allocation.nbytes] * 3],
-        },
-    )
-    function(tensor, ffi.cast("void *", array.ctypes.data), start, array.nbytes)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ggml_py.errors import InvalidArgument, OutOfRange
+from ggml_py.errors import InvalidArgument, OutOfRange, blamed
 from ggml_py.plan.gpu.device import Gpu
 from ggml_py.plan.gpu.kernel import Fault
 from ggml_py.plan.lowering import Faults
@@ -47,7 +47,6 @@ class GpuFaults(Faults):
         if Fault.RANGE in reports[:, 0]:  # it may have caused the others
             return False
         origin, (fault, index, size) = next(pair for pair in zip(self._origins, reports) if pair[1][0])
-        place = f"{origin}: " if origin else ""
         if fault == Fault.INDEX:
-            raise OutOfRange(f"{place}index {index} is out of range for an axis of size {size}")
-        raise InvalidArgument(f"{place}an integer is divided by zero")
+            raise blamed(origin, OutOfRange(f"index {index} is out of range for an axis of size {size}"))
+        raise blamed(origin, InvalidArgument("an integer is divided by zero"))

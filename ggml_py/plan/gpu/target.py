@@ -32,12 +32,12 @@ class GpuTarget(Target):
     def __init__(self, device: Device, threads: int) -> None:
         self._gpu = gpu_for(device)
         self.arenas = {"arena": Arena(self._gpu.allocate), "mapped": Arena(self._gpu.allocate_mapped)}
-        self._pool = Pool(self._gpu)
+        self.pool = Pool(self._gpu)
         self._weights = Weights(_Slabs(self._gpu).store, shares_host_memory=False)
         self._copier = Copier(threads)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
-        return self._pool.empty(shape, dtype)
+        return self.pool.empty(shape, dtype)
 
     def copy(self, target: np.ndarray, source: np.ndarray) -> np.ndarray:
         return self._copier(target, source)
