@@ -1,0 +1,154 @@
+"""Nothing grows with the work. These count objects; benchmarks/load.py has the figures for memory."""
+
+import gc
+import os
+
+import numpy as np
+import pytest
+from fault_trials import Driver, alone, assert_works
+
+import ggml_py as gg
+from benchmarks import load
+from ggml_py.core import quotas
+from ggml_py.plan import function
+from ggml_py.plan.cpu.onednn import packing
+from ggml_py.plan.gpu import device as gpu_device
+from ggml_py.plan.memory import Allocation
+from ggml_py.plan.program import Program
+from ggml_py.trace.node import Node
+
+
+def count(kind):
+    gc.collect()
+    return sum(type(each) is kind for each in gc.get_objects())
+
+
+def working(device, path, name, total):
+    function.MAX_REMEMBERED_CALLS = packing._REMEMBERED_SHAPES = 8  # so that they are full half way
+    driver, work, samples = Driver(path), getattr(load, name)(device, total + 1), []
+    for done, _ in enumerate(work):
+        if done in (total // 2, total):
+            handles = {name: load.usage()[name] for name in ("files", "threads")}
+            samples.append((handles, driver.objects, driver.bytes, count(Allocation), len(gc.get_objects())))
+    (*before, objects_before), (*after, objects_after) = samples
+    assert before == after, samples
+    assert objects_after - objects_before < min(total // 4, 200), samples  # a leak leaves one for each step
+    assert driver.objects or device == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("work", "total"),
+    [
+        ("runs", 400),
+        ("shapes", 200),
+        ("loads", 30),
+        *(pytest.param(work.__name__, total, marks=pytest.mark.slow) for work, total in load.WORKLOADS.items()),
+    ],
+)
+def test_objects_and_handles_stay_flat(device, driver, work, total):
+    alone(working, device, driver, work, total)
+
+
+@pytest.mark.parametrize("how", ["close", "drop"])
+def test_a_session_frees_its_memory_without_the_garbage_collector(device, how):
+    before = count(Allocation)
+    gc.disable()
+    try:
+        session = gg.InferenceSession(load.NETWORK, device=device)
+        assert_works(session, load.feeds_for(4, 40))
+        assert sum(type(each) is Allocation for each in gc.get_objects()) > before
+        if how == "close":
+            session.close()
+        else:
+            del session
+        assert sum(type(each) is Allocation for each in gc.get_objects()) == before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("differ", [True, False])
+def test_constants_go_with_their_traces(device, monkeypatch, differ):
+    monkeypatch.setattr(function, "MAX_PROGRAMS", 2)
+
+    @gg.jit(device=device)
+    def project(x):
+        return x @ np.full((256, 512), int(x.shape[0]) if differ else 1, np.float32)
+
+    def held_after(sizes):
+        for rows in sizes:
+            assert project(np.ones((rows, 256), np.float32))[0, 0] == 256 * (rows if differ else 1)
+        return count(Allocation), count(Node)
+
+    assert held_after(range(33, 39)) == held_after(range(39, 45))
+
+
+def test_weights_are_stored_once_for_all_traces(device):
+    session = gg.InferenceSession(load.NETWORK, device=device)
+
+    def held_after(batch, length):
+        assert_works(session, load.feeds_for(batch, length))
+        return sum(each.nbytes for each in gc.get_objects() if type(each) is Allocation and each.nbytes >= 1 << 16)
+
+    assert held_after(40, 40) == held_after(1, 40) == held_after(40, 1)
+
+
+def test_kernels_beyond_the_bound_are_freed_with_their_programs(gpu, monkeypatch):
+    monkeypatch.setattr(gpu_device, "MAX_KERNELS", 2)
+    gpu_device.gpu_for.cache_clear()
+    before, session = count(gpu_device.Pipeline), gg.InferenceSession(load.NETWORK, device=gpu)
+    for _ in range(2):
+        assert_works(session, load.feeds_for(2, 5))
+    session.close()
+    assert count(gpu_device.Pipeline) <= before + 2
+
+
+def test_safer_arithmetic_is_only_a_detour(gpu, monkeypatch):
+    runs, run = [], Program.run
+    monkeypatch.setattr(Program, "run", lambda self, *arguments: runs.append(self) or run(self, *arguments))
+    square = gg.jit(lambda x: x @ x, device=gpu, precision="fast")
+    usual, huge = np.eye(64, dtype=np.float32), np.eye(64, dtype=np.float32) * 2**20
+
+    def programs_for(x):
+        runs.clear()
+        np.testing.assert_array_equal(square(x), x @ x)
+        return runs.copy()
+
+    quick = programs_for(usual)
+    attempts = [len(programs_for(huge)) for _ in range(60)]
+    assert attempts[0] > 1 and sum(each > 1 for each in attempts) == 5
+    assert any(programs_for(usual) == quick for _ in range(function.LONGEST_DETOUR + 1))
+    assert programs_for(usual) == quick
+
+
+GROUPS = {
+    "version 2, limited above": (
+        "0::/pod/box",
+        {"pod/cpu.max": "250000 100000", "pod/box/cpu.max": "max 100000", "pod/box/memory.max": "4096\n"},
+        (3, 4096),
+    ),
+    "version 1, in a container": (
+        "4:memory:/docker/1\n2:cpu,cpuacct:/docker/1\n0::/",
+        {
+            "cpu/cpu.cfs_quota_us": "50000\n",
+            "cpu/cpu.cfs_period_us": "100000\n",
+            "memory/memory.limit_in_bytes": "8192",
+        },
+        (1, 8192),
+    ),
+    "no limits": ("1:cpu:/\n0::/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, (16, None)),
+}
+
+
+@pytest.mark.parametrize("case", GROUPS)
+def test_control_groups_limit_threads_and_memory(case, tmp_path, monkeypatch):
+    memberships, files, (threads, memory) = GROUPS[case]
+    for name, text in {"memberships": memberships, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(quotas, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(quotas, "_GROUPS", tmp_path)
+    for name in ("cores", "memory"):
+        monkeypatch.setattr(quotas, name, getattr(quotas, name).__wrapped__)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
+    assert gg.default_threads() == threads
+    assert gg.find_device("cpu").memory.total == (memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

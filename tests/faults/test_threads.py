@@ -1,0 +1,159 @@
+import itertools
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from fault_trials import alone, assert_right, assert_works
+
+import ggml_py as gg
+from benchmarks.load import NETWORK, feeds_for, model
+
+THREADS = 8
+SHAPES = [(1, 1), (2, 5), (3, 7), (4, 40), (16, 70)]
+ENDLESS = model("""g (float[n] x) => (float[n] y) {
+    y = Loop("", "", x) <body = b (int64 i, bool go, float[n] a) => (bool go, float[n] next) { next = Tanh(a) }>
+}""")
+
+
+@pytest.fixture(autouse=True)
+def eager_switching():
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(before)
+
+
+def together(work):
+    start = threading.Barrier(THREADS)
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(lambda number: (start.wait(), work(number))[1], range(THREADS)))
+
+
+def requests(number):
+    """Read-only, so that numpy would refuse a write. One from native code shows against a second copy."""
+    all_feeds = [feeds_for(*shape, seed=number) for shape in SHAPES * 3]
+    for feeds in all_feeds:
+        for value in feeds.values():
+            value.flags.writeable = False
+    return all_feeds
+
+
+def test_eight_threads_on_one_session(device):
+    session, sent = gg.InferenceSession(NETWORK, device=device), [requests(number) for number in range(THREADS)]
+
+    def work(number):
+        return [session.run(None, feeds) for feeds in sent[number]]
+
+    while_tracing, once_traced = together(work), together(work)
+    np.testing.assert_equal(once_traced, [work(number) for number in range(THREADS)])
+    np.testing.assert_equal(sent, [requests(number) for number in range(THREADS)])
+    for outputs, feeds in zip(itertools.chain(*while_tracing), itertools.chain(*sent)):
+        assert_right(outputs, feeds)
+
+
+def eight_sessions(device):
+    def work(number):
+        session = gg.InferenceSession(NETWORK, device=device)
+        return [session.run(None, feeds) for feeds in requests(number)]
+
+    results = together(work)
+    np.testing.assert_equal(results, [work(number) for number in range(THREADS)])
+    for number, outputs in enumerate(results):
+        for pair in zip(outputs, requests(number)):
+            assert_right(*pair)
+
+
+def test_eight_threads_on_eight_sessions_from_a_cold_start(device, tmp_path):
+    alone(eight_sessions, device, XDG_CACHE_HOME=str(tmp_path))
+
+
+def test_threads_pass_values_on_the_device(device):
+    sessions = [gg.InferenceSession(NETWORK, device=device) for _ in range(2)]
+
+    def work(number):
+        feeds = feeds_for(2, 5 + number, seed=number)
+        x = gg.OrtValue.ortvalue_from_numpy(feeds["x"], "gpu")
+        for step in range(10):
+            session = sessions[(number + step) % 2]
+            binding = session.io_binding()
+            binding.bind_cpu_input("ids", feeds["ids"])
+            binding.bind_ortvalue_input("x", x)
+            binding.bind_output("y", "gpu")
+            session.run_with_iobinding(binding)
+            (x,) = binding.get_outputs()
+            assert_right([x.numpy()], feeds)
+            feeds["x"] = x.numpy()
+
+    together(work)
+
+
+def test_one_threads_bad_feeds_leave_the_others_alone(device):
+    session = gg.InferenceSession(NETWORK, device=device)
+
+    def work(number):
+        feeds = feeds_for(2, 5, seed=number)
+        for _ in range(20):
+            if number % 2:
+                with pytest.raises(gg.OutOfRange):
+                    session.run(None, feeds | {"ids": feeds["ids"] + 100})
+            else:
+                assert_works(session, feeds)
+
+    together(work)
+
+
+def test_a_later_run_leaves_outputs_alone_and_writing_them_changes_no_run(device):
+    session = gg.InferenceSession(NETWORK, device=device)
+    kept = [(session.run(None, feeds), feeds) for feeds in requests(1)]
+    for feeds in requests(2):
+        session.run(None, feeds)[0][...] = np.nan
+        assert_works(session, feeds)
+    session.close()
+    for pair in kept:
+        assert_right(*pair)
+
+
+@pytest.mark.parametrize("runs_first", [0, 1, 20])
+def test_closing_in_mid_run(device, runs_first):
+    session, feeds, done = gg.InferenceSession(NETWORK, device=device), feeds_for(4, 40), threading.Semaphore(0)
+
+    def work(number):
+        if number == 0:
+            assert all(done.acquire(timeout=300) for _ in range(runs_first))
+            return session.close()
+        with pytest.raises(gg.InvalidState, match="closed"):
+            while True:
+                assert_works(session, feeds)
+                done.release()
+
+    together(work)
+
+
+def test_closing_ends_an_endless_loop(device):
+    session = gg.InferenceSession(ENDLESS, device=device)
+    threading.Timer(0.2, session.close).start()
+    with pytest.raises(gg.InvalidState, match="closed"):
+        session.run(None, {"x": np.ones(8, np.float32)})
+
+
+def test_python_runs_during_compute(device):
+    """With the GIL held, one product would be nearly all of the processor time between two steps of this thread."""
+    side = 512 if gg.find_device(device).is_software else 2048 if device == "cpu" else 8192
+    graph = "g (float[n, 1] x) => (float y) { row = Transpose(x) a = Mul(x, row) b = Softmax(a) c = MatMul(b, a)"
+    session = gg.InferenceSession(model(graph + " y = ReduceMax<keepdims = 0>(c) }"), device=device, threads=1)
+    feeds = {"x": np.ones((side, 1), np.float32)}
+    assert session.run(None, feeds)[0] == pytest.approx(1, rel=1e-4)
+
+    def largest_share():
+        times = [time.process_time()]
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(session.run, None, feeds)
+            while not running.done():
+                time.sleep(1e-4)
+                times.append(time.process_time())
+        return np.diff([*times, time.process_time()]).max() / (time.process_time() - times[0])
+
+    assert any(largest_share() < 0.25 for _ in range(20))
