@@ -10,6 +10,8 @@ import cffi
 from codegen.headers import declarations, functions
 from vendor.pin import GGML_VERSION
 
+_LEAVE_ALONE = "# ruff: noqa\n# fmt: off\n"  # ruff ignores its list of exclusions for a file that it is given by name
+
 
 def cffi_module(include: Path) -> str:
     builder = cffi.FFI()
@@ -18,7 +20,7 @@ def cffi_module(include: Path) -> str:
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         path = Path(scratch) / "_declarations.py"
         builder.emit_python_code(str(path))
-        return f'{path.read_text()}\nGGML_VERSION = "{GGML_VERSION}"\n'
+        return f'{_LEAVE_ALONE}{path.read_text()}\nGGML_VERSION = "{GGML_VERSION}"\n'
 
 
 def shim_functions(include: Path) -> str:

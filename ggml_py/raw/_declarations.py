@@ -1,4 +1,6 @@
 # Generated from ggml's headers by `python -m codegen`. Do not edit.
+# ruff: noqa
+# fmt: off
 # auto-generated file
 import _cffi_backend
 
