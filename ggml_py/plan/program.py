@@ -62,7 +62,7 @@ class Program:
                     lowering.compute(node)
                 if node in kept:
                     lowering.download(node, to_host=node in on_host)
-        self._faults = lowering.faults()
+        self._faults, self.is_narrowed = lowering.faults(), lowering.is_narrowed()
         self._executable = Executable(target, stages)
         self._plan_host(nodes)
 

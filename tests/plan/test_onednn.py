@@ -15,7 +15,7 @@ from plan_trials import assert_matches, run, steps_of, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
-from ggml_py.plan.cpu.onednn import attention, lowering, packing
+from ggml_py.plan.cpu.onednn import attention, layers, lowering, packing
 from ggml_py.plan.cpu.onednn.library import find_library
 from ggml_py.testing import strategies as gs
 from ggml_py.trace.node import constant
@@ -54,8 +54,10 @@ def cpu(request, monkeypatch):
     """With oneDNN for everything that it can take, however small; or without it."""
     if request.param == "ggml":
         monkeypatch.setenv("GGML_PY_ONEDNN", "off")
-    for name in ("SMALLEST_WEIGHTS", "SMALLEST_PRODUCT", "SMALLEST_PASS"):
+    for name in ("SMALLEST_PRODUCT", "SMALLEST_PASS"):
         monkeypatch.setattr(lowering, name, 2)
+    monkeypatch.setattr(lowering, "_COST_OF_VARYING", 1)
+    monkeypatch.setattr(layers, "SMALLEST_WEIGHTS", 2)
     monkeypatch.setattr(attention, "FEWEST_SCORES", 2)
     return "cpu"
 
@@ -204,11 +206,11 @@ def test_quantising_saturates_and_rounds_to_even(cpu):
 
 def test_sizes_and_threads_may_change_between_calls(cpu):
     kernel, w = normal(16, 4, 3), normal(16, 24)
-    layers = gg.jit(lambda x: xp.maximum(xp.conv(x, xp.asarray(kernel)), 0).mT @ w, device=cpu)
+    network = gg.jit(lambda x: xp.maximum(xp.conv(x, xp.asarray(kernel)), 0).mT @ w, device=cpu)
     results = {}
     for length in (9, 300, 3, 64, *range(10, 24), 300):
         x = normal(2, 4, length)
-        thread = threading.Thread(target=lambda x=x: results.update(last=layers(x)))
+        thread = threading.Thread(target=lambda x=x: results.update(last=network(x)))
         thread.start(), thread.join()
         windows = np.lib.stride_tricks.sliding_window_view(wide(x), 3, -1)
         assert_close(results.pop("last"), np.maximum(np.einsum("nclk,fck->nlf", windows, kernel), 0) @ w)
@@ -217,13 +219,13 @@ def test_sizes_and_threads_may_change_between_calls(cpu):
 def test_spare_rows_do_not_reach_the_results(cpu):
     up, down = normal(24, 40), normal(40, 24)
 
-    def layers(n, x):
+    def network(n, x):
         hidden = n.tanh(x)
         return (y := n.tanh(hidden @ up) @ down + hidden), n.tanh(y) @ up
 
-    jitted = gg.jit(lambda x: layers(xp, x), device=cpu)
+    jitted = gg.jit(lambda x: network(xp, x), device=cpu)
     for length in (9, *range(2, 14), 5):
-        for actual, expected in zip(jitted(x := normal(length, 24)), layers(np, wide(x))):
+        for actual, expected in zip(jitted(x := normal(length, 24)), network(np, wide(x))):
             assert_close(actual, expected)
         jitted(np.full((16, 24), np.nan, np.float32))
 
@@ -257,8 +259,8 @@ def block(x):
             ["copy", "conv + add + add + relu", "pool", "copy"],
         ),
         # These must not fuse: the product is wanted too, or read twice; the operand is per row.
-        (lambda x: (y := x @ WEIGHTS, xp.tanh(y)), (9, 128), ["matmul"]),
-        (lambda x: xp.tanh(y := x @ WEIGHTS) + xp.exp(y), (9, 128), ["matmul"]),
+        (lambda x: (y := x @ WEIGHTS, xp.tanh(y)), (9, 128), ["matmul", "tanh"]),
+        (lambda x: xp.tanh(y := x @ WEIGHTS) + xp.exp(y), (9, 128), ["matmul", "tanh + add"]),
         (lambda x: x @ WEIGHTS + x[:, :1], (9, 128), ["matmul"]),
         (lambda x: xp.tanh(x @ WEIGHTS[:8, :8]), (9, 8), []),
     ],

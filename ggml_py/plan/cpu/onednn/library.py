@@ -15,7 +15,7 @@ from ggml_py.errors import DeviceError, OutOfMemory
 from ggml_py.raw import libraries
 
 SONAME = "libdnnl.so.3"
-TYPES = {np.dtype(name): code for name, code in {"float32": 3, "int32": 4, "int8": 5, "uint8": 6}.items()}
+TYPES = {"bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
 SRC, SRC_1, DST, WEIGHTS, BIAS, SCALE, SHIFT, SCRATCHPAD = 1, 2, 17, 33, 41, 51, 52, 80
 ELTWISE = {
     "relu": 0x20,
@@ -40,7 +40,8 @@ QUERY_IMPLEMENTATION, QUERY_ARGUMENT = 8, 255
 
 _CPU, _IN_ORDER, _OUT_OF_MEMORY, _UNIMPLEMENTED = 1, 1, 1, 3
 _QUERY_STRIDES, _QUERY_BLOCK_COUNT, _QUERY_BLOCKS, _QUERY_BLOCK_AXES = 14, 263, 264, 265
-_AVX512 = 0x27
+_QUERY_TYPE = 258
+_AVX512, _BFLOAT16 = 0x27, 0xE7
 _AVX2_VNNI, _AVX512_VNNI = 0xF, 0x67
 
 
@@ -115,7 +116,7 @@ class Library:
         self.engine.destroy = None  # everything else refers to it, until the process ends
         isa = c.dnnl_get_effective_cpu_isa()
         self.has_vnni = any(isa & bits == bits for bits in (_AVX2_VNNI, _AVX512_VNNI))
-        self.has_avx512 = isa & _AVX512 == _AVX512
+        self.has_avx512, self.has_bfloat16 = (isa & bits == bits for bits in (_AVX512, _BFLOAT16))
 
     def call(self, name: str, *arguments: Any) -> None:
         check(getattr(self.c, f"dnnl_{name}")(*arguments), name)
@@ -125,6 +126,10 @@ class Library:
         self.call(constructor, ctypes.byref(handle), *arguments)
         handle.destroy = getattr(self.c, f"dnnl_{kind}_destroy")
         return handle
+
+    def holds(self, layout: Handle, dtype: np.dtype) -> bool:
+        self.call("memory_desc_query", layout, _QUERY_TYPE, ctypes.byref(code := ctypes.c_int()))
+        return code.value == TYPES[dtype.name]
 
     def arrangement(self, matrix: Handle) -> object:
         """Equal for layouts that put each element in the same place, however they are described."""

@@ -73,7 +73,8 @@ class Packer:
             engine.reorder(layout, packed.address, _described(engine, plain), plain.ctypes.data)
             return plain
 
-        keep_as(weights, unpack)
+        if engine.library.holds(layout, dtype):
+            keep_as(weights, unpack)
         let_go_of_pages(value)
         return packed
 

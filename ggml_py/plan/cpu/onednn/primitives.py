@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
 @functools.lru_cache(_REMEMBERED)
 def describe(library: Library, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Handle:
     how, layout = ("tag", dnnl.ANY_LAYOUT) if strides is None else ("strides", dnnl.dims(strides))
-    arguments = len(shape), dnnl.dims(shape), dnnl.TYPES[dtype], layout
+    arguments = len(shape), dnnl.dims(shape), dnnl.TYPES[dtype.name], layout
     return library.new("memory_desc", f"memory_desc_create_with_{how}", *arguments)
 
 
