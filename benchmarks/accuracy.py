@@ -14,12 +14,12 @@ __all__ = ["TOLERANCE", "model_error", "reference_session", "relative_error"]
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-def reference_session(model: Path | bytes, optimise: bool = True) -> Any:
+def reference_session(model: Path | bytes, optimise: bool = True, threads: int = 0) -> Any:
     """ONNX Runtime on the CPU."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
-    options.log_severity_level = 3
+    options.log_severity_level, options.intra_op_num_threads = 3, threads
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(model, options, ["CPUExecutionProvider"])

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import peers, zoo
 from benchmarks.accuracy import TOLERANCE, model_error, reference_session
-from benchmarks.report import Result, speedups_table, times_table
+from benchmarks.report import Result, settings_table, speedups_table, times_table
 from benchmarks.workers import Worker, load_all
 
 ROUNDS = 5
@@ -39,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", default="auto")
     add("--precision", nargs="*", choices=list(TOLERANCE), default=["exact"], help="none: time only the peers")
     add("--host", choices=["allow", "forbid"], default="allow")
+    add("--threads", type=int, nargs="+", default=[], help="time us and ort with each of these counts")
     add("--peers", nargs="*", choices=list(peers.MODULES), help="default: those that are installed")
     add("--random-weights", action="store_true", help="export the architectures here, without the network")
     add("--seconds", type=float, default=5, help="time to spend timing each case, shared among the runtimes")
@@ -61,7 +62,13 @@ def chosen_variants(arguments: argparse.Namespace) -> list[peers.Variant]:
     ours = [peers.Variant("ggml", p, p, peers.ggml, settings | {"precision": p}) for p in arguments.precision]
     chosen = peers.present(arguments.device) if arguments.peers is None else arguments.peers
     precisions = {"exact", *(arguments.precision or TOLERANCE)}
-    return ours + [variant for variant in peers.VARIANTS if variant.peer in chosen and variant.precision in precisions]
+    theirs = [variant for variant in peers.VARIANTS if variant.peer in chosen and variant.precision in precisions]
+    return [
+        variant._replace(setting=f"{variant.setting} × {threads}", options=variant.options | {"threads": threads})
+        for threads in arguments.threads
+        for variant in ours + theirs
+        if variant.peer in ("ggml", "ort")
+    ] or ours + theirs
 
 
 def main() -> None:
@@ -82,7 +89,8 @@ def main() -> None:
             arguments.json.write_text(json.dumps([asdict(result) for result in results]))
     for worker in workers:
         worker.close()
-    print(times_table(results), speedups_table(results), sep="\n\n")
+    tables = [settings_table] if arguments.threads else [times_table, speedups_table]
+    print(*(make(results) for make in tables), sep="\n\n")
     raise SystemExit(bool(absent) or not all(result.is_right for result in results if result.peer == "ggml"))
 
 

@@ -39,8 +39,8 @@ def ggml(name: str, _: Feeds, **settings: Any) -> Runner:
     return functools.partial(gg.InferenceSession(zoo.path(name), **settings).run, None)
 
 
-def onnxruntime_cpu(name: str, _: Feeds) -> Runner:
-    return functools.partial(reference_session(zoo.path(name)).run, None)
+def onnxruntime_cpu(name: str, _: Feeds, threads: int = 0) -> Runner:
+    return functools.partial(reference_session(zoo.path(name), threads=threads).run, None)
 
 
 @functools.cache

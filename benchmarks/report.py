@@ -55,6 +55,14 @@ def times_table(results: Sequence[Result]) -> str:
     return table(["Median ms", *columns.values()], rows)
 
 
+def settings_table(results: Sequence[Result]) -> str:
+    """A column for every setting, and not only each runtime's best."""
+    cases: dict[str, list[str]] = {}
+    for result in results:
+        cases.setdefault(result.case, [result.case]).append(f"{result.milliseconds:.2f}" if result.is_right else "–")
+    return table(["Median ms", *dict.fromkeys(f"{r.peer} {r.setting}" for r in results)], cases.values())
+
+
 def speedup(results: Sequence[Result], case: str, precision: str, peer: str) -> float | None:
     """Over the peer's best right setting that is at least as precise as ours."""
     ours, theirs = best(results, case, "ggml", [precision]), best(results, case, peer, ["exact", precision])

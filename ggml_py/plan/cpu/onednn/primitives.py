@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ggml_py.core import quotas
 from ggml_py.plan.cpu.calls import RETURNS_STATUS, UNCHECKED, Calls, row
 from ggml_py.plan.cpu.memory import allocate
 from ggml_py.plan.cpu.onednn import library as dnnl
@@ -146,6 +147,7 @@ class Primitive:
     def _compile(self) -> Handle:
         library = self._engine.library
         library.set_threads(self.threads)
+        quotas.check_headroom()
         handle = library.new("primitive", "primitive_create", self._description)
         engine, entries = self._engine, library.entries
         engine.reserve(engine.nbytes(self._layout_of(dnnl.SCRATCHPAD)))
