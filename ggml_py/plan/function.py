@@ -30,7 +30,7 @@ AxisNames: TypeAlias = Sequence[Hashable | None]
 Tracer: TypeAlias = Callable[[Callable[[int], Node]], tuple[list[Result], Note]]
 
 
-@dataclass(eq=False)
+@dataclass
 class _Variant(Generic[Note]):
     kinds: tuple[Any, ...]
     scope: Scope
@@ -77,7 +77,7 @@ class Function(Generic[Note]):
             except Error:
                 raise
             except BaseException:  # Ctrl-C strikes anywhere, and may have left the program half updated
-                self._variants.remove(variant)
+                variant.kinds = ()  # which no call matches; its weights stay for the next trace
                 raise
             if results is not None:
                 break
