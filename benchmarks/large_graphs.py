@@ -1,4 +1,4 @@
-"""Processor time and memory from a file to its first result, for graphs of several forms and sizes.
+"""Processor time and memory from a file to its first result, and the time of a later run, for large graphs.
 
     python -m benchmarks.large_graphs --nodes 7000 70000
 
@@ -8,8 +8,10 @@ Each graph runs in a new process, after a small one of its form has loaded the l
 import argparse
 import multiprocessing
 import re
+import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -86,12 +88,15 @@ def _megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1000
 
 
-def measure(small: Path, large: Path, device: str) -> tuple[float, float]:
+def measure(small: Path, large: Path, device: str) -> str:
     feeds = {"x": np.linspace(0, 1, 2 * WIDTH, dtype=np.float32).reshape(2, WIDTH)}
     gg.InferenceSession(small, device=device, threads=1).run(None, feeds)
     start, before = time.process_time(), _megabytes("VmRSS")
-    gg.InferenceSession(large, device=device, threads=1).run(None, feeds)
-    return time.process_time() - start, _megabytes("VmHWM") - before
+    session = gg.InferenceSession(large, device=device, threads=1)
+    session.run(None, feeds)
+    seconds, megabytes = time.process_time() - start, _megabytes("VmHWM") - before
+    again = min(timeit.repeat(lambda: session.run(None, feeds), timer=time.process_time, repeat=3, number=1))
+    return f"{seconds:.1f} s, {megabytes:.0f} MB, {again * 1e3:.1f} ms"
 
 
 def main() -> None:
@@ -109,8 +114,8 @@ def main() -> None:
             rows.append([form])
             for count in arguments.nodes:
                 files = write(Path(folder, "small.onnx"), form, 8), write(Path(folder, "large.onnx"), form, count)
-                seconds, megabytes = pool.submit(measure, *files, arguments.device).result()
-                rows[-1].append(f"{seconds:.1f} s, {megabytes:.0f} MB")
+                rows[-1].append(pool.submit(measure, *files, arguments.device).result())
+            print(*rows[-1], sep="; ", file=sys.stderr)
     print(table(["Form", *(f"{count:,} nodes" for count in arguments.nodes)], rows))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from ggml_py.array import statistics
-from ggml_py.array.base import Array, as_shape, normalize_axis, promote, result_type
+from ggml_py.array.base import Array, as_shape, normalize_axis, promote
 from ggml_py.array.creation import arange, zeros
 from ggml_py.array.elements import exp, log1p, where
 from ggml_py.array.indexing import put_nd
@@ -93,8 +93,6 @@ def _phases(x: Array, w: Array, periods: list[int], spacings: list[int], lengths
     if (done := len(lengths)) == len(periods):
         taps, phases = w.shape[3::2], w.shape[4::2]
         shape = (x.shape[0], w.shape[0], *phases, w.shape[2], *lengths)
-        if 0 in taps:
-            return zeros(shape, dtype=result_type(x, w))
         tap_axes, phase_axes = range(3, w.ndim, 2), range(4, w.ndim, 2)
         filters = flatten(permute_dims(flip(w, axis=tap_axes), (0, *phase_axes, 2, 1, *tap_axes)), 0, done + 2)
         pads = [((t - 1) * by, length - size) for t, by, length, size in zip(taps, spacings, lengths, x.shape[2:])]
@@ -104,10 +102,11 @@ def _phases(x: Array, w: Array, periods: list[int], spacings: list[int], lengths
     most = fewest + (longer > 0)
     w = pad(w, [(0, -w.shape[axis] % period * (at == axis)) for at in range(w.ndim)])
     w = reshape(w, (*w.shape[:axis], most, period, *w.shape[axis + 1 :]))
-    shares = [slice_axis(slice_axis(w, axis + 1, longer), axis, 0, fewest)]
-    shares = [slice_axis(w, axis + 1, 0, longer), *shares] if longer else shares
+    shares = [slice_axis(w, axis + 1, 0, longer)] * (longer > 0)
+    shares += [slice_axis(slice_axis(w, axis + 1, longer), axis, 0, fewest)] * (fewest > 0)
     lengths = [*lengths, x.shape[2 + done] + (most - 1) * spacings[done]]
-    return concat([_phases(x, share, periods, spacings, lengths) for share in shares], axis=2 + done)
+    y = concat([_phases(x, share, periods, spacings, lengths) for share in shares], axis=2 + done)
+    return pad(y, [(0, (period - y.shape[at]) * (at == 2 + done)) for at in range(y.ndim)])  # phases with no tap
 
 
 def _interleave(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:

@@ -25,6 +25,7 @@ CASES = [
     ("ScatterND", [MATRIX, i64([[0, 3]]), f32([1])], {}, "out of range"),
     ("TopK", [MATRIX, i64([4])], {"outputs": 2}, "top 4 of 3"),
     ("ReduceSum", [MATRIX, i64([2])], {}, "axis 2"),
+    ("ReduceSum", [MATRIX], {"keepdims": 2}, "keepdims=2"),
     ("Range", [f32(0), f32(1), f32(0)], {}, "steps of 0"),
     ("ConstantOfShape", [i64([-1])], {}, "-1"),
     ("Cast", [np.array(["one"], object)], {"to": 1}, "'one'"),

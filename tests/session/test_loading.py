@@ -2,6 +2,7 @@ import io
 import itertools
 import os
 import pickle
+import shutil
 import tracemalloc
 import zipfile
 
@@ -404,3 +405,18 @@ def test_external_data_that_is_not_there(tmp_path):
             run(external(tmp_path, "weights", offset))
     with pytest.raises(gg.InvalidModel, match="by its path"):
         run(external(tmp_path, "weights").read_bytes())
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_mapped_file_may_be_replaced_and_not_written_to(tmp_path, device, converted):
+    W.tofile(mapped := tmp_path / "weights")
+    path = external(tmp_path, "weights")
+    if converted:
+        gg.convert(path, path := (mapped := tmp_path / "model.gguf"))
+    first = gg.InferenceSession(path, device=device)
+    shutil.copy(mapped, tmp_path / "copy").replace(mapped)
+    second = gg.InferenceSession(path, device=device)
+    mapped.write_bytes(b"")
+    assert_same(first.run(None, {"x": X}), [X @ W])
+    with pytest.raises(gg.InvalidState, match="was written to"):
+        second.run(None, {"x": X})

@@ -8,7 +8,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.errors import InvalidType
 from ggml_py.onnx.operators.common import rounds_once, scalar, widen
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.meaning import is_float
 
 FLOAT32_MAX = 3.4028234663852886e38
@@ -80,7 +80,7 @@ def mean(first: Array, *others: Array) -> Array:
 
 
 @operator("Mod", since=10)
-def mod(a: Array, b: Array, *, fmod: int = 0) -> Array:
+def mod(a: Array, b: Array, *, fmod: Flag = 0) -> Array:
     _one_type(a, b)
     return xp.fmod(a, b) if fmod else a % b
 
@@ -110,7 +110,7 @@ def bit_shift(x: Array, by: Array, *, direction: Literal["LEFT", "RIGHT"]) -> Ar
 
 
 @operator("IsInf", since=10)
-def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
+def is_inf(x: Array, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Array:
     x = widen(x)
     return xp.isinf(x) & xp.where(x < 0, bool(detect_negative), bool(detect_positive))
 

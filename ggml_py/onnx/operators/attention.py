@@ -12,7 +12,7 @@ from ggml_py.array.base import FLOAT32
 from ggml_py.onnx.graph import Graph, Node, new_value
 from ggml_py.onnx.interpreter import Inline, Site
 from ggml_py.onnx.operators.common import along, rounds_once, rows_of, widen
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim
 
@@ -63,7 +63,7 @@ def attention(
     past_v: Array | None = None,
     lengths: Array | None = None,
     *,
-    is_causal: int = 0,
+    is_causal: Flag = 0,
     kv_num_heads: int = 0,
     left_window_size: int = -1,
     q_num_heads: int = 0,
@@ -161,7 +161,7 @@ def rotary_embedding(
     sin: Array,
     positions: Array | None = None,
     *,
-    interleaved: int = 0,
+    interleaved: Flag = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Array:

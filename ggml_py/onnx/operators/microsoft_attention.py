@@ -18,7 +18,7 @@ from ggml_py.onnx.operators.attention import (
 )
 from ggml_py.onnx.operators.common import along, rows_of, scalar, size, widen
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, plus
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim
 
@@ -105,7 +105,7 @@ def attention(
     qkv_hidden_sizes: Sequence[int] | None = None,
     rotary_embedding_dim: Literal[0] = 0,
     scale: float = 0.0,
-    unidirectional: int = 0,
+    unidirectional: Flag = 0,
 ) -> Array | tuple[Array, Array]:
     return packed_attention(
         plus(x @ w, bias),
@@ -148,7 +148,7 @@ def multi_head_attention(
     num_heads: int,
     mask_filter_value: float = MASK_FILTER,
     scale: float = 0.0,
-    unidirectional: int = 0,
+    unidirectional: Flag = 0,
 ) -> tuple[Array, Array, Array, Array]:
     require((past_k is None) == (past_v is None), "past_key and past_value must be given together")
     q, k, v = _as_heads(q, k, v, bias, num_heads)
@@ -166,7 +166,7 @@ def rotary(
     cos: Array,
     sin: Array,
     *,
-    interleaved: int = 0,
+    interleaved: Flag = 0,
     is_packed_batching: Literal[0] = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
@@ -221,13 +221,13 @@ def group_query_attention(
     num_heads: int,
     kv_num_heads: int,
     causal: Literal[1] = 1,
-    do_rotary: int = 0,
+    do_rotary: Flag = 0,
     k_quant_type: Literal["NONE"] = "NONE",
     kv_cache_bit_width: Literal[0] = 0,
     local_window_size: int = -1,
     qk_norm_epsilon: float = 1e-6,
     qk_output: Literal[0, 1, 2] = 0,
-    rotary_interleaved: int = 0,
+    rotary_interleaved: Flag = 0,
     scale: float = 0.0,
     sliding_window_cache: Literal[0] = 0,
     smooth_softmax: int = -1,

@@ -9,7 +9,7 @@ from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32, normalize_axis
 from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.common import along, rounds_once, widen
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
 
 
@@ -35,7 +35,7 @@ def batch_normalization_7(
     site: Site,
 ) -> Array | tuple[Array, ...]:
     """Having more outputs is what asks for training. `spatial` shows in the shapes of the statistics."""
-    training = sum(output is not None for output in site.node.outputs[1:])
+    training: Flag = 1 if any(output is not None for output in site.node.outputs[1:]) else 0
     return batch_normalization(
         x, scale, bias, mean, variance, epsilon=epsilon, momentum=momentum, training_mode=training
     )
@@ -52,7 +52,7 @@ def batch_normalization(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    training_mode: int = 0,
+    training_mode: Flag = 0,
 ) -> Array | tuple[Array, ...]:
     channels = x[:, None] if x.ndim == 1 else x
     axes = (0, *range(1 + mean.ndim, channels.ndim))

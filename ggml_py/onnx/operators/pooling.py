@@ -11,7 +11,7 @@ from ggml_py.array import Array
 from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.common import along, rounds_once, sizes
 from ggml_py.onnx.operators.convolution import AutoPad, Ints, Pads, geometry, spans, window_cells
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim, ceil_div, product
 
@@ -72,10 +72,10 @@ def max_pool(
     *,
     kernel_shape: Sequence[int],
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
+    ceil_mode: Flag = 0,
     dilations: Ints = None,
     pads: Ints = None,
-    storage_order: int = 0,
+    storage_order: Flag = 0,
     strides: Ints = None,
     site: Site,
 ) -> Array | tuple[Array, Array]:
@@ -126,7 +126,7 @@ def lp_pool(
     *,
     kernel_shape: Sequence[int],
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
+    ceil_mode: Flag = 0,
     dilations: Ints = None,
     p: int = 2,
     pads: Ints = None,

@@ -11,7 +11,7 @@ from ggml_py.array import Array
 from ggml_py.onnx.operators import activations as functions
 from ggml_py.onnx.operators.common import widen
 from ggml_py.onnx.operators.indexing import checked_lengths, reverse_prefixes
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
 
 Direction = Literal["forward", "reverse", "bidirectional"]
@@ -164,7 +164,7 @@ def rnn(
     clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int | None = None,
-    layout: int = 0,
+    layout: Flag = 0,
 ) -> State:
     net = Recurrence(direction, layout, activations, activation_alpha, activation_beta, clip)
     (f,), inputs = net.functions("Tanh"), with_biases(net.project(x, w, r, 1, hidden_size), bias)
@@ -190,8 +190,8 @@ def gru(
     clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int | None = None,
-    layout: int = 0,
-    linear_before_reset: int = 0,
+    layout: Flag = 0,
+    linear_before_reset: Flag = 0,
 ) -> State:
     net = Recurrence(direction, layout, activations, activation_alpha, activation_beta, clip)
     (f, g), inputs = net.functions("Sigmoid", "Tanh"), net.project(x, w, r, 3, hidden_size)
@@ -256,8 +256,8 @@ def lstm(
     clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int | None = None,
-    input_forget: int = 0,
-    layout: int = 0,
+    input_forget: Flag = 0,
+    layout: Flag = 0,
 ) -> State:
     net = Recurrence(direction, layout, activations, activation_alpha, activation_beta, clip)
     inputs = with_biases(net.project(x, w, r, 4, hidden_size), bias)

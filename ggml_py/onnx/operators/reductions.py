@@ -6,7 +6,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axes, normalize_axis
 from ggml_py.onnx.operators.common import ints, rounds_once, size, widen
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.meaning import is_float
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim, product
@@ -23,11 +23,11 @@ def _reduction(name: str, reduce: Callable[[Array, Axes], Array], axes_are_input
         return result if keepdims else xp.squeeze(result, distinct)
 
     @operator(name)
-    def by_attribute(x: Array, *, axes: Sequence[int] | None = None, keepdims: int = 1) -> Array:
+    def by_attribute(x: Array, *, axes: Sequence[int] | None = None, keepdims: Flag = 1) -> Array:
         return over(x, axes or None, keepdims)
 
     @operator(name, since=axes_are_input_since)
-    def by_input(x: Array, axes: Array | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
+    def by_input(x: Array, axes: Array | None = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0) -> Array:
         return over(x, ints(axes) or ([] if noop_with_empty_axes else None), keepdims)
 
 
@@ -65,7 +65,7 @@ _reduction("ReduceLogSumExp", _in_floats(_log_sum_exp))
 
 def _search(name: str, find: Callable[..., Array]) -> None:
     @operator(name)
-    def search(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
+    def search(x: Array, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0) -> Array:
         found = find(xp.flip(x, axis=axis) if select_last_index else x, axis=axis, keepdims=bool(keepdims))
         return x.shape[axis] - 1 - found if select_last_index else found
 
@@ -87,7 +87,7 @@ def top_k_1(x: Array, *, k: int, axis: int = -1) -> tuple[Array, Array]:
 
 
 @operator("TopK", since=10)
-def top_k(x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
+def top_k(x: Array, k: Array, *, axis: int = -1, largest: Flag = 1, sorted: Flag = 1) -> tuple[Array, Array]:
     """Without `sorted` any order will do."""
     return _top_k(x, size(k), axis, largest)
 
@@ -109,7 +109,7 @@ def _running(combine: Callable[[Array, Array], Array], identity: float, x: Array
 def _cumulative(name: str, since: int, identity: int, accumulate: Callable[[Array, int], Array]) -> None:
     @operator(name, since=since)
     @rounds_once
-    def cumulative(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
+    def cumulative(x: Array, axis: Array, *, exclusive: Flag = 0, reverse: Flag = 0) -> Array:
         at = normalize_axis(int(size(axis)), x.ndim)
         flipped = [at] if reverse else []
         result = accumulate(xp.flip(x, axis=flipped), at)

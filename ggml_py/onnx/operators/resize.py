@@ -12,7 +12,7 @@ from ggml_py.array import Array
 from ggml_py.array.base import normalize_axes
 from ggml_py.onnx.operators import common
 from ggml_py.onnx.operators.common import along
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.meaning import is_float
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim, agree, hint
@@ -166,11 +166,11 @@ def resize(
     scales: Array | None = None,
     sizes: Array | None = None,
     *,
-    antialias: int = 0,
+    antialias: Flag = 0,
     axes: Sequence[int] | None = None,
     coordinate_transformation_mode: Coordinates = "half_pixel",
     cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
+    exclude_outside: Flag = 0,
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
     mode: Mode = "nearest",

@@ -14,7 +14,7 @@ from ggml_py.errors import Unsupported
 from ggml_py.onnx.operators.common import along, as_index, rounds_once, sizes
 from ggml_py.onnx.operators.convolution import Ints, add_bias, geometry, window_cells, window_of
 from ggml_py.onnx.operators.resize import Mode, cubic_weight
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim, ceil_div
 
@@ -66,7 +66,7 @@ def grid_sample(
     x: Array,
     grid: Array,
     *,
-    align_corners: int = 0,
+    align_corners: Flag = 0,
     mode: Mode = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Array:
@@ -97,7 +97,7 @@ def grid_sample_16(
     x: Array,
     grid: Array,
     *,
-    align_corners: int = 0,
+    align_corners: Flag = 0,
     mode: Literal["bilinear", "nearest", "bicubic"] = "bilinear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Array:
@@ -107,7 +107,7 @@ def grid_sample_16(
 
 @operator("AffineGrid", since=20)
 @rounds_once
-def affine_grid(theta: Array, shape: Array, *, align_corners: int = 0) -> Array:
+def affine_grid(theta: Array, shape: Array, *, align_corners: Flag = 0) -> Array:
     batch, _, *image = sizes(shape)
     require(theta.shape == (batch, len(image), len(image) + 1), f"theta {list(theta.shape)} does not fit size {image}")
     matrix = xp.expand_dims(theta, range(1, len(image) + 1))

@@ -6,7 +6,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.onnx.operators.common import size
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.meaning import is_numpys_own
 from ggml_py.trace.ops import require
 
@@ -26,7 +26,7 @@ def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
 
 
 @operator("Unique", since=11, eager=True)
-def unique(x: np.ndarray, *, axis: int | None = None, sorted: int = 1) -> tuple[np.ndarray, ...]:
+def unique(x: np.ndarray, *, axis: int | None = None, sorted: Flag = 1) -> tuple[np.ndarray, ...]:
     x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
     # Ranks order as the elements do, and numpy can compare rows of them whatever the elements' type.
     ranks = np.unique(x if is_numpys_own(x.dtype) else x.astype(np.float32), return_inverse=True)[1].reshape(x.shape)
@@ -43,7 +43,7 @@ def non_max_suppression(
     iou_threshold: np.ndarray | None = None,
     score_threshold: np.ndarray | None = None,
     *,
-    center_point_box: int = 0,
+    center_point_box: Flag = 0,
 ) -> np.ndarray:
     require(
         scores.ndim == 3 and boxes.shape == (len(scores), scores.shape[2], 4),

@@ -8,7 +8,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange, Unsupported
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.sizes import Dim, ceil_div
 
 MAX_PIECES = 65536
@@ -53,7 +53,7 @@ def sequence_erase(sequence: list[Any], position: Any = None) -> list[Any]:
 
 
 @operator("SplitToSequence")
-def split_to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Array]:
+def split_to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: Flag = 1) -> list[Array]:
     axis = normalize_axis(axis, x.ndim)
     if split is not None and split.ndim:
         _check_length(split.size)
@@ -67,7 +67,7 @@ def split_to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, ke
 
 
 @operator("ConcatFromSequence")
-def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
+def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: Flag = 0) -> Array:
     return (xp.stack if new_axis else xp.concat)(_sequence(sequence), axis=axis)
 
 

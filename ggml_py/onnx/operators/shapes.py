@@ -6,7 +6,7 @@ from typing import Literal
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.onnx.operators.common import ints, sizes
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import product
 
@@ -22,7 +22,7 @@ def size_of(x: Array) -> Array:
 
 
 @operator("Reshape")
-def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
+def reshape(x: Array, shape: Array, *, allowzero: Flag = 0) -> Array:
     wanted = sizes(shape)
     require(bool(allowzero) or 0 not in wanted[x.ndim :], f"a 0 in {wanted} copies an axis that {list(x.shape)} lacks")
     return xp.reshape(x, [x.shape[axis] if not allowzero and size == 0 else size for axis, size in enumerate(wanted)])

@@ -10,7 +10,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32, normalize_axis
 from ggml_py.onnx.operators.common import rounds_once, size
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.limits import check_array
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim
@@ -50,7 +50,7 @@ def _transform(x: Array, length: Dim, inverse: int, onesided: int) -> Array:
 
 @operator("DFT", since=17)
 @rounds_once
-def dft_17(x: Array, length: Array | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0) -> Array:
+def dft_17(x: Array, length: Array | None = None, *, axis: int = 1, inverse: Flag = 0, onesided: Flag = 0) -> Array:
     require(normalize_axis(axis, x.ndim) < x.ndim - 1, "the last axis holds real and imaginary parts, not a signal")
     whole = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     y = _transform(xp.moveaxis(x, axis, -2), whole if length is None else size(length), inverse, onesided)
@@ -63,8 +63,8 @@ def dft(
     length: Array | None = None,
     axis: Array | None = None,
     *,
-    inverse: int = 0,
-    onesided: int = 0,
+    inverse: Flag = 0,
+    onesided: Flag = 0,
 ) -> Array:
     return dft_17(x, length, axis=-2 if axis is None else int(size(axis)), inverse=inverse, onesided=onesided)
 
@@ -77,7 +77,7 @@ def stft(
     window: Array | None = None,
     length: Array | None = None,
     *,
-    onesided: int = 1,
+    onesided: Flag = 1,
 ) -> Array:
     x = x[..., None] if x.ndim == 2 else x  # as torch exports a real signal
     hop, span = size(step), size(length) if length is not None else x.shape[1] if window is None else window.size
@@ -98,17 +98,17 @@ def _cosine_window(length: Array, periodic: int, output_datatype: np.dtype, coef
 
 
 @operator("HannWindow", since=17)
-def hann_window(length: Array, *, output_datatype: np.dtype = FLOAT32, periodic: int = 1) -> Array:
+def hann_window(length: Array, *, output_datatype: np.dtype = FLOAT32, periodic: Flag = 1) -> Array:
     return _cosine_window(length, periodic, output_datatype, (0.5, -0.5))
 
 
 @operator("BlackmanWindow", since=17)
-def blackman_window(length: Array, *, output_datatype: np.dtype = FLOAT32, periodic: int = 1) -> Array:
+def blackman_window(length: Array, *, output_datatype: np.dtype = FLOAT32, periodic: Flag = 1) -> Array:
     return _cosine_window(length, periodic, output_datatype, (0.42, -0.5, 0.08))
 
 
 @operator("HammingWindow", since=17)
-def hamming_window_17(length: Array, *, output_datatype: np.dtype = FLOAT32, periodic: int = 1) -> Array:
+def hamming_window_17(length: Array, *, output_datatype: np.dtype = FLOAT32, periodic: Flag = 1) -> Array:
     return _cosine_window(length, periodic, output_datatype, (25 / 46, -21 / 46))
 
 
@@ -119,7 +119,7 @@ def hamming_window(
     alpha: float = 0.54,
     beta: float = 0.46,
     output_datatype: np.dtype = FLOAT32,
-    periodic: int = 1,
+    periodic: Flag = 1,
 ) -> Array:
     return _cosine_window(length, periodic, output_datatype, (alpha, -beta))
 

@@ -8,7 +8,7 @@ from ggml_py.array import Array, ArrayLike
 from ggml_py.array.base import normalize_axes, normalize_axis
 from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.common import ints, pairs, scalar, sizes
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim, agree, ceil_div
 
@@ -109,7 +109,7 @@ def center_crop_pad(x: Array, shape: Array, *, axes: Sequence[int] | None = None
 
 
 @operator("Trilu", since=14)
-def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
+def trilu(x: Array, k: Array | None = None, *, upper: Flag = 1) -> Array:
     require(x.ndim >= 2, f"needs matrices, not shape {list(x.shape)}")
     kept = (xp.triu if upper else xp.tril)(xp.ones(x.shape[-2:], dtype=bool), k=0 if k is None else scalar(k))
     return xp.where(kept, x, blank(x))

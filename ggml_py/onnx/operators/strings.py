@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ggml_py.errors import InvalidModel, Unsupported
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.limits import check_bytes
 from ggml_py.trace.ops import require
 
@@ -38,7 +38,7 @@ def string_normalizer(
     x: np.ndarray,
     *,
     case_change_action: Literal["LOWER", "UPPER", "NONE"] = "NONE",
-    is_case_sensitive: int = 0,
+    is_case_sensitive: Flag = 0,
     locale: str = "",
     stopwords: Sequence[str] = (),
 ) -> np.ndarray:
