@@ -3,7 +3,8 @@
     python -m benchmarks.cold resnet50 smollm2
     python -m benchmarks.cold minilm --sentences 500
 
-We load both the ONNX file and its conversion to GGUF. Memory is what the process gained, mapped pages included.
+We load both the ONNX file and its conversion to GGUF. Memory is what the process gained: its own, then with the
+pages of mapped files and libraries, then that at its peak.
 """
 
 import argparse
@@ -40,17 +41,18 @@ class Newcomer:
         self._open = variant.load
         importlib.import_module(variant.options["module"])
 
-    def start(self, name: str, path: Path, sentences: int) -> tuple[float, float, float]:
+    def start(self, name: str, path: Path, sentences: int) -> tuple[float, ...]:
         sizes = [f"1x{length}" for length in np.random.default_rng(0).integers(*LENGTHS, sentences)] or ["small"]
         calls = [zoo.feeds(name, size) for size in sizes]
-        before, start = megabytes("VmRSS"), time.perf_counter()
+        own, before, start = megabytes("RssAnon"), megabytes("VmRSS"), time.perf_counter()
         session = self._open(path)
         for feeds in calls:
             session.run(None, feeds)
-        return time.perf_counter() - start, megabytes("VmRSS") - before, megabytes("VmHWM") - before
+        seconds = time.perf_counter() - start
+        return seconds, megabytes("RssAnon") - own, megabytes("VmRSS") - before, megabytes("VmHWM") - before
 
 
-def in_new_process(variant: Variant, *arguments: object) -> tuple[float, float, float]:
+def in_new_process(variant: Variant, *arguments: object) -> tuple[float, ...]:
     worker = Worker(variant, 300, Newcomer)
     try:
         return worker.call("start", *arguments)
@@ -62,19 +64,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--sentences", type=int, default=0, help="run this many of random lengths, and not one input")
+    parser.add_argument("--weights", help="the narrow type of the converted file")
     arguments = parser.parse_args()
     ours = Variant("ggml", "exact", "", on_the_cpu, {"module": "ggml_py.onnx.loading"})
     theirs = Variant("ort", "exact", "", reference_session, {"module": "onnxruntime"})
     rows = []
     for name in arguments.models:
         with tempfile.TemporaryDirectory() as folder:
-            gg.convert(path := zoo.path(name), converted := Path(folder, "model.gguf"))
+            gg.convert(path := zoo.path(name), converted := Path(folder, "model.gguf"), arguments.weights)
             turns = [(theirs, path), (ours, path), (ours, converted)]
             runs = [
                 [in_new_process(who, name, file, arguments.sentences) for who, file in turns] for _ in range(REPEATS)
             ]
-        rows.append([name, *("{:.2f} s, {:.0f} MB ({:.0f})".format(*min(each)) for each in zip(*runs))])
-    print(table(["Time, memory (peak)", "ort", "ggml from ONNX", "ggml from GGUF"], rows))
+        rows.append([name, *("{:.2f} s; {:.0f}, {:.0f}, {:.0f}".format(*min(each)) for each in zip(*runs))])
+    print(table(["Time; MB own, all, peak", "ort", "ggml from ONNX", "ggml from GGUF"], rows))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ class Placement:
         for node in nodes:
             if not node.is_constant:
                 self._place(node, declines, resident, pinned)
+        self.schedule = self._scheduled(nodes)
 
     def _place(
         self,
@@ -55,6 +56,22 @@ class Placement:
             (self.stages[source] + (not on_device and source in self.on_device) for source in inputs), default=0
         )
 
+    def _scheduled(self, nodes: Sequence[Node]) -> list[Node]:
+        """The device's nodes in order. Weights that are decoded on each run wait until they are read."""
+        from_weights: set[Node] = set()
+        for node in nodes:
+            needs_no_feed = all(source.is_constant or source in from_weights for source in node.inputs)
+            if needs_no_feed and node.inputs and node in self.on_device:
+                from_weights.add(node)
+        turns: dict[Node, tuple[int, int]] = {}
+        for node in reversed([node for node in nodes if node in self.stages]):
+            turn = turns.setdefault(node, (self.stages[node], node.number))
+            self.stages[node] = turn[0]
+            for source in from_weights.intersection(node.inputs):
+                wanted = turn if node in self.on_device else (self.stages[source], source.number)
+                turns[source] = min(turns.get(source, wanted), wanted)
+        return sorted(self.on_device, key=lambda node: (turns[node], node.number))
+
     def leaves_device(self, node: Node) -> bool:
         return node in self.reasons and any(source in self.on_device for source in node.inputs)
 
@@ -69,7 +86,7 @@ def _is_light(node: Node) -> bool:
     reads_weights = any(map(_is_weights, node.inputs))
     looks_up_vectors = node.op == "take" and is_float(node.dtype) and node.ndim > node.inputs[1].ndim
     return (
-        node.op not in ("matmul", "byte_matmul", "conv", "attention", "host")
+        node.op not in ("matmul", "byte_matmul", "conv", "byte_conv", "attention", "host")
         and not reads_weights
         and not looks_up_vectors
         and node.size <= LARGEST_PREPARED

@@ -54,7 +54,7 @@ class Program:
         lowering = target.lowering(nodes, placement, kept, arithmetic)
         self._stages = stages = [Stage() for _ in range(1 + max(placement.stages.values(), default=0))]
         with target.running():
-            for node in sorted(placement.on_device, key=lambda node: (placement.stages[node], node.number)):
+            for node in placement.schedule:
                 lowering.stage, lowering.origin = stages[placement.stages[node]], node.origin
                 if node in kept and node not in on_host and lowering.grow(node):
                     continue

@@ -1,5 +1,7 @@
 """`weights=`, and MatMulNBits in 4 bits, against numpy on the values that the `gguf` package decodes."""
 
+import itertools
+
 import gguf
 import numpy as np
 import onnx
@@ -7,6 +9,7 @@ import pytest
 from small_models import model, normal
 
 import ggml_py as gg
+from ggml_py.onnx.operators import nibbles
 from ggml_py.plan.quantized import WEIGHT_TYPES
 
 TIED = """g (int64[b, n] ids) => (float[b, n, 256] rows, float[b, n, 40] y) {
@@ -89,24 +92,42 @@ def test_what_cannot_be_stored_is_an_error(weights, scale, message):
         gg.InferenceSession(proto, device="cpu", weights=weights)
 
 
-@pytest.mark.parametrize("block", [32, 64])
-@pytest.mark.parametrize("has_zeros", [False, True])
-@pytest.mark.parametrize(("level", "weights"), [(4, None), (0, "q8_0"), (0, None)])
-def test_four_bit_weights_keep_their_size_where_that_is_allowed(tmp_path, block, has_zeros, level, weights):
+def four_bit_model(block, has_zeros, level=0):
+    """With the matrix and the bias that it stands for."""
     random, shape = np.random.default_rng(0), (72, 192 // block)
-    levels, zeros = random.integers(0, 16, (*shape, block), np.uint8), random.integers(0, 16, (72, 6), np.uint8)
-    scales, x, bias = random.uniform(-1, 1, shape).astype(np.float32), normal(2, 5, 192), normal(72)
+    levels, zeros = random.integers(0, 16, (*shape, block), np.uint8), random.integers(0, 16, (72, 12), np.uint8)
+    scales, bias = random.uniform(-1, 1, shape).astype(np.float32), normal(72)
     pack = lambda each: each[..., ::2] | each[..., 1::2] << 4  # noqa: E731
     proto = model(
-        f"""g (float[2, 5, 192] x) => (float[2, 5, 72] y) {{
+        f"""g (float[b, n, 192] x) => (float[b, n, 72] y) {{
             y = com.microsoft.MatMulNBits<K = 192, N = 72, block_size = {block}, accuracy_level = {level}>(
                 x, w, scales, {"zeros" if has_zeros else '""'}, "", bias) }}""",
         w=pack(levels), scales=scales, bias=bias, zeros=pack(zeros)[:, : (shape[1] + 1) // 2].copy(),
     )  # fmt: skip
     proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     w = (levels.astype(float) - (zeros[:, : shape[1], None] if has_zeros else 8)) * scales[..., None]
+    return proto, w.reshape(72, -1).T, bias
+
+
+@pytest.mark.parametrize("block", [32, 64])
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize(("level", "weights"), [(4, None), (0, "q8_0"), (0, None)])
+def test_four_bit_weights_use_ggmls_kernels_where_that_is_allowed(tmp_path, block, has_zeros, level, weights):
+    (proto, w, bias), x = four_bit_model(block, has_zeros, level), normal(2, 5, 192)
     gg.convert(proto, tmp_path / "m.gguf", weights)
     session, is_narrow = gg.InferenceSession(tmp_path / "m.gguf", device="cpu"), bool(level or weights)
-    assert_near(session.run(None, {"x": x})[0], x @ w.reshape(72, -1).T + bias, 1e-2 if is_narrow else 1e-5)
+    assert_near(session.run(None, {"x": x})[0], x @ w + bias, 1e-2 if is_narrow else 1e-5)
     assert ggml_steps(session, {"x": x}) == [f"ggml mul_mat q4_{int(has_zeros)}"] * is_narrow
     assert (tmp_path / "m.gguf").stat().st_size < w.size * 0.8
+
+
+@pytest.mark.parametrize(("block", "has_zeros"), [(16, True), (64, False)])
+def test_four_bit_weights_are_otherwise_decoded_a_piece_at_a_time(monkeypatch, device, block, has_zeros):
+    monkeypatch.setattr(nibbles, "_LARGEST_PIECE", 5000)
+    proto, w, bias = four_bit_model(block, has_zeros)
+    session = gg.InferenceSession(proto, device=device, host="forbid")
+    for shape in (1, 1), (2, 5), (1, 0):
+        x = normal(*shape, 192)
+        np.testing.assert_allclose(session.run(None, {"x": x})[0], x @ w + bias, rtol=0, atol=1e-5 * 200)
+    decodes = ["round" in step.what for step in session.explain({"x": normal(1, 1, 192)})]
+    assert [key for key, _ in itertools.groupby(decodes)].count(True) >= 3

@@ -10,6 +10,7 @@ from ggml_py.array.base import normalize_axis
 from ggml_py.onnx.operators.casts import convert
 from ggml_py.onnx.operators.common import along, widen
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, plus
+from ggml_py.onnx.operators.nibbles import times_nibbles
 from ggml_py.onnx.operators.quantized import FLOAT32, UINT8, spread
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.meaning import is_float
@@ -17,11 +18,12 @@ from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import ceil_div
 
 Bits = Literal[2, 4, 8]
+_MOST_EXPANDED = 1 << 12  # bytes of weights
 
 
 def _unpacked(packed: Array, bits: int) -> Array:
     """Each byte of the last axis as its fields, lowest first."""
-    return xp.flatten(packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (2**bits - 1), -2)
+    return xp.flatten(xp.stack([packed >> shift & (2**bits - 1) for shift in range(0, 8, bits)], axis=-1), -2)
 
 
 @operator("MatMulNBits", domain=MICROSOFT)
@@ -45,14 +47,19 @@ def matmul_n_bits(
     if packed.size == 0:
         return plus(xp.zeros((*a.shape[:-1], N), dtype=a.dtype), bias)
     blocks = ceil_div(K, block_size)
-    levels = _unpacked(xp.reshape(packed, (N, blocks * block_size * bits // 8)), bits)[:, :K]
+    rows = xp.reshape(packed, (N, blocks * block_size * bits // 8))
+    if zero_points is not None and zero_points.dtype == UINT8:
+        zero_points = _unpacked(xp.reshape(zero_points, (N, -1)), bits)[:, :blocks]
+    numbers = [xp.reshape(each, (N, blocks)) for each in (scales, zero_points) if each is not None]
+    is_plain = bits == 4 and column_blocks is None and block_size % 2 == K % block_size == 0
+    if is_plain and rows.size > _MOST_EXPANDED and all(each.node.is_constant for each in (packed, *numbers)):
+        return plus(times_nibbles(a, packed, scales, zero_points, N, block_size), bias)
+    levels = _unpacked(rows, bits)[:, :K]
 
     def by_column(parameter: Array) -> Array:
         parameter = xp.reshape(parameter, (N, blocks)).astype(np.float32)
         return spread(parameter, levels, 1, block_size) if column_blocks is None else parameter[:, column_blocks[:K]]
 
-    if zero_points is not None and zero_points.dtype == UINT8:
-        zero_points = _unpacked(xp.reshape(zero_points, (N, -1)), bits)[:, :blocks]
     middle = 2.0 ** (bits - 1) if zero_points is None else by_column(zero_points)
     return plus(a @ ((levels - middle) * by_column(scales)).astype(a.dtype).T, bias)
 

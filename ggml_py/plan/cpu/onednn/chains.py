@@ -81,15 +81,19 @@ def _leaky_relu(node: Node) -> Link | None:
 
 
 def _saturation(node: Node) -> Link | None:
-    """Rounded levels as uint8, with 0 for NaN. The store saturates and converts."""
-    if node.op != "cast" or node.dtype != np.uint8 or (choice := node.inputs[0]).op != "where":
+    """Rounded levels as bytes, with the lowest for NaN. The store converts."""
+    if node.op != "cast" or node.dtype not in (np.uint8, np.int8):
         return None
-    above, capped, lowest = choice.inputs
+    if node.attrs.get("exact"):
+        return Link("cast", node.inputs[0], (node,))
+    if (choice := node.inputs[0]).op != "where":
+        return None
+    (above, capped, lowest), low, high = choice.inputs, float(np.iinfo(node.dtype).min), float(np.iinfo(node.dtype).max)
     found = _with_number(capped, "minimum")
-    if not (found and found[1] == 255 and above.op == "less" and above.inputs[1] is found[0] and _is_whole(found[0])):
+    if not (found and found[1] == high and above.op == "less" and above.inputs[1] is found[0] and _is_whole(found[0])):
         return None
-    if scalar_value(lowest) == 0 and scalar_value(above.inputs[0]) == 0:
-        return Link("saturate", found[0], (above, capped, choice, node), (("clip", 0.0, 255.0),))
+    if scalar_value(lowest) == low and scalar_value(above.inputs[0]) == low:
+        return Link("saturate", found[0], (above, capped, choice, node), (("clip", low, high),))
     return None
 
 
@@ -126,6 +130,8 @@ def _links_ending_at(node: Node, library: Library) -> Iterator[Link]:
         yield Link("multiply", found[0], (node,), (("linear", found[1], -0.0),))
     elif found := _with_number(node, "add"):
         yield Link("add", found[0], (node,), (("linear", 1.0, found[1]),))
+    elif node.op == "subtract" and (number := scalar_value(node.inputs[1])) is not None:
+        yield Link("subtract", node.inputs[0], (node,), (("linear", 1.0, -number),))
     elif (node.op == "multiply" and len(set(node.inputs)) == 1) or (
         node.op == "pow" and scalar_value(node.inputs[1]) == 2
     ):
@@ -161,6 +167,11 @@ class Chains:
                 self.heads.setdefault(min(link.nodes, key=lambda node: node.number), []).append(link)
                 if only_feeds(link.source, link):
                     self._after.setdefault(link.source, link)
+
+    def release(self, nodes: Sequence[Node]) -> None:
+        """The first of these will go without the links that follow it."""
+        self.taken.difference_update(nodes)
+        self._after.pop(nodes[0], None)
 
     def after(self, node: Node, channels: int) -> list[Link]:
         """The links that can follow a node whose axis `channels` is innermost in memory."""

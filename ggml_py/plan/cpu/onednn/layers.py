@@ -12,7 +12,6 @@ import numpy as np
 from ggml_py.deferred import ml_dtypes
 from ggml_py.plan.costs import multiply_adds
 from ggml_py.plan.cpu.calls import zeroing
-from ggml_py.plan.cpu.numpy_steps import cast
 from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.chains import Chains, Link, is_per_channel
 from ggml_py.plan.cpu.onednn.layouts import Layout, dense_layout
@@ -20,8 +19,7 @@ from ggml_py.plan.cpu.onednn.primitives import Recipe
 from ggml_py.plan.quantized import narrow_weights_of
 from ggml_py.plan.rewriting import unmoved
 from ggml_py.plan.simplify import FLOAT32
-from ggml_py.plan.steps import CallStep
-from ggml_py.plan.views import Buffer, Order, View, channels_last, new_view
+from ggml_py.plan.views import Buffer, View, channels_last, new_view
 from ggml_py.trace import ops
 from ggml_py.trace.node import Node
 from ggml_py.trace.sizes import Dim, Size, ceil_div, divides, hint, product, same
@@ -44,7 +42,6 @@ class Layers:
         self._results = {unmoved(node) for node in on.kept}
         self._cleared: set[Buffer] = set()  # whose spare rows hold ordinary numbers
         self._decided: dict[Node, bool] = {}
-        self._converted: dict[View, View] = {}
 
     def start(self, node: Node, chains: Chains) -> tuple[list[Link], Callable[[], bool]] | None:
         """If the node is such a layer: its links, and what adds its step or says that oneDNN has no kernel."""
@@ -62,7 +59,7 @@ class Layers:
     def _is_weighted(self, node: Node) -> bool:
         """Weights that an embedding shares stay unpacked, and for a few rows ggml is then the faster."""
         if node.dtype != FLOAT32 or node.op not in ("conv", "matmul") or not node.inputs[1].is_constant:
-            return node.op == "byte_matmul"
+            return node.op in ("byte_conv", "byte_matmul")
         if node.op == "conv":
             return node.ndim <= 5
         rows = ops.swap_last_axes(node.inputs[1])
@@ -85,30 +82,20 @@ class Layers:
 
     def _weighted(self, node: Node, links: list[Link]) -> bool:
         on, x, last = self._on, node.inputs[0], links[-1].last if links else node
-        method = self._convolution if node.op == "conv" else self._inner_product
-        order = channels_last(node.ndim) if node.op == "conv" else None
+        method = self._convolution if _is_convolution(node) else self._inner_product
+        order = channels_last(node.ndim) if _is_convolution(node) else None
         if self._is_narrowed(node):
             short = np.dtype(ml_dtypes.bfloat16)
             stays_short = (
                 last.dtype == FLOAT32 and last not in on.kept and all(map(self._is_narrowed, on.readers[last]))
             )
-            source = self._convert(on.view(x), short, order)
+            source = on.converted(on.view(x), short, order)
             if method(node, links, source, new_view(short if stays_short else last.dtype, node.shape, order)):
                 self.has_narrowed = True
                 return True
         if on.view(x).dtype != x.dtype:
-            on.views[x] = self._convert(on.view(x), x.dtype, order)
+            on.views[x] = on.converted(on.view(x), x.dtype, order)
         return method(node, links, on.dense(on.view(x), order), new_view(last.dtype, node.shape, order))
-
-    def _convert(self, view: View, dtype: np.dtype, order: Order | None) -> View:
-        if (view := self._on.dense(view, order)).dtype == dtype:
-            return view
-        if view not in self._converted:
-            converted = self._converted[view] = new_view(dtype, view.shape, order)
-            layouts = tuple(dense_layout(each.dtype, (view.size,)) for each in (view, converted))
-            if not self._on.run("cast", Recipe("reorder", layouts, (dnnl.DST, dnnl.SRC)), [view], converted):
-                self._on.add(CallStep("numpy cast", [view], converted, cast))
-        return self._converted[view]
 
     def _convolution(self, node: Node, links: list[Link], source: View, out: View) -> bool:
         (x, w), groups = node.inputs, node.attrs["groups"]
@@ -120,7 +107,7 @@ class Layers:
         geometry = (node.attrs["strides"], gaps, *zip(*node.attrs["pads"]))
 
         def arguments(bias: Layout | None) -> tuple[Any, ...]:
-            layouts = signal, Layout(source.dtype, weights.shape, None), bias, result
+            layouts = signal, Layout(_weights_type(weights, source), weights.shape, None), bias, result
             return dnnl.INFERENCE, dnnl.DIRECT, *layouts, *geometry
 
         return self._add("convolution", arguments, node, source, weights, links, out, result)
@@ -131,7 +118,7 @@ class Layers:
         rows = product(node.shape[:-1]) if is_result else self._rounded_rows(source, out, links)
         matrix, result = (dense_layout(each.dtype, (rows, each.shape[-1])) for each in (source, out))
         shared = self._on.weights.stored(weights)  # with an embedding, which needs whole rows
-        dtype = weights.dtype if node.op == "byte_matmul" else source.dtype
+        dtype = _weights_type(weights, source)
         layout = dense_layout(weights.dtype, weights.shape) if shared else Layout(dtype, weights.shape, None)
 
         def arguments(bias: Layout | None) -> tuple[Any, ...]:
@@ -194,8 +181,16 @@ class Layers:
         return on.finish(node, links, Recipe("layer_normalization_forward", arguments, operands), reads, out)
 
 
+def _is_convolution(layer: Node) -> bool:
+    return layer.op in ("conv", "byte_conv")
+
+
+def _weights_type(weights: Node, source: View) -> np.dtype:
+    return source.dtype if weights.dtype == FLOAT32 else weights.dtype
+
+
 def _channels(layer: Node) -> int:
-    return 1 if layer.op == "conv" else layer.ndim - 1
+    return 1 if _is_convolution(layer) else layer.ndim - 1
 
 
 def _scale_and_shift(links: list[Link]) -> list[Link]:

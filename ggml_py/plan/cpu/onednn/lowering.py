@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from ggml_py.plan.costs import multiply_adds
+from ggml_py.plan.cpu.integers import in_floats, widens_bytes
 from ggml_py.plan.cpu.lowering import CpuLowering, in_rows
+from ggml_py.plan.cpu.numpy_steps import cast
 from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.attention import attend, matrices
 from ggml_py.plan.cpu.onednn.chains import Chains, Link
@@ -21,11 +23,12 @@ from ggml_py.plan.cpu.repacking import Repacker
 from ggml_py.plan.lowering import Faults
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.simplify import FLOAT32
-from ggml_py.plan.steps import AddressStep
+from ggml_py.plan.steps import AddressStep, CallStep
 from ggml_py.plan.target import Arithmetic
 from ggml_py.plan.views import Order, View, merge_views, new_view
 from ggml_py.plan.weights import Weights
 from ggml_py.trace import ops
+from ggml_py.trace.meaning import ELEMENTWISE
 from ggml_py.trace.node import Node
 from ggml_py.trace.sizes import Dim, Size, hint, same
 from ggml_py.trace.values import symbols_in
@@ -56,17 +59,47 @@ class OneDnnLowering(CpuLowering):
         self._watch = Watch(packer.engine.library)
         self._pending: dict[Node, tuple[list[Node], Callable[[], bool]]] = {}  # by the chain's last node
         self._layers = Layers(self, narrows=arithmetic == "half" and packer.engine.library.has_bfloat16)
+        self._converted: dict[View, View] = {}
         self._copies: dict[tuple[View, Order], View] = {}
 
     def compute(self, node: Node) -> None:
         """A chain's step comes at its last node, when all its operands are there."""
-        if node not in self._chains.taken and not self._start_chain(node):
+        if node.dtype == FLOAT32 and widens_bytes(node):
+            levels = self.view(node.inputs[0])
+            self.views[node] = self.converted(levels, FLOAT32, levels.order)
+        elif node not in self._chains.taken and not self._start_chain(node):
             super().compute(node)
         elif node in self._pending:
             nodes, add_step = self._pending.pop(node)
             self.origin = nodes[0].origin
-            for each in () if add_step() else nodes:
+            if not add_step():
+                self._do_without(nodes)
+
+    def _do_without(self, nodes: list[Node]) -> None:
+        """For a chain that oneDNN has no kernel for."""
+        if len(nodes) > 1 and nodes[0].op not in ELEMENTWISE:
+            self._chains.release(nodes)
+            for each in nodes:
+                self.compute(each)
+        elif nodes[0].op.startswith("byte_"):
+            for each in in_floats(nodes[0]):
+                self.compute(each)
+            self.views[nodes[0]] = self.view(each)
+        else:
+            for each in nodes:
                 super().compute(each)
+
+    def converted(self, view: View, dtype: np.dtype, order: Order | None) -> View:
+        """Dense in this order, and of this type."""
+        if (view := self.dense(view, order)).dtype == dtype:
+            return view
+        if view not in self._converted:
+            converted = self._converted[view] = new_view(dtype, view.shape, order)
+            layouts = tuple(dense_layout(each.dtype, (view.size,)) for each in (view, converted))
+            recipe = Recipe("reorder", layouts, (dnnl.DST, dnnl.SRC))
+            if not (self.is_worth_a_pass(view.size) and self.run("cast", recipe, [view], converted)):
+                self.add(CallStep("numpy cast", [view], converted, cast))
+        return self._converted[view]
 
     def is_narrowed(self) -> bool:
         return self._layers.has_narrowed
@@ -84,7 +117,7 @@ class OneDnnLowering(CpuLowering):
             channels = [axis for axis in source.order if not same(source.shape[axis], 1)][-1]
             if link.suits(channels) and is_plain(source) and self._chains.taken.isdisjoint(link.nodes):
                 links = [link, *self._chains.after(link.last, channels)]
-                if len(links) > 2 or any(each.name not in _IN_GGML for each in links):
+                if len(links) > 1 or any(each.name not in _IN_GGML for each in links):
                     return self._defer([], links, functools.partial(self._pass, source, channels, links))
         return False
 
@@ -178,7 +211,10 @@ class OneDnnLowering(CpuLowering):
         return self._copies[key]
 
     def matmul(self, node: Node) -> bool:
-        if node.inputs[1].is_constant or hint(multiply_adds(node)) < SMALLEST_PRODUCT or same(node.shape[-2], 1):
+        work = multiply_adds(node)
+        is_small = hint(work) < (SMALLEST_PRODUCT if isinstance(node.inputs[1].size, Size) else SMALLEST_PRODUCT >> 6)
+        is_decoding = same(node.shape[-2], 1) and isinstance(node.inputs[1].size, Size)  # each call has new sizes
+        if node.inputs[1].is_constant or is_small or is_decoding:
             return super().matmul(node)
         a, b = (matrices(self, self.view(each), node.shape[:-2]) for each in node.inputs)
         a, out = a if is_plain(a) else self.dense(a), self.output(node)
