@@ -38,6 +38,7 @@ class _Variant(Generic[Note]):
     note: Note
     steering: list[int]  # the arguments whose values the tracing read
     calls: dict[tuple[Any, ...], list[int]] = field(default_factory=dict)
+    has_run: bool = False
 
 
 def _as_key(argument: Tensor) -> bytes | None:
@@ -65,6 +66,8 @@ class Function(Generic[Note]):
                 return self._run(arguments)
             except MemoryError as error:
                 self._runtime.release_memory()
+                # A program made for this call may hold memory that the earlier ones need.
+                self._variants = [each for each in self._variants if each.has_run] or self._variants
                 traceback.clear_frames(error.__traceback__)  # the handler may want their memory for a smaller run
                 raise blamed("", error) from error
 
@@ -79,6 +82,7 @@ class Function(Generic[Note]):
             except BaseException:  # Ctrl-C strikes anywhere, and may have left the program half updated
                 variant.kinds = ()  # which no call matches; its weights stay for the next trace
                 raise
+            variant.has_run = True
             if results is not None:
                 break
             arithmetic = SAFER[arithmetic]

@@ -41,8 +41,14 @@ USERS = {"session": Session, "script": Script}
 
 
 def refusing_each_call(path, kind):
-    driver, refusals, held = Driver(path), 0, []
+    driver = Driver(path)
     gg.Backend("gpu")
+    # A discrete GPU makes its staging buffer at some point of the first round. A leak would show in both.
+    assert any(len(set(held_after_each_refusal(driver, kind))) == 1 for _ in range(2))
+
+
+def held_after_each_refusal(driver, kind):
+    refusals, held = 0, []
     for call in itertools.count(1):
         driver.refuse_in, user = call, None
         try:
@@ -58,7 +64,7 @@ def refusing_each_call(path, kind):
         if not was_refused:
             break
     assert len(held) > 20 and (refusals or kind == "session")  # a session tries again by itself
-    assert len(set(held)) == 1, held
+    return held
 
 
 @pytest.mark.parametrize("kind", USERS)
@@ -68,8 +74,8 @@ def test_any_one_call_may_run_out_of_memory(driver, kind):
 
 def within_a_budget(path):
     driver = Driver(path)
-    session, small, large = gg.InferenceSession(NETWORK, device="gpu"), feeds_for(4, 40), feeds_for(32, 128)
-    assert_works(session, small)
+    session, small, large = gg.InferenceSession(NETWORK, device="gpu"), feeds_for(1, 40), feeds_for(32, 128)
+    assert_works(session, small)  # a batch of 1 has a program of its own
     at_first = driver.bytes
     for driver.budget in itertools.count(at_first, 1 << 20):
         try:
@@ -87,6 +93,20 @@ def within_a_budget(path):
 
 def test_a_smaller_run_fits_after_the_device_was_full(driver):
     alone(within_a_budget, driver)
+
+
+def failing_with_a_new_program(path):
+    driver, x = Driver(path), np.ones((1 << 16, 64), np.float32)
+    project = gg.jit(lambda x: x @ np.full((64, 4096), int(x.shape[0]), np.float32), device="gpu")
+    assert project(x[:64])[0, 0] == 64 * 64
+    driver.budget = driver.bytes
+    with pytest.raises(gg.OutOfMemory):
+        project(x)
+    assert project(x[:64])[0, 0] == 64 * 64
+
+
+def test_a_program_that_never_ran_gives_its_weights_back(driver):
+    alone(failing_with_a_new_program, driver)
 
 
 def losing_the_device(path, kind, call):
