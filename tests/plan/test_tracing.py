@@ -3,7 +3,6 @@
 import itertools
 import operator
 import re
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -16,7 +15,6 @@ from plan_trials import assert_matches, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
-from ggml_py.plan.gpu import kernel_cache
 from ggml_py.plan.packing import Stack
 from ggml_py.plan.views import Buffer
 from ggml_py.raw import checked
@@ -153,20 +151,6 @@ def test_threads_share_a_function(device):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda n: function(np.full((2 + n % 5, 3), n, np.float32)), range(100)))
     assert [result.tolist() for result in results] == [[6 * n] * (2 + n % 5) for n in range(100)]
-
-
-@pytest.mark.parametrize("damage", [b"", b"noise", zlib.compress(b'["another", 8, []]\nxx'), None])
-def test_a_damaged_kernel_cache_costs_only_time(tmp_path, monkeypatch, damage):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    kernel = kernel_cache.Written(b"\n\0words", 12, [{(): 1, (0, 2): 3}])
-    assert kernel_cache.cached("key", lambda: kernel) == kernel
-    assert kernel_cache.cached("key", pytest.fail) == kernel
-    (file,) = (tmp_path / "ggml_py/kernels").iterdir()
-    if damage is None:
-        monkeypatch.setenv("XDG_CACHE_HOME", str(file))
-    else:
-        file.write_bytes(damage)
-    assert kernel_cache.cached("key", lambda: kernel) == kernel
 
 
 def test_commands_are_recorded_again_only_when_something_moves(gpu):

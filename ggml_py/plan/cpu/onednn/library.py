@@ -65,6 +65,7 @@ def check(status: int, what: str) -> None:
 
 class Handle(ctypes.c_void_p):
     destroy: Any = None
+    family: object = None  # kept alive with it
 
     def __del__(self) -> None:
         if self.destroy:

@@ -1,11 +1,10 @@
 """Weights in the blocked layouts that oneDNN's kernels read. Each is packed once, and the original is let go."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
@@ -26,22 +25,31 @@ _REMEMBERED_SHAPES = 128
 Maker = Callable[[tuple[int, ...]], tuple[Runnable, Any]]  # the second is the layout of packed weights
 
 
+class _Layouts(list[Handle]):
+    """Those in use for weights of one shape. Each refers to the list, which so lasts as long as any is in use."""
+
+    def add(self, layout: Handle) -> Handle:
+        self.append(layout)
+        layout.family = self
+        return layout
+
+
 class Packer:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._layouts: dict[object, list[Handle]] = defaultdict(list)
-        self._packed: WeakKeyDictionary[Node, dict[int | None, Allocation]] = WeakKeyDictionary()
+        self._layouts: WeakValueDictionary[object, _Layouts] = WeakValueDictionary()
+        self._packed: WeakKeyDictionary[Node, dict[int | None, tuple[Handle, Allocation]]] = WeakKeyDictionary()
         self._slabs = Slabs()
 
     def primitive(self, recipe: Recipe) -> tuple[Runnable, Handle]:
         """With the layout of its weights: one that is in use already, unless that would be slow for these sizes."""
         open_layout = next(each for each in recipe.arguments if isinstance(each, tuple) and each[-1] is None)
-        known = self._layouts[recipe.kind, open_layout, _window(recipe)]
+        known = self._layouts.setdefault((recipe.kind, open_layout, _window(recipe)), _Layouts())
         if recipe.kind == "inner_product_forward":
-            known += [] if known else [products.layout_for(self.engine, recipe)]
             with suppress(Unimplemented):
-                if (product := products.best_for(self.engine, recipe, known[0])).is_fast:
-                    return product, known[0]
+                layout = known[0] if known else known.add(products.layout_for(self.engine, recipe))
+                if (product := products.best_for(self.engine, recipe, layout)).is_fast:
+                    return product, layout
         for layout in known:
             with suppress(Unimplemented):
                 if (primitive := Primitive(self.engine, recipe, layout)).is_fast:
@@ -51,15 +59,14 @@ class Packer:
         for layout in known:
             if self.engine.library.c.dnnl_memory_desc_equal(layout, chosen):
                 return primitive, layout
-        known.append(chosen)
-        return primitive, chosen
+        return primitive, known.add(chosen)
 
     def address(self, weights: Node, layout: Handle) -> int:
         """It holds for as long as `weights` lives."""
         copies = self._packed.setdefault(weights, {})
         if layout.value not in copies:
-            copies[layout.value] = self._pack(weights, layout)
-        return copies[layout.value].address
+            copies[layout.value] = layout, self._pack(weights, layout)
+        return copies[layout.value][1].address
 
     def _pack(self, weights: Node, layout: Handle) -> Allocation:
         engine, value = self.engine, constant_value(weights)
