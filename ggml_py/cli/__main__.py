@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ggml_py.cli import bench, check, convert, devices, inspect, run
-from ggml_py.cli.report import one_line, printable
-from ggml_py.errors import Error
+from ggml_py.cli.report import one_line
+from ggml_py.errors import Error, printable
 
 COMMANDS = devices, inspect, run, bench, check, convert
 FAILED = 2

@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from ggml_py.cli.model import add_weights
-from ggml_py.cli.report import Report, printable, progress, waiting
+from ggml_py.cli.report import Report, progress, waiting
 from ggml_py.cli.targets import check_target
+from ggml_py.errors import printable
 from ggml_py.onnx.loading import convert
 
 
@@ -23,5 +24,5 @@ def main(arguments: argparse.Namespace) -> Report:
             arguments.model, arguments.target, weights=arguments.weights, progress=partial(progress, what="matrices")
         )
     size = arguments.target.stat().st_size
-    text = f"Wrote {printable(arguments.target)}, {size:,} bytes"
+    text = f"Wrote {printable(str(arguments.target))}, {size:,} bytes"
     return Report({"file": str(arguments.target), "bytes": size}, text)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
+from ggml_py.errors import printable
+
 Item = TypeVar("Item")
 TICK_SECONDS = 0.5
 
@@ -18,7 +20,7 @@ class Report(NamedTuple):
 
 
 def table(title: str, rows: Iterable[Iterable[object]]) -> str:
-    cells = [[printable(cell) for cell in row] for row in rows]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join([printable(title), *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)])
 
@@ -49,8 +51,3 @@ def waiting(what: str) -> Iterator[None]:
 def one_line(error: BaseException) -> str:
     first, *rest = map(str.strip, str(error).splitlines() or [type(error).__name__])
     return printable(f"{first} {'; '.join(rest)}".rstrip())
-
-
-def printable(value: object) -> str:
-    """Names come from the model, and must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(value))

@@ -8,9 +8,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ggml_py.cli.model import add_model, files_read, given_feeds, open_session
-from ggml_py.cli.report import Report, printable, table, waiting
+from ggml_py.cli.report import Report, table, waiting
 from ggml_py.cli.targets import check_target
-from ggml_py.errors import InvalidArgument
+from ggml_py.errors import InvalidArgument, printable
 from ggml_py.files import replacing
 
 
@@ -39,7 +39,7 @@ def named_arrays(value: Any, path: str = "") -> dict[str, np.ndarray]:
     arrays: dict[str, np.ndarray] = {}
     for key, part in value.items() if isinstance(value, dict) else enumerate(value):
         # A zip file's names cannot hold NUL, or bytes that are not UTF-8.
-        more = named_arrays(part, f"{path}/{printable(key)}" if path else printable(key))
+        more = named_arrays(part, f"{path}/{printable(str(key))}" if path else printable(str(key)))
         if twice := arrays.keys() & more:
             raise InvalidArgument(f"two outputs would both be named {twice.pop()!r}")
         arrays |= more
