@@ -154,11 +154,13 @@ def measure(name: str, calls: int) -> dict[str, Any]:
     return {"result": result, "seconds": np.diff(moments).tolist()}
 
 
-def outcome(name: str, calls: int, device: str | None = None) -> dict[str, Any]:
+def outcome(name: str, calls: int, device: str | None = None, **variables: str) -> dict[str, Any]:
     """From a new process: on ggml_py if a device is given, or else on ONNX Runtime. The first time includes loading."""
     launcher = ["-m", "ggml_py.ort", "--device", device] if device else []
     command = [sys.executable, *launcher, "-m", "benchmarks.clients", name, str(calls)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=os.environ | variables, capture_output=True, text=True
+    )
     if done.returncode:
         raise RuntimeError(f"{name} failed:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stderr}

@@ -20,9 +20,10 @@ def medians(rounds: list[list[float]]) -> tuple[float, float]:
 
 def row(name: str, arguments: argparse.Namespace) -> list[str]:
     rounds: dict[str | None, list[list[float]]] = {arguments.device: [], None: []}
+    outcome(name, 1)  # fetches the models, so that no round waits for the network
     for _ in range(arguments.rounds):
         for device, times in rounds.items():
-            times.append(outcome(name, 1 + arguments.calls, device)["seconds"])
+            times.append(outcome(name, 1 + arguments.calls, device, HF_HUB_OFFLINE="1")["seconds"])
     cells = [name]
     for ours, theirs in zip(*map(medians, rounds.values())):
         cells += [f"{ours:,.0f}", f"{theirs:,.0f}", f"{theirs / ours:.2f}"]
