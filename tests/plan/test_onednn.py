@@ -158,7 +158,8 @@ def test_relu_gives_positive_zero(cpu):
 @often
 @given(data=st.data(), batch=gs.shapes(max_rank=3, max_side=3), queries=SIDES, keys=SIDES, head=SIDES)
 def test_attention(cpu, monkeypatch, data, batch, queries, keys, head):
-    monkeypatch.setattr(attention, "_CACHED_SCORES", data.draw(st.sampled_from([1, 1 << 20])))
+    monkeypatch.setattr(attention, "BLOCK", data.draw(st.sampled_from([4, 16, 128])))
+    monkeypatch.setattr(attention, "WORK_FOR_THREADS", data.draw(st.sampled_from([1, 1 << 20])))
     shared, masked = ([data.draw(st.sampled_from([1, size])) for size in (*batch, queries, keys)] for _ in range(2))
     shapes = (*batch, queries, head), (*shared[:-2], keys, head), (*shared[:-2], keys, head), tuple(masked)
     q, k, v, mask = (data.draw(gs.arrays(shape, low=-1, high=1)) for shape in shapes)
@@ -172,6 +173,15 @@ def test_attention(cpu, monkeypatch, data, batch, queries, keys, head):
     powers = np.exp(wide(q) @ k.swapaxes(-1, -2) * 0.25 + mask)
     weights = powers / powers.sum(-1, keepdims=True)
     assert_close(run(data, cpu, attend, q, k, v, mask), (np.nan_to_num(weights) if zero_nan else weights) @ v)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_one_plan_of_attention_serves_any_length(cpu, threads):
+    jitted = gg.jit(lambda q, k, mask: xp.softmax(q @ k.mT * 0.25 + mask) @ k, device=cpu, threads=threads)
+    for queries, keys in (5, 6), (7, 9), (129, 40), (128, 300), (300, 2), (2, 50):
+        q, k, mask = normal(2, 2, queries, 8), normal(2, 1, keys, 8), normal(queries, keys)
+        powers = np.exp(wide(q) @ k.mT * 0.25 + mask)
+        assert_close(jitted(q, k, mask), powers / powers.sum(-1, keepdims=True) @ k)
 
 
 @pytest.mark.parametrize("mean", [0, 1000, np.nan, np.inf])

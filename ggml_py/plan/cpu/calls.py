@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ggml_py.errors import DeviceError, OutOfMemory
 from ggml_py.plan.binding import address_of
 from ggml_py.plan.steps import AddressStep
@@ -47,6 +49,25 @@ def joined(parts: Iterable[Calls]) -> Calls:
     return Calls(b"".join([part.rows for part in parts]), parts)
 
 
+def repeated(template: Calls, function: int, addresses: np.ndarray) -> Calls:
+    """The calls again for each row of `addresses`. In those of `function`, the second argument names a column of it."""
+    rows = np.frombuffer(template.rows, np.int64).reshape(-1, _ROW.size // 8)
+    table, points = np.tile(rows, (len(addresses), 1, 1)), rows[:, 0] == function
+    table[:, points, 3] = addresses[:, rows[points, 3]]
+    return Calls(table.tobytes(), template)
+
+
+def side_by_side(lanes: Sequence[Calls], on_each_thread: int) -> Calls:
+    """Each on a thread of its own."""
+    if len(lanes) == 1:
+        return lanes[0]
+    lists = np.array(
+        [(address_of(ffi.from_buffer(lane.rows)), len(lane.rows) // _ROW.size) for lane in lanes], np.int64
+    )
+    arguments = lists.ctypes.data, len(lanes), on_each_thread, 0
+    return Calls(row(shim_function("ggml_py_call_side_by_side"), RETURNS_STATUS, *arguments), (lanes, lists))
+
+
 @dataclass(frozen=True)
 class Choice:
     """Calls that depend on today's sizes."""
@@ -84,5 +105,5 @@ def _graph_compute() -> int:
 
 
 @functools.cache
-def note_invalid() -> int:
-    return address_of(ffi.addressof(libraries.shim(), "ggml_py_note_invalid"))
+def shim_function(name: str) -> int:
+    return address_of(ffi.addressof(libraries.shim(), name))

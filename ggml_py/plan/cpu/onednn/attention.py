@@ -1,10 +1,14 @@
-"""Attention as two products and a softmax, on a few heads at a time so that their scores stay in the cache."""
+"""Attention as two products and a softmax, on one head and a block of queries at a time.
+
+A thread takes each block through all three, so the scores never leave its cache.
+"""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from ggml_py.plan.cpu.calls import Calls, joined
+from ggml_py.plan.cpu.calls import Calls, joined, repeated, side_by_side
 from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.layouts import dense_layout, is_plain, strided_layout
 from ggml_py.plan.cpu.onednn.packing import Makers
@@ -12,13 +16,15 @@ from ggml_py.plan.cpu.onednn.primitives import Recipe
 from ggml_py.plan.lowering import Lowering
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.steps import AddressStep
-from ggml_py.plan.views import Order, View, new_view
+from ggml_py.plan.views import View, new_view
 from ggml_py.trace.node import Node
-from ggml_py.trace.sizes import Shape, Size, hint, product, same
+from ggml_py.trace.sizes import Dim, Shape, Size, ceil_div, product, same
 from ggml_py.trace.values import substitute, symbols_in
 
 FEWEST_SCORES = 1 << 10  # of all heads together
-_CACHED_SCORES = 1 << 19
+WORK_FOR_THREADS = 1 << 11  # scores
+BLOCK = 128  # queries
+_OUT, _QUERIES, _KEYS, _VALUES, _MASK, _SCORES, _SHARES = 0, 1, 2, 3, 4, -2, -1  # columns of addresses
 
 
 def _inner(view: View, axis: int) -> View:
@@ -38,69 +44,88 @@ def _mask_rows(on: Lowering, mask: View) -> View:
     return mask if _inner(mask, -2).is_dense() else on.dense(mask)
 
 
-def attend(on: Lowering, makers: Makers, node: Node, operands: Sequence[View]) -> bool:
-    """Adds the node's step, or says that it has not. `operands` are the queries, keys and values, of one type."""
-    # The next product will want each query's heads side by side.
-    heads_inside = (0, node.ndim - 2, *range(1, node.ndim - 2), node.ndim - 1)
-    return (node.ndim > 3 and _attend(on, makers, node, operands, heads_inside)) or _attend(
-        on, makers, node, operands, None
+def _recipes(node: Node, views: Sequence[View], rows: Dim) -> list[Recipe]:
+    """For a block of so many queries."""
+    out, q, k, v, *mask = (_inner(view, -2) for view in views)
+    shape = rows, k.shape[-1]
+    scores, shares = dense_layout(FLOAT32, shape), dense_layout(v.dtype, shape)
+    result, queries = (strided_layout(each.narrow(0, 0, rows)) for each in (out, q))
+    addends = [("add", dense_layout(FLOAT32, (1 if same(each.shape[0], 1) else rows, shape[1]))) for each in mask]
+    scaling = ("linear", float(node.attrs["scale"]), 0.0), *addends
+    # Where a row of weights should be NaN, oneDNN's has NaN and zeros; and its relu makes NaN zero.
+    zeroing = (("relu", 0.0, 0.0),) * node.attrs["zero_nan"]
+    softmax, factors = (dnnl.INFERENCE, dnnl.ACCURATE, scores, shares, 1), (dnnl.DST, dnnl.SRC, dnnl.WEIGHTS)
+    return [
+        Recipe("matmul", (queries, strided_layout(k), None, scores), factors, scaling, alone=True),
+        Recipe("softmax_forward", softmax, (dnnl.DST, dnnl.SRC), zeroing, alone=True),
+        Recipe("matmul", (shares, strided_layout(v), None, result), factors, alone=True),
+    ]
+
+
+def _block(primitives: Sequence[Any], lane: int) -> Calls:
+    compare, normalize, mix = primitives
+    return joined(
+        [
+            compare.at(_SCORES, _QUERIES, _KEYS, _MASK, lane=lane),
+            normalize.at(_SHARES, _SCORES, lane=lane),
+            mix.at(_OUT, _SHARES, _VALUES, lane=lane),
+        ]
     )
 
 
-def _attend(on: Lowering, makers: Makers, node: Node, operands: Sequence[View], order: Order | None) -> bool:
+def attend(on: Lowering, makers: Makers, node: Node, operands: Sequence[View]) -> bool:
+    """Adds the node's step, or says that it has not. `operands` are the queries, keys and values, of one type."""
     batch, queries, keys = node.shape[:-2], node.shape[-2], node.inputs[1].shape[-2]
-    count = product(batch) * queries * keys
-    if same(queries, 1) or (
-        not isinstance(count, Size) and count < FEWEST_SCORES
-    ):  # a decoder's keys are new each time
+    count, threads = product(batch) * queries * keys, makers.engine.threads
+    if same(queries, 1) or (not isinstance(count, Size) and count < FEWEST_SCORES):  # a decoder's keys always differ
         return False
     q, k, v = (matrices(on, each, batch) for each in operands)
     mask = [_mask_rows(on, on.view(each).broadcast((*batch, queries, keys))) for each in node.inputs[3:]]
-    out = new_view(FLOAT32, node.shape, order)
-    views = [out, q, k.swap_last_axes(), v, *mask]
-
-    def has_one_mask(axis: int) -> bool:
-        return all(same(stride, 0) for each in mask for stride in each.strides[axis:-2])
-
-    def fits_one_call(axis: int) -> bool:
-        fits_mask = has_one_mask(axis) or (same(mask[0].shape[-2], queries) and _inner(mask[0], axis).is_dense())
-        fits_cache = hint(product(batch[axis:]) * queries * keys) <= _CACHED_SCORES
-        return fits_mask and fits_cache and all(is_plain(_inner(each, axis)) for each in (q, k, v))
-
-    looped = next(filter(fits_one_call, range(len(batch))), len(batch))
-    scores = new_view(FLOAT32, (*batch[looped:], queries, keys))
-    weights = scores if v.dtype == FLOAT32 else new_view(v.dtype, scores.shape)
-    shares = dense_layout(v.dtype, scores.shape)
-    table, result = dense_layout(FLOAT32, scores.shape), strided_layout(_inner(out, looped))
-    left, right, values = (strided_layout(_inner(view, looped)) for view in views[1:4])
-    masks = (1,) * (scores.ndim - 2) if has_one_mask(looped) else batch[looped:]
-    addends = [("add", dense_layout(FLOAT32, masks + each.shape[-2:])) for each in mask]
-    # Where a row of weights should be NaN, oneDNN's has NaN and zeros; and its relu makes NaN zero.
-    zeroing = (("relu", 0.0, 0.0),) * node.attrs["zero_nan"]
-    softmax = dnnl.INFERENCE, dnnl.ACCURATE, table, shares, scores.ndim - 1
-    factors = dnnl.DST, dnnl.SRC, dnnl.WEIGHTS
-    recipes = (
-        Recipe("matmul", (left, right, None, table), factors, (("linear", float(node.attrs["scale"]), 0.0), *addends)),
-        Recipe("softmax_forward", softmax, (dnnl.DST, dnnl.SRC), zeroing),
-        Recipe("matmul", (shares, values, None, result), factors),
+    # The next product will want each query's heads side by side.
+    out = new_view(
+        FLOAT32, node.shape, (0, node.ndim - 2, *range(1, node.ndim - 2), node.ndim - 1) if node.ndim > 3 else None
     )
-    loop = (batch[:looped], *(tuple(each * view.dtype.itemsize for each in view.strides[:looped]) for view in views))
-    symbols = symbols_in((recipes, loop))
-    found = [make for recipe in recipes if (make := makers.find(recipe, symbols))]
-    if len(found) < len(recipes):
+    views = [out, q, k.swap_last_axes(), v, *mask]
+    scores = new_view(FLOAT32, (threads, BLOCK, keys))
+    shares = scores if v.dtype == FLOAT32 else new_view(v.dtype, scores.shape)
+
+    whole_blocks = ceil_div(queries, BLOCK) - 1  # before the last, which may be short
+    recipes = [
+        _recipes(node, views, rows)
+        for rows in (queries - whole_blocks * BLOCK, BLOCK)[: 1 + (not same(whole_blocks, 0))]
+    ]
+    skips = (out.strides[-2], q.strides[-2], 0, 0, *(each.strides[-2] for each in mask))
+    strides = tuple(
+        tuple(stride * view.dtype.itemsize for stride in (*view.strides[:-2], skip * BLOCK))
+        for view, skip in zip(views, skips)
+    )
+    loop = (
+        (*batch, whole_blocks + 1),
+        strides,
+        count,
+        tuple(BLOCK * keys * each.dtype.itemsize for each in (scores, shares)),
+    )
+    symbols = symbols_in((*map(tuple, recipes), loop))
+    found = [[makers.find(recipe, symbols) for recipe in each] for each in recipes]
+    if not all(map(all, found)):
         return False
 
+    entries = makers.engine.library.entries
+
     def prepare(addresses: Sequence[int], sizes: tuple[int, ...]) -> Callable[[], object]:
-        compare, normalize, mix = (make(sizes)[0] for make in found)
-        counts, *strides = substitute(loop, dict(zip(symbols, sizes)).__getitem__)
-        *starts, table, shares = addresses
-        calls: list[Calls] = []
-        for index in np.ndindex(counts):
-            offsets = (sum(at * stride for at, stride in zip(index, each)) for each in strides)
-            out, q, k, v, *mask = (start + offset for start, offset in zip(starts, offsets))
-            calls += compare.at(table, q, k, *mask), normalize.at(shares, table), mix.at(out, shares, v)
-        return joined(calls)
+        counts, steps, work, own_bytes = substitute(loop, dict(zip(symbols, sizes)).__getitem__)
+        blocks = np.tensordot(np.indices(counts), np.array([*steps, *[[0] * len(counts)] * 2]), (0, 1)) + addresses
+        lanes: list[list[Calls]] = [[] for _ in range(threads if work >= WORK_FOR_THREADS else 1)]
+        for made, part, order in zip(found, (blocks[..., -1, :], blocks[..., :-1, :]), (-1, 1)):
+            portions = np.array_split(part.reshape(-1, len(addresses)), len(lanes))[::order]
+            for lane, portion in enumerate(portions):
+                if len(portion):
+                    portion[:, -2:] += lane * np.array(own_bytes)
+                    lanes[lane].append(
+                        repeated(_block([make(sizes)[0] for make in made if make], lane), entries.point, portion)
+                    )
+        return side_by_side([joined(lane) for lane in lanes], entries.on_each_thread)
 
     on.views[node] = out
-    on.add(AddressStep("oneDNN attention", [*views[1:], scores, weights], out, prepare, symbols))
+    on.add(AddressStep("oneDNN attention", [*views[1:], scores, shares], out, prepare, symbols))
     return True

@@ -100,7 +100,7 @@ class Makers:
     """For each recipe of a program, what gives its primitive for the values of its symbols."""
 
     def __init__(self, packer: Packer) -> None:
-        self._packer = packer
+        self._packer, self.engine = packer, packer.engine
         self._makers: dict[tuple[Recipe, tuple[Size, ...]], Maker] = {}
 
     def find(self, recipe: Recipe, symbols: tuple[Size, ...], *, packs: bool = False) -> Maker | None:

@@ -31,6 +31,7 @@ class Recipe(NamedTuple):
     arguments: tuple[Any, ...]
     operands: tuple[int, ...]  # oneDNN's numbers for them, the result first, and without the post-ops'
     post_ops: tuple[tuple[Any, ...], ...] = ()
+    alone: bool = False  # on one thread, however large
 
 
 @functools.lru_cache(_REMEMBERED)
@@ -56,7 +57,7 @@ def _attributes(library: Library, post_ops: tuple[tuple[Any, ...], ...]) -> Hand
 
 
 def _is_small(recipe: Recipe) -> bool:
-    kind, arguments, operands, _ = recipe
+    kind, arguments, operands, *_ = recipe
     shapes = [each[1] for each in arguments if isinstance(each, tuple) and isinstance(each[0], np.dtype)]
     if not shapes:
         return False
@@ -67,21 +68,27 @@ def _is_small(recipe: Recipe) -> bool:
     return work < _WORK_FOR_THREADS
 
 
+class _Scratchpad:
+    def __init__(self, engine: Engine) -> None:
+        self._library = engine.library
+        self.memory = engine.memory(describe(engine.library, np.dtype(np.uint8), (_ENDLESS,), (1,)))
+        self._allocation: Allocation | None = None
+
+    def reserve(self, nbytes: int) -> None:
+        if self._allocation is None or self._allocation.nbytes < nbytes:
+            self._allocation = allocate(int(nbytes * GROWTH))
+            self._library.call("memory_set_data_handle", self.memory, ctypes.c_void_p(self._allocation.address))
+
+
 class Engine:
-    """One runtime's use of oneDNN. Its primitives run one at a time, and share a scratchpad."""
+    """One runtime's use of oneDNN. The primitives of a lane run one at a time, and share a scratchpad."""
 
     def __init__(self, library: Library, threads: int) -> None:
         self.threads, self.library, self.stream = threads, library, library.new_stream()
-        self.scratchpad = self.memory(describe(library, np.dtype(np.uint8), (_ENDLESS,), (1,)))
-        self._scratch: Allocation | None = None
+        self.scratchpads = [_Scratchpad(self) for _ in range(threads)]
 
     def memory(self, description: Any) -> Handle:
         return self.library.new("memory", "memory_create", description, self.library.engine, None)
-
-    def reserve(self, nbytes: int) -> None:
-        if self._scratch is None or self._scratch.nbytes < nbytes:
-            self._scratch = allocate(int(nbytes * GROWTH))
-            self.library.call("memory_set_data_handle", self.scratchpad, ctypes.c_void_p(self._scratch.address))
 
     def nbytes(self, description: Any) -> int:
         return self.library.c.dnnl_memory_desc_get_size(description)
@@ -101,12 +108,20 @@ class Runnable(Protocol):
     def at(self, *addresses: int) -> Calls: ...
 
 
+class _Bound(NamedTuple):
+    """A primitive's operands in one lane, and the rows that run it on them."""
+
+    memories: list[Handle]
+    arguments: np.ndarray
+    execution: bytes
+
+
 class Primitive:
     """A recipe with integer sizes. Layers of one shape share it, each with its own addresses."""
 
     def __init__(self, engine: Engine, recipe: Recipe, weights: Handle | None = None) -> None:
         """`weights` stands for the layout that the recipe leaves open."""
-        kind, arguments, operands, post_ops = recipe
+        kind, arguments, operands, post_ops, alone = recipe
         self._engine, library = engine, engine.library
         converted = [self._converted(each, weights) for each in arguments]
         if kind == "reorder":
@@ -115,7 +130,8 @@ class Primitive:
             converted.insert(0, library.engine)
         self._operands = [*operands, *(dnnl.post_op_argument(at) for at, op in enumerate(post_ops) if len(op) == 2)]
         self._handle: Handle | None = None
-        self.threads = 1 if _is_small(recipe) else engine.threads  # it must run with as many as it was made with
+        self.threads = 1 if alone or _is_small(recipe) else engine.threads  # it must run with as many
+        self._bound: dict[int, _Bound] = {}
         library.set_threads(self.threads)
         self._description = library.new(
             "primitive_desc", f"{kind}_primitive_desc_create", *converted, _attributes(library, post_ops)
@@ -144,32 +160,25 @@ class Primitive:
     def weights_layout(self) -> Handle:
         return self._engine.library.new("memory_desc", "memory_desc_clone", self._layout_of(dnnl.WEIGHTS))
 
-    def _compile(self) -> Handle:
-        library = self._engine.library
-        library.set_threads(self.threads)
-        quotas.check_headroom()
-        handle = library.new("primitive", "primitive_create", self._description)
-        engine, entries = self._engine, library.entries
-        engine.reserve(engine.nbytes(self._layout_of(dnnl.SCRATCHPAD)))
-        self._owned = [engine.memory(self._layout_of(each)) for each in self._operands]
-        self._memories = [memory.value for memory in self._owned]
-        self._pairs = np.array(
-            [*zip(self._operands, self._memories), (dnnl.SCRATCHPAD, engine.scratchpad.value)], np.int64
-        )
-        self._execution = row(entries.set_threads, UNCHECKED, self.threads, 0, 0, 0) + row(
-            entries.execute,
-            RETURNS_STATUS,
-            handle.value,
-            engine.stream.value,
-            len(self._pairs),
-            self._pairs.ctypes.data,
-        )
-        return handle
-
-    def at(self, *addresses: int) -> Calls:
-        """What runs it on the operands at these addresses."""
+    def _bind(self, lane: int) -> _Bound:
+        engine, library = self._engine, self._engine.library
         if self._handle is None:
-            self._handle = self._compile()
-        point = self._engine.library.entries.point
-        pointing = [row(point, UNCHECKED, memory, address, 0, 0) for memory, address in zip(self._memories, addresses)]
-        return Calls(b"".join([*pointing, self._execution]), self)
+            library.set_threads(self.threads)
+            quotas.check_headroom()
+            self._handle = library.new("primitive", "primitive_create", self._description)
+        scratchpad, entries = engine.scratchpads[lane], library.entries
+        scratchpad.reserve(engine.nbytes(self._layout_of(dnnl.SCRATCHPAD)))
+        memories = [engine.memory(self._layout_of(each)) for each in self._operands]
+        pairs = zip((*self._operands, dnnl.SCRATCHPAD), (*memories, scratchpad.memory))
+        arguments = np.array([(operand, memory.value) for operand, memory in pairs], np.int64)
+        call = self._handle.value, engine.stream.value, len(arguments), arguments.ctypes.data
+        threads = row(entries.set_threads, UNCHECKED, self.threads, 0, 0, 0)
+        return _Bound(memories, arguments, threads + row(entries.execute, RETURNS_STATUS, *call))
+
+    def at(self, *addresses: int, lane: int = 0) -> Calls:
+        """What runs it on the operands at these addresses."""
+        if lane not in self._bound:
+            self._bound[lane] = self._bind(lane)
+        point, (memories, _, execution) = self._engine.library.entries.point, self._bound[lane]
+        pointing = [row(point, UNCHECKED, memory.value, address, 0, 0) for memory, address in zip(memories, addresses)]
+        return Calls(b"".join([*pointing, execution]), self)

@@ -5,7 +5,7 @@ A minimum, a maximum or an ordering of a NaN raises the processor's flag for inv
 
 import ctypes
 
-from ggml_py.plan.cpu.calls import UNCHECKED, Calls, note_invalid, row
+from ggml_py.plan.cpu.calls import UNCHECKED, Calls, row, shim_function
 from ggml_py.plan.cpu.onednn.library import Library
 from ggml_py.plan.lowering import Faults
 
@@ -13,14 +13,15 @@ from ggml_py.plan.lowering import Faults
 class Watch(Faults):
     def __init__(self, library: Library) -> None:
         self._on_each_thread = library.entries.on_each_thread
+        self._note = shim_function("ggml_py_note_invalid")
         self._during, self._before = ctypes.c_int32(), ctypes.c_int32()
 
     def around(self, calls: Calls, threads: int) -> Calls:
         """Each thread has a flag of its own, which stays up until it is noted."""
         before, after = (
-            row(self._on_each_thread, UNCHECKED, note_invalid(), flag, threads, 0)
+            row(self._on_each_thread, UNCHECKED, self._note, flag, threads, 0)
             if threads > 1
-            else row(note_invalid(), UNCHECKED, flag, 0, 0, 0)
+            else row(self._note, UNCHECKED, flag, 0, 0, 0)
             for flag in map(ctypes.addressof, (self._before, self._during))
         )
         return Calls(before + calls.rows + after, calls)
