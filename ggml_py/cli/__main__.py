@@ -6,7 +6,8 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from io import TextIOWrapper
+from typing import NoReturn, cast
 
 from ggml_py.cli import bench, check, convert, devices, inspect, run
 from ggml_py.cli.report import one_line
@@ -48,6 +49,7 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         arguments = _parsed(words)
         report = arguments.main(arguments)
+        cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
         print(json.dumps(report.facts, allow_nan=False) if arguments.json else report.text, flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain

@@ -11,7 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from ggml_py.cli.model import add_model, complete_feeds, files_read, open_session, positive
+from ggml_py.cli.model import add_model, complete_feeds, doubting_made_up_inputs, files_read, open_session, positive
 from ggml_py.cli.reference import Reference, ReferenceFailed
 from ggml_py.cli.report import Report, one_line, progress, table
 from ggml_py.cli.targets import check_target
@@ -41,7 +41,8 @@ def _measured(arguments: argparse.Namespace) -> tuple[Report, Explanation]:
     session = open_session(arguments)
     feeds = complete_feeds(session, arguments)
     # One after the other, since each runtime's idle threads spin on the cores that the other needs.
-    times = {"ggml_py": _timed(partial(session.run, None, feeds), arguments.runs, "ggml_py")}
+    with doubting_made_up_inputs(arguments):
+        times = {"ggml_py": _timed(partial(session.run, None, feeds), arguments.runs, "ggml_py")}
     steps, note = session.explain(feeds), ""
     try:
         reference = Reference(arguments.model, feeds, arguments.threads)

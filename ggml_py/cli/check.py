@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.cli.model import Feeds, add_model, complete_feeds, open_session
+from ggml_py.cli.model import Feeds, add_model, complete_feeds, doubting_made_up_inputs, open_session
 from ggml_py.cli.reference import TOLERANCE, Reference, relative_error
 from ggml_py.cli.report import Report, progress, table, waiting
 from ggml_py.cli.run import named_arrays
@@ -34,7 +34,7 @@ def _tolerance(text: str) -> float:
 
 def main(arguments: argparse.Namespace) -> Report:
     tolerance = TOLERANCE[arguments.precision] if arguments.tolerance is None else arguments.tolerance
-    with open_session(arguments) as session:
+    with open_session(arguments) as session, doubting_made_up_inputs(arguments):
         feeds = complete_feeds(session, arguments)
         errors = _errors(session, arguments.model, feeds, arguments.threads)
     passed = all(error <= tolerance for error in errors.values())

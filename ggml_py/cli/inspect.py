@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ggml_py.cli.model import add_model, complete_feeds, open_session
+from ggml_py.cli.model import NeedsInputs, add_model, complete_feeds, doubting_made_up_inputs, open_session
 from ggml_py.cli.report import Report, table, waiting
-from ggml_py.errors import InvalidArgument, OutOfRange, Unsupported
+from ggml_py.errors import Unsupported
 from ggml_py.onnx.dtypes import DTYPE_NAMES
 from ggml_py.onnx.loading.model import parsed
 from ggml_py.onnx.session import InferenceSession
@@ -77,12 +77,10 @@ def _spelled(declared: Any) -> str:
 def _placement(session: InferenceSession, arguments: argparse.Namespace) -> dict[str, Any]:
     """Placement depends on sizes, so it takes a run."""
     try:
-        with waiting("running"):
+        with waiting("running"), doubting_made_up_inputs(arguments):
             steps = session.explain(complete_feeds(session, arguments))
-    except (InvalidArgument, OutOfRange) as error:
-        if arguments.inputs or arguments.shape:
-            raise
-        return {"not_run": f"made-up inputs do not suit it, so give files or --shape: {error}"}
+    except NeedsInputs as error:
+        return {"not_run": str(error)}
     on_host = dict.fromkeys((step.origin, step.reason) for step in steps if step.where == "host")
     return {
         "steps": dict(Counter(step.where for step in steps)),

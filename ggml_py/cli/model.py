@@ -3,6 +3,8 @@
 import argparse
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,16 @@ import numpy as np
 
 from ggml_py.cli.report import waiting
 from ggml_py.deferred import onnx
-from ggml_py.errors import InvalidArgument
+from ggml_py.errors import InvalidArgument, OutOfRange
 from ggml_py.onnx.session import InferenceSession, NodeArg
 from ggml_py.ort.transformers.io_binding_helper import TypeHelper
 from ggml_py.trace.meaning import is_float
 
 Feeds = dict[str, Any]
+
+
+class NeedsInputs(InvalidArgument):
+    """A model failed on inputs that the user did not choose."""
 
 
 def add_model(parser: argparse.ArgumentParser, *, makes_up_inputs: bool = True) -> None:
@@ -69,6 +75,16 @@ def complete_feeds(session: InferenceSession, arguments: argparse.Namespace) -> 
         raise InvalidArgument(f"--shape names {unknown}, and the inputs that no file gives are {list(absent)}")
     random = np.random.default_rng(0)
     return feeds | {name: _made_up(port, shapes.get(name), random) for name, port in absent.items()}
+
+
+@contextmanager
+def doubting_made_up_inputs(arguments: argparse.Namespace) -> Iterator[None]:
+    try:
+        yield
+    except (InvalidArgument, OutOfRange) as error:
+        if arguments.inputs or arguments.shape:
+            raise
+        raise NeedsInputs(f"made-up inputs do not suit the model, so give files or --shape: {error}") from error
 
 
 def _made_up(port: NodeArg, shape: list[int] | None, random: np.random.Generator) -> np.ndarray:

@@ -121,6 +121,13 @@ def test_check_finds_the_node_in_a_hugging_face_cache(ask):
     assert ask(f"check {snapshot}/model.onnx", status=1)[1]["node"]["name"] == "dice"
 
 
+def test_made_up_inputs_take_the_blame(ask, capsys):
+    save("second (float[n] x) => (float y) <int64 at = {1}> { y = Gather(x, at) }")
+    assert "give files or --shape" in ask("inspect model.onnx")[1]["not_run"]
+    for command in ("bench", "check"):
+        assert main([command, "model.onnx"]) == 2 and "give files or --shape" in capsys.readouterr().err
+
+
 def test_convert(ask):
     model = onnx.parser.parse_model(f"{HEADER} wide (float[n, 256] x) => (float[n, 256] y) {{ y = MatMul(x, w) }}")
     weights = np.random.default_rng(0).standard_normal((256, 256), np.float32)
@@ -228,6 +235,12 @@ def test_converting_shows_a_bar(monkeypatch, capsys):
 def started(line, **streams):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     return subprocess.Popen([sys.executable, "-m", "ggml_py.cli", *line.split()], env=environment, **streams)
+
+
+def test_what_the_terminal_cannot_encode_is_escaped(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    process = started("run model.onnx both.npz --device cpu -o é.npz", stdout=subprocess.PIPE)
+    assert process.communicate()[0].startswith(b"Wrote \\xe9.npz")
 
 
 def test_a_closed_pipe_ends_it_quietly():
