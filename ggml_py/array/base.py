@@ -181,8 +181,8 @@ def _slice_axis(node: Node, axis: int, part: slice) -> Node:
     count = ceil_div(stop - start, step) if step > 0 else ceil_div(start - stop, -step)
     if count < 0 or start < 0:
         start, count = 0, 0
-    if isinstance(count, int) and count <= 1:
-        step = 1
+    if (isinstance(count, int) and count <= 1) or (abs(step) > 1 and abs(step) > size):
+        step = 1  # it is never taken, and a huge one would overflow the strides
 
     def along(value: Any, others: Sequence[Any]) -> tuple[Any, ...]:
         return (*others[:axis], value, *others[axis + 1 :])

@@ -66,6 +66,15 @@ def test_subgraphs_nest_as_deep_as_protobuf_allows(device):
         gg.InferenceSession(proto, device=device)
 
 
+@pytest.mark.parametrize("step", [2**32, 2**61, -(2**61)])
+def test_a_step_far_beyond_its_axis(device, step):
+    proto = model(f"""g (float[n,4] x) => (float[?,4] y) <int64[1] two = {{2}}, int64[1] step = {{{step}}}> {{
+        n = Shape<end = 1>(x) half = Div(n, two) r = Relu(x) part = Slice(r, half, step, , step) y = Neg(part) }}""")
+    session = gg.InferenceSession(proto, device=device)
+    for x in normal(5, 4), normal(8, 4):
+        assert_same(session.run(None, {"x": x}), [-np.maximum(x, 0)[len(x) // 2 :: step]])
+
+
 def test_too_many_axes():
     proto = model("g (float x, int64[65] shape) => (float y) { y = Reshape(x, shape) }")
     with pytest.raises(gg.Unsupported, match="65 axes; the limit is 64"):
