@@ -23,6 +23,8 @@ def main() -> None:
         if not find_spec(given.program.partition(".")[0]):
             parser.error(f"there is no module named {given.program!r}")
     elif script := given.program if Path(given.program).exists() else shutil.which(given.program):
+        if Path(script).is_file() and Path(script).read_bytes().startswith(b"\x7fELF"):
+            parser.error(f"{script!r} is not written in Python, so its runtime cannot be replaced")
         given.program = script
         sys.path.insert(0, str(Path(script).resolve().parent))
     else:

@@ -49,7 +49,7 @@ def overrides() -> dict[str, str]:
 
 
 def lacking(name: str) -> str:
-    return f"ggml_py.ort, which stands in for onnxruntime, has no {name}; use the real one for that, in another process"
+    return f"ggml_py.ort, which stands in for onnxruntime, has no {name}; use the real one for that, in another program"
 
 
 @functools.cache

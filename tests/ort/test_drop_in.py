@@ -200,6 +200,7 @@ def test_the_launcher_finds_commands_and_names_what_it_cannot_find(python, tmp_p
     command.chmod(0o755)
     monkeypatch.setenv("PATH", str(command.parent))
     assert python("", "-m", "ggml_py.ort", "tool").stdout == "ggml_py.ort\n"
+    assert "not written in Python" in python("", "-m", "ggml_py.ort", "/bin/sh").stderr
     assert "neither a file nor a command" in python("", "-m", "ggml_py.ort", "absent").stderr
     assert "no module named 'absent'" in python("", "-m", "ggml_py.ort", "-m", "absent").stderr
 
