@@ -53,20 +53,6 @@ def test_a_convolution_feeds_another(unchecked, data, conv):
     assert_matches(run(data, "cpu", network, x, precision="fast"), expected)
 
 
-@pytest.mark.parametrize("kv_heads", [1, 3])
-def test_attention(unchecked, kv_heads):
-    jitted = gg.jit(lambda q, k, mask: xp.softmax(q @ k.mT / 8 + mask) @ k, device="cpu", precision="fast")
-    for length in (70, 65, 500):
-        random = np.random.default_rng(length)
-        q, k, mask = (
-            random.standard_normal(shape, np.float32)
-            for shape in ((2, 3, length, 32), (2, kv_heads, length, 32), (2, 1, 1, length))
-        )
-        powers = np.exp(wide(q) @ k.mT / 8 + mask)
-        expected = powers / powers.sum(-1, keepdims=True) @ k
-        assert_matches(jitted(q, k, mask), expected, rtol=1e-2, scale=np.abs(expected).max())
-
-
 @needs_bfloat16
 def test_a_model_that_amplifies_rounding_goes_back_to_float32():
     jitted = gg.jit(lambda x, shift: (x + shift) @ UP - shift @ UP, device="cpu", precision="fast")

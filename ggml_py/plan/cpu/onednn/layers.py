@@ -38,7 +38,7 @@ class Layers:
 
     def __init__(self, on: OneDnnLowering, *, narrows: bool) -> None:
         self._on: OneDnnLowering = weakref.proxy(on)  # a cycle would hold the weights until it was collected
-        self.narrows, self.has_narrowed = narrows, False
+        self._narrows, self.has_narrowed = narrows, False
         self._results = {unmoved(node) for node in on.kept}
         self._cleared: set[Buffer] = set()  # whose spare rows hold ordinary numbers
         self._decided: dict[Node, bool] = {}
@@ -75,7 +75,7 @@ class Layers:
 
     def _gains_from_narrowing(self, node: Node) -> bool:
         """A convolution of one channel is often a Fourier transform, which needs its bits."""
-        if not self.narrows or hint(multiply_adds(node)) < SMALLEST_NARROWED or not self._is_weighted(node):
+        if not self._narrows or hint(multiply_adds(node)) < SMALLEST_NARROWED or not self._is_weighted(node):
             return False
         x, w = node.inputs
         return not same(x.shape[1], 1) if node.op == "conv" else not self._on.weights.stored(ops.swap_last_axes(w))

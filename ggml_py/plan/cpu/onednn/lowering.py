@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.deferred import ml_dtypes
 from ggml_py.plan.costs import multiply_adds
 from ggml_py.plan.cpu.integers import in_floats, widens_bytes
 from ggml_py.plan.cpu.lowering import CpuLowering, in_rows
@@ -36,7 +35,6 @@ from ggml_py.trace.values import symbols_in
 
 # Below these, a kernel, and another for each new shape, cost more than oneDNN saves.
 SMALLEST_PRODUCT = 1 << 19  # multiply-adds of one without weights
-_FEWEST_NARROWED_QUERIES = 64
 _IN_GGML = {*dnnl.BINARY, "negative"}
 SMALLEST_PASS = 1 << 7  # elements of a copy, a norm or an elementwise chain
 _COST_OF_VARYING = 32  # times as many, if their number varies
@@ -237,10 +235,4 @@ class OneDnnLowering(CpuLowering):
         return pool(self, node)
 
     def attention(self, node: Node) -> bool:
-        operands = [self.view(each) for each in node.inputs[:3]]
-        if self._layers.narrows and hint(node.shape[-2]) >= _FEWEST_NARROWED_QUERIES:
-            short = [self.converted(each, np.dtype(ml_dtypes.bfloat16), each.order) for each in operands]
-            if attend(self, self._makers, node, short):
-                self._layers.has_narrowed = True
-                return True
-        return attend(self, self._makers, node, operands) or super().attention(node)
+        return attend(self, self._makers, node) or super().attention(node)
