@@ -163,9 +163,10 @@ class HostView:
         self.buffer = binding.buffer(view.buffer)
         in_bytes = (size * itemsize for size in (*view.strides, view.offset, view.buffer.size))
         self.dims = [binding.dim(size) for size in (*view.shape, *in_bytes)]
+        self.offset = self.dims[-2]
 
     def address(self) -> int:
-        return self._binding.host_addresses.item(self.buffer) + self._binding.size_list[self.dims[-2]]
+        return self._binding.host_addresses.item(self.buffer) + self._binding.size_list[self.offset]
 
     def array(self) -> np.ndarray:
         sizes = self._binding.size_list

@@ -132,6 +132,8 @@ class _Call:
         self._binding, self._step = binding, step
         self.views = [HostView(binding, view) for view in (step.write, *step.reads)]
         self.size_dims = [binding.dim(size) for size in step.sizes]
+        of_views = ([view.offset] if isinstance(step, AddressStep) else view.dims for view in self.views)
+        self.dims = list(itertools.chain(self.size_dims, *of_views))  # all that it depends on
 
     def prepare(self) -> None:
         sizes = [self._binding.size_list[dim] for dim in self.size_dims]
@@ -146,11 +148,7 @@ class _Calls:
         self._binding = binding
         self.by_step: dict[Step, _Call] = {step: _Call(binding, step) for step in steps}
         self._calls = list(self.by_step.values())
-        dims = [
-            (at, dim)
-            for at, call in enumerate(self._calls)
-            for dim in itertools.chain(call.size_dims, *(view.dims for view in call.views))
-        ]
+        dims = [(at, dim) for at, call in enumerate(self._calls) for dim in call.dims]
         buffers = [(at, view.buffer) for at, call in enumerate(self._calls) for view in call.views]
         self._owners = np.array([at for at, _ in dims + buffers], np.int64)
         self._dims, self._buffers = (np.array([index for _, index in each], np.int64) for each in (dims, buffers))

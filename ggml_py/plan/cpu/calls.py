@@ -20,6 +20,7 @@ from ggml_py.raw.guard import failure, guarded
 
 UNCHECKED, RETURNS_STATUS, SETS_ERRNO = range(3)  # as in shim.h
 _ROW = struct.Struct("6q")  # the function, its check, and four arguments
+_WORDS, _SECOND_ARGUMENT = 6, 3
 _OUT_OF_MEMORY = 1  # oneDNN's status
 row = _ROW.pack
 
@@ -49,12 +50,28 @@ def joined(parts: Iterable[Calls]) -> Calls:
     return Calls(b"".join([part.rows for part in parts]), parts)
 
 
-def repeated(template: Calls, function: int, addresses: np.ndarray) -> Calls:
-    """The calls again for each row of `addresses`. In those of `function`, the second argument names a column of it."""
-    rows = np.frombuffer(template.rows, np.int64).reshape(-1, _ROW.size // 8)
-    table, points = np.tile(rows, (len(addresses), 1, 1)), rows[:, 0] == function
-    table[:, points, 3] = addresses[:, rows[points, 3]]
-    return Calls(table.tobytes(), template)
+class Relocatable:
+    """Templates, each repeated for the rows of its offsets, that still lack their operands' addresses.
+
+    In a template's calls of `function`, the second argument numbers an operand.
+    """
+
+    def __init__(self, parts: Sequence[tuple[Calls, np.ndarray]], function: int) -> None:
+        self._templates = [template for template, _ in parts]
+        rows = b"".join([template.rows * len(offsets) for template, offsets in parts])
+        self._words = np.frombuffer(rows, np.int64).copy()
+        self._places = np.flatnonzero(self._words[::_WORDS] == function) * _WORDS + _SECOND_ARGUMENT
+        self._operands, done = self._words[self._places], 0
+        for template, offsets in parts:
+            count = np.count_nonzero(np.frombuffer(template.rows, np.int64)[::_WORDS] == function)
+            places = self._places[done : done + count * len(offsets)]
+            self._words[places] = offsets[:, self._operands[done : done + count]].ravel()
+            done += len(places)
+
+    def at(self, addresses: np.ndarray) -> Calls:
+        words = self._words.copy()
+        words[self._places] += addresses[self._operands]
+        return Calls(words.tobytes(), self._templates)
 
 
 def side_by_side(lanes: Sequence[Calls], on_each_thread: int) -> Calls:

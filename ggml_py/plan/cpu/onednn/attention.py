@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.plan.cpu.calls import Calls, joined, repeated, side_by_side
+from ggml_py.plan.cpu.calls import Calls, Relocatable, joined, side_by_side
 from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.layouts import dense_layout, is_plain, strided_layout
 from ggml_py.plan.cpu.onednn.packing import Makers
-from ggml_py.plan.cpu.onednn.primitives import Recipe
+from ggml_py.plan.cpu.onednn.primitives import Engine, Recipe
 from ggml_py.plan.lowering import Lowering
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.steps import AddressStep
@@ -91,19 +91,44 @@ def attend(on: Lowering, makers: Makers, node: Node) -> bool:
     if not all(map(all, found)):
         return False
 
-    def prepare(addresses: Sequence[int], sizes: tuple[int, ...]) -> Calls:
-        counts, steps, work, own_scores = substitute(loop, dict(zip(symbols, sizes)).__getitem__)
-        starts = np.tensordot(np.indices(counts), steps, (0, 1)) * FLOAT32.itemsize + addresses
-        lanes: list[list[Calls]] = [[] for _ in range(engine.threads if work >= WORK_FOR_THREADS else 1)]
-        # The lanes that get fewer of one kind of block get more of the other.
-        for kind, part, order in zip(found, (starts[..., -1, :], starts[..., :-1, :]), (-1, 1)):
-            for lane, portion in enumerate(np.array_split(part.reshape(-1, len(addresses)), len(lanes))[::order]):
-                if len(portion):
-                    portion[:, _SCORES] += lane * own_scores * FLOAT32.itemsize
-                    template = _one_block([make(sizes)[0] for make in kind], lane)
-                    lanes[lane].append(repeated(template, engine.library.entries.point, portion))
-        return side_by_side([joined(lane) for lane in lanes], engine.library.entries.on_each_thread)
-
+    blocks_of = makers.shared((recipes, loop), _Blocks(engine, found, loop, symbols))
     on.views[node] = out
-    on.add(AddressStep("oneDNN attention", [*views[1:], scores], out, prepare, symbols))
+    on.add(AddressStep("oneDNN attention", [*views[1:], scores], out, blocks_of.prepare, symbols))
     return True
+
+
+class _Blocks:
+    """Deals the blocks out to the threads. Layers that differ only in their addresses do that once for each shape."""
+
+    def __init__(
+        self, engine: Engine, makers: list[list[Any]], loop: tuple[Any, ...], symbols: tuple[Size, ...]
+    ) -> None:
+        self._engine, self._makers, self._loop, self._symbols = engine, makers, loop, symbols
+        self._dealt: tuple[object, list[Relocatable]] = None, []
+
+    def prepare(self, addresses: Sequence[int], sizes: tuple[int, ...]) -> Calls:
+        if self._dealt[0] != sizes:
+            self._dealt = sizes, self._deal(sizes)
+        starts = np.array(addresses)
+        return side_by_side([lane.at(starts) for lane in self._dealt[1]], self._engine.library.entries.on_each_thread)
+
+    def _deal(self, sizes: tuple[int, ...]) -> list[Relocatable]:
+        counts, strides, work, own_scores = substitute(self._loop, dict(zip(self._symbols, sizes)).__getitem__)
+        indices = np.indices(counts).reshape(len(counts), -1, counts[-1])
+        offsets = np.einsum("ahb,oa->hbo", indices, strides) * FLOAT32.itemsize
+        lasts, others = offsets[:, -1], offsets[:, :-1].reshape(-1, len(strides))
+        count, lanes = self._engine.threads if work >= WORK_FOR_THREADS else 1, []
+        for lane in range(count):
+            # A lane that gets fewer of one kind of block gets more of the other.
+            portions = _share(lasts, lane, count), _share(others, count - 1 - lane, count)
+            parts = []
+            for makers, portion in zip(self._makers, portions):
+                if len(portion):
+                    portion[:, _SCORES] = lane * own_scores * FLOAT32.itemsize
+                    parts.append((_one_block([make(sizes)[0] for make in makers], lane), portion))
+            lanes.append(Relocatable(parts, self._engine.library.entries.point))
+        return lanes
+
+
+def _share(rows: np.ndarray, at: int, count: int) -> np.ndarray:
+    return rows[len(rows) * at // count : len(rows) * (at + 1) // count]

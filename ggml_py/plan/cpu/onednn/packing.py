@@ -1,9 +1,9 @@
 """Weights in the blocked layouts that oneDNN's kernels read. Each is packed once, and the original is let go."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
@@ -22,6 +22,7 @@ from ggml_py.trace.values import constant_value, substitute
 
 _REMEMBERED_SHAPES = 128
 
+Shared = TypeVar("Shared")
 Maker = Callable[[tuple[int, ...]], tuple[Runnable, Any]]  # the second is the layout of packed weights
 
 
@@ -101,7 +102,11 @@ class Makers:
 
     def __init__(self, packer: Packer) -> None:
         self._packer, self.engine = packer, packer.engine
-        self._makers: dict[tuple[Recipe, tuple[Size, ...]], Maker] = {}
+        self._shared: dict[Hashable, Any] = {}
+
+    def shared(self, key: Hashable, candidate: Shared) -> Shared:
+        """The first that the program offered for this key."""
+        return self._shared.setdefault(key, candidate)  # type: ignore[no-any-return]
 
     def find(self, recipe: Recipe, symbols: tuple[Size, ...], *, packs: bool = False) -> Maker | None:
         """None if oneDNN has no kernel for it at today's sizes."""
@@ -114,7 +119,7 @@ class Makers:
             concrete = Recipe(*substitute(recipe, dict(zip(symbols, sizes)).__getitem__))
             return packer.primitive(concrete) if packs else (Primitive(packer.engine, concrete), None)
 
-        shared = self._makers.setdefault((recipe, symbols), make)
+        shared = self.shared((recipe, symbols), make)
         try:
             return shared if shared(tuple(map(hint, symbols)))[0].is_fast else None
         except Unimplemented:
