@@ -14,7 +14,7 @@ import ggml_py as gg
 # Where ONNX leaves the answer open, and its two implementations differ from each other or from IEEE arithmetic.
 OPEN = {
     *("MaxPool", "Hardmax", "NonMaxSuppression", "RoiAlign", "MaxRoiPool"),  # whether NaN is the largest
-    *("DFT", "STFT", "Resize"),  # whether an infinity is multiplied by a weight of 0
+    *("DFT", "STFT", "Resize", "Upsample"),  # whether an infinity is multiplied by a weight of 0
     *("LSTM", "GRU", "RNN", "SVMClassifier"),  # ONNX Runtime clamps NaN to a number
     *("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),  # the range has no end
     *("Range", "Binarizer"),  # ONNX Runtime refuses NaN
