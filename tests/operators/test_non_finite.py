@@ -18,6 +18,7 @@ OPEN = {
     *("LSTM", "GRU", "RNN", "SVMClassifier"),  # ONNX Runtime clamps NaN to a number
     *("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),  # the range has no end
     *("Range", "Binarizer"),  # ONNX Runtime refuses NaN
+    "LRN",  # its running sum carries NaN on to every later channel
 }
 
 
@@ -71,6 +72,12 @@ def test_antialiasing_keeps_an_infinity_within_its_filter(device):
 
 def test_max_pool_passes_nan_on(device):
     assert_close(run(device, "MaxPool", f32([[[1, np.nan, 2, 3]]]), kernel_shape=[2]), f32([[[np.nan, np.nan, 3]]]))
+
+
+def test_lrn_keeps_nan_within_its_window(device):
+    x = f32([1, np.nan, 1, 1, 1]).reshape(1, 5, 1, 1)
+    actual = run(device, "LRN", x, size=3, alpha=3.0, beta=1.0)
+    assert_close(actual.ravel(), f32([np.nan, np.nan, np.nan, 1 / 4, 1 / 3]))
 
 
 def test_nan_is_no_category(device):

@@ -53,10 +53,8 @@ def string_normalizer(
 @operator("RegexFullMatch", since=20, eager=True)
 def regex_full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
     """ONNX's syntax is RE2's, which also matches in linear time. Python's own can take for ever."""
-    try:
-        import re2  # type: ignore[import-untyped]
-    except ImportError as error:
-        raise Unsupported("matching patterns needs RE2: pip install google-re2") from error
+    import re2  # type: ignore[import-untyped]
+
     options = re2.Options()
     options.log_errors = False
     try:
