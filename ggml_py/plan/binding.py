@@ -137,6 +137,7 @@ class _Region:
         self._arena, self._packing = arena, packing
         self.buffers = np.array([binding.buffer(buffer) for buffer in packing.buffers])
         self._dims = np.array([binding.dim(buffer.size * buffer.dtype.itemsize) for buffer in packing.buffers])
+        self._leads = aligned(np.array([buffer.lead * buffer.dtype.itemsize for buffer in packing.buffers]))
         self._room = self._starts = np.zeros(len(self.buffers), np.int64)
         self._serial = 0
 
@@ -144,14 +145,14 @@ class _Region:
         return self._arena.allocation is None or self._arena.allocation.serial != self._serial
 
     def lay_out(self, sizes: np.ndarray) -> tuple[Allocation, np.ndarray]:
-        needed, starts = sizes[self._dims], self._starts
+        needed, starts = sizes[self._dims] + self._leads, self._starts
         room = self._room if self._arena.allocation else np.zeros_like(self._room)  # memory ran out: take none to spare
         if (outgrown := needed > room).any():
             room = np.where(outgrown, aligned(np.maximum(needed, (room * GROWTH).astype(np.int64))), room)
             starts = self._packing.starts(room)
         allocation = self._arena.reserve(int((starts + room).max()))
         self._room, self._starts, self._serial = room, starts, allocation.serial
-        return allocation, starts
+        return allocation, starts + self._leads
 
 
 class HostView:

@@ -24,6 +24,7 @@ class Buffer:
     home: Home = "arena"
     allocation: Any = None  # a weight's, and its first byte there
     start: int = 0
+    lead: int = 0  # elements to spare before it, in an arena
 
 
 class View(NamedTuple):

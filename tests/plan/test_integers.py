@@ -8,8 +8,8 @@ from plan_trials import assert_matches, steps_of
 
 import ggml_py as gg
 from ggml_py import array as xp
-from ggml_py.plan.cpu.onednn import packing
 from ggml_py.plan.cpu.onednn.library import find_library
+from ggml_py.plan.cpu.onednn.makers import Makers
 from ggml_py.testing import strategies as gs
 
 BYTES = st.sampled_from([np.uint8, np.int8])
@@ -92,9 +92,9 @@ def test_dequantised_operands_are_multiplied_as_bytes_unless_a_scale_varies_with
 @needs_onednn
 @pytest.mark.parametrize("op", LAYERS)
 def test_bytes_that_onednn_declines_are_multiplied_as_floats(monkeypatch, op):
-    find = packing.Makers.find
+    find = Makers.find
     monkeypatch.setattr(
-        packing.Makers,
+        Makers,
         "find",
         lambda self, recipe, *more, **named: None if "'int8'" in str(recipe) else find(self, recipe, *more, **named),
     )

@@ -15,8 +15,9 @@ from plan_trials import assert_matches, run, steps_of, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
-from ggml_py.plan.cpu.onednn import attention, layers, lowering, packing
+from ggml_py.plan.cpu.onednn import attention, layers, lowering, makers, packing, signals
 from ggml_py.plan.cpu.onednn.library import find_library
+from ggml_py.plan.cpu.onednn.primitives import Primitive
 from ggml_py.testing import strategies as gs
 from ggml_py.trace.node import constant
 
@@ -382,3 +383,47 @@ def test_pools_keep_nan_and_infinity(cpu, kind, value, name):
     padded = np.pad(image, [(0, 0), (0, 0), (1, 1), (0, 1)], constant_values=-np.inf if kind == "max" else 0)
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 2), (2, 3))[:, :, ::2]
     assert_close(gg.jit(pooled, device=cpu)(x), getattr(windows, kind)((-2, -1)))
+
+
+@pytest.mark.parametrize(
+    ("stride", "dilation", "pads"), [(1, 1, (1, 1)), (1, 5, (10, 0)), (2, 2, (0, 3)), (3, 1, (0, 0))]
+)
+def test_a_signal_of_any_length_in_stretches(cpu, monkeypatch, stride, dilation, pads):
+    monkeypatch.setattr(signals, "STRETCH", 200)
+    monkeypatch.setattr(signals, "_STEP", 48)
+    kernel, gain = normal(24, 16, 3) / 7, normal(24, 1)
+
+    def reference(x):
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), pads]), 2 * dilation + 1, -1)
+        return np.einsum("nclk,fck->nfl", windows[:, :, ::stride, ::dilation], kernel)
+
+    def network(conv, n, x):
+        """The second convolution reads a part of what the first one pads."""
+        signal = n.moveaxis(n.tanh(x), 2, 1)
+        return (y := conv(signal)), n.tanh(conv(signal * 2) * gain) + y, conv(signal[:, :, :-2]), signal + 1
+
+    def conv(x):
+        return xp.conv(x, xp.asarray(kernel), strides=[stride], dilations=[dilation], pads=[pads])
+
+    jitted = gg.jit(lambda x: network(conv, xp, x), device=cpu)
+    for length in (30, 31, 200, 201, 400, 597, 1203, 40):
+        for actual, expected in zip(jitted(x := normal(1, length, 16)), network(reference, np, wide(x))):
+            assert_close(actual, expected)
+
+
+def test_rows_to_spare_are_not_taken_from_a_longer_array(cpu):
+    jitted = gg.jit(lambda x: ((y := xp.tanh(x))[:-3] @ WEIGHTS + 1, y + 1), device=cpu)
+    for length in (9, 10, 13):
+        short, whole = jitted(x := normal(length, 128))
+        assert_close(short, np.tanh(wide(x))[:-3] @ WEIGHTS + 1)
+        assert_close(whole, np.tanh(x) + 1)
+
+
+@needs_onednn
+def test_only_recent_kernels_are_kept(monkeypatch):
+    monkeypatch.setattr(makers, "MOST_REMEMBERED", 20)
+    jitted, counts = gg.jit(block, device="cpu"), []
+    for width in range(4, 44):
+        jitted(normal(1, 32, 3, width))
+        counts.append(sum(type(each) is Primitive for each in gc.get_objects()) if width in (23, 43) else None)
+    assert counts[-1] <= counts[19]

@@ -11,7 +11,7 @@ import numpy as np
 from ggml_py.plan.cpu.calls import Calls, Relocatable, joined, side_by_side
 from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.layouts import dense_layout, is_plain, strided_layout
-from ggml_py.plan.cpu.onednn.packing import Makers
+from ggml_py.plan.cpu.onednn.makers import Makers
 from ggml_py.plan.cpu.onednn.primitives import Engine, Recipe
 from ggml_py.plan.lowering import Lowering
 from ggml_py.plan.simplify import FLOAT32

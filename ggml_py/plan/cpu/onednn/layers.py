@@ -41,6 +41,7 @@ class Layers:
         self._narrows, self.has_narrowed = narrows, False
         self._results = {unmoved(node) for node in on.kept}
         self._cleared: set[Buffer] = set()  # whose spare rows hold ordinary numbers
+        self._unpadded: dict[Buffer, Dim] = {}  # the sizes of those that have margins
         self._decided: dict[Node, bool] = {}
 
     def start(self, node: Node, chains: Chains) -> tuple[list[Link], Callable[[], bool]] | None:
@@ -102,15 +103,35 @@ class Layers:
         # Kernels run along the last axis, so one of length 1 is left out.
         rank = node.ndim - (node.ndim > 3 and same(x.shape[-1], 1) and not any(node.attrs["pads"][-1]))
         weights = ops.reshape(w, (*[groups] * (groups > 1), w.shape[0] // groups, *w.shape[1:rank]))
+        pads = node.attrs["pads"]
+        if rank == 3 and (padded := self._with_margins(source, *pads[0])):
+            source, pads = padded, ((0, 0), *pads[1:])
         signal, result = (dense_layout(each.dtype, each.shape[:rank], channels_last(rank)) for each in (source, out))
         gaps = tuple(dilation - 1 for dilation in node.attrs["dilations"])
-        geometry = (node.attrs["strides"], gaps, *zip(*node.attrs["pads"]))
+        geometry = (node.attrs["strides"], gaps, *zip(*pads))
 
         def arguments(bias: Layout | None) -> tuple[Any, ...]:
             layouts = signal, Layout(_weights_type(weights, source), weights.shape, None), bias, result
             return dnnl.INFERENCE, dnnl.DIRECT, *layouts, *geometry
 
         return self._add("convolution", arguments, node, source, weights, links, out, result)
+
+    def _with_margins(self, signal: View, before: Dim, after: Dim) -> View | None:
+        """One signal of varying length, padded where it lies. Kernels that pad take 40 ms to make for each length."""
+        (batch, channels, length, *rest), buffer = signal.shape, signal.buffer
+        spare = buffer.size - signal.size
+        if not (same(batch, 1) and isinstance(length, Size) and buffer.home == "arena" and same(signal.offset, 0)):
+            return None
+        if not (isinstance(spare, int) and isinstance(before, int) and isinstance(after, int) and before + after):
+            return None
+        if not same(self._unpadded.get(buffer, buffer.size), signal.size):  # the rest is another view's
+            return None
+        lead, trail = before * int(channels), after * int(channels)
+        self._unpadded[buffer] = signal.size
+        buffer.lead, buffer.size = max(buffer.lead, lead), signal.size + max(spare, trail, 1)
+        for offset, count in (-lead, lead), (signal.size, trail):
+            self._on.add(zeroing(View(buffer, (count,), (1,), offset)))
+        return signal._replace(shape=(batch, channels, before + length + after, *rest), offset=-lead)
 
     def _inner_product(self, node: Node, links: list[Link], source: View, out: View) -> bool:
         weights = ops.swap_last_axes(node.inputs[1])
@@ -134,7 +155,9 @@ class Layers:
         residuals = [self._on.residual(link.operand, out) for link in links if link.operand and link.is_residual]
         sizes = {view: view.size + (_ROW_STEP - 1) * view.shape[-1] for view in (source, *residuals, out)}
         for view, size in sizes.items():
-            is_whole = same(view.offset, 0) and (same(view.buffer.size, view.size) or same(view.buffer.size, size))
+            is_whole = same(view.offset, 0) and same(
+                view.buffer.size, size if view.buffer in self._cleared else view.size
+            )
             if view.buffer.home != "arena" or not is_whole:
                 return rows
         for view, size in sizes.items():

@@ -15,7 +15,8 @@ from ggml_py.plan.cpu.onednn.attention import attend, matrices
 from ggml_py.plan.cpu.onednn.chains import Chains, Link
 from ggml_py.plan.cpu.onednn.layers import Layers
 from ggml_py.plan.cpu.onednn.layouts import Layout, dense_layout, is_plain, strided_layout
-from ggml_py.plan.cpu.onednn.packing import Makers, Packer
+from ggml_py.plan.cpu.onednn.makers import Makers
+from ggml_py.plan.cpu.onednn.packing import Packer
 from ggml_py.plan.cpu.onednn.pooling import pool
 from ggml_py.plan.cpu.onednn.primitives import Recipe
 from ggml_py.plan.cpu.onednn.watch import Watch

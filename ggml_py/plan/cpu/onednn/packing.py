@@ -1,29 +1,19 @@
 """Weights in the blocked layouts that oneDNN's kernels read. Each is packed once, and the original is let go."""
 
-import functools
-from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
 from ggml_py.plan.cpu.memory import Slabs, holding
 from ggml_py.plan.cpu.onednn import products
-from ggml_py.plan.cpu.onednn.layouts import Layout
 from ggml_py.plan.cpu.onednn.library import Handle, Unimplemented
 from ggml_py.plan.cpu.onednn.primitives import Engine, Primitive, Recipe, Runnable, describe
 from ggml_py.plan.cpu.pages import let_go_of_pages
 from ggml_py.plan.memory import Allocation
 from ggml_py.plan.weights import keep_as
 from ggml_py.trace.node import Node
-from ggml_py.trace.sizes import Size, hint
-from ggml_py.trace.values import constant_value, substitute
-
-_REMEMBERED_SHAPES = 128
-
-Shared = TypeVar("Shared")
-Maker = Callable[[tuple[int, ...]], tuple[Runnable, Any]]  # the second is the layout of packed weights
+from ggml_py.trace.values import constant_value
 
 
 class _Layouts(list[Handle]):
@@ -95,32 +85,3 @@ def _described(engine: Engine, array: np.ndarray) -> Handle:
 def _window(recipe: Recipe) -> object:
     """A convolution's strides and dilations, which have a say in the best layout."""
     return recipe.arguments[6:8]
-
-
-class Makers:
-    """For each recipe of a program, what gives its primitive for the values of its symbols."""
-
-    def __init__(self, packer: Packer) -> None:
-        self._packer, self.engine = packer, packer.engine
-        self._shared: dict[Hashable, Any] = {}
-
-    def shared(self, key: Hashable, candidate: Shared) -> Shared:
-        """The first that the program offered for this key."""
-        return self._shared.setdefault(key, candidate)  # type: ignore[no-any-return]
-
-    def find(self, recipe: Recipe, symbols: tuple[Size, ...], *, packs: bool = False) -> Maker | None:
-        """None if oneDNN has no kernel for it at today's sizes."""
-        if not all(each.nests() for each in recipe.arguments if isinstance(each, Layout)):
-            return None
-        packer = self._packer
-
-        @functools.lru_cache(_REMEMBERED_SHAPES)
-        def make(sizes: tuple[int, ...]) -> tuple[Runnable, Any]:
-            concrete = Recipe(*substitute(recipe, dict(zip(symbols, sizes)).__getitem__))
-            return packer.primitive(concrete) if packs else (Primitive(packer.engine, concrete), None)
-
-        shared = self.shared((recipe, symbols), make)
-        try:
-            return shared if shared(tuple(map(hint, symbols)))[0].is_fast else None
-        except Unimplemented:
-            return None

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ggml_py.core import quotas
-from ggml_py.plan.cpu.calls import RETURNS_STATUS, UNCHECKED, Calls, row
+from ggml_py.plan.cpu.calls import RETURNS_STATUS, UNCHECKED, Calls, joined, row
 from ggml_py.plan.cpu.memory import allocate
 from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.library import Handle, Library
@@ -106,6 +107,19 @@ class Runnable(Protocol):
     def is_fast(self) -> bool: ...
 
     def at(self, *addresses: int) -> Calls: ...
+
+
+class InParts:
+    """Primitives that each begin at some row. A row further on is `row_bytes` further in each operand."""
+
+    def __init__(self, parts: Sequence[tuple[Runnable, int]], row_bytes: Sequence[int]) -> None:
+        self._parts, self._row_bytes = parts, row_bytes
+        distinct = {part for part, _ in parts}
+        self.is_fast, self.threads = all(part.is_fast for part in distinct), max(part.threads for part in distinct)
+
+    def at(self, *addresses: int) -> Calls:
+        pairs = list(zip(addresses, self._row_bytes))
+        return joined(part.at(*[address + first * step for address, step in pairs]) for part, first in self._parts)
 
 
 class _Bound(NamedTuple):

@@ -1,10 +1,9 @@
 """Products with packed weights. One layout serves any number of rows, by whichever primitives are fastest for it."""
 
-from ggml_py.plan.cpu.calls import Calls, joined
 from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.layouts import Layout, dense_layout
 from ggml_py.plan.cpu.onednn.library import Handle
-from ggml_py.plan.cpu.onednn.primitives import Engine, Primitive, Recipe, Runnable
+from ggml_py.plan.cpu.onednn.primitives import Engine, InParts, Primitive, Recipe, Runnable
 from ggml_py.plan.views import channels_last
 
 # What follows holds for AVX2. An inner product deals rows out to its threads in blocks, so a short last block leaves
@@ -67,23 +66,15 @@ def best_for(engine: Engine, product: Recipe, layout: Handle) -> Runnable:
         if library.arrangement(_matrix_layout(engine, convolution, product)) == library.arrangement(layout):
             return convolution
     if shares_rows and _BLOCK < rows < _MANY_ROWS and rows % _BLOCK:
-        return _InTwoParts(engine, product, layout, rows - rows % _BLOCK)
+        return _in_two_parts(engine, product, layout, rows - rows % _BLOCK)
     return Primitive(engine, product, layout)
 
 
-class _InTwoParts:
-    def __init__(self, engine: Engine, product: Recipe, layout: Handle, first_rows: int) -> None:
-        rows, depth, width = _sizes(product)
-        self._first, self._second = (
-            best_for(engine, _with_rows(product, each), layout) for each in (first_rows, rows - first_rows)
-        )
-        self.is_fast = self._first.is_fast and self._second.is_fast
-        self.threads = max(self._first.threads, self._second.threads)
-        _, (source, *_), *_, (result, *_) = product.arguments
-        row_bytes = {dnnl.DST: width * result.itemsize, dnnl.SRC: depth * source.itemsize}
-        addends = (op[1] for op in product.post_ops if len(op) == 2)
-        self._skips = [first_rows * row_bytes.get(operand, 0) for operand in product.operands]
-        self._skips += [first_rows * width * dtype.itemsize * (shape[0] > 1) for dtype, shape, _ in addends]
-
-    def at(self, *addresses: int) -> Calls:
-        return joined([self._first.at(*addresses), self._second.at(*map(int.__add__, addresses, self._skips))])
+def _in_two_parts(engine: Engine, product: Recipe, layout: Handle, first_rows: int) -> InParts:
+    rows, depth, width = _sizes(product)
+    spans = (0, first_rows), (first_rows, rows - first_rows)
+    parts = [(best_for(engine, _with_rows(product, count), layout), first) for first, count in spans]
+    _, (source, *_), *_, (result, *_) = product.arguments
+    steps = {dnnl.DST: width * result.itemsize, dnnl.SRC: depth * source.itemsize}
+    addends = (width * op[1][0].itemsize * (op[1][1][0] > 1) for op in product.post_ops if len(op) == 2)
+    return InParts(parts, [*(steps.get(operand, 0) for operand in product.operands), *addends])

@@ -1,0 +1,75 @@
+"""From a program's recipes to primitives for today's sizes. A kernel serves one shape, so recent ones are kept."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from ggml_py.plan.cpu.onednn import signals
+from ggml_py.plan.cpu.onednn.layouts import Layout
+from ggml_py.plan.cpu.onednn.library import Unimplemented
+from ggml_py.plan.cpu.onednn.packing import Packer
+from ggml_py.plan.cpu.onednn.primitives import Primitive, Recipe, Runnable
+from ggml_py.trace.sizes import Size, hint
+from ggml_py.trace.values import substitute
+
+MOST_REMEMBERED = 768  # primitives of some 40 kB
+_CONVOLUTION = 3  # counts as so many
+
+Shared = TypeVar("Shared")
+Made = tuple[Runnable, Any]  # with the layout of its packed weights
+Maker = Callable[[tuple[int, ...]], Made]
+
+
+class _Recent:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, tuple[Made, int]] = OrderedDict()
+        self._total = 0
+
+    def get(self, key: Hashable, cost: int, make: Callable[[], Made]) -> Made:
+        if key not in self._entries:
+            self._entries[key] = make(), cost
+            self._total += cost
+        self._entries.move_to_end(key)
+        made = self._entries[key][0]
+        while self._total > MOST_REMEMBERED:
+            self._total -= self._entries.popitem(last=False)[1][1]
+        return made
+
+
+class Makers:
+    """For each recipe of a program, what gives its primitive for the values of its symbols."""
+
+    def __init__(self, packer: Packer) -> None:
+        self._packer, self.engine = packer, packer.engine
+        self._shared: dict[Hashable, Any] = {}
+        self._recent = _Recent()
+
+    def shared(self, key: Hashable, candidate: Shared) -> Shared:
+        """The first that the program offered for this key."""
+        return self._shared.setdefault(key, candidate)  # type: ignore[no-any-return]
+
+    def find(self, recipe: Recipe, symbols: tuple[Size, ...], *, packs: bool = False) -> Maker | None:
+        """None if oneDNN has no kernel for it at today's sizes."""
+        if not all(each.nests() for each in recipe.arguments if isinstance(each, Layout)):
+            return None
+        packer, recent, name = self._packer, self._recent, object()
+        cost = _CONVOLUTION if recipe.kind == "convolution_forward" else 1
+
+        def stretch(part: Recipe) -> Made:
+            return recent.get(part, cost, functools.partial(packer.primitive, part))
+
+        def new(sizes: tuple[int, ...]) -> Made:
+            concrete = Recipe(*substitute(recipe, dict(zip(symbols, sizes)).__getitem__))
+            if packs and symbols and signals.is_long(concrete):
+                return signals.in_stretches(concrete, stretch)
+            return packer.primitive(concrete) if packs else (Primitive(packer.engine, concrete), None)
+
+        def make(sizes: tuple[int, ...]) -> Made:
+            return recent.get((name, sizes), cost, functools.partial(new, sizes))
+
+        shared = self.shared((recipe, symbols), make)
+        try:
+            return shared if shared(tuple(map(hint, symbols)))[0].is_fast else None
+        except Unimplemented:
+            return None
