@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from collections.abc import Callable
 from functools import partial
@@ -21,10 +22,20 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks import zoo
 
-SENTENCE = "Good morning, we will walk to the river today."
+# Each call takes the next, since real work brings a new shape nearly every time.
+SENTENCES = (
+    "Good morning, we will walk to the river today.",
+    "The train leaves at noon.",
+    "Please bring twelve apples and a loaf of bread from the market.",
+    "It rained all night, and the road was wet.",
+    "Nobody knew where the old map had gone.",
+    "After dinner she played the piano for an hour or more.",
+    "Turn left at the second bridge.",
+    "The children built a small house out of sticks and leaves.",
+)
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Work = Callable[[], Any]
+Work = Callable[[str], Any]  # from a sentence
 
 
 def gather(folder: Path, repository: str, *files: str) -> None:
@@ -38,30 +49,31 @@ def piper(folder: Path) -> Work:
     repository, file = zoo.PIPER
     gather(folder, repository, file, file + ".json")
     voice, steady = PiperVoice.load(folder / Path(file).name), SynthesisConfig(noise_scale=0, noise_w_scale=0)
-    return lambda: np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(SENTENCE, steady)]).tolist()
+    return lambda text: np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text, steady)])
 
 
-def speech(folder: Path) -> np.ndarray:
-    """Piper's sentence at 16 kHz, between two seconds of silence. Kept, so that both runtimes hear the same."""
-    kept = zoo.location("speech").with_suffix(".npy")
+def speech(folder: Path) -> dict[str, np.ndarray]:
+    """Piper's sentences at 16 kHz, between two seconds of silence. Kept, so that both runtimes hear the same."""
+    kept = zoo.location("speech").with_suffix(".npz")
     if not kept.exists():
-        sound = np.array(piper(folder)())
-        sound = np.fft.irfft(np.fft.rfft(sound), len(sound) * 16000 // 22050) * 0.7
-        np.save(kept, np.pad(sound, 16000).astype(np.float32))
-    return np.load(kept)
+        spoken = map(piper(folder), SENTENCES)
+        sounds = [np.fft.irfft(np.fft.rfft(sound), len(sound) * 16000 // 22050) * 0.7 for sound in spoken]
+        np.savez(kept, *(np.pad(sound, 16000).astype(np.float32) for sound in sounds))
+    return dict(zip(SENTENCES, np.load(kept).values(), strict=True))
 
 
 def rapidocr(_: Path) -> Work:
     import rapidocr
     from PIL import Image, ImageDraw, ImageFont
 
-    page = Image.new("RGB", (640, 240), "white")
-    ImageDraw.Draw(page).text((20, 20), "Invoice 2041\nTwelve apples\nTotal 7.50", "black", ImageFont.load_default(44))
     models = Path(rapidocr.__file__).with_name("models")
     paths = {f"{part}.model_path": str(next(models.glob(f"*_{part.lower()}_*.onnx"))) for part in ("Det", "Cls", "Rec")}
     engine = rapidocr.RapidOCR(params=paths)
 
-    def read() -> list[Any]:
+    def read(text: str) -> list[Any]:
+        lines = textwrap.wrap(text, 20)
+        page = Image.new("RGB", (520 + 3 * len(text), 80 + 54 * len(lines)), "white")
+        ImageDraw.Draw(page).text((20, 20), "\n".join(lines), "black", ImageFont.load_default(44))
         found = engine(np.asarray(page))
         return [found.txts, found.scores, found.boxes.tolist()]
 
@@ -72,14 +84,17 @@ def silero(folder: Path) -> Work:
     import torch
     from silero_vad import get_speech_timestamps, load_silero_vad
 
-    return partial(get_speech_timestamps, torch.from_numpy(speech(folder)), load_silero_vad(onnx=True))
+    sounds, model = speech(folder), load_silero_vad(onnx=True)
+    return lambda text: get_speech_timestamps(torch.from_numpy(sounds[text]), model)
 
 
 def magika(_: Path) -> Work:
     from magika import Magika
 
-    model, files = Magika(), [Path(json.__file__).read_bytes(), Path("/bin/sh").read_bytes(), SENTENCE.encode() * 9]
-    return lambda: [[str(found.output.label), found.score] for found in map(model.identify_bytes, files)]
+    model, files = Magika(), [Path(json.__file__).read_bytes(), Path("/bin/sh").read_bytes()]
+    return lambda text: [
+        [str(found.output.label), found.score] for found in map(model.identify_bytes, [*files, text.encode() * 9])
+    ]
 
 
 def kokoro(folder: Path) -> Work:
@@ -88,7 +103,7 @@ def kokoro(folder: Path) -> Work:
     np.savez(folder / "voices.npz", v=np.random.default_rng(0).normal(0, 0.1, (510, 1, 256)).astype(np.float32))
     model = Kokoro(str(zoo.path("kokoro")), str(folder / "voices.npz"))
     # A made-up voice gives noise that rounding alters, so only its length can be compared.
-    return lambda: len(model.create("Good morning.", "v", trim=False)[0])
+    return lambda text: len(model.create(text, "v", trim=False)[0])
 
 
 def fastembed(folder: Path, **parallelism: int) -> Work:
@@ -97,17 +112,17 @@ def fastembed(folder: Path, **parallelism: int) -> Work:
     settings = "config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
     gather(folder, zoo.MINILM, "onnx/model.onnx", *settings)
     model = TextEmbedding("sentence-transformers/all-MiniLM-L6-v2", specific_model_path=str(folder))
-    texts = [f"{SENTENCE} It is {hour} o'clock." for hour in range(16)]
-    return lambda: [vector.tolist() for vector in model.embed(texts, **parallelism)]
+    return lambda text: list(model.embed([f"{text} It is {hour} o'clock." for hour in range(16)], **parallelism))
 
 
 def onnx_asr(folder: Path) -> Work:
     from onnx_asr import load_model
 
-    sound, models = speech(folder), ("onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx")
+    sounds, models = speech(folder), ("onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx")
     gather(folder, "Xenova/whisper-tiny", *models)
     gather(folder, "openai/whisper-tiny", "config.json", "vocab.json", "added_tokens.json")
-    return partial(load_model("whisper", folder).recognize, sound, language="en")
+    model = load_model("whisper", folder)
+    return lambda text: model.recognize(sounds[text], language="en")
 
 
 def optimum(_: Path, use_io_binding: bool) -> Work:
@@ -120,8 +135,8 @@ def optimum(_: Path, use_io_binding: bool) -> Work:
         subprocess.run([Path(sys.executable).with_name("optimum-cli"), *export], check=True)
     model = ORTModelForCausalLM.from_pretrained(exported, use_io_binding=use_io_binding)
     tokenizer = AutoTokenizer.from_pretrained(exported)
-    prompt = tokenizer("The days of the week are Monday,", return_tensors="pt")
-    return lambda: tokenizer.decode(model.generate(**prompt, max_new_tokens=12, do_sample=False)[0])
+    twelve = {"min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False}
+    return lambda text: tokenizer.decode(model.generate(**tokenizer(text, return_tensors="pt"), **twelve)[0])
 
 
 class Client(NamedTuple):
@@ -148,8 +163,8 @@ def measure(name: str, calls: int) -> dict[str, Any]:
         import_module(CLIENTS[name].module)
         moments = [time.perf_counter()]
         work = CLIENTS[name].load(Path(folder))
-        for _ in range(calls):
-            result = work()
+        for sentence in SENTENCES[:calls]:
+            result = work(sentence)
             moments.append(time.perf_counter())
     return {"result": result, "seconds": np.diff(moments).tolist()}
 
@@ -168,4 +183,4 @@ def outcome(name: str, calls: int, device: str | None = None, **variables: str) 
 
 if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]))))
+    print(json.dumps(measure(sys.argv[1], int(sys.argv[2])), default=np.ndarray.tolist))

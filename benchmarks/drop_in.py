@@ -8,13 +8,13 @@ Each round starts a process for each runtime in turn. docs/onnxruntime.md says w
 import argparse
 import statistics
 
-from benchmarks.clients import CLIENTS, outcome
+from benchmarks.clients import CLIENTS, SENTENCES, outcome
 from benchmarks.report import table
 
 
 def medians(rounds: list[list[float]]) -> tuple[float, float]:
-    """Milliseconds to load and make the first call, and for a later call."""
-    firsts, later = [each[0] for each in rounds], [seconds for each in rounds for seconds in each[1:]]
+    """Milliseconds to load and make the first call, and the mean of the later ones, some of which plan again."""
+    firsts, later = [each[0] for each in rounds], [statistics.mean(each[1:]) for each in rounds]
     return 1e3 * statistics.median(firsts), 1e3 * statistics.median(later)
 
 
@@ -23,7 +23,7 @@ def row(name: str, arguments: argparse.Namespace) -> list[str]:
     outcome(name, 1)  # fetches the models, so that no round waits for the network
     for _ in range(arguments.rounds):
         for device, times in rounds.items():
-            times.append(outcome(name, 1 + arguments.calls, device, HF_HUB_OFFLINE="1")["seconds"])
+            times.append(outcome(name, len(SENTENCES), device, HF_HUB_OFFLINE="1")["seconds"])
     cells = [name]
     for ours, theirs in zip(*map(medians, rounds.values())):
         cells += [f"{ours:,.0f}", f"{theirs:,.0f}", f"{theirs / ours:.2f}"]
@@ -35,7 +35,6 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CLIENTS))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--calls", type=int, default=5, help="after the first")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(CLIENTS):
         parser.error(f"no client is called {unknown.pop()!r}")
