@@ -10,7 +10,7 @@ import functools
 import itertools
 import time
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ from ggml_py.plan.memory import DeviceArray
 from ggml_py.plan.program import Result
 from ggml_py.plan.runtime import Runtime
 from ggml_py.trace import node as traced
-from ggml_py.trace.sizes import hint
+from ggml_py.trace.sizes import Dim, Size, hint
 from ggml_py.trace.values import CHEAP, NeedsValue
 
 MAX_SIGNATURES = 64
@@ -119,7 +119,7 @@ class Routine:
         self.has_read_values = False
         # Its parts refer to it weakly, so that a dropped session frees its weights at once.
         self.segment = functools.lru_cache(MAX_SEGMENTS)(functools.partial(_Segment, weakref.proxy(self)))
-        self._first = _Segment(weakref.proxy(self), _needed(nodes, outputs), 0, axis_names)
+        self._first = _Segment(weakref.proxy(self), _needed(nodes, outputs), 0, (axis_names or {}).items())
         self._subroutines: dict[Graph, Routine] = {}
 
     def run(self, values: Values, options: RunOptions | None = None) -> list[Any]:
@@ -169,12 +169,13 @@ class _Ending(NamedTuple):
     rest: _Segment | None
 
 
+_MOST_AXES = 64
 _SEALED = "sealed"  # in an outline: a sequence or map that the trace does not look into
 
 
 class _Segment:
     def __init__(
-        self, routine: Routine, nodes: Sequence[Node], earlier: int, axis_names: dict[int, AxisNames] | None = None
+        self, routine: Routine, nodes: Sequence[Node], earlier: int, axis_names: Iterable[tuple[int, AxisNames]]
     ) -> None:
         if earlier >= LONGEST_SERIES and len(nodes) > GROUP:
             nodes, earlier = grouped(nodes, routine.outputs), 0
@@ -184,7 +185,7 @@ class _Segment:
         # A sequence stays sealed unless arithmetic reads it, so that one trace serves a loop in which it grows.
         self.opens = set(_opened_by(nodes))
         self._function = functools.lru_cache(MAX_SIGNATURES)(
-            functools.partial(_new_function, routine, nodes, earlier, axis_names or {})
+            functools.partial(_new_function, routine, nodes, earlier, dict(axis_names))
         )
 
     def advance(self, values: Values, fresh: set[int], options: RunOptions | None) -> _Segment | None:
@@ -256,7 +257,9 @@ def _new_function(
             given[entry[0]] = _SEALED if entry[1] is _SEALED else trees.unflatten(entry[1], positions)
     names = {given[value]: axis_names[value] for value in outline if value in axis_names}
     return Function(
-        routine.context.runtime, lambda argument: _Tracing(routine, given, argument).trace(nodes, earlier), names
+        routine.context.runtime,
+        lambda argument: _Tracing(routine, given, argument).trace(nodes, earlier, axis_names),
+        names,
     )
 
 
@@ -271,12 +274,14 @@ class _Tracing:
         self.blocked: list[Node] = []
         self.rest: list[Node] = []
 
-    def trace(self, nodes: Sequence[Node], earlier: int) -> tuple[list[Result], _Ending]:
+    def trace(
+        self, nodes: Sequence[Node], earlier: int, axis_names: dict[int, AxisNames]
+    ) -> tuple[list[Result], _Ending]:
         try:
             self.walk(nodes)
         finally:
             self.routine.has_read_values |= self.recording.scope.reads_values
-        return self.finish(earlier)
+        return self.finish(earlier, axis_names)
 
     def walk(self, nodes: Sequence[Node]) -> None:
         constants = self.routine.constants
@@ -333,7 +338,7 @@ class _Tracing:
             node.state.update({"folded from": _nodes(inputs), "folded": symbolic(result)})
         _store(self.values, node, node.state["folded"])
 
-    def finish(self, earlier: int) -> tuple[list[Result], _Ending]:
+    def finish(self, earlier: int, axis_names: dict[int, AxisNames]) -> tuple[list[Result], _Ending]:
         waiting = (*self.eager, *self.blocked, *filter(_computes_on_host, self.eager))  # the last reader decides
         readers = {value: node for node in waiting for value in node.reads}
         wanted = {*self.routine.outputs, *readers, *(value for node in self.rest for value in node.reads)}
@@ -349,7 +354,12 @@ class _Tracing:
             leaves: list[traced.Node] = []
             trees.flatten(content, _is_computed, leaves)
             results += [self.result(value, leaf, readers.get(value)) for leaf in leaves]
-        rest = self.routine.segment(tuple(self.rest), earlier + 1) if self.rest else None
+        names = {value: tuple(axes) for value, axes in axis_names.items() if value in wanted} | _varying(tensors)
+        for node in filter(_computes_on_host, self.eager):  # its values decide its shapes
+            names |= {
+                value: tuple((value, axis) for axis in range(_MOST_AXES)) for value in node.outputs if value is not None
+            }
+        rest = self.routine.segment(tuple(self.rest), earlier + 1, tuple(names.items())) if self.rest else None
         outline = trees.flatten(others, _is_computed, []) if others else None
         return results, _Ending(list(tensors), outline, self.eager, rest)
 
@@ -359,6 +369,18 @@ class _Tracing:
         if reader and (_computes_on_host(reader) or (steers and hint(leaf.size) <= CHEAP)):
             return Result(leaf, True, reader.label)
         return Result(leaf, value in (self.routine.to_host or ()) or hint(leaf.size) <= 1)
+
+
+def _varying(tensors: dict[int, traced.Node]) -> dict[int, tuple[Hashable, ...]]:
+    """Names for their symbolic axes, so that the next segment need not be traced twice to learn that those vary."""
+    names: dict[Dim, Hashable] = {}
+    return {
+        value: tuple(
+            names.setdefault(size, (value, axis)) if isinstance(size, Size) else None
+            for axis, size in enumerate(node.shape)
+        )
+        for value, node in tensors.items()
+    }
 
 
 def _needed(nodes: Sequence[Node], outputs: Sequence[int]) -> list[Node]:

@@ -24,7 +24,7 @@ MAX_MISSES = 3  # calls in a row that needed safer arithmetic, before the next o
 LONGEST_DETOUR = 256  # calls that do so, before the usual arithmetic is tried again
 
 Note = TypeVar("Note")
-# A name for each axis that may vary, and None for a fixed one. Axes of one name are likely to be equal.
+# A name for each axis that may vary, and None for one that seems fixed. Axes of one name are likely to be equal.
 AxisNames: TypeAlias = Sequence[Hashable | None]
 # Takes a way to get each argument's node; gives the results, and anything that it wants back when the trace is reused.
 Tracer: TypeAlias = Callable[[Callable[[int], Node]], tuple[list[Result], Note]]
@@ -47,7 +47,7 @@ def _as_key(argument: Tensor) -> bytes | None:
 
 
 class Function(Generic[Note]):
-    """Axes that `axis_names` does not cover are fixed until a call shows that they vary."""
+    """Axes that have no name in `axis_names` are fixed until a call shows that they vary."""
 
     def __init__(self, runtime: Runtime, tracer: Tracer[Note], axis_names: dict[int, AxisNames] | None = None) -> None:
         self._runtime, self._tracer, self._axis_names = runtime, tracer, axis_names or {}
@@ -148,8 +148,8 @@ class Function(Generic[Note]):
             return _Variant(kinds, trace.scope, planned(self._runtime, trace, results, kinds[0]), note, steering)
 
     def _name_of(self, position: int, axis: int, size: int) -> Hashable | None:
-        if position in self._axis_names:
-            return self._axis_names[position][axis]
+        if position in self._axis_names and (name := self._axis_names[position][axis]) is not None:
+            return name
         first = self._first_sizes.setdefault((position, axis), size)
         if size != first:
             self._varying.add((position, axis))

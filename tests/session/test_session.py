@@ -6,6 +6,7 @@ import types
 import unittest
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ from small_models import assert_same, model, normal
 
 import ggml_py as gg
 from ggml_py.onnx import backend
+from ggml_py.plan.function import Function
 
 W = normal(3, 2)
 LAYER = model(
@@ -289,3 +291,21 @@ def test_onnxs_own_runner_drives_the_adapter():
     result = runner.test_suite.run(unittest.TestResult())
     assert result.wasSuccessful(), result.errors + result.failures
     assert result.testsRun - len(result.skipped) >= 1
+
+
+def test_what_follows_a_break_is_traced_once_for_every_length():
+    text = """g (float[n] x) => (float[?] y) {
+        doubled = Add(x, x)
+        once = Unique(doubled)
+        shifted = Sub(doubled, once)
+        low = ReduceMin(shifted)
+        again = Unique(low)
+        scaled = Mul(shifted, again)
+        y = Add(scaled, x)
+    }"""
+    session = gg.InferenceSession(model(text), device="cpu")
+    with mock.patch.object(Function, "_trace", autospec=True, side_effect=Function._trace) as trace:
+        for length in (5, 9, 7):
+            shifted = 2 * (x := normal(length)) - 2 * np.sort(x)
+            assert_same(session.run(None, {"x": x}), [shifted * shifted.min() + x])
+    assert trace.call_count == 3
