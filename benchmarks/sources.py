@@ -1,11 +1,15 @@
-"""Where a model's ONNX file comes from: a download, or an export by PyTorch."""
+"""Where a model's ONNX file comes from: a download, an export by PyTorch, or ONNX Runtime's quantiser."""
 
+import functools
+import os
 import shutil
 import subprocess
 import sys
 import warnings
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 from benchmarks.feeds import Feeds
@@ -27,6 +31,30 @@ class File(NamedTuple):
             from huggingface_hub import hf_hub_download
 
             shutil.copyfile(hf_hub_download(self.origin, self.member), target)
+
+
+class Quantised(NamedTuple):
+    """Another model with 4-bit products, or with 8-bit QDQ pairs calibrated on the example."""
+
+    original: Callable[[], Path]
+    bits: Literal[4, 8]
+
+    def write(self, target: Path, example: Feeds) -> None:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        import onnx
+        from onnxruntime.quantization import QuantType, matmul_nbits_quantizer, quantize_static
+
+        if self.bits == 4:
+            quantiser = matmul_nbits_quantizer.MatMulNBitsQuantizer(
+                onnx.load(self.original()), block_size=32, is_symmetric=True
+            )
+            quantiser.process()
+            onnx.save(quantiser.model.model, target)
+        else:
+            reader = SimpleNamespace(get_next=functools.partial(next, iter([example]), None))
+            quantize_static(
+                self.original(), target, reader, per_channel=True, reduce_range=True, activation_type=QuantType.QUInt8
+            )
 
 
 class Export(NamedTuple):
