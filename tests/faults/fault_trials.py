@@ -19,9 +19,15 @@ unsanitized = pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanit
 
 def start(trial, *arguments, **environment):
     call = f"import {trial.__module__} as trials; trials.{trial.__name__}(*{arguments!r})"
+    usual = {
+        "PYTHONPATH": os.pathsep.join([str(HERE), *sys.path]),
+        "OPENBLAS_NUM_THREADS": "1",
+        # The driver's cache stays warm when a trial moves ours.
+        "MESA_SHADER_CACHE_DIR": os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"),
+    }
     return subprocess.Popen(
         [sys.executable, "-c", call],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE), *sys.path])} | environment,
+        env=os.environ | usual | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

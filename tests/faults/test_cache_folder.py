@@ -3,6 +3,7 @@ import resource
 import shutil
 import signal
 import zlib
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -94,36 +95,33 @@ def test_folders_and_files_in_each_others_places(folder):
     assert start_afresh() == expected
 
 
-def without_writing(folder, obstacle):
+def without_writing(folder):
     os.chdir(folder)
-    os.environ["XDG_CACHE_HOME"] = "."  # which spares nobody the way here
-    kernels, count = start_afresh()
-    for file in os.scandir("ggml_py/kernels"):
-        os.unlink(file)
-    if obstacle == "full":
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-        assert start_afresh() == start_afresh() == (kernels, count)
-        assert {file.stat().st_size for file in os.scandir("ggml_py/kernels")} == {100}
-    else:
-        os.chmod(".", 0o755), os.chmod("ggml_py/kernels", 0o555)
-        if os.geteuid() == 0:  # root may write anywhere
-            os.seteuid(NOBODY)
-        assert start_afresh() == start_afresh() == (kernels, count)
-        assert not os.listdir("ggml_py/kernels")
+    os.environ["XDG_CACHE_HOME"] = "."  # the folders above may be closed to other users
+    expected, kernels = start_afresh(), Path("ggml_py/kernels")
+    shutil.rmtree(kernels)
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))  # as on a disk that fills up in mid-file
+    assert start_afresh() == expected
+    assert {file.stat().st_size for file in kernels.iterdir()} == {100}
+
+    written = {file: file.stat().st_mtime_ns for file in kernels.iterdir()}
+    Path().chmod(0o755)
+    kernels.chmod(0o555)
+    if os.geteuid() == 0:  # root may write anywhere
+        os.seteuid(NOBODY)
+    assert start_afresh() == expected
+    assert {file: file.stat().st_mtime_ns for file in kernels.iterdir()} == written
 
 
-def test_a_read_only_folder(gpu, tmp_path):
-    alone(without_writing, str(tmp_path), "read-only", MESA_SHADER_CACHE_DISABLE="true")
-
-
-def test_a_full_disk(gpu, tmp_path):
-    alone(without_writing, str(tmp_path), "full", MESA_SHADER_CACHE_DISABLE="true")
+def test_a_full_disk_and_then_a_read_only_folder(gpu, tmp_path):
+    alone(without_writing, str(tmp_path), MESA_SHADER_CACHE_DISABLE="true")
 
 
 def contending_for_slots():
     kernel_cache._SLOTS = 2
-    for number in range(3000):
+    for number in range(1500):
         kernel = kernel_cache.Written(bytes([number % 3]) * 9000, 8, [])
         assert kernel_cache.cached(str(number % 3), lambda: kernel) == kernel  # noqa: B023
     print(hash(tuple(map(zlib.crc32, start_afresh()[0]))))

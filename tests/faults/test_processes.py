@@ -72,7 +72,7 @@ def forking_in_mid_run():
 
 
 def test_a_child_forked_in_mid_run_works_on_the_cpu():
-    alone(forking_in_mid_run, OPENBLAS_NUM_THREADS="1", PYTHONWARNINGS="ignore")
+    alone(forking_in_mid_run, PYTHONWARNINGS="ignore")
 
 
 def forking_with_a_gpu():
@@ -108,7 +108,7 @@ def forking_with_a_gpu():
 
 
 def test_a_child_is_refused_the_gpu_and_leaves_the_parents_alone(gpu):
-    alone(forking_with_a_gpu, OPENBLAS_NUM_THREADS="1", PYTHONWARNINGS="ignore")
+    alone(forking_with_a_gpu, PYTHONWARNINGS="ignore")
 
 
 def forking_first():

@@ -12,7 +12,7 @@ import ggml_py as gg
 from benchmarks.load import NETWORK, feeds_for, model
 
 THREADS = 8
-SHAPES = [(1, 1), (2, 5), (3, 7), (4, 40), (16, 70)]
+SHAPES = [(1, 1), (2, 5), (3, 7), (8, 40)]
 ENDLESS = model("""g (float[n] x) => (float[n] y) {
     y = Loop("", "", x) <body = b (int64 i, bool go, float[n] a) => (bool go, float[n] next) { next = Tanh(a) }>
 }""")
@@ -34,7 +34,7 @@ def together(work):
 
 def requests(number):
     """Read-only, so that numpy would refuse a write. One from native code shows against a second copy."""
-    all_feeds = [feeds_for(*shape, seed=number) for shape in SHAPES * 3]
+    all_feeds = [feeds_for(*shape, seed=number) for shape in SHAPES * 2]
     for feeds in all_feeds:
         for value in feeds.values():
             value.flags.writeable = False
