@@ -11,7 +11,7 @@ import ggml_py as gg
 from benchmarks import load
 from ggml_py.core import quotas
 from ggml_py.plan import function
-from ggml_py.plan.cpu.onednn import packing
+from ggml_py.plan.cpu.onednn import makers
 from ggml_py.plan.gpu import device as gpu_device
 from ggml_py.plan.memory import Allocation
 from ggml_py.plan.program import Program
@@ -24,15 +24,16 @@ def count(kind):
 
 
 def working(device, path, name, total):
-    function.MAX_REMEMBERED_CALLS = packing._REMEMBERED_SHAPES = 1  # so that they are full half way
-    driver, work, samples = Driver(path), getattr(load, name)(device, total + 1), []
-    for done, _ in enumerate(work):
-        if done in (total // 2, total):
-            handles = {name: load.usage()[name] for name in ("files", "threads")}
-            samples.append((handles, driver.objects, driver.bytes, count(Allocation), len(gc.get_objects())))
-    (*before, objects_before), (*after, objects_after) = samples
-    assert before == after, samples
-    assert objects_after - objects_before < min(total // 2, 500), samples  # a leak leaves one for each step
+    function.MAX_REMEMBERED_CALLS = makers.MOST_REMEMBERED = 8  # so that they are full at once
+    driver, stretch, samples = Driver(path), total // 5, []
+    for done, _ in enumerate(getattr(load, name)(device, total), 1):
+        if done % stretch == 0:
+            usage = load.usage()
+            handles = usage["files"], usage["threads"], driver.objects, driver.bytes, count(Allocation)
+            samples.append((count(Program), *handles, len(gc.get_objects())))
+    # A new shape may need a new program, and their number has a bound. Nothing else may grow.
+    *handles, objects = np.array([step[1:] for step in np.diff(samples, axis=0) if step[0] == 0]).T
+    assert np.max(handles) <= 0 and objects.mean() < min(stretch / 2, 200), samples
     assert driver.objects or device == "cpu"
 
 
@@ -41,7 +42,7 @@ def working(device, path, name, total):
     [
         ("runs", 400),
         ("shapes", 200),
-        ("loads", 30),
+        ("loads", 40),
         *(pytest.param(work.__name__, total, marks=pytest.mark.slow) for work, total in load.WORKLOADS.items()),
     ],
 )
