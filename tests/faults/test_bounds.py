@@ -24,7 +24,7 @@ def count(kind):
 
 
 def working(device, path, name, total):
-    function.MAX_REMEMBERED_CALLS = makers.MOST_REMEMBERED = 8  # so that they are full at once
+    function.MAX_REMEMBERED_CALLS = makers.MOST_REMEMBERED = 1  # so that they are full at once
     driver, stretch, samples = Driver(path), total // 5, []
     for done, _ in enumerate(getattr(load, name)(device, total), 1):
         if done % stretch == 0:
