@@ -15,6 +15,7 @@ from plan_trials import assert_matches, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
+from ggml_py.plan.gpu import target
 from ggml_py.plan.packing import Stack
 from ggml_py.plan.views import Buffer
 from ggml_py.raw import checked
@@ -169,3 +170,13 @@ def test_the_manual_runs(capsys):
     (block,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/arrays.md").read_text(), re.DOTALL)
     exec(block, {})
     assert "total" in capsys.readouterr().out
+
+
+def test_plans_take_turns_with_a_few_back_ends(gpu, monkeypatch):
+    monkeypatch.setattr(target, "MOST_RECORDINGS", 2)
+    function = gg.jit(lambda x, shift: x + xp.sum(x[shift:]), device=gpu)
+    with mock.patch.object(target, "Backend", wraps=target.Backend) as backend:
+        for turn, shift in enumerate([0, 1, 0, 2, 3, 1, 1, 0, 3]):
+            x = np.arange(6, dtype=np.float32) + turn
+            assert function(x, shift).tolist() == (x + x[shift:].sum()).tolist()
+    assert backend.call_count == 2

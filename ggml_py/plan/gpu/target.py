@@ -1,7 +1,9 @@
 """A Vulkan GPU as a program's device."""
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -23,6 +25,7 @@ from ggml_py.raw import checked
 from ggml_py.trace.node import Node
 
 _SLAB = 1 << 20  # bytes: small weights share allocations, of which a device has only so many
+MOST_RECORDINGS = 64  # a back end holds several open files on NVIDIA's driver
 _LONGEST_SORT = 1 << 14
 
 
@@ -35,6 +38,7 @@ class GpuTarget(Target):
         self.pool = Pool(self._gpu)
         self._weights = Weights(_Slabs(self._gpu).store, shares_host_memory=False)
         self._copier = Copier(threads)
+        self._recordings: WeakSet[_Recording] = WeakSet()  # those that have a back end
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
         return self.pool.empty(shape, dtype)
@@ -73,7 +77,7 @@ class GpuTarget(Target):
         return GpuLowering(self._gpu, self._weights, nodes, placement, kept, arithmetic, steps)
 
     def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Callable[[], object]:
-        return _Recording(Backend(self._gpu.device), graph, binding)
+        return _Recording(self._gpu.device, self._recordings, graph, binding)
 
     def put(self, array: np.ndarray) -> Tensor:
         if not has_type(array.dtype):
@@ -108,13 +112,27 @@ class _Slabs:
 class _Recording:
     """A graph with a back end of its own, which keeps its commands for as long as nothing moves."""
 
-    def __init__(self, backend: Backend, graph: Any, binding: Binding) -> None:
-        self._backend, self._graph, self._binding = backend, graph, binding
-        self._version = -1
+    _turns = itertools.count()
+
+    def __init__(self, device: Device, holders: "WeakSet[_Recording]", graph: Any, binding: Binding) -> None:
+        self._device, self._holders, self._graph, self._binding = device, holders, graph, binding
+        self._backend: Backend | None = None
+        self._version, self._last_turn = -1, 0
 
     def __call__(self) -> None:
-        handle, version = self._backend.handle, self._version
-        self._version = -1
+        handle, version = (self._backend or self._take_backend()).handle, self._version
+        self._version, self._last_turn = -1, next(self._turns)
         if version != self._binding.version or not checked.ggml_backend_vk_graph_replay(handle):
             checked.ggml_backend_vk_graph_record(handle, self._graph)
         self._version = self._binding.version
+
+    def _take_backend(self) -> Backend:
+        """A new one, or that of the recording that has waited longest."""
+        backend = None
+        if len(holders := list(self._holders)) >= MOST_RECORDINGS:
+            oldest = min(holders, key=lambda each: each._last_turn)
+            self._holders.remove(oldest)
+            backend, oldest._backend = oldest._backend, None
+        self._version, self._backend = -1, backend or Backend(self._device)
+        self._holders.add(self)
+        return self._backend

@@ -5,11 +5,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from ggml_py.plan.cpu.onednn import signals
+from ggml_py.plan.cpu.onednn import products, signals
 from ggml_py.plan.cpu.onednn.layouts import Layout
 from ggml_py.plan.cpu.onednn.library import Unimplemented
 from ggml_py.plan.cpu.onednn.packing import Packer
-from ggml_py.plan.cpu.onednn.primitives import Primitive, Recipe, Runnable
+from ggml_py.plan.cpu.onednn.primitives import Made, Primitive, Recipe
 from ggml_py.trace.sizes import Size, hint
 from ggml_py.trace.values import substitute
 
@@ -17,7 +17,6 @@ MOST_REMEMBERED = 768  # primitives of some 40 kB
 _CONVOLUTION = 3  # counts as so many
 
 Shared = TypeVar("Shared")
-Made = tuple[Runnable, Any]  # with the layout of its packed weights
 Maker = Callable[[tuple[int, ...]], Made]
 
 
@@ -56,13 +55,15 @@ class Makers:
         packer, recent, name = self._packer, self._recent, object()
         cost = _CONVOLUTION if recipe.kind == "convolution_forward" else 1
 
-        def stretch(part: Recipe) -> Made:
+        def make_part(part: Recipe) -> Made:
             return recent.get(part, cost, functools.partial(packer.primitive, part))
 
         def new(sizes: tuple[int, ...]) -> Made:
             concrete = Recipe(*substitute(recipe, dict(zip(symbols, sizes)).__getitem__))
             if packs and symbols and signals.is_long(concrete):
-                return signals.in_stretches(concrete, stretch)
+                return signals.in_stretches(concrete, make_part)
+            if packs and products.is_uneven(packer.engine, concrete):
+                return products.in_two_parts(concrete, make_part)
             return packer.primitive(concrete) if packs else (Primitive(packer.engine, concrete), None)
 
         def make(sizes: tuple[int, ...]) -> Made:

@@ -109,6 +109,9 @@ class Runnable(Protocol):
     def at(self, *addresses: int) -> Calls: ...
 
 
+Made = tuple[Runnable, Any]  # with the layout of its packed weights
+
+
 class InParts:
     """Primitives that each begin at some row. A row further on is `row_bytes` further in each operand."""
 

@@ -1,15 +1,17 @@
 """Products with packed weights. One layout serves any number of rows, by whichever primitives are fastest for it."""
 
+from collections.abc import Callable
+
 from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.layouts import Layout, dense_layout
 from ggml_py.plan.cpu.onednn.library import Handle
-from ggml_py.plan.cpu.onednn.primitives import Engine, InParts, Primitive, Recipe, Runnable
+from ggml_py.plan.cpu.onednn.primitives import Engine, InParts, Made, Primitive, Recipe
 from ggml_py.plan.views import channels_last
 
 # What follows holds for AVX2. An inner product deals rows out to its threads in blocks, so a short last block leaves
 # one idle: 197 rows took a quarter longer. And it shares out long sums over few rows, which took half as long again.
 _BLOCK = 128
-_MANY_ROWS, _FEW_ROWS = 2048, 64
+_MANY_ROWS, _FEW_ROWS = 1024, 64
 _LONG_SUM = 2048
 
 
@@ -58,23 +60,34 @@ def layout_for(engine: Engine, product: Recipe) -> Handle:
     return Primitive(engine, typical).weights_layout()
 
 
-def best_for(engine: Engine, product: Recipe, layout: Handle) -> Runnable:
-    rows, depth, _ = _sizes(product)
-    library, shares_rows = engine.library, engine.threads > 1 and not engine.library.has_avx512
-    if _needs_convolution(engine, product) or (shares_rows and rows <= _FEW_ROWS and depth > _LONG_SUM):
+def _shares_rows_badly(engine: Engine) -> bool:
+    return engine.threads > 1 and not engine.library.has_avx512
+
+
+def best_for(engine: Engine, product: Recipe, layout: Handle) -> Primitive:
+    (rows, depth, _), library = _sizes(product), engine.library
+    if _needs_convolution(engine, product) or (_shares_rows_badly(engine) and rows <= _FEW_ROWS and depth > _LONG_SUM):
         convolution = Primitive(engine, _as_convolution(product))  # which picks its own layout, by the rows
         if library.arrangement(_matrix_layout(engine, convolution, product)) == library.arrangement(layout):
             return convolution
-    if shares_rows and _BLOCK < rows < _MANY_ROWS and rows % _BLOCK:
-        return _in_two_parts(engine, product, layout, rows - rows % _BLOCK)
     return Primitive(engine, product, layout)
 
 
-def _in_two_parts(engine: Engine, product: Recipe, layout: Handle, first_rows: int) -> InParts:
+def is_uneven(engine: Engine, recipe: Recipe) -> bool:
+    """Whether its last rows should be a product of their own. With many rows, that lets lengths share kernels."""
+    if recipe.kind != "inner_product_forward":
+        return False
+    rows = _sizes(recipe)[0]
+    return bool(rows % _BLOCK) and rows > (_BLOCK if _shares_rows_badly(engine) else _MANY_ROWS)
+
+
+def in_two_parts(product: Recipe, make: Callable[[Recipe], Made]) -> Made:
     rows, depth, width = _sizes(product)
-    spans = (0, first_rows), (first_rows, rows - first_rows)
-    parts = [(best_for(engine, _with_rows(product, count), layout), first) for first, count in spans]
+    whole = rows - rows % _BLOCK
+    (first, layout), (last, its_layout) = (make(_with_rows(product, count)) for count in (whole, rows - whole))
+    if its_layout is not layout:
+        return make(product)
     _, (source, *_), *_, (result, *_) = product.arguments
     steps = {dnnl.DST: width * result.itemsize, dnnl.SRC: depth * source.itemsize}
     addends = (width * op[1][0].itemsize * (op[1][1][0] > 1) for op in product.post_ops if len(op) == 2)
-    return InParts(parts, [*(steps.get(operand, 0) for operand in product.operands), *addends])
+    return InParts([(first, 0), (last, whole)], [*(steps.get(each, 0) for each in product.operands), *addends]), layout

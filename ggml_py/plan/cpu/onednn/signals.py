@@ -4,11 +4,10 @@ The time to make a kernel grows with its length, up to 80 ms for a second of spe
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from ggml_py.plan.cpu.onednn import library as dnnl
 from ggml_py.plan.cpu.onednn.layouts import Layout, dense_layout
-from ggml_py.plan.cpu.onednn.primitives import InParts, Recipe, Runnable
+from ggml_py.plan.cpu.onednn.primitives import InParts, Made, Recipe
 from ggml_py.plan.views import channels_last
 from ggml_py.trace.sizes import ceil_div
 
@@ -35,8 +34,7 @@ def _shortened(recipe: Recipe, outputs: int) -> Recipe:
     return recipe._replace(arguments=arguments, post_ops=post_ops)
 
 
-def in_stretches(recipe: Recipe, make: Callable[[Recipe], tuple[Runnable, Any]]) -> tuple[Runnable, Any]:
-    """`make` gives a primitive and the layout of its weights, and so does this."""
+def in_stretches(recipe: Recipe, make: Callable[[Recipe], Made]) -> Made:
     _, _, source, _, _, result, (stride,), *_ = recipe.arguments
     length = result[1][2]
     whole, layout = make(_shortened(recipe, STRETCH))
