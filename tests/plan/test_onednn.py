@@ -1,5 +1,6 @@
 """The CPU with oneDNN and without it: results against numpy in float64, and which steps fuse."""
 
+import ctypes
 import gc
 import itertools
 import math
@@ -427,3 +428,18 @@ def test_only_recent_kernels_are_kept(monkeypatch):
         jitted(normal(1, 32, 3, width))
         counts.append(sum(type(each) is Primitive for each in gc.get_objects()) if width in (23, 43) else None)
     assert counts[-1] <= counts[19]
+
+
+@needs_onednn
+def test_a_kernel_does_not_depend_on_one_that_is_gone():
+    """Between planning a layer like a dropped function's and compiling it, come many others."""
+    x = normal(1, 32, 20, 20)
+    expected = gg.jit(block, device="cpu")(x)
+    gc.collect()
+    library, count = find_library(), ctypes.c_int(-1)
+    library.call("get_primitive_cache_capacity", ctypes.byref(count))
+    assert count.value == 0
+    crowded = gg.jit(
+        lambda x: ([xp.tanh(x[..., :n, :m]) for n in range(4, 16) for m in range(4, 16)], block(x)), device="cpu"
+    )
+    np.testing.assert_array_equal(crowded(x)[1], expected)

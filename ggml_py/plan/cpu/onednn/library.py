@@ -40,7 +40,6 @@ QUERY_IMPLEMENTATION, QUERY_ARGUMENT = 8, 255
 
 _CPU, _IN_ORDER, _OUT_OF_MEMORY, _UNIMPLEMENTED = 1, 1, 1, 3
 _QUERY_STRIDES, _QUERY_BLOCK_COUNT, _QUERY_BLOCKS, _QUERY_BLOCK_AXES = 14, 263, 264, 265
-_CACHED = 64  # primitives that the library itself keeps; programs keep their own
 _QUERY_TYPE = 258
 _AVX512, _BFLOAT16 = 0x27, 0xE7
 _AVX2_VNNI, _AVX512_VNNI = 0xF, 0x67
@@ -116,7 +115,9 @@ class Library:
         )
         self.engine = self.new("engine", "engine_create", _CPU, ctypes.c_size_t(0))
         self.engine.destroy = None  # everything else refers to it, until the process ends
-        self.call("set_primitive_cache_capacity", _CACHED)
+        # A description from its cache points into the one that it was copied from, which may be gone. If the entry is
+        # then evicted, compiling reads freed memory. Programs keep their own primitives.
+        self.call("set_primitive_cache_capacity", 0)
         isa = c.dnnl_get_effective_cpu_isa()
         self.has_vnni = any(isa & bits == bits for bits in (_AVX2_VNNI, _AVX512_VNNI))
         self.has_avx512, self.has_bfloat16 = (isa & bits == bits for bits in (_AVX512, _BFLOAT16))

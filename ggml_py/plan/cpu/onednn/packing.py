@@ -7,13 +7,15 @@ import numpy as np
 
 from ggml_py.plan.cpu.memory import Slabs, holding
 from ggml_py.plan.cpu.onednn import products
-from ggml_py.plan.cpu.onednn.library import Handle, Unimplemented
+from ggml_py.plan.cpu.onednn.library import DST, SRC, Handle, KeepingThreads, Unimplemented
 from ggml_py.plan.cpu.onednn.primitives import Engine, Primitive, Recipe, Runnable, describe
 from ggml_py.plan.cpu.pages import let_go_of_pages
 from ggml_py.plan.memory import Allocation
 from ggml_py.plan.weights import keep_as
 from ggml_py.trace.node import Node
 from ggml_py.trace.values import constant_value
+
+_REMEMBERED_PACKINGS = 16
 
 
 class _Layouts(list[Handle]):
@@ -30,6 +32,7 @@ class Packer:
         self.engine = engine
         self._layouts: WeakValueDictionary[object, _Layouts] = WeakValueDictionary()
         self._packed: WeakKeyDictionary[Node, dict[int | None, tuple[Handle, Allocation]]] = WeakKeyDictionary()
+        self._packings: dict[object, tuple[Primitive, Handle, Handle]] = {}
         self._slabs = Slabs()
 
     def primitive(self, recipe: Recipe) -> tuple[Runnable, Handle]:
@@ -59,22 +62,36 @@ class Packer:
             copies[layout.value] = layout, self._pack(weights, layout)
         return copies[layout.value][1].address
 
+    def _packing(self, source: Handle, target: Handle) -> Primitive:
+        """Layers repeat a few shapes."""
+        if (key := (source.value, target.value)) not in self._packings:
+            if len(self._packings) == _REMEMBERED_PACKINGS:
+                self._packings.clear()
+            self._packings[key] = _reorder(self.engine, source, target), source, target  # so no address comes back
+        return self._packings[key][0]
+
     def _pack(self, weights: Node, layout: Handle) -> Allocation:
         engine, value = self.engine, constant_value(weights)
         if not value.flags.aligned or not value.T.flags.c_contiguous:
             value = np.require(value, requirements=["C", "A"])
         packed, shape, dtype = holding(self._slabs.take(engine.nbytes(layout))), value.shape, value.dtype
-        engine.reorder(_described(engine, value), value.ctypes.data, layout, packed.address)
+        with KeepingThreads(engine.library):
+            self._packing(_described(engine, value), layout).at(packed.address, value.ctypes.data)()
 
         def unpack() -> np.ndarray:
             plain = np.empty(shape, dtype)
-            engine.reorder(layout, packed.address, _described(engine, plain), plain.ctypes.data)
+            with KeepingThreads(engine.library):
+                _reorder(engine, layout, _described(engine, plain)).at(plain.ctypes.data, packed.address)()
             return plain
 
         if engine.library.holds(layout, dtype):
             keep_as(weights, unpack)
         let_go_of_pages(value)
         return packed
+
+
+def _reorder(engine: Engine, source: Handle, target: Handle) -> Primitive:
+    return Primitive(engine, Recipe("reorder", (source, target), (DST, SRC)))
 
 
 def _described(engine: Engine, array: np.ndarray) -> Handle:

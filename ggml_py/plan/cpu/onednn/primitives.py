@@ -94,11 +94,6 @@ class Engine:
     def nbytes(self, description: Any) -> int:
         return self.library.c.dnnl_memory_desc_get_size(description)
 
-    def reorder(self, source: Handle, source_address: int, target: Handle, target_address: int) -> None:
-        with dnnl.KeepingThreads(self.library):
-            recipe = Recipe("reorder", (source, target), (dnnl.DST, dnnl.SRC))
-            Primitive(self, recipe).at(target_address, source_address)()
-
 
 class Runnable(Protocol):
     threads: int
