@@ -16,6 +16,7 @@ from ggml_py.raw import checked, ffi, lib
 from ggml_py.trace.sizes import Dim, Size, agree, evaluate, hint, same
 
 _BUFFER, _DATA, _NE, _NB = (ffi.offsetof("struct ggml_tensor", field) // 8 for field in ("buffer", "data", "ne", "nb"))
+_SMALL_ROOM = 1 << 18  # bytes: up to this, room grows fourfold, since each move costs more than the memory
 _TYPES = {1: "I8", 2: "I16", 4: "F32", 8: "I64"}
 
 
@@ -148,7 +149,8 @@ class _Region:
         needed, starts = sizes[self._dims] + self._leads, self._starts
         room = self._room if self._arena.allocation else np.zeros_like(self._room)  # memory ran out: take none to spare
         if (outgrown := needed > room).any():
-            room = np.where(outgrown, aligned(np.maximum(needed, (room * GROWTH).astype(np.int64))), room)
+            grown = np.maximum((room * GROWTH).astype(np.int64), np.minimum(4 * room, _SMALL_ROOM))
+            room = np.where(outgrown, aligned(np.maximum(needed, grown)), room)
             starts = self._packing.starts(room)
         allocation = self._arena.reserve(int((starts + room).max()))
         self._room, self._starts, self._serial = room, starts, allocation.serial

@@ -22,7 +22,7 @@ from ggml_py.trace.sizes import Dim, Shape, Size, ceil_div, product, same
 from ggml_py.trace.values import substitute, symbols_in
 
 FEWEST_SCORES = 1 << 10  # of all heads together
-WORK_FOR_THREADS = 1 << 11  # scores
+WORK_FOR_THREADS = 1 << 13  # scores
 BLOCK = 128  # queries
 _OUT, _QUERIES, _KEYS, _VALUES, _MASK, _SCORES = 0, 1, 2, 3, 4, -1  # where a step has their addresses
 
