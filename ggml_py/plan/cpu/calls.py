@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.errors import DeviceError, OutOfMemory
 from ggml_py.plan.binding import address_of
+from ggml_py.plan.cpu.onednn.library import check, function_address
 from ggml_py.plan.steps import AddressStep
 from ggml_py.plan.target import Launch
 from ggml_py.plan.views import View
@@ -21,7 +21,6 @@ from ggml_py.raw.guard import failure, guarded
 UNCHECKED, RETURNS_STATUS, SETS_ERRNO = range(3)  # as in shim.h
 _ROW = struct.Struct("6q")  # the function, its check, and four arguments
 _WORDS, _SECOND_ARGUMENT = 6, 3
-_OUT_OF_MEMORY = 1  # oneDNN's status
 row = _ROW.pack
 
 
@@ -37,7 +36,7 @@ class Calls:
         if status := _call_all()(self.rows, len(self.rows) // _ROW.size):
             if status < 0:
                 raise failure("ggml_backend_graph_compute")
-            raise (OutOfMemory if status == _OUT_OF_MEMORY else DeviceError)(f"oneDNN failed with status {status}")
+            check(status, "primitive_execute")
 
 
 @functools.cache
@@ -104,7 +103,7 @@ def merged(launches: Sequence[Launch]) -> list[Launch]:
 
 def zeroing(view: View) -> AddressStep:
     """For a view without gaps."""
-    memset = ctypes.cast(ctypes.memset, ctypes.c_void_p).value
+    memset = function_address(ctypes.memset)
 
     def prepare(addresses: Sequence[int], nbytes: tuple[int, ...]) -> Calls:
         return Calls(row(memset, UNCHECKED, addresses[0], 0, nbytes[0], 0))

@@ -19,7 +19,7 @@ _VECTOR = 16  # with a part of one left over, oneDNN's depthwise kernel gives ch
 def _magnitude(node: Node) -> int | None:
     """A bound on an integer node that was widened from 8 bits, and perhaps had a zero point taken off."""
     node = unmoved(node)
-    if node.op == "cast" and node.inputs[0].dtype.name in ("int8", "uint8"):
+    if widens_bytes(node):
         return 255
     if node.value is not None:
         return int(np.abs(node.value.astype(np.int64)).max(initial=1))

@@ -81,7 +81,7 @@ class Entries(NamedTuple):
     execute: int
 
 
-def _address(function: Any) -> int:
+def function_address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
@@ -104,12 +104,12 @@ class Library:
         c.dnnl_primitive_desc_query_md.restype = ctypes.c_void_p
         c.dnnl_memory_desc_get_size.restype = ctypes.c_size_t
         self.get_threads, self.set_threads = (
-            libraries.ffi.cast(signature, _address(function))
+            libraries.ffi.cast(signature, function_address(function))
             for signature, function in (("int(*)()", c.omp_get_max_threads), ("void(*)(int)", c.omp_set_num_threads))
         )
         self.entries = Entries(
             *map(
-                _address,
+                function_address,
                 (c.omp_set_num_threads, c.GOMP_parallel, c.dnnl_memory_set_data_handle, c.dnnl_primitive_execute),
             )
         )
