@@ -9,7 +9,6 @@ pages of mapped files and libraries, then that at its peak.
 
 import argparse
 import importlib
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -19,6 +18,7 @@ import numpy as np
 import ggml_py as gg
 from benchmarks import zoo
 from benchmarks.accuracy import reference_session
+from benchmarks.memory import bytes_of
 from benchmarks.peers import Variant
 from benchmarks.report import table
 from benchmarks.workers import Worker
@@ -28,8 +28,7 @@ REPEATS = 2
 
 
 def megabytes(field: str) -> float:
-    (kilobytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kilobytes) / 1024
+    return bytes_of(field) / 2**20
 
 
 def on_the_cpu(path: Path) -> gg.InferenceSession:

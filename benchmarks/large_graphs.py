@@ -7,7 +7,6 @@ Each graph runs in a new process, after a small one of its form has loaded the l
 
 import argparse
 import multiprocessing
-import re
 import sys
 import tempfile
 import time
@@ -21,6 +20,7 @@ import onnx
 from onnx.helper import make_node
 
 import ggml_py as gg
+from benchmarks.memory import bytes_of
 from benchmarks.report import table
 
 WIDTH = 16
@@ -85,7 +85,7 @@ def write(path: Path, form: str, count: int) -> Path:
 
 
 def _megabytes(field: str) -> float:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1000
+    return bytes_of(field) / 1024 / 1000
 
 
 def measure(small: Path, large: Path, device: str) -> str:

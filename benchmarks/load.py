@@ -7,7 +7,6 @@ import argparse
 import gc
 import itertools
 import os
-import resource
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ import numpy as np
 import onnx
 
 import ggml_py as gg
+from benchmarks.memory import bytes_of
 
 WIDTH = 64
 _RANDOM = np.random.default_rng(0)
@@ -94,7 +94,7 @@ WORKLOADS: dict[Callable[[str, int], Iterator[None]], int] = {runs: 100_000, sha
 def usage() -> dict[str, int]:
     gc.collect()
     return {
-        "resident kB": int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() // 1000,
+        "resident kB": bytes_of("VmRSS") // 1000,
         "Python blocks": sys.getallocatedblocks(),
         "files": len(os.listdir("/proc/self/fd")),
         "threads": len(os.listdir("/proc/self/task")),

@@ -18,6 +18,7 @@ import numpy as np
 import onnx
 
 import ggml_py as gg
+from benchmarks.memory import bytes_of
 from benchmarks.report import table
 
 SPARE_MEMORY = 512 << 20
@@ -128,7 +129,7 @@ class Refusal(NamedTuple):
 
 def _refusals(device: str) -> list[Refusal]:
     gg.InferenceSession(_model("y = Neg(x)"), device=device).run(None, FEEDS)
-    cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + SPARE_MEMORY
+    cap = bytes_of("VmSize") + SPARE_MEMORY
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     results = []
     with tempfile.TemporaryDirectory() as folder:

@@ -10,6 +10,7 @@ from fault_trials import alone, assert_right, assert_works, unsanitized
 
 import ggml_py as gg
 from benchmarks.load import NETWORK, feeds_for, model
+from benchmarks.memory import bytes_of
 from ggml_py.core import quotas
 
 SQUARES = 64
@@ -46,7 +47,7 @@ def test_a_run_beyond_the_devices_memory(device):
 @contextmanager
 def room_for(nbytes):
     """An address space that is full but for this much."""
-    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    used = bytes_of("VmSize")
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (used + nbytes, before[1]))
     try:
