@@ -16,8 +16,8 @@ jobs:
       - uses: actions/checkout@v4
       - run: pip install auditwheel build patchelf wheel
       - run: ./build_release.sh
-      - name: The wheel is at most 30 MB
-        run: test "$(stat -c %s dist/*.whl)" -le 30000000
+      - name: The wheel is at most 45 MB
+        run: test "$(stat -c %s dist/*.whl)" -le 45000000
       - uses: actions/upload-artifact@v4
         with:
           name: dist

@@ -14,7 +14,7 @@ from ggml_py.testing import strategies as gs
 
 BYTES = st.sampled_from([np.uint8, np.int8])
 RANDOM = np.random.default_rng(0)
-needs_onednn = pytest.mark.skipif(not find_library(), reason="oneDNN has no wheel for this platform")
+needs_onednn = pytest.mark.skipif(not find_library(), reason="oneDNN is turned off")
 
 
 def levels(dtype, *shape):

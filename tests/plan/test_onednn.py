@@ -23,7 +23,7 @@ from ggml_py.testing import strategies as gs
 from ggml_py.trace.node import constant
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-needs_onednn = pytest.mark.skipif(not find_library(), reason="oneDNN has no wheel for this platform")
+needs_onednn = pytest.mark.skipif(not find_library(), reason="oneDNN is turned off")
 erf = np.vectorize(math.erf, otypes=[float])
 
 # Each is a function of the namespace, the value so far, a number for each channel, and an array of the same shape.

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from ggml_py.raw.libraries import LIBRARIES
-from vendor import cache, source
+from vendor import cache, onednn, source
 
 
 def build_with(**variables):
@@ -51,7 +51,7 @@ def test_staging_touches_only_what_changed(tmp_path):
         for name, content in files.items():
             (root / name).write_text(content)
             os.utime(root / name, (0, 0))
-    cache.mirror(new, old)
+    cache.mirror(new, target=old)
     assert cache.tree_hash(old) == cache.tree_hash(new)
     assert (old / "same").stat().st_mtime == 0 < (old / "changed").stat().st_mtime
 
@@ -65,3 +65,20 @@ def test_the_libraries_hold_no_build_path():
 
 def test_only_the_chosen_cpu_variants_are_built():
     assert not (LIBRARIES / "libggml-cpu-sandybridge.so").exists()
+
+
+def test_onednn_needs_only_the_systems_libraries():
+    """The tests' software GPU brings a newer libstdc++, which would hide a missing symbol."""
+    load = "import ctypes, os, sys; ctypes.CDLL(sys.argv[1], os.RTLD_NOW).dnnl_version"
+    environment = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
+    subprocess.run([sys.executable, "-c", load, LIBRARIES / onednn.LIBRARY], env=environment, check=True)
+    assert "Apache License" in (LIBRARIES / "LICENSE.onednn").read_text()
+
+
+def test_another_build_of_onednn_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "libdnnl.so.3").write_bytes(b"another build")
+    monkeypatch.setattr(cache, "CACHE", tmp_path / "cache")
+    monkeypatch.setattr(onednn, "toolchain", lambda _: tmp_path)
+    with pytest.raises(SystemExit, match="does not match the pinned hash"):
+        onednn.adapted_onednn()

@@ -2,11 +2,9 @@
 
 import ctypes
 import functools
-import importlib.metadata
 import math
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +12,7 @@ import numpy as np
 from ggml_py.errors import DeviceError, OutOfMemory
 from ggml_py.raw import libraries
 
-SONAME = "libdnnl.so.3"
+PACKAGED = libraries.LIBRARIES / "libdnnlpy.so"
 TYPES = {"bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
 SRC, SRC_1, DST, WEIGHTS, BIAS, SCALE, SHIFT, SCRATCHPAD = 1, 2, 17, 33, 41, 51, 52, 80
 ELTWISE = {
@@ -154,18 +152,9 @@ class Library:
 
 
 def find_library() -> Library | None:
-    """$GGML_PY_ONEDNN names a library, or is "off". Without it, the wheel's is used if that is installed."""
-    path = os.environ.get("GGML_PY_ONEDNN") or _wheel_path()
-    return None if path in (None, "off") else _load(path)
-
-
-@functools.cache
-def _wheel_path() -> str | None:
-    with suppress(importlib.metadata.PackageNotFoundError):
-        for file in importlib.metadata.files("onednn-cpu-gomp") or ():
-            if file.name == SONAME:
-                return str(file.locate())
-    return None
+    """The package's own, unless $GGML_PY_ONEDNN names another or is "off"."""
+    path = os.environ.get("GGML_PY_ONEDNN") or str(PACKAGED)
+    return None if path == "off" else _load(path)
 
 
 @functools.cache
