@@ -38,6 +38,7 @@ from ggml_py.errors import (
     OutOfMemory,
     OutOfRange,
     Unsupported,
+    WriteError,
 )
 
 if TYPE_CHECKING:
@@ -84,6 +85,7 @@ __all__ = [
     "Type",
     "UnaryOp",
     "Unsupported",
+    "WriteError",
     "array",
     "convert",
     "default_threads",

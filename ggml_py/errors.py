@@ -29,6 +29,10 @@ class FileNotFound(Error, FileNotFoundError):
     """A model, or a file that it refers to, is absent."""
 
 
+class WriteError(Error, OSError):
+    """A file could not be written. What was in its place is still there."""
+
+
 class OutOfRange(Error, IndexError):
     """An index beyond the axis that it selects from."""
 

@@ -1,6 +1,7 @@
 """Inspects, runs, times, checks and converts ONNX models."""
 
 import argparse
+import errno
 import json
 import os
 import signal
@@ -45,18 +46,25 @@ def _parsed(words: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
+def _show(text: str) -> None:
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
+    try:
+        print(text, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
+        raise
+
+
 def main(words: Sequence[str] | None = None) -> int:
     try:
         arguments = _parsed(words)
         report = arguments.main(arguments)
-        cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
-        print(json.dumps(report.facts, allow_nan=False) if arguments.json else report.text, flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
-        return 128 + signal.SIGPIPE
+        _show(json.dumps(report.facts, allow_nan=False) if arguments.json else report.text)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (Error, OSError, MemoryError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EPIPE:
+            return 128 + signal.SIGPIPE
         print(f"ggml-py: {one_line(error)}", file=sys.stderr)
         return FAILED
     return 0 if report.passed else 1
