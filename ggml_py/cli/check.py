@@ -14,6 +14,7 @@ from ggml_py.cli.reference import TOLERANCE, Reference, relative_error
 from ggml_py.cli.report import Report, progress, table, waiting
 from ggml_py.cli.run import named_arrays
 from ggml_py.deferred import onnx
+from ggml_py.files import writing
 from ggml_py.onnx.loading.protos import messages_in
 from ggml_py.onnx.loading.tensors import TensorReader
 from ggml_py.onnx.session import InferenceSession
@@ -79,7 +80,7 @@ def _first_to_diverge(arguments: argparse.Namespace, feeds: Feeds, tolerance: fl
     makers = {name: node for node in model.graph.node for name in node.output if name}
     declared = {each.name for each in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in makers if name not in declared)
-    with tempfile.TemporaryDirectory() as folder:
+    with writing("a copy of the model to the temporary folder"), tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "model.onnx")
         # onnx refuses a location that exists in the working directory.
         onnx.save(model, copy, save_as_external_data=True, location=f"{copy.parent.name}.data")
@@ -92,7 +93,7 @@ def _first_to_diverge(arguments: argparse.Namespace, feeds: Feeds, tolerance: fl
 
 def _with_weights(path: Path) -> Any:
     """onnx's own reader of external data refuses the links in a Hugging Face cache."""
-    model, tensors = onnx.load(path, "protobuf", load_external_data=False), TensorReader(path=path)
+    model, tensors = onnx.load(path, "protobuf", load_external_data=False), TensorReader(folder=path.parent)
     for tensor in filter(tensors.lies_outside, messages_in(model, onnx.TensorProto)):
         tensor.raw_data = tensors.bytes_of(tensor).tobytes()
         tensor.ClearField("data_location")

@@ -25,6 +25,7 @@ class IOBinding:
         self._input_names = {each.name for each in (*session._inputs, *session._overridable)}
         self._output_names = {each.name for each in session._outputs}
         self._targets: dict[str, OrtValue | str] = {}  # a buffer, or the type of device to allocate on
+        self._allocated: dict[str, OrtValue] = {}  # the latest value of each that has no buffer
         self._outputs: list[OrtValue] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
@@ -61,24 +62,24 @@ class IOBinding:
         self._targets[_known(name, self._output_names, "output")] = (
             device_type if buffer_ptr is None else OrtValue(_at_address(device_type, element_type, shape, buffer_ptr))
         )
+        self._allocated.pop(name, None)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._targets[_known(name, self._output_names, "output")] = _checked(ortvalue)
+        self._allocated.pop(name, None)
 
     def get_outputs(self) -> list[OrtValue]:
         """Of the last run, in the order in which they were bound."""
-        if self._outputs is None:
-            raise InvalidState("there are no outputs before run_with_iobinding")
-        return list(self._outputs)
+        return list(self._latest())
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [owned(to_numpy(each.content)) for each in self.get_outputs()]
+        return [owned(to_numpy(each.content)) for each in self._latest()]
 
     def clear_binding_inputs(self) -> None:
         self.inputs = {}
 
     def clear_binding_outputs(self) -> None:
-        self._targets, self._outputs = {}, None
+        self._targets, self._allocated, self._outputs = {}, {}, None
 
     def synchronize_inputs(self) -> None:
         """Nothing to wait for: every transfer has ended when its call returns."""
@@ -102,8 +103,19 @@ class IOBinding:
         for (name, target), result in zip(self._targets.items(), results, strict=True):
             if isinstance(target, OrtValue):
                 target.assign(result, f"output {name!r}")
-            outputs.append(target if isinstance(target, OrtValue) else OrtValue(result, target))
+                outputs.append(target)
+            else:
+                self._allocated[name] = self._value_for(name, result, target)
+                outputs.append(self._allocated[name])
         self._outputs = outputs
+
+    def _value_for(self, name: str, result: Any, device_type: str) -> OrtValue:
+        return OrtValue(result, device_type)
+
+    def _latest(self) -> list[OrtValue]:
+        if self._outputs is None:
+            raise InvalidState("there are no outputs before run_with_iobinding")
+        return self._outputs
 
 
 def _known(name: str, names: set[str], role: str) -> str:

@@ -82,7 +82,8 @@ def converted(feed: Any, declared: ValueType | None, what: str) -> Any:
             return [converted(part, element, f"element {at} of {what}") for at, part in enumerate(feed)]
         case MapType(key, TensorType(dtype)) if isinstance(feed, Mapping):
             keys = _as_dtype(list(feed), key, f"a key of {what}")
-            return dict(zip(keys.tolist(), _as_dtype(list(feed.values()), dtype, f"a value of {what}")))
+            entries = zip(keys.tolist(), _as_dtype(list(feed.values()), dtype, f"a value of {what}"))
+            return dict(sorted(entries, key=operator.itemgetter(0)))  # as ONNX Runtime's maps are
         case TensorType(dtype) if feed is not None:
             tensor = feed if isinstance(feed, DeviceArray) and feed.dtype == dtype else _as_dtype(feed, dtype, what)
             # ONNX Runtime lets a scalar come with axes of size 1, and callers rely on it.

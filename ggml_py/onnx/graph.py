@@ -68,6 +68,7 @@ class Model:
     constants: Constants  # of the subgraphs too
     inputs: dict[str, Port]  # one that is among the constants needs no feed
     outputs: list[tuple[str, Port]]
+    denotations: dict[str, list[str]]  # what each axis of an input stands for, such as "DATA_BATCH"
     metadata: ModelMetadata
     mapped_files: list[MappedFile]
 

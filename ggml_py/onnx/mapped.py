@@ -1,21 +1,25 @@
 """Noticing that a file was rewritten while its weights are mapped. Reading on would give wrong results, or SIGBUS."""
 
 import os
+import weakref
 from pathlib import Path
+from typing import BinaryIO
 
 from ggml_py.errors import InvalidState
 
 
 class MappedFile:
-    def __init__(self, path: Path) -> None:
-        self._path = os.path.realpath(path)
-        self._then = os.stat(self._path)
+    """Follows the file and not its name: one that was deleted or replaced lives on for those who map it."""
+
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self._path, self._descriptor = os.path.realpath(path), os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._then = os.fstat(self._descriptor)
 
     def check(self) -> None:
-        """A file that was deleted, or replaced by another, lives on unchanged for those who map it."""
         try:
-            now, then = os.stat(self._path), self._then
-        except OSError:
-            return
-        if (now.st_mtime_ns, now.st_size) != (then.st_mtime_ns, then.st_size) and os.path.samestat(now, then):
-            raise InvalidState(f"{self._path!r} holds this session's weights and was written to; load the model again")
+            now, then = os.fstat(self._descriptor), self._then
+        except OSError as error:  # as when another machine deletes it on NFS
+            raise InvalidState(f"{self._path!r} holds the model's weights and is gone: {error.strerror}") from error
+        if now.st_mtime_ns != then.st_mtime_ns or now.st_size != then.st_size:
+            raise InvalidState(f"{self._path!r} holds the model's weights and was written to; load the model again")

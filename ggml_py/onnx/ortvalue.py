@@ -20,14 +20,15 @@ class OrtValue:
     """
 
     def __init__(self, content: Any, device_type: str = "cpu") -> None:
-        self.content = content
         self.for_device = isinstance(content, DeviceArray) or is_device(device_type)
+        has_address = isinstance(content, np.ndarray) and not self.for_device
+        self.content: Any = np.asarray(content, order="C") if has_address else content
 
     @staticmethod
     def ortvalue_from_numpy(
         numpy_obj: np.ndarray, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        """On the CPU it shares the array's memory."""
+        """On the CPU it shares the array's memory, unless that is not in C order: then it holds a copy."""
         if not isinstance(numpy_obj, np.ndarray) or not type_number(numpy_obj.dtype):
             kind = numpy_obj.dtype if isinstance(numpy_obj, np.ndarray) else type(numpy_obj).__name__
             raise InvalidType(f"an OrtValue is made from a numpy array of one of ONNX's types, not {kind}")

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,14 @@ from ggml_py.onnx.binding import IOBinding
 from ggml_py.onnx.feeds import Feeder, check_shape
 from ggml_py.onnx.graph import Model, ModelMetadata, Port
 from ggml_py.onnx.interpreter import Context, Routine
-from ggml_py.onnx.options import RunOptions
+from ggml_py.onnx.options import RunOptions, config_entry
 from ggml_py.onnx.ortvalue import OrtValue
 from ggml_py.onnx.value_types import Axis, OptionalType, TensorType
 from ggml_py.plan.function import AxisNames
 from ggml_py.plan.runtime import Runtime
 
 MAX_OUTPUT_CHOICES = 32
+EXTERNAL_DATA_KEY = "session.model_external_initializers_file_folder_path"
 
 
 @dataclass
@@ -56,18 +58,18 @@ class InferenceSession:
         seed: int | None = None,
         rewrites: bool = True,
         weights: str | None = None,
+        external_data: str | os.PathLike[str] | None = None,
     ) -> None:
         seeds = _seeds(seed)
         if _first_provider(providers) == "CPUExecutionProvider" and device == "auto":
             device = "cpu"
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", 0) or None
+        folder = _folder(external_data or config_entry(sess_options, EXTERNAL_DATA_KEY))
         with busy(), closing(Helpers(1, "starter")) as aside:  # a GPU takes as long to start as a model to load
             starting = aside.submit(functools.partial(Runtime, device, precision, host, threads, rewrites=rewrites))
-            from ggml_py.onnx.loading import load  # which imports protobuf
-
             try:
-                model, portable = load(path_or_bytes, weights), _portable(path_or_bytes)
+                model, portable = self._load(path_or_bytes, weights, folder), _portable(path_or_bytes)
             except MemoryError as error:
                 raise blamed("", error) from error
         self._runtime = starting.result()
@@ -84,6 +86,7 @@ class InferenceSession:
                 "seed": seed,
                 "rewrites": rewrites,
                 "weights": weights,
+                "external_data": folder,
             },
         )
         self._inputs = [_described(*each) for each in model.inputs.items() if each[1].value not in model.constants]
@@ -164,6 +167,11 @@ class InferenceSession:
         source, settings = recipe
         InferenceSession.__init__(self, source, **settings)
 
+    def _load(self, source: Any, weights: str | None, external_data: Path | None, *, coarse: bool = True) -> Model:
+        from ggml_py.onnx.loading import load  # which imports protobuf
+
+        return load(source, weights, external_data, coarse=coarse)
+
     def _open(self) -> _Loaded:
         if (loaded := self._loaded) is None:
             raise InvalidState("the session is closed")
@@ -177,14 +185,15 @@ class InferenceSession:
         options: RunOptions | None,
     ) -> list[Any]:
         loaded = self._open()
-        for file in loaded.mapped_files:
-            file.check()
+        loaded.check_files()
         try:
             return loaded.routine(names, to_host).run(loaded.feeder(feeds), options)
         except OutOfMemory:
             raise
         except MemoryError as error:
             raise blamed("", error) from error
+        finally:
+            loaded.check_files()  # after a failure too, which changed weights may have caused
 
 
 class _Loaded:
@@ -193,6 +202,10 @@ class _Loaded:
     def __init__(self, model: Model, context: Context) -> None:
         self.feeder, self.mapped_files = Feeder(model), model.mapped_files
         self.routine = functools.lru_cache(MAX_OUTPUT_CHOICES)(functools.partial(_routine, model, context))
+
+    def check_files(self) -> None:
+        for file in self.mapped_files:
+            file.check()
 
 
 def _routine(model: Model, context: Context, names: tuple[str, ...] | None, to_host: tuple[str, ...] | None) -> Routine:
@@ -223,6 +236,14 @@ def _portable(source: Any) -> str | bytes:
     if isinstance(source, (str, os.PathLike)):
         return os.path.abspath(os.fsdecode(source))
     return source.SerializeToString() if hasattr(source, "SerializeToString") else bytes(source)
+
+
+def _folder(path: Any) -> Path | None:
+    if not isinstance(path, (str, os.PathLike)):
+        raise InvalidType(f"external_data must be the path of a folder, not {type(path).__name__}")
+    if "\0" in (name := os.fsdecode(path)):
+        raise InvalidArgument(f"no folder can have the name {name!r}")
+    return Path(name).absolute() if name else None
 
 
 def _seeds(seed: int | None) -> np.random.SeedSequence:

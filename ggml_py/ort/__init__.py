@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ggml_py.onnx.binding import IOBinding
 from ggml_py.onnx.graph import ModelMetadata
 from ggml_py.onnx.ortvalue import OrtValue
 from ggml_py.onnx.session import NodeArg
 from ggml_py.ort import capi
+from ggml_py.ort.binding import IOBinding
 from ggml_py.ort.logs import (
     disable_telemetry_events,
     enable_telemetry_events,

@@ -1,5 +1,6 @@
-"""ONNX Runtime's options. Those that only tune it are accepted; those that would change a result are refused."""
+"""ONNX Runtime's options. Those that only tune it are accepted; those that change a result are followed or refused."""
 
+import operator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NoReturn
@@ -7,7 +8,17 @@ from typing import NoReturn
 from ggml_py.errors import InvalidState
 from ggml_py.onnx import options
 from ggml_py.ort import errors
+from ggml_py.ort.free_dimensions import FreeDimensions
 from ggml_py.ort.swap import lacking
+
+# Entries with which ONNX Runtime computes something else than the model defines, each with the value that turns it off.
+_REFUSED_ENTRIES = {
+    "mlas.use_lut_gemm": "0",
+    "optimization.enable_cast_chain_elimination": "0",
+    "optimization.enable_gelu_approximation": "0",
+    "session.enable_quant_qdq_cleanup": "0",
+    "session.gqa_value_layout": "BNSH",
+}
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -48,7 +59,7 @@ class _Configurable:
 @dataclass(eq=False)
 class SessionOptions(_Configurable):
     intra_op_num_threads: int = 0
-    """The CPU threads; 0 or less is one for each core. The other fields have no effect."""
+    """The CPU threads; 0 or less is one for each core. ONNX Runtime's other fields have no effect."""
     inter_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
@@ -61,14 +72,16 @@ class SessionOptions(_Configurable):
     optimized_model_filepath: str = ""
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
+    free_dimensions: FreeDimensions = field(default_factory=FreeDimensions, repr=False)
 
     add_session_config_entry = _Configurable._add_entry
     get_session_config_entry = _Configurable._get_entry
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        """A hint that plans do not need: the axis stays free."""
+        self.free_dimensions.by_name[name] = operator.index(size)
 
-    add_free_dimension_override_by_denotation = add_free_dimension_override_by_name
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        self.free_dimensions.by_denotation[denotation.lower()] = operator.index(size)
 
     def register_custom_ops_library(self, path: str) -> NoReturn:
         raise errors.NotImplemented(lacking("libraries of custom operators"))
@@ -78,6 +91,18 @@ class SessionOptions(_Configurable):
 
     add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
 
+    def add_provider(self, *_: object) -> NoReturn:
+        raise errors.NotImplemented("ggml_py takes providers only through InferenceSession's `providers`")
+
+    add_provider_for_devices = set_provider_selection_policy = set_provider_selection_policy_delegate = add_provider
+
+    def has_providers(self) -> bool:
+        return False
+
+    def set_load_cancellation_flag(self, value: bool) -> None:
+        if value:
+            raise errors.NotImplemented(lacking("way to cancel a load"))
+
 
 @dataclass
 class RunOptions(_Configurable, options.RunOptions):
@@ -85,3 +110,25 @@ class RunOptions(_Configurable, options.RunOptions):
 
     add_run_config_entry = _Configurable._add_entry
     get_run_config_entry = _Configurable._get_entry
+
+    def add_active_adapter(self, adapter: object) -> NoReturn:
+        raise errors.NotImplemented(lacking("LoRA adapters"))
+
+
+def flushes_denormals(sess_options: SessionOptions) -> bool:
+    return options.config_entry(sess_options, "session.set_denormal_as_zero") == "1"
+
+
+def wants_floats(sess_options: SessionOptions) -> bool:
+    """With either entry, ONNX Runtime computes `MatMulNBits` in floats whatever its `accuracy_level`."""
+    keys = "mlas.qnbit.force_fp32", "session.disable_prepacking"
+    return any(options.config_entry(sess_options, key) == "1" for key in keys)
+
+
+def check_entries(sess_options: SessionOptions) -> None:
+    for key, off in _REFUSED_ENTRIES.items():
+        if (value := options.config_entry(sess_options, key)) not in ("", off):
+            raise errors.NotImplemented(
+                f"the configuration entry {key}={value!r} changes a model's results, and ggml_py lacks it; "
+                f"remove it, or set it to {off!r}"
+            )

@@ -3,21 +3,26 @@
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ggml_py.core.device import default_threads
 from ggml_py.errors import Error, InvalidType, MissingFeed
 from ggml_py.onnx import session
-from ggml_py.onnx.options import RunOptions
+from ggml_py.onnx.graph import Model
+from ggml_py.onnx.options import RunOptions, config_entry
+from ggml_py.ort.binding import IOBinding
+from ggml_py.ort.denormals import denormals_as_zero
 from ggml_py.ort.errors import translated
 from ggml_py.ort.logs import logger
-from ggml_py.ort.options import SessionOptions
+from ggml_py.ort.options import SessionOptions, check_entries, flushes_denormals, wants_floats
 from ggml_py.ort.providers import device_for, providers_on
 from ggml_py.ort.swap import overrides
 from ggml_py.ort.tuning import ignore
 
-_SETTINGS = ("device", "precision", "host", "threads", "input_shapes", "seed", "rewrites", "weights")
+_SETTINGS = ("device", "precision", "host", "threads", "input_shapes", "seed", "rewrites", "weights", "external_data")
 _defaults: dict[str, Any] = {}
 
 
@@ -40,11 +45,13 @@ class InferenceSession(session.InferenceSession):
         if sess_options is not None and not hasattr(sess_options, "intra_op_num_threads"):
             raise InvalidType(f"sess_options must be a SessionOptions or None, not {type(sess_options).__name__}")
         self._sess_options = sess_options or SessionOptions()
+        check_entries(self._sess_options)
         for name in ("enable_profiling", "optimized_model_filepath"):
             if getattr(self._sess_options, name):
                 warnings.warn(f"ggml_py writes no file for SessionOptions.{name}", stacklevel=2)
         settings: dict[str, Any] = _defaults | overrides()
         settings["threads"] = max(self._sess_options.intra_op_num_threads, 0) or None
+        settings["external_data"] = config_entry(self._sess_options, session.EXTERNAL_DATA_KEY)
         settings |= {name: keywords[name] for name in _SETTINGS if name in keywords}
         if "device" not in settings:
             settings["device"] = device_for(providers, provider_options)
@@ -52,6 +59,8 @@ class InferenceSession(session.InferenceSession):
             super().__init__(path_or_bytes, **settings)
         except Error as error:
             raise translated(error) from error
+        self._flushes_denormals = flushes_denormals(self._sess_options) and not self.device.is_gpu
+        self._threads = settings["threads"] or default_threads()
         # Private in ONNX Runtime too, and yet clients read them.
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
@@ -82,6 +91,9 @@ class InferenceSession(session.InferenceSession):
             callback(outputs, user_data, fault)
 
         threading.Thread(target=work, args=(dict(input_feed),)).start()
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
 
     def get_providers(self) -> list[str]:
         return list(providers_on(self.device))
@@ -120,8 +132,17 @@ class InferenceSession(session.InferenceSession):
         options, (source, settings) = state
         InferenceSession.__init__(self, source, options, **settings)
 
+    def _load(self, source: Any, weights: str | None, external_data: Path | None, *, coarse: bool = True) -> Model:
+        model = super()._load(source, weights, external_data, coarse=coarse and not wants_floats(self._sess_options))
+        if isinstance(self._sess_options, SessionOptions):  # the real runtime's do not tell their overrides
+            self._sess_options.free_dimensions.fix(model)
+        return model
+
     def _run(self, *arguments: Any) -> list[Any]:  # type: ignore[override]
         try:
+            if self._flushes_denormals:
+                with denormals_as_zero(self._threads):
+                    return super()._run(*arguments)
             return super()._run(*arguments)
         except MissingFeed:
             raise  # a ValueError there too

@@ -363,7 +363,7 @@ def test_a_file_for_each_tensor_does_not_use_up_the_descriptors(tmp_path):
     onnx.save(proto, tmp_path / "model.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
     before = len(os.listdir("/dev/fd"))
     loaded = load(tmp_path / "model.onnx")
-    assert len(os.listdir("/dev/fd")) <= before + tensors.MAX_MAPPED_FILES
+    assert len(os.listdir("/dev/fd")) <= before + 2 * tensors.MAX_MAPPED_FILES  # one to map, one to watch
     assert_same([array.node.value for array in loaded.constants.values()], list(weights.values()))
 
 
@@ -420,3 +420,32 @@ def test_a_mapped_file_may_be_replaced_and_not_written_to(tmp_path, device, conv
     assert_same(first.run(None, {"x": X}), [X @ W])
     with pytest.raises(gg.InvalidState, match="was written to"):
         second.run(None, {"x": X})
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_write_to_a_mapped_file_during_a_run_is_noticed(tmp_path, device, converted):
+    W.tofile(mapped := tmp_path / "weights")
+    path = external(tmp_path, "weights")
+    if converted:
+        gg.convert(path, path := (mapped := tmp_path / "model.gguf"))
+    os.utime(mapped, (0, 0))  # the clock may not tick before the write
+
+    class Overwriting:
+        def __array__(self, *_, **__):
+            with mapped.open("r+b") as file:
+                file.seek(-4096, os.SEEK_END)
+                file.write(bytes(4096))
+            return X
+
+    with pytest.raises(gg.InvalidState, match="was written to"):
+        gg.InferenceSession(path, device=device).run(None, {"x": Overwriting()})
+
+
+def test_external_data_in_another_folder(tmp_path):
+    path = external(tmp_path / "graph", "weights")
+    W.tofile(tmp_path / "weights")
+    for source in path, path.read_bytes():
+        session = gg.InferenceSession(source, device="cpu", external_data=tmp_path)
+        assert_same(pickle.loads(pickle.dumps(session)).run(None, {"x": X}), [X @ W])
+    with pytest.raises(gg.InvalidModel, match="inside the model's folder"):
+        gg.InferenceSession(external(tmp_path, "../weights"), external_data=tmp_path / "graph")

@@ -7,6 +7,7 @@ has the key "narrow": whether the tensor's rows are the matrix's "rows" or "colu
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -17,21 +18,24 @@ from ggml_py.errors import InvalidArgument, InvalidModel, InvalidType, Unsupport
 from ggml_py.onnx.dtypes import to_dtype
 from ggml_py.onnx.loading.protos import messages_in, pb
 from ggml_py.onnx.loading.tensors import Held, TensorReader
+from ggml_py.onnx.mapped import MappedFile
 
 MAGIC = b"GGUF"
 FORMAT_VERSION = 1
 _VERSION_KEY, _GRAPH = "onnx.format_version", "onnx.model"
 
 
-def read_converted(path: Path) -> tuple[pb.ModelProto, TensorReader]:
-    file = GGUF(path)
+def read_converted(opened: BinaryIO, path: Path) -> tuple[pb.ModelProto, TensorReader]:
+    mapped, file = MappedFile(opened, path), GGUF(path)
     version, graph = file.metadata.get(_VERSION_KEY), file.tensors.get(_GRAPH)
     if not isinstance(version, np.integer) or not isinstance(graph, np.ndarray):
         raise InvalidModel(f"{str(path)!r} is a GGUF file with weights and no graph; gg.convert makes one with both")
     if version != FORMAT_VERSION:
         raise Unsupported(f"{str(path)!r} is of format version {version}, and this release reads {FORMAT_VERSION}")
+    tensors = TensorReader(folder=path.parent, held=file.tensors)
+    tensors.mapped_files.append(mapped)
     try:
-        return pb.ModelProto.FromString(graph.tobytes()), TensorReader(path=path, held=file.tensors)
+        return pb.ModelProto.FromString(graph.tobytes()), tensors
     except DecodeError as error:
         raise InvalidModel(f"{str(path)!r} is damaged: {error}") from None
 

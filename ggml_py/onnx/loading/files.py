@@ -76,13 +76,15 @@ def _verdict(file: BinaryIO, verdicts: dict[bytes, str]) -> str | None:
     return next((verdict for pattern, verdict in verdicts.items() if re.match(pattern, head, re.DOTALL)), None)
 
 
-def external_path(model: Path | None, location: str) -> Path:
+def external_path(folder: Path | None, location: str) -> Path:
     """Where a tensor's data lies, if a model may read from there."""
-    if model is None:
-        raise InvalidModel(f"its data is in the file {location!r}, so load the model by its path, not from bytes")
+    if folder is None:
+        raise InvalidModel(
+            f"its data is in the file {location!r}, so load the model by its path, or name the folder in external_data"
+        )
     if not location or "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
         raise InvalidModel(f"its external data {location!r} must be a relative path inside the model's folder")
-    folder = _real(model.parent)
+    folder = _real(folder)
     # A hub cache entry, such as models--maker--name, keeps its files in blobs/ and links to them from snapshots/.
     blobs = [each.parent / "blobs" for each in folder.parents if each.match("*--*/snapshots")]
     path = _real(folder / location)

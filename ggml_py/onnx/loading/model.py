@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -15,15 +16,15 @@ from ggml_py.onnx.loading.converted import MAGIC, read_converted, write_converte
 from ggml_py.onnx.loading.files import not_a_model, open_model
 from ggml_py.onnx.loading.functions import LocalFunctions, opsets_of
 from ggml_py.onnx.loading.narrowing import Progress, narrow_weights, weight_type
-from ggml_py.onnx.loading.protos import pb
+from ggml_py.onnx.loading.protos import messages_in, pb
 from ggml_py.onnx.loading.scope import Scope
 from ggml_py.onnx.loading.tensors import TensorReader, text
 from ggml_py.onnx.loading.tying import tie_weights
 
 
-def load(source: Any, weights: Any = None) -> Model:
-    """From a path, bytes or a ModelProto."""
-    with parsed(source, weights) as (proto, tensors):
+def load(source: Any, weights: Any = None, external_data: Path | None = None, *, coarse: bool = True) -> Model:
+    """From a path, bytes or a ModelProto. Unless `coarse`, no `accuracy_level` permits a coarser product."""
+    with parsed(source, weights, external_data=external_data, coarse=coarse) as (proto, tensors):
         return _built(proto, tensors)
 
 
@@ -42,23 +43,36 @@ def convert(source: Any, target: str | os.PathLike[str], weights: Any = None, *,
 
 
 @contextmanager
-def parsed(source: Any, weights: Any, progress: Progress = iter) -> Iterator[tuple[pb.ModelProto, TensorReader]]:
+def parsed(
+    source: Any, weights: Any, progress: Progress = iter, external_data: Path | None = None, *, coarse: bool = True
+) -> Iterator[tuple[pb.ModelProto, TensorReader]]:
     kind = weight_type(weights)
     with open_model(source) as (file, path):
         if path and file.read(len(MAGIC)) == MAGIC:
-            proto, tensors = read_converted(path)
+            proto, tensors = read_converted(file, path)
         else:
             try:
                 proto, spans = wire.parse(file)
             except DecodeError as error:
                 raise not_a_model(file, path, error) from None
-            tensors = TensorReader(file, spans, path)
+            tensors = TensorReader(file, spans, external_data or (path.parent if path else None))
+            if path:
+                tensors.originals.add(path)
         if not proto.HasField("graph"):
             raise not_a_model(file, path, "it has no graph")
         if not proto.opset_import and proto.ir_version >= 3:
             raise not_a_model(file, path, "it imports no opset")
+        if not coarse:
+            _clear_accuracy_levels(proto)
         narrow_weights(proto, tensors, kind, progress)
         yield proto, tensors
+
+
+def _clear_accuracy_levels(proto: pb.ModelProto) -> None:
+    for node in messages_in(proto, pb.NodeProto):
+        for attribute in node.attribute:
+            if (node.op_type, attribute.name) == ("MatMulNBits", "accuracy_level"):
+                attribute.i = 0
 
 
 def _built(proto: pb.ModelProto, tensors: TensorReader) -> Model:
@@ -71,7 +85,11 @@ def _built(proto: pb.ModelProto, tensors: TensorReader) -> Model:
     ports = {name: Port(value, graph.types[value]) for name, value in scope.names.items() if value in graph.types}
     inputs = {text(each.name): ports[each.name] for each in proto.graph.input}
     outputs = [(text(each.name), ports[each.name]) for each in proto.graph.output]
-    return Model(graph.nodes, builder.constants, inputs, outputs, _metadata(proto), tensors.mapped_files)
+    denotations = {
+        text(each.name): [text(axis.denotation) for axis in each.type.tensor_type.shape.dim]
+        for each in proto.graph.input
+    }
+    return Model(graph.nodes, builder.constants, inputs, outputs, denotations, _metadata(proto), tensors.mapped_files)
 
 
 def _metadata(proto: pb.ModelProto) -> ModelMetadata:

@@ -31,7 +31,7 @@ Held: TypeAlias = np.ndarray | Quantized
 ALIGNMENT = 64  # bytes: enough for the CPU to use a weight in place
 MAX_RANK = 32
 MAX_SPARSE_BYTES = 1 << 31  # of a model's sparse tensors together, once dense
-MAX_MAPPED_FILES = 64  # each holds a descriptor, and some models have a file for every tensor
+MAX_MAPPED_FILES = 64  # each holds two descriptors, and some models have a file for every tensor
 _LISTED_IN = {  # the usual ones need no onnx
     "float32": "float_data",
     "float64": "double_data",
@@ -50,23 +50,26 @@ _PACKED_BITS: dict[int, int] = {
 
 
 class TensorReader:
-    """`held` are values that tensors refer to by name: those of a GGUF file, and those that were made narrow."""
+    """`held` are values that tensors refer to by name: those of a GGUF file, and those that were made narrow.
+
+    External data lies in `folder`.
+    """
 
     def __init__(
         self,
         file: BinaryIO | None = None,
         spans: Spans | None = None,
-        path: Path | None = None,
+        folder: Path | None = None,
         held: Mapping[str, Held] | None = None,
     ) -> None:
         self.held = dict(held or {})
         self._names = {id(value): name for name, value in self.held.items()}
         self._matrices: dict[str | None, Node] = {}
-        self._file, self._spans, self._path = file or io.BytesIO(), spans or {}, path
+        self._file, self._spans, self._folder = file or io.BytesIO(), spans or {}, folder
         self._maps: dict[Path, mmap.mmap] = {}
         self._sparse_bytes = 0
-        self.mapped_files = [MappedFile(path)] if path and held else []
-        self.originals = {path} if path and not held else set()  # ONNX's files, which no conversion may replace
+        self.mapped_files: list[MappedFile] = []
+        self.originals: set[Path] = set()  # ONNX's files, which no conversion may replace
 
     def read(self, tensor: pb.TensorProto | pb.SparseTensorProto) -> np.ndarray:
         array = self._dense(tensor) if isinstance(tensor, pb.TensorProto) else self._sparse(tensor)
@@ -147,7 +150,7 @@ class TensorReader:
 
     def _external(self, tensor: pb.TensorProto, length: int) -> np.ndarray:
         entries = _entries(tensor)
-        path = external_path(self._path, entries.get("location", ""))
+        path = external_path(self._folder, entries.get("location", ""))
         span = Span(int(entries.get("offset") or 0), int(entries.get("length") or 0) or length)
         with open_file(path, "its external data") as file:
             size = os.fstat(file.fileno()).st_size
@@ -159,8 +162,8 @@ class TensorReader:
             if span.length < LARGE or (path not in self._maps and len(self._maps) >= MAX_MAPPED_FILES):
                 return _read_span(file, span)
             if path not in self._maps:
+                self.mapped_files.append(MappedFile(file, path))
                 self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                self.mapped_files.append(MappedFile(path))
         return np.frombuffer(self._maps[path], np.uint8, span.length, span.offset)
 
     def _sparse(self, tensor: pb.SparseTensorProto) -> np.ndarray:

@@ -166,7 +166,11 @@ def one_hot_encoder(x: Array, *, cats_int64s: Ints = (), cats_strings: Strings =
 @ml_operator("ZipMap", eager=True)
 def zip_map(x: np.ndarray, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()) -> list[Any]:
     labels = classlabels_strings or classlabels_int64s
-    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+    rows = np.atleast_2d(x)
+    require(rows.shape[1:] == (len(labels),), f"it has {len(labels)} labels for scores of shape {list(x.shape)}")
+    order = sorted(range(len(labels)), key=labels.__getitem__)  # ONNX Runtime's maps are sorted by key
+    keys = [labels[at] for at in order]
+    return [dict(zip(keys, row)) for row in rows[:, order].tolist()]
 
 
 @ml_operator("DictVectorizer", eager=True)

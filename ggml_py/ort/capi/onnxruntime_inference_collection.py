@@ -1,4 +1,5 @@
-from ggml_py.onnx import IOBinding, OrtValue
+from ggml_py.onnx import OrtValue
+from ggml_py.ort.binding import IOBinding
 from ggml_py.ort.session import InferenceSession
 
 Session = InferenceSession
