@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from operator_cases import CASES, Draw, as_tensor
+from operator_cases.drawing import softmax
 
 import ggml_py as gg
 from ggml_py.testing import assert_close
@@ -13,7 +14,7 @@ STEP = 1e-6
 FIRST_OPERAND = """abs cont_2d cos exp expm1 log mean neg pool_2d permute relu repeat repeat_back reshape_3d rms_norm
     rope rope_ext rope_multi scale scale_bias sigmoid silu sin soft_max soft_max_ext softplus sqr sqrt sum sum_rows tanh
     transpose tri view_1d"""
-BOTH_OPERANDS = "acc add conv_1d conv_2d div mul mul_mat set sub swiglu_split"
+BOTH_OPERANDS = "acc add conv_1d conv_1d_dw conv_2d conv_2d_dw div mul mul_mat set sub swiglu_split"
 DIFFERENTIABLE = [(name, 0) for name in (FIRST_OPERAND + " " + BOTH_OPERANDS).split()]
 DIFFERENTIABLE += [(name, 1) for name in BOTH_OPERANDS.split()]
 
@@ -86,11 +87,69 @@ def test_gradient_through_a_rope_with_an_offset_and_a_transpose(device):
     assert_close(gradient_on(device, loss, x), finite_differences(reference, values), 1e-5)
 
 
+def test_cross_entropy_ignores_rows_of_zeros_and_weighs_the_others(device):
+    logits, labels = np.random.default_rng(0).normal(size=(3, 3)), np.array([[0, 1, 0], [0, 0, 0], [2, 0, 0.5]])
+    x = (ctx := gg.Context()).tensor(logits, F32)
+    gradient = gradient_on(device, ctx.cross_entropy_loss(x, ctx.tensor(labels, F32)), x)
+    assert not gradient[1].any()
+    assert_close(gradient, finite_differences(lambda x: -(np.log(softmax(x)) * labels).sum() / 3, logits), 1e-5)
+
+
+def test_gradients_of_a_softmax_with_sinks_and_alibi(device):
+    random, ctx = np.random.default_rng(0), gg.Context()
+    (scores, weights), mask, sinks = (
+        random.normal(size=(2, 2, 2, 3, 4)),
+        random.normal(size=(3, 4)),
+        np.array([1, -1.0]),
+    )
+    x, s = ctx.tensor(scores, F32), ctx.tensor(sinks, F32)
+    loss = ctx.sum(ctx.soft_max_add_sinks(ctx.soft_max_ext(x, ctx.tensor(mask, F32), 0.5, 2), s) * weights)
+
+    def reference(scores, sinks):
+        powers = np.exp(0.5 * scores + mask * [[[0.5]], [[0.25]]])
+        return (powers / (powers.sum(-1, keepdims=True) + np.exp(sinks)[:, None, None]) * weights).sum()
+
+    assert_close(gradient_on(device, loss, x), finite_differences(lambda x: reference(x, sinks), scores), 1e-5)
+    assert_close(gradient_on(device, loss, s), finite_differences(lambda s: reference(scores, s), sinks), 1e-5)
+
+
+def test_operands_whose_values_do_not_matter_have_no_gradient(device):
+    ctx = gg.Context()
+    x, overwritten, scalar = ctx.tensor([1.0, 2.0]), ctx.tensor([5.0, 6.0]), ctx.tensor(1.0)
+    loss = ctx.sum(ctx.sqr(ctx.cpy(x, overwritten)))
+    assert [gradient_on(device, loss, each).tolist() for each in (x, overwritten)] == [[2, 4], [0, 0]]
+    assert gradient_on(device, ctx.step(scalar), scalar) == 0
+    assert not gradient_on(device, ctx.sum(ctx.im2col(x, overwritten, 1, 1, 0, 0, 1, 1, False, F32)), x).any()
+
+
+def test_the_gradient_of_a_view_ignores_the_infinities_beside_it(device):
+    x = (ctx := gg.Context()).tensor([1.0, 2.0, 3.0])
+    masked = x + np.array([0, 0, -np.inf])
+    assert gradient_on(device, ctx.sum(ctx.sqr(ctx.view_1d(masked, 2, 0))), x).tolist() == [2, 4, 0]
+
+
+def test_gradients_through_16_bits_stay_in_32(device):
+    x = (ctx := gg.Context()).tensor([1.0, 2.0, 3.0])
+    half = ctx.view_1d(ctx.sqr(ctx.cast(x, gg.Type.F16)), 2, 2)
+    loss = ctx.sum(ctx.cast(half, F32) * 1e-9)
+    assert_close(gradient_on(device, loss, x), [0, 4e-9, 6e-9], 1e-6)
+
+
 def test_what_cannot_be_differentiated():
     ctx = gg.Context()
     x = ctx.tensor([[1.0, 2.0], [3.0, 4.0]])
     strided = ctx.view_1d(ctx.view_2d(x, 1, 2, 8, 0), 1, 8)
+    cache, columns = ctx.tensor(np.zeros((2, 2), np.float32)), ctx.reshape_2d(x, 2, 2)
     for loss, parameters, error, reason in [
+        (ctx.sum(ctx.cpy(ctx.sqr(x), x)), [x], gg.Unsupported, "overwrites its operand"),
+        (ctx.sum(ctx.cpy(x, cache) + cache), [x], gg.Unsupported, "overwrites its operand"),
+        (ctx.sum(x * cache + ctx.exp_inplace(cache)), [x], gg.Unsupported, "overwrites its operand"),
+        (
+            ctx.sum(ctx.im2col_back(columns, cache, [3, 1, 1, 1], 1, 1, 0, 0, 1, 1, False)),
+            [x],
+            gg.Unsupported,
+            "IM2COL",
+        ),
         (ctx.sum(ctx.gelu(x)), [x], gg.Unsupported, "backward pass: GELU"),
         (ctx.sum(ctx.norm(x, 0)), [x], gg.Unsupported, "backward pass: NORM"),
         (ctx.sum(strided), [x], gg.Unsupported, "contiguous"),
@@ -101,6 +160,8 @@ def test_what_cannot_be_differentiated():
         with pytest.raises(error, match=reason):
             ctx.gradients(loss, parameters)
     assert not gradient_on("cpu", ctx.sum(ctx.step(x)), x).any()
+    with pytest.raises(gg.InvalidArgument, match="rows may overlap"):
+        gradient_on("cpu", ctx.sum(ctx.view_2d(x, 2, 2, 4, 0)), x)
 
 
 def adamw_update(gradients):

@@ -36,9 +36,9 @@ def _(draw):
 
 @case("cross_entropy_loss_back")
 def _(draw):
-    (logits, scores), gradient = alike(draw, 2), draw.floats(1)
-    labels = softmax(scores)
-    return [gradient, logits, labels], gradient * (softmax(logits) - labels) / logits[..., 0].size
+    (logits, labels), gradient = alike(draw, 2), draw.floats(1)
+    slope = softmax(logits) * labels.sum(-1, keepdims=True) - labels
+    return [gradient, logits, labels], gradient * slope / logits[..., 0].size
 
 
 @case("get_rows_back")
