@@ -62,7 +62,9 @@ class Backend:
             if not isinstance(context, Context):
                 raise InvalidType(f"alloc takes contexts, not {context!r}")
             context.require_open()
-            self._alloc(context, context.tensors)
+            for member in context.family:
+                member.is_in_use = True
+                self._alloc(member, member.tensors)
 
     def _alloc(self, context: Context, tensors: Sequence[Tensor]) -> None:
         kind = lib.ggml_backend_get_default_buffer_type(self.handle)
@@ -91,7 +93,7 @@ class Backend:
         require_graph(graph)
         with busy(), self.lock:
             execution = self.executions.get(graph)
-            if execution is None or execution.is_stale:
+            if execution is None or execution.is_stale or execution.is_superseded:
                 for node in graph.nodes:
                     if node.base is None and node.size and not node.tensor.handle.buffer:
                         raise InvalidState(f"{node} has no memory; call Backend.alloc(context) first")

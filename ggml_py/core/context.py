@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self
+from weakref import WeakSet
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ggml_py.core import transfer
 from ggml_py.core.arena import NativeGraph
 from ggml_py.core.enums import Op, Type
 from ggml_py.core.graph import Graph, Precision
+from ggml_py.core.node import VIEWS, Node
 from ggml_py.core.operators import Operators
 from ggml_py.core.quantize import Quantized, as_numbers, as_type, type_of
 from ggml_py.core.tensor import Tensor
@@ -42,11 +44,42 @@ class Context(Operators):
         """By handle, what tensors are to hold once they have memory."""
         self.functions: dict[Any, Callable[..., transfer.Values]] = {}
         """By handle, what computes each custom node."""
+        self.is_in_use = False
+        """Whether it has been allocated, or a graph has been made of its tensors."""
+        self._parent: Context | None = None
+        self._children: WeakSet[Context] = WeakSet()
+
+    @property
+    def family(self) -> list["Context"]:
+        """The context that the user made, and the open ones that hold arithmetic on its tensors."""
+        parent = self._parent or self
+        with parent._lock:
+            return [parent, *(child for child in parent._children if not child.closed)]
+
+    def for_arithmetic(self) -> "Context":
+        """Where `+ - * /` put their nodes.
+
+        A context in use may hold weights, and must not grow with each step. So they go to a child, which lives only as
+        long as its tensors do, and is allocated and closed with its parent.
+        """
+        if not self.is_in_use:
+            return self
+        parent = self._parent or self
+        with busy(), parent._lock:
+            parent.require_open()
+            child = next((each for each in parent._children if not each.is_in_use), None)
+            if child is None:
+                child = Context()
+                child._parent, child.serial = parent, parent.serial
+                parent._children.add(child)
+            return child
 
     def close(self) -> None:
         with busy(), self._lock:
-            self.closed, self._calls_left = True, 0
+            self.closed, self.is_in_use, self._calls_left = True, True, 0
             self.memory, self.initial_values, self.functions = [], {}, {}
+            for child in self._children:
+                child.close()
 
     def __enter__(self) -> Self:
         self.require_open()
@@ -104,8 +137,10 @@ class Context(Operators):
 
     def gradients(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
         """New nodes for the gradient of a scalar with respect to each parameter, which must be a leaf."""
-        nodes = [node.tensor for node in Graph(loss).nodes]
+        forward = Graph(loss)
+        nodes = [node.tensor for node in forward.nodes]
         _check_differentiable(loss, parameters, set(nodes))
+        _check_nothing_is_overwritten(forward)
         handles = [self._borrow(node) for node in nodes]
         room = _MOST_GRADIENT_TENSORS_PER_NODE * len(nodes)
         originals = [ffi.new("struct ggml_tensor *", handle[0]) for handle in handles]
@@ -145,3 +180,15 @@ def _check_differentiable(loss: Tensor, parameters: Sequence[Tensor], nodes: set
             raise InvalidArgument(f"a parameter must be an F32 leaf, not {parameter!r}")
         if parameter not in nodes:
             raise InvalidArgument(f"the loss does not depend on {parameter!r}")
+
+
+def _check_nothing_is_overwritten(graph: Graph) -> None:
+    """The backward pass follows operands, and reads their values after the whole forward pass."""
+    last_writes = {node.base: node for node in graph.nodes if node.computes and node.base}
+    writes: dict[Node, Node] = {}  # the node whose result each one shows
+    for node in graph.nodes:
+        writes[node] = writes[node.sources[0]] if node.op in VIEWS else node
+        for slot, source in enumerate(node.sources if node.computes else ()):
+            last = source and slot != node.destination_slot and last_writes.get(source.root)
+            if last and writes[source] is not last:
+                raise Unsupported(f"cannot differentiate {node}, since {last} overwrites its operand")

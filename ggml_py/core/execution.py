@@ -39,6 +39,12 @@ class Pool:
     def size(self) -> int:
         return sum(lib.ggml_backend_sched_get_buffer_size(self.handle, handle) for handle in self.handles)
 
+    def forget_plan(self) -> None:
+        """ggml would lay a graph out like the last one if it had as many nodes, whatever reads them. Memory stays."""
+        empty = NativeGraph([], 1)
+        checked.ggml_backend_sched_reset(self.handle)
+        checked.ggml_backend_sched_reserve(self.handle, empty.handle)
+
 
 def _objection(backend: Backend, step: Step) -> str | None:
     if not checked.ggml_backend_supports_op(backend.handle, step.handle):
@@ -85,9 +91,14 @@ class Execution:
         roots = [step for step in program.steps if step.base is None and not step.is_added]
         self._borrowed = [step for step in roots if step.handle.buffer and is_scheduled(step.handle)]
         self._lent = [step for step in program.kept if not step.handle.buffer]
+        self._hidden = list({step for step in roots if not step.handle.buffer}.difference(self._lent))
         self._pending: BaseException | None = None
         self.is_running = self._is_released = False
-        self.pool = pool if pool and pool.capacity >= 2 * len(program.steps) else Pool(backends, len(program.steps))
+        if pool and pool.capacity >= 2 * len(program.steps):
+            pool.forget_plan()
+        else:
+            pool = Pool(backends, len(program.steps))
+        self.pool = pool
         self._allocate()
         self._lend()
 
@@ -129,6 +140,11 @@ class Execution:
         """Whether some memory has been taken back, by this execution's scheduler or by another."""
         pointers = ((step.handle, step.node.tensor.handle) for step in self._borrowed)
         return self._is_released or any((old.buffer, old.data) != (new.buffer, new.data) for old, new in pointers)
+
+    @property
+    def is_superseded(self) -> bool:
+        """Whether the intermediate values have since been given memory of their own, which this would not fill."""
+        return bool(self._hidden) and all(step.node.tensor.handle.buffer for step in self._hidden)
 
     def compute(self) -> None:
         with busy(), ExitStack() as held:

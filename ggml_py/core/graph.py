@@ -49,6 +49,8 @@ class Graph:
         self.require_open()
         for node in self.nodes:
             check(node)
+        for context in self.contexts:
+            context.is_in_use = True
 
     def require_open(self) -> None:
         if any(context.closed for context in self.contexts):

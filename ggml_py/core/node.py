@@ -11,6 +11,7 @@ from ggml_py.core.tensor import Tensor, summary
 from ggml_py.raw import ffi, lib
 
 VIEWS = frozenset({Op.VIEW, Op.RESHAPE, Op.PERMUTE, Op.TRANSPOSE})
+_DESTINATION_SLOTS = {Op.CPY: 1, Op.SET_ROWS: 2}
 
 
 class Node:
@@ -34,6 +35,11 @@ class Node:
     @property
     def computes(self) -> bool:
         return self.op != Op.NONE and self.op not in VIEWS
+
+    @property
+    def destination_slot(self) -> int | None:
+        """Which source this node overwrites, if it works in place."""
+        return _DESTINATION_SLOTS.get(self.op, 0) if self.base and self.computes else None
 
     @property
     def operands(self) -> list[Node]:

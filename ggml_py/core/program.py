@@ -1,7 +1,8 @@
 """Turns a graph into the `ggml_tensor`s that are computed.
 
 They are copies, since ggml's scheduler rewires and allocates what it is given. That also leaves room to add steps: a
-dense copy of an operand whose layout a kernel cannot read, and a pause to check indices or to run Python.
+dense copy of an operand whose layout a kernel cannot read, a view that keeps ggml from fusing two nodes wrongly, and a
+pause to check indices or to run Python.
 """
 
 from __future__ import annotations
@@ -74,8 +75,8 @@ class Program:
         """By handle, what to call once that step is done."""
         self._alignment = alignment
         self._of: dict[Node, Step] = {}
-        self._overwritten = {node.base for node in graph.nodes if node.computes}
-        self._arena = Arena(sum(len(node.operands) for node in graph.nodes))
+        self._overwritten = {node.base for node in graph.nodes if node.computes and node.base}
+        self._arena = Arena(2 * sum(len(node.operands) for node in graph.nodes))
         for node in graph.nodes:
             self._add(node, exact=graph.precision == "exact")
         visible = [node for node in graph.nodes if node.op == Op.NONE] + graph.outputs
@@ -98,9 +99,14 @@ class Program:
             handle.view_src, handle.buffer, handle.data = base.handle, ffi.NULL, ffi.NULL
         else:
             handle.buffer, handle.data = node.tensor.handle.buffer, node.tensor.handle.data
+            if handle.buffer:  # The user can read it, so no fusion may skip it.
+                lib.ggml_set_output(handle)
+        is_apart = node.computes and self._must_stay_apart(node)
         for slot, source in enumerate(node.sources):
             if source is not None:
-                handle.src[slot] = self._operand(node, slot) if node.computes else self._of[source].handle
+                operand = self._operand(node, slot) if node.computes else self._of[source].handle
+                is_direct = source.size and source is not node and operand == self._of[source].handle
+                handle.src[slot] = self._private_view(node, source) if is_apart and is_direct else operand
         if node.op in _ROUNDED_ON_GPU:
             _set_precision(handle, node, exact)
         elif node.op == Op.CONCAT and not all(operand.size for operand in node.operands):
@@ -109,6 +115,26 @@ class Program:
             handle.op = Op.RESHAPE  # Which every back end skips.
             self.pauses[handle] = partial(_run_function, handle, node)
         self.steps.append(step)
+
+    def _must_stay_apart(self, node: Node) -> bool:
+        """Whether ggml might go wrong if it saw which nodes made this one's operands.
+
+        Its fusions, Vulkan's reordering and the scheduler's copies between devices take it that memory is written
+        once. A fused activation cannot be both factors of a product, and a fused `top_k` assumes its permutations.
+        """
+        operands = node.operands
+        return (
+            any(operand.root in self._overwritten for operand in operands)
+            or len(set(operands)) < len(operands)
+            or node.op == Op.TOP_K
+        )
+
+    def _private_view(self, node: Node, source: Node) -> Any:
+        step = self._of[source]
+        handle = checked.ggml_view_tensor(self._arena.handle, step.handle)
+        handle.op, handle.src[0], handle.data = Op.RESHAPE, step.handle, ffi.NULL
+        self.steps.append(Step(handle, node, step.base or step, is_added=True))
+        return handle
 
     def _operand(self, node: Node, slot: int) -> Any:
         source, rule = node.sources[slot], rule_for(node)
@@ -123,11 +149,12 @@ class Program:
             return self._dense_copy(node, source) if source.root in self._overwritten else handle
         layout = channels_last if node.op == Op.CONV_2D_DW and not dense(node) else rule.layout
         # Only kernels that read any strides, or that work on rows in place, add the offset of a view themselves.
-        in_place = source.root is node.base and slot == (2 if node.op == Op.SET_ROWS else 0)
+        in_place = slot == node.destination_slot
         any_offset = layout is strided or (layout is rows and in_place)
-        if layout(source) and (any_offset or self._is_aligned(source)):
+        is_clobbered = source.root is node.base and not in_place  # while it is being read
+        if layout(source) and (any_offset or self._is_aligned(source)) and not is_clobbered:
             return handle
-        if in_place or layout is channels_last or source.type in QUANTIZED_TYPES:
+        if in_place or layout is channels_last or (source.type in QUANTIZED_TYPES and not is_clobbered):
             where = f"strides {list(source.nb)} and offset {source.snapshot.view_offs}"
             raise Unsupported(f"{node}: operand {slot} is a view with {where}, which this device cannot use here")
         return self._dense_copy(node, source)

@@ -181,10 +181,10 @@ class Tensor:
 
     def _combine(self, operator: str, other: Operand, *, reflected: bool = False) -> Tensor:
         # The younger context gets the node, so that a context of weights does not grow with each graph.
-        context = self.context
         if isinstance(other, Tensor):
-            context = other.context if other.context.serial > context.serial else context
+            context = (other.context if other.context.serial > self.context.serial else self.context).for_arithmetic()
         elif isinstance(other, Real | np.ndarray):
+            context = self.context.for_arithmetic()
             other = context.tensor(other, Type.F32)  # type: ignore[arg-type]
         else:
             return NotImplemented
@@ -216,7 +216,7 @@ class Tensor:
         return self._combine("div", other, reflected=True)
 
     def __neg__(self) -> Tensor:
-        return self.context.neg(self)
+        return self.context.for_arithmetic().neg(self)
 
 
 Operand = Tensor | float | np.ndarray

@@ -219,3 +219,33 @@ def test_a_partial_rope_reads_only_its_own_factors(ctx):
     lib.ggml_backend_tensor_alloc(buffer, factors.handle, ffi.cast("void *", end - factors.nbytes))
     turned = ctx.rope_ext(ctx.tensor(np.ones(64), F32), ctx.tensor([0]), factors, 16, 0, 0, 100, 1, 0, 1, 0, 0)
     assert (gg.Backend().evaluate(turned) == 1).all()
+
+
+@pytest.mark.parametrize("has_memory", [True, False])
+def test_arithmetic_on_weights_leaves_nothing_in_their_context(has_memory):
+    backend, weights = gg.Backend(), gg.Context()
+    gain, allocator = weights.tensor([1.0, 2.0]), gg.GraphAllocator(backend)
+    backend.alloc(*[weights] * has_memory)
+    kept, sizes = 1 + gain, set()
+    for _ in range(5):
+        step = gg.Context()
+        result = step.tensor([1.0, 1.0]) * (-gain * gain + 2 * kept)
+        allocator.alloc(graph := step.graph(result))
+        allocator.compute(graph)
+        assert result.numpy().tolist() == [3, 2]
+        sizes.add(sum(len(context.tensors) for context in weights.family))
+    assert max(sizes) < 20 and len(sizes) <= 2
+
+
+def test_later_arithmetic_is_allocated_and_closed_with_its_context(device):
+    backend, ctx = gg.Backend(device), gg.Context()
+    x = ctx.tensor([1.0, 2.0])
+    backend.alloc(ctx)
+    y = ctx.sqr(x + 1) * 2
+    backend.alloc(ctx)
+    backend.compute(ctx.graph(y))
+    assert y.numpy().tolist() == [8, 18]
+    ctx.close()
+    for use in y.numpy, lambda: y + 1, lambda: -x:
+        with pytest.raises(gg.InvalidState, match="closed"):
+            use()

@@ -46,6 +46,59 @@ def test_the_next_graph_takes_the_memory_back(device):
         other.compute(dependent)
 
 
+def test_the_same_nodes_with_another_output_get_a_plan_of_their_own(device):
+    allocator = gg.GraphAllocator(gg.Backend(device))
+    for wants_hidden in False, True:
+        ctx = gg.Context()
+        hidden = ctx.scale(ctx.tensor([1.0, 2.0, 3.0]), 2)
+        allocator.alloc(graph := ctx.graph(*[hidden] * wants_hidden, ctx.neg(ctx.sqr(hidden))))
+        allocator.compute(graph)
+    assert hidden.numpy().tolist() == [2, 4, 6]
+
+
+def test_intermediates_that_get_memory_after_an_allocator_are_filled(device):
+    (_, middle, _, graph), backend = chain(), gg.Backend(device)
+    allocator = gg.GraphAllocator(backend)
+    allocator.alloc(graph)
+    backend.alloc(middle.context)
+    backend.compute(graph)
+    assert (middle.numpy() == 10).all()
+
+
+def scheduled(result, *devices):
+    with gg.Scheduler(*map(gg.Backend, devices)) as scheduler:
+        scheduler.alloc(graph := result.context.graph(result))
+        scheduler.compute(graph)
+        return result.numpy()
+
+
+def test_an_activation_times_itself(device):
+    x = np.linspace(-2, 2, 64, dtype=np.float32)
+    y = (ctx := gg.Context()).silu(ctx.tensor(x))
+    np.testing.assert_allclose(scheduled(y * y, device), (x / (1 + np.exp(-x))) ** 2, rtol=1e-5)
+
+
+def test_a_product_added_in_place_to_its_own_operand(device):
+    matrix, x = np.random.default_rng(0).integers(-3, 4, (2, 512, 512)).astype(np.float32)
+    residual = (ctx := gg.Context()).tensor(x[0])
+    result = ctx.add_inplace(residual, ctx.mul_mat(ctx.tensor(matrix), residual))
+    np.testing.assert_array_equal(scheduled(result, device), x[0] + matrix @ x[0])
+
+
+def test_an_operand_that_overlaps_the_destination_is_read_first(device):
+    values = np.arange(64 * 64, dtype=np.float32).reshape(64, 64) + 1
+    x = (ctx := gg.Context()).tensor(values)
+    np.testing.assert_array_equal(scheduled(ctx.sub_inplace(x, ctx.view_1d(x, 64, 0)), device), values - values[0])
+    np.testing.assert_array_equal(scheduled(ctx.cpy(ctx.transpose(x), x), device), values.T)
+
+
+def test_another_device_sees_a_tensor_change(gpu):
+    x = (ctx := gg.Context()).tensor([0.0])
+    slope = ctx.tensor([4.0])
+    before, doubled, after = ctx.sigmoid_back(slope, x), ctx.scale_inplace(slope, 2), ctx.sigmoid_back(slope, x)
+    assert scheduled(ctx.concat(ctx.concat(before, doubled, 0), after, 0), gpu, "cpu").tolist() == [1, 8, 2]
+
+
 def test_outputs_outlive_a_forgotten_allocator(device):
     _, _, result, graph = chain()
     allocator = gg.GraphAllocator(gg.Backend(device))
