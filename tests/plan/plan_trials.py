@@ -1,5 +1,6 @@
 """Running a function of symbolic arrays on a device, in every form that the plan can meet its operands."""
 
+import math
 from unittest import mock
 
 import numpy as np
@@ -10,6 +11,37 @@ from ggml_py.plan import placement
 from ggml_py.plan.function import Function
 from ggml_py.plan.program import Result
 from ggml_py.plan.runtime import Runtime
+
+erf = np.vectorize(math.erf, otypes=[float])
+
+# Each is a function of the namespace, the value so far, a number for each channel, and an array of the same shape.
+LINKS = {
+    "relu": lambda n, x, *_: n.maximum(x, 0),
+    "relu6": lambda n, x, *_: n.clip(x, 0, 6),
+    "leaky": lambda n, x, *_: n.where(x < 0, x * 0.125, x),
+    "hardswish": lambda n, x, *_: x * n.clip(x * 0.25 + 0.5, 0, 1),
+    "silu": lambda n, x, *_: xp.silu(x) if n is xp else x * (1 / (1 + np.exp(-x))),
+    "sigmoid": lambda n, x, *_: xp.sigmoid(x) if n is xp else 1 / (1 + np.exp(-x)),
+    "gelu": lambda n, x, *_: xp.gelu(x) if n is xp else x * 0.5 * (1 + erf(x / math.sqrt(2))),
+    "gelu_tanh": lambda n, x, *_: xp.gelu(x, tanh=True) if n is xp else x * 0.5 * (1 + np.tanh(gelu_argument(x))),
+    "square": lambda n, x, *_: x * x,
+    "root": lambda n, x, *_: n.sqrt(x * x + 1),
+    "tanh": lambda n, x, *_: n.tanh(x),
+    "abs": lambda n, x, *_: abs(-x),
+    "scale": lambda n, x, *_: x * 0.5 + 1,
+    "halve": lambda n, x, *_: x / 2,
+    "bias": lambda n, x, channel, _: channel + x,
+    "gain": lambda n, x, channel, _: x * channel,
+    "quotient": lambda n, x, channel, _: x / (abs(channel) + 1),
+    "residual": lambda n, x, _, other: x + other,
+    "minus": lambda n, x, _, other: x - other,
+    "from": lambda n, x, _, other: other - x,
+    "rows": lambda n, x, _, other: x + other[..., :1],
+}
+
+
+def gelu_argument(x):
+    return math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
 
 
 def _disguise(draw, array):
@@ -63,6 +95,16 @@ def assert_matches(actual, expected, dtype=np.float32, *, rtol=1e-5, scale=0.0):
         np.testing.assert_allclose(wide(actual), wide(expected), rtol=rtol, atol=rtol * scale + 1e-37)
     else:
         np.testing.assert_array_equal(actual, expected)
+
+
+def chained(names, namespace, x, channel, other):
+    for name in names:
+        x = LINKS[name](namespace, x, channel, other)
+    return x
+
+
+def assert_close(actual, expected, scale=1.0):
+    assert_matches(actual, expected, rtol=3e-5, scale=np.abs(expected[np.isfinite(expected)]).max(initial=scale))
 
 
 def steps_of(function, *arrays):

@@ -14,7 +14,7 @@ from ggml_py.plan.cpu.onednn.library import find_library
 from ggml_py.testing import strategies as gs
 
 LIBRARY = find_library()
-pytestmark = pytest.mark.skipif(not LIBRARY, reason="oneDNN has no wheel for this platform")
+pytestmark = pytest.mark.skipif(not LIBRARY, reason="oneDNN is turned off")
 needs_bfloat16 = pytest.mark.skipif(not (LIBRARY and LIBRARY.has_bfloat16), reason="this CPU has no bfloat16")
 UP, DOWN = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32) / 11
 

@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import itertools
-import math
 import threading
 import weakref
 from unittest import mock
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from plan_trials import assert_matches, run, steps_of, wide
+from plan_trials import LINKS, assert_close, assert_matches, chained, run, steps_of, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
@@ -24,28 +23,6 @@ from ggml_py.trace.node import constant
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 needs_onednn = pytest.mark.skipif(not find_library(), reason="oneDNN is turned off")
-erf = np.vectorize(math.erf, otypes=[float])
-
-# Each is a function of the namespace, the value so far, a number for each channel, and an array of the same shape.
-LINKS = {
-    "relu": lambda n, x, *_: n.maximum(x, 0),
-    "relu6": lambda n, x, *_: n.clip(x, 0, 6),
-    "leaky": lambda n, x, *_: n.where(x < 0, x * 0.125, x),
-    "hardswish": lambda n, x, *_: x * n.clip(x * 0.25 + 0.5, 0, 1),
-    "silu": lambda n, x, *_: xp.silu(x) if n is xp else x * (1 / (1 + np.exp(-x))),
-    "sigmoid": lambda n, x, *_: xp.sigmoid(x) if n is xp else 1 / (1 + np.exp(-x)),
-    "gelu": lambda n, x, *_: xp.gelu(x) if n is xp else x * 0.5 * (1 + erf(x / math.sqrt(2))),
-    "tanh": lambda n, x, *_: n.tanh(x),
-    "abs": lambda n, x, *_: abs(-x),
-    "scale": lambda n, x, *_: x * 0.5 + 1,
-    "halve": lambda n, x, *_: x / 2,
-    "bias": lambda n, x, channel, _: channel + x,
-    "gain": lambda n, x, channel, _: x * channel,
-    "residual": lambda n, x, _, other: x + other,
-    "minus": lambda n, x, _, other: x - other,
-    "from": lambda n, x, _, other: other - x,
-    "rows": lambda n, x, _, other: x + other[..., :1],
-}
 CHAINS = st.lists(st.sampled_from(list(LINKS)), max_size=4)
 SIDES = st.sampled_from([1, 2, 5, 16, 33, 72])
 often = settings(max_examples=max(80, settings().max_examples), phases=[Phase.generate])
@@ -62,16 +39,6 @@ def cpu(request, monkeypatch):
     monkeypatch.setattr(layers, "SMALLEST_WEIGHTS", 2)
     monkeypatch.setattr(attention, "FEWEST_SCORES", 2)
     return "cpu"
-
-
-def chained(names, namespace, x, channel, other):
-    for name in names:
-        x = LINKS[name](namespace, x, channel, other)
-    return x
-
-
-def assert_close(actual, expected, scale=1.0):
-    assert_matches(actual, expected, rtol=3e-5, scale=np.abs(expected[np.isfinite(expected)]).max(initial=scale))
 
 
 def normal(*shape):

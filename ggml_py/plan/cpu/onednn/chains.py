@@ -1,7 +1,8 @@
 """Elementwise nodes as oneDNN's post-ops, which a primitive applies to its result before storing it.
 
-oneDNN's own relu, clip, minimum and maximum lose NaN, and with AVX-512 its GELU makes NaN of infinity. Those links are
-`risky`: their step is watched, and a run that met such a value is repeated without them.
+oneDNN's own relu, clip, minimum and maximum lose NaN, as does the scalar sigmoid that it uses after convolutions of odd
+shapes. With AVX-512 its GELU makes NaN of infinity. Those links are `risky`: their step is watched, and a run that met
+such a value is repeated without them.
 """
 
 import math
@@ -123,7 +124,8 @@ def _links_ending_at(node: Node, library: Library) -> Iterator[Link]:
     """The best first."""
     yield from filter(None, (_hard_swish(node), _leaky_relu(node), _saturation(node), _clip(node)))
     if node.op in _UNARY:
-        yield Link(node.op, node.inputs[0], (node,), (_UNARY[node.op],), risky=node.op == "gelu" and library.has_avx512)
+        risky = node.op == "sigmoid" or (node.op == "gelu" and library.has_avx512)
+        yield Link(node.op, node.inputs[0], (node,), (_UNARY[node.op],), risky=risky)
     elif (found := _with_number(node, "maximum")) and found[1] == 0:
         yield Link("relu", found[0], (node,), _RELU)
     elif found := _with_number(node, "multiply"):
