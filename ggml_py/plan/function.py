@@ -103,7 +103,8 @@ class Function(Generic[Note]):
     def _find(self, arguments: Sequence[Tensor], arithmetic: Arithmetic) -> tuple[_Variant[Note], list[int]]:
         self._runtime.check_open()
         shapes = tuple([argument.shape for argument in arguments])
-        kinds = (arithmetic, *[(argument.dtype, argument.ndim, type(argument)) for argument in arguments])
+        threads = self._runtime.usable_threads()
+        kinds = (arithmetic, threads, *[(argument.dtype, argument.ndim, type(argument)) for argument in arguments])
         for position, variant in enumerate(self._variants):
             if variant.kinds == kinds and (atoms := self._bind(variant, shapes, arguments)) is not None:
                 self._variants.insert(0, self._variants.pop(position))

@@ -53,6 +53,10 @@ class Runtime:
             raise InvalidState("it has been closed")
         self.device.check_process()
 
+    def usable_threads(self) -> int:
+        assert self._cpu
+        return self._cpu.usable_threads()
+
     def target_for(self, nodes: Sequence[Node], *, has_resident_inputs: bool) -> Target:
         assert self._cpu
         if self._gpu and (not self.chooses or has_resident_inputs or gains_from_gpu(nodes, self._cpu.threads)):

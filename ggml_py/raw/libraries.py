@@ -76,10 +76,15 @@ def _load_openmp() -> None:
     """The system's, which other libraries share, or else the wheel's spare."""
     for name in ("libgomp.so.1", LIBRARIES / "spare" / "libgomp.so.1"):
         with suppress(OSError):
-            pause = ctypes.CDLL(str(name)).omp_pause_resource_all
-            # A forked child would wait for ever on its parent's pool of threads.
-            os.register_at_fork(before=partial(pause, _OMP_PAUSE_SOFT))
+            os.register_at_fork(before=partial(_pause_openmp, ctypes.CDLL(str(name))))
             return
+
+
+def _pause_openmp(loaded: ctypes.CDLL) -> None:
+    """A forked child would wait for ever on its parent's pool of threads. A global runtime may hold that pool."""
+    for runtime in (loaded, ctypes.CDLL(None)):
+        if hasattr(runtime, "omp_pause_resource_all"):
+            runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def _inherit_vulkan() -> None:

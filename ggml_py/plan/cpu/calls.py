@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from ggml_py.plan.binding import address_of
-from ggml_py.plan.cpu.onednn.library import check, function_address
+from ggml_py.plan.cpu.onednn.library import check
+from ggml_py.plan.cpu.onednn.openmp import function_address
 from ggml_py.plan.steps import AddressStep
 from ggml_py.plan.target import Launch
 from ggml_py.plan.views import View

@@ -10,8 +10,9 @@ from ggml_py.core.backend import Backend
 from ggml_py.plan.binding import Binding
 from ggml_py.plan.cpu import calls, memory, rules
 from ggml_py.plan.cpu.lowering import CpuLowering
-from ggml_py.plan.cpu.onednn.library import KeepingThreads, find_library
+from ggml_py.plan.cpu.onednn.library import find_library
 from ggml_py.plan.cpu.onednn.lowering import OneDnnLowering
+from ggml_py.plan.cpu.onednn.openmp import FullTeams
 from ggml_py.plan.cpu.onednn.packing import Packer
 from ggml_py.plan.cpu.onednn.primitives import Engine
 from ggml_py.plan.cpu.repacking import Repacker
@@ -36,11 +37,15 @@ class CpuTarget(Target):
         self._weights = Weights(lambda array: (memory.holding(array), 0), shares_host_memory=True)
         self._one_thread = Backend("cpu", threads=1)
         self._repacker = Repacker(backend)
-        library = find_library()
-        self._packer = Packer(Engine(library, self.threads)) if library else None
+        self._library = find_library()
+        self._packers: dict[int, Packer] = {}  # by their number of threads
+
+    def usable_threads(self) -> int:
+        """Those that OpenMP will grant this caller. A program serves only callers with the same number."""
+        return min(self.threads, self._library.openmp.most_threads()) if self._library else self.threads
 
     def rules(self, nodes: Sequence[Node], arithmetic: Arithmetic) -> Sequence[Rule]:
-        return rules.rules_for(self._packer.engine.library if self._packer else None)
+        return rules.rules_for(self._library)
 
     def declines(self, node: Node) -> str | None:
         if node.op == "host":
@@ -55,9 +60,11 @@ class CpuTarget(Target):
         kept: Collection[Node],
         arithmetic: Arithmetic,
     ) -> CpuLowering:
-        if self._packer:
-            return OneDnnLowering(self._packer, self._repacker, self._weights, nodes, placement, kept, arithmetic)
-        return CpuLowering(self._repacker, self._weights, nodes, placement, kept)
+        if not self._library:
+            return CpuLowering(self._repacker, self._weights, nodes, placement, kept)
+        if (threads := self.usable_threads()) not in self._packers:
+            self._packers[threads] = Packer(Engine(self._library, threads))
+        return OneDnnLowering(self._packers[threads], self._repacker, self._weights, nodes, placement, kept, arithmetic)
 
     def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Launch:
         touched = sum(view.size for step in steps for view in (*step.reads, step.write))
@@ -68,7 +75,7 @@ class CpuTarget(Target):
     merged = staticmethod(calls.merged)
 
     def running(self) -> AbstractContextManager[object]:
-        return KeepingThreads(self._packer.engine.library) if self._packer else super().running()
+        return FullTeams(self._library.openmp) if self._library else super().running()
 
     def attach(self, binding: Binding, buffer: int, value: Tensor) -> Tensor:
         array = np.asarray(value, order="C")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggml_py.errors import DeviceError, OutOfMemory
+from ggml_py.plan.cpu.onednn.openmp import OpenMp, function_address
 from ggml_py.raw import libraries
 
 PACKAGED = libraries.LIBRARIES / "libdnnlpy.so"
@@ -79,37 +80,15 @@ class Entries(NamedTuple):
     execute: int
 
 
-def function_address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
-class KeepingThreads:
-    """OpenMP's count belongs to the calling thread, whose other libraries get theirs back."""
-
-    def __init__(self, library: "Library") -> None:
-        self._library, self._count = library, library.get_threads()
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        self._library.set_threads(self._count)
-
-
 class Library:
     def __init__(self, path: str) -> None:
         self.c = c = ctypes.CDLL(path)
         c.dnnl_primitive_desc_query_md.restype = ctypes.c_void_p
         c.dnnl_memory_desc_get_size.restype = ctypes.c_size_t
-        self.get_threads, self.set_threads = (
-            libraries.ffi.cast(signature, function_address(function))
-            for signature, function in (("int(*)()", c.omp_get_max_threads), ("void(*)(int)", c.omp_set_num_threads))
-        )
+        self.openmp = OpenMp(c)
+        threading = self.openmp.c.omp_set_num_threads, self.openmp.c.GOMP_parallel
         self.entries = Entries(
-            *map(
-                function_address,
-                (c.omp_set_num_threads, c.GOMP_parallel, c.dnnl_memory_set_data_handle, c.dnnl_primitive_execute),
-            )
+            *map(function_address, (*threading, c.dnnl_memory_set_data_handle, c.dnnl_primitive_execute))
         )
         self.engine = self.new("engine", "engine_create", _CPU, ctypes.c_size_t(0))
         self.engine.destroy = None  # everything else refers to it, until the process ends

@@ -7,7 +7,8 @@ import numpy as np
 
 from ggml_py.plan.cpu.memory import Slabs, holding
 from ggml_py.plan.cpu.onednn import products
-from ggml_py.plan.cpu.onednn.library import DST, SRC, Handle, KeepingThreads, Unimplemented
+from ggml_py.plan.cpu.onednn.library import DST, SRC, Handle, Unimplemented
+from ggml_py.plan.cpu.onednn.openmp import FullTeams
 from ggml_py.plan.cpu.onednn.primitives import Engine, Primitive, Recipe, Runnable, describe
 from ggml_py.plan.cpu.pages import let_go_of_pages
 from ggml_py.plan.memory import Allocation
@@ -75,12 +76,12 @@ class Packer:
         if not value.flags.aligned or not value.T.flags.c_contiguous:
             value = np.require(value, requirements=["C", "A"])
         packed, shape, dtype = holding(self._slabs.take(engine.nbytes(layout))), value.shape, value.dtype
-        with KeepingThreads(engine.library):
+        with FullTeams(engine.library.openmp):
             self._packing(_described(engine, value), layout).at(packed.address, value.ctypes.data)()
 
         def unpack() -> np.ndarray:
             plain = np.empty(shape, dtype)
-            with KeepingThreads(engine.library):
+            with FullTeams(engine.library.openmp):
                 _reorder(engine, layout, _described(engine, plain)).at(plain.ctypes.data, packed.address)()
             return plain
 

@@ -144,7 +144,7 @@ class Primitive:
         self._handle: Handle | None = None
         self.threads = 1 if alone or _is_small(recipe) else engine.threads  # it must run with as many
         self._bound: dict[int, _Bound] = {}
-        library.set_threads(self.threads)
+        library.openmp.set_threads(self.threads)
         self._description = library.new(
             "primitive_desc", f"{kind}_primitive_desc_create", *converted, _attributes(library, post_ops)
         )
@@ -175,7 +175,7 @@ class Primitive:
     def _bind(self, lane: int) -> _Bound:
         engine, library = self._engine, self._engine.library
         if self._handle is None:
-            library.set_threads(self.threads)
+            library.openmp.set_threads(self.threads)
             quotas.check_headroom()
             self._handle = library.new("primitive", "primitive_create", self._description)
         scratchpad, entries = engine.scratchpads[lane], library.entries
