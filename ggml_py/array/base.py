@@ -190,10 +190,26 @@ def _slice_axis(node: Node, axis: int, part: slice) -> Node:
     return ops.slice_(node, along(start, [0] * node.ndim), along(step, [1] * node.ndim), along(count, node.shape))
 
 
+def is_foreign_array(value: Any) -> bool:
+    """An array of a kind that numpy can read, such as an `OrtValue`, a `Tensor` or one of PyTorch's."""
+    kind = type(value)
+    return not issubclass(kind, (np.ndarray, np.generic)) and (
+        hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")
+    )
+
+
+def from_foreign_array(value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise InvalidType(f"cannot read this {type(value).__name__} as an array: {error}") from error
+
+
 def asarray(value: Any, /, *, dtype: DTypeLike | None = None) -> Array:
     """An array from an array, a number, a size or a list of them. Python floats become float32."""
     if isinstance(value, Array):
         return value if dtype is None else value.astype(dtype)
+    value = from_foreign_array(value) if is_foreign_array(value) else value
     if isinstance(value, (np.ndarray, np.generic)):
         return Array(constant(np.array(value, dtype)))
     objects = np.array(value, object)

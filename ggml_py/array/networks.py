@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from ggml_py.array import statistics
-from ggml_py.array.base import Array, as_shape, normalize_axis, promote
+from ggml_py.array.base import Array, as_shape, asarray, normalize_axis, promote
 from ggml_py.array.creation import arange, zeros
 from ggml_py.array.elements import exp, log1p, where
 from ggml_py.array.indexing import put_nd
 from ggml_py.array.shaping import concat, flatten, flip, moveaxis, pad, permute_dims, reshape, slice_axis
+from ggml_py.errors import InvalidType
 from ggml_py.trace import ops
+from ggml_py.trace.meaning import is_float
 from ggml_py.trace.sizes import Dim
 
 Ints = Sequence[int] | None
@@ -158,6 +160,18 @@ def normalize(x: Array, /, *, first_axis: int = -1, epsilon: float = 1e-5, centr
 
 
 def attention(q: Array, k: Array, v: Array, /, mask: Array | None = None, *, scale: float | None = None) -> Array:
-    """softmax(q @ kᵀ · scale + mask) @ v, over the last two axes. The plan fuses it, however it is written."""
+    """softmax(q @ kᵀ · scale + mask) @ v, over the last two axes. The plan fuses it, however it is written.
+
+    A boolean mask is true where a query may see a key. A query that may see none gives zeros.
+    """
     scores = q @ k.mT * (1 / math.sqrt(int(q.shape[-1]) or 1) if scale is None else scale)
-    return softmax(scores if mask is None else scores + mask) @ v
+    if mask is None:
+        return softmax(scores) @ v
+    mask = asarray(mask)
+    if is_float(mask.dtype):
+        return softmax(scores + mask) @ v
+    if mask.dtype != bool:
+        raise InvalidType(f"a mask is of booleans, or of floats to add to the scores, not {mask.dtype}")
+    sees_any = statistics.any(mask, axis=-1 if mask.ndim else None, keepdims=True)
+    bias = where(mask | ~sees_any, 0.0, -math.inf).astype(scores.dtype)
+    return where(sees_any, softmax(scores + bias) @ v, 0)

@@ -7,7 +7,8 @@ from typing import Any, overload
 import numpy as np
 
 from ggml_py.array import trees
-from ggml_py.array.base import Array
+from ggml_py.array.base import Array, from_foreign_array, is_foreign_array
+from ggml_py.array.snapshots import Snapshot, snapshot
 from ggml_py.errors import InvalidType
 from ggml_py.plan.function import Function
 from ggml_py.plan.program import Result
@@ -15,10 +16,12 @@ from ggml_py.plan.runtime import Runtime
 from ggml_py.trace.node import Node
 
 MAX_SIGNATURES = 64
+_ARRAYS = (np.ndarray, np.generic, Array)
+_UNCHANGING = {bool, int, float, str, bytes, type(None), list, tuple, dict}  # the outline has a container's parts
 
 
 class Jitted:
-    """A function that takes and returns numpy arrays, alone or in lists, tuples and dicts.
+    """A function that takes arrays and returns numpy's, alone or in lists, tuples and dicts.
 
     Its Python runs once for a family of input shapes. Arguments that are not arrays, and arrays that it closes over,
     are constants of that trace.
@@ -31,15 +34,25 @@ class Jitted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays: list[Any] = []
-        outline = trees.flatten(
-            (args, kwargs), lambda value: isinstance(value, (np.ndarray, np.generic, Array)), arrays
-        )
+        objects: list[Any] = []
+
+        def is_array(value: Any) -> bool:
+            if type(value) in _UNCHANGING:
+                return False
+            if isinstance(value, _ARRAYS) or is_foreign_array(value):
+                return True
+            objects.append(value)
+            return False
+
+        outline = trees.flatten((args, kwargs), is_array, arrays)
         if any(isinstance(x, Array) for x in arrays):  # called by a function that is being traced
             return self._function(*args, **kwargs)
+        arrays = [x if isinstance(x, _ARRAYS) else from_foreign_array(x) for x in arrays]
+        contents = snapshot(objects) if objects else None
         try:
-            function = self._function_for(outline, len(arrays))
+            function = self._function_for(outline, len(arrays), contents)
         except TypeError as error:
-            raise InvalidType(f"an argument must be a numpy array or a hashable constant: {error}") from error
+            raise InvalidType(f"an argument must be an array or a hashable constant: {error}") from error
         results, result_outline = function([np.asarray(x, x.dtype.newbyteorder("=")) for x in arrays])
         return trees.unflatten(result_outline, iter(results))
 
@@ -50,7 +63,11 @@ class Jitted:
         return explanation
 
 
-def _traced(function: Callable[..., Any], runtime: Runtime, outline: Hashable, count: int) -> Function[Hashable]:
+def _traced(
+    function: Callable[..., Any], runtime: Runtime, outline: Hashable, count: int, _contents: Snapshot | None
+) -> Function[Hashable]:
+    """`_contents` is only a key for the cache, which must miss when an object has been changed in place."""
+
     def tracer(argument: Callable[[int], Node]) -> tuple[list[Result], Hashable]:
         args, kwargs = trees.unflatten(outline, (Array(argument(position)) for position in range(count)))
         arrays: list[Array] = []

@@ -3,6 +3,7 @@
 import itertools
 import operator
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -95,6 +96,75 @@ def test_arguments_and_results_may_be_nested(device):
         assert result["rest"][1:] == [None, scale]
         assert result["rest"][0].tolist() == [1, 2]
         assert not np.shares_memory(result["rest"][0], x)
+
+
+class Exported:
+    """Hashable by identity, as tensors are."""
+
+    def __init__(self, values):
+        self.values = values
+
+
+class WithArray(Exported):
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+
+class WithDlpack(Exported):
+    def __dlpack__(self, **options):
+        return self.values.__dlpack__(**options)
+
+
+@pytest.mark.parametrize("wrap", [WithArray, WithDlpack, gg.OrtValue.ortvalue_from_numpy])
+def test_arrays_of_other_libraries_are_arrays(device, wrap):
+    traced, values = [], np.float32([1, 2])
+    double, x = gg.jit(lambda pair: traced.append(1) or pair[0] * 2, device=device), wrap(values)
+    assert double([x]).tolist() == [2, 4]
+    values *= 10
+    assert (double([x]).tolist(), len(traced)) == ([20, 40], 1)
+    assert gg.jit(lambda y: y + x, device=device)(values).tolist() == [20, 40]
+
+
+def test_an_object_that_was_changed_is_traced_again():
+    traced, layer = [], Exported(np.float32([1, 2]))
+    layer.inner, layer.lock, layer.itself = Exported({"shift": 0.0}), threading.Lock(), layer
+    layer.scale, layer.activation = WithDlpack(np.float32([1])), gg.jit(lambda x: x, device="cpu")
+
+    @gg.jit(device="cpu")
+    def apply(x, layer, dtype):
+        traced.append(1)
+        return layer.activation(x * layer.values * layer.scale + layer.inner.values["shift"]).astype(dtype)
+
+    def results():
+        first, second = (apply(np.float32([1, 1]), layer, np.int32).tolist() for _ in range(2))
+        assert first == second
+        return first
+
+    assert results() == [1, 2]
+    layer.values[0] = 3
+    assert results() == [3, 2]
+    layer.inner.values["shift"] = 1.0
+    assert results() == [4, 3]
+    layer.scale.values[0] = 2
+    assert results() == [7, 5]
+    layer.activation = lambda x: -x
+    assert (results(), len(traced)) == ([-7, -5], 5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_boolean_mask_says_which_keys_are_seen(device, dtype):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 5, 8)).astype(dtype)
+    mask = np.tri(5, k=-1, dtype=bool)
+    powers = np.exp(wide(q) @ wide(k).mT / 8**0.5) * mask
+    expected = powers / np.maximum(powers.sum(-1, keepdims=True), 1e-300) @ wide(v)
+    for y in (
+        gg.jit(xp.attention, device=device)(q, k, v, mask),
+        gg.jit(lambda *operands: xp.attention(*operands, mask), device=device)(q, k, v),
+    ):
+        assert y.dtype == dtype
+        np.testing.assert_allclose(y, expected, atol=20 * np.finfo(dtype).eps)
+    with pytest.raises(gg.InvalidType, match="not int64"):
+        gg.jit(xp.attention, device=device)(q, k, v, np.int64(mask))
 
 
 def test_one_jitted_function_calls_another(device):
