@@ -29,7 +29,7 @@ CASES = [
     ("Range", [f32(0), f32(1), f32(0)], {}, "steps of 0"),
     ("ConstantOfShape", [i64([-1])], {}, "-1"),
     ("Cast", [np.array(["one"], object)], {"to": 1}, "'one'"),
-    ("Gemm", [MATRIX, MATRIX.T, np.ones((3, 2, 2), np.float32)], {}, "cannot add"),
+    ("Gemm", [MATRIX, MATRIX.T, np.ones((3, 2, 2), np.float32)], {}, "does not broadcast"),
     ("Einsum", [MATRIX], {"equation": "ijk"}, "ranks"),
     ("Conv", [IMAGE, np.ones((1, 3, 1, 1), np.float32)], {}, "does not fit"),
     ("Conv", [IMAGE, IMAGE], {"strides": [0, 1]}, "strides"),

@@ -1,7 +1,8 @@
 """Windows, resizing and sampling, in one to three spatial axes."""
 
 import numpy as np
-from node_trials import f32, i64, trials
+import pytest
+from node_trials import f32, i64, one_node, oracle, session_of, trials
 
 AUTO_PADS = ("SAME_UPPER", "SAME_LOWER", "VALID")
 COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
@@ -65,6 +66,26 @@ def test_pooling(t):
     t.check("MaxPool", x, grow=(2, 3, 4), **geometry)
     t.check("AveragePool", x, count_include_pad=t.int(0, 1), grow=(2, 3, 4), **geometry)
     t.check("LpPool", x, p=t.int(1, 3), **geometry)
+
+
+@pytest.mark.parametrize(("opset", "ceil_mode", "expected"), [(11, 0, 0.5), (11, 1, 1), (19, 0, 1), (19, 1, 1)])
+def test_average_of_a_window_larger_than_its_input(device, opset, ceil_mode, expected):
+    """Without ceil_mode the standard gives no result, so these are ONNX Runtime's. With it, they are PyTorch's too."""
+    settings = {"kernel_shape": [2], "strides": [2], "count_include_pad": 1, "ceil_mode": ceil_mode, "opset": opset}
+    model, feeds = one_node("AveragePool", f32([[[1]]]), **settings)
+    for session in session_of(model, device), oracle(model):
+        assert session.run(None, feeds)[0].tolist() == [[[expected]]]
+
+
+@trials(12)
+def test_windows_may_be_larger_than_their_input(t):
+    image = t.ints(t.int(1, 3), 1, 3)
+    settings = {"kernel_shape": [size + t.int(0, 2) for size in image], "strides": [3] * len(image)}
+    settings |= {"pads": [t.int(0, min(size - 1, 1)) for size in settings["kernel_shape"] * 2]}
+    settings |= {"count_include_pad": t.int(0, 1)}
+    t.check("AveragePool", t.floats(1, 2, *image), ceil_mode=t.int(0, 1), opset=t.pick(11, 19), **settings)
+    levels, unit = np.full((1, 2, *image), 251, np.uint8), (f32(1), np.uint8(0))
+    t.check("QLinearAveragePool", levels, *unit, f32(1.001), unit[1], domain="com.microsoft", opset=1, **settings)
 
 
 @trials(24)

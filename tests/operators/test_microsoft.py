@@ -130,6 +130,23 @@ def test_multi_head_attention(t):
     assert_close(session_of(model, t.device).run(None, feeds), oracle(model).run(None, feeds))
 
 
+@trials(18)
+def test_causal_attention_of_any_lengths(t):
+    """ONNX Runtime's CPU kernel never masks the last query, and misreads a past if there is no present to write."""
+    (queries, keys), past, outputs = t.ints(2, 1, 5), t.pick(0, 3), t.pick(1, 3)
+    q, (k, v) = t.floats(2, queries, 4), t.floats(2, 2, past + keys, 4)
+    seen = np.tri(queries, past + keys, past) if queries > 1 else 1
+    powers = np.exp(q.astype(float) @ k.mT / 2) * seen
+    expected = f32(powers / powers.sum(-1, keepdims=True) @ v)
+    inputs = q, k[:, past:], v[:, past:], None, None, None, *(each[:, None, :past] for each in (k, v) if past)
+    settings = {"num_heads": 1, "unidirectional": 1, "outputs": outputs, **MICROSOFT}
+    model, feeds = one_node("MultiHeadAttention", *inputs, **settings)
+    assert_close(session_of(model, t.device).run(None, feeds)[0], expected)
+    if outputs == 3 or not past:
+        rows = slice(-1 if 1 < queries < keys else None)
+        assert_close(oracle(model).run(None, feeds)[0][:, rows], expected[:, rows], terms=1)
+
+
 def test_packed_inputs_mean_the_same_as_separate_ones(device):
     """ONNX Runtime takes them only on CUDA."""
     packed = f32(np.random.default_rng(0).standard_normal((2, 5, 3, 3, 4)))

@@ -227,7 +227,8 @@ def test_einsum(t):
     terms = ["".join(t.pick(*sizes) for _ in range(t.int(0, 3))) for _ in range(t.int(1, 3))]
     output = "".join(label for label in t.random.permutation(sorted({*"".join(terms)})) if t.int(0, 1))
     equation = ",".join(dots + term for term in terms) + t.pick("", f" -> {dots}{output}")
-    operands = [t.floats(*t.broadcasts_to([2, 3] if dots else []), *map(sizes.get, term)) for term in terms]
+    batches = [t.pick([], [2, 3], [2, 3], [1, 3], [2, 1]) if dots else [] for _ in terms]
+    operands = [t.floats(*batch, *map(sizes.get, term)) for batch, term in zip(batches, terms)]
     if equation:
         expected = np.einsum(equation, *(x.astype(np.float64) for x in operands))
         t.check("Einsum", *operands, equation=equation, expected=[f32(expected)], terms=1)

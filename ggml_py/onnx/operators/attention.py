@@ -11,7 +11,7 @@ from ggml_py.array import Array, ArrayLike
 from ggml_py.array.base import FLOAT32
 from ggml_py.onnx.graph import Graph, Node, new_value
 from ggml_py.onnx.interpreter import Inline, Site
-from ggml_py.onnx.operators.common import along, rounds_once, rows_of, widen
+from ggml_py.onnx.operators.common import along, require_broadcast, require_shape, rounds_once, rows_of, widen
 from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim
@@ -31,6 +31,16 @@ def share_heads(x: Array, heads: Dim) -> Array:
     """Keys or values, repeated for the query heads that share them."""
     require(x.shape[1] > 0 and heads % x.shape[1] == 0, f"{heads} query heads cannot share {x.shape[1]} key heads")
     return xp.repeat(x, heads // x.shape[1], axis=1)
+
+
+def require_heads(q: Array, k: Array, v: Array, past_k: Array | None, past_v: Array | None) -> None:
+    """All are [batch, heads, steps, size], and none broadcasts."""
+    require((past_k is None) == (past_v is None), "past_key and past_value must be given together")
+    require_shape("key, as heads,", k, (q.shape[0], None, None, q.shape[3]), query=q)
+    require_shape("value, as heads,", v, (*k.shape[:3], None), key=k)
+    if past_k is not None:
+        require_shape("past_key", past_k, (*k.shape[:2], None, k.shape[3]), key=k)
+        require_shape("past_value", past_v, (*past_k.shape[:3], v.shape[3]), past_key=past_k, value=v)
 
 
 def soft_capped(scores: Array, cap: float) -> Array:
@@ -72,14 +82,16 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: np.dtype = FLOAT32,
+    site: Site,
 ) -> tuple[Array, Array, Array, Array]:
     require(q.ndim == k.ndim == v.ndim in (3, 4), f"needs ranks of 3 or of 4, not {q.ndim}, {k.ndim} and {v.ndim}")
-    require((past_k is None) == (past_v is None), "past_key and past_value must be given together")
     require(past_k is None or lengths is None, "nonpad_kv_seqlen cannot be given with past_key")
     require(0 <= qk_matmul_output_mode <= 3, f"unknown qk_matmul_output_mode {qk_matmul_output_mode}")
     packed = q.ndim == 3
     if packed:
         q, k, v = split_heads(q, q_num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
+    require_heads(q, k, v, past_k, past_v)
+    require_shape("nonpad_kv_seqlen", lengths, q.shape[:1], query=q)
     offset: ArrayLike = 0
     if past_k is not None and past_v is not None:
         offset, k, v = past_k.shape[2], xp.concat([past_k, k], axis=2), xp.concat([past_v, v], axis=2)
@@ -88,14 +100,17 @@ def attention(
         lengths = along(lengths, 0, 4)
         offset = lengths - queries
     conditions = _visible(queries, keys, offset, left_window_size, 0 if is_causal else right_window_size, lengths)
+    scores = _scores(q, k, scale)
     biases = [as_bias(functools.reduce(xp.logical_and, conditions))] if conditions else []
     if mask is not None:
         require(mask.ndim > 0 and mask.shape[-1] <= keys, f"a mask of {list(mask.shape)} does not fit {keys} keys")
+        if site.opset < 24 and mask.shape[-1] == 1:  # later opsets pad a short mask instead
+            mask = xp.broadcast_to(mask, (*mask.shape[:-1], keys))
         pads = [*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1])]
         biases.append(xp.pad(as_bias(mask) if mask.dtype == bool else widen(mask), pads, value=-math.inf))
+        require_broadcast("attn_mask", biases[-1], scores)
     bias = functools.reduce(xp.add, biases) if biases else None
 
-    scores = _scores(q, k, scale)
     capped = soft_capped(scores, softcap)
     biased = capped if bias is None else capped + bias
     weights = xp.softmax(biased.astype(xp.result_type(biased, softmax_precision))).astype(scores.dtype)
@@ -131,6 +146,7 @@ def flex_attention(
         return modifier.outputs[0] if modifier else result
 
     require(q.ndim == k.ndim == v.ndim == 4, f"needs ranks of 4, not {q.ndim}, {k.ndim} and {v.ndim}")
+    require_heads(q, k, v, None, None)
     if Graph not in site.node.state:
         nodes: list[Node] = []
         weights = step(xp.softmax, [step(scores, site.node.inputs[:2], score_mod)], prob_mod)
@@ -139,13 +155,15 @@ def flex_attention(
     return Inline(site.node.state[Graph])
 
 
+def require_tables(cos: Array, sin: Array, *rows: Dim | None) -> None:
+    require_shape("cos_cache", cos, (*rows, None))
+    require_shape("sin_cache", sin, cos.shape, cos_cache=cos)
+
+
 def rotate(x: Array, cos: Array, sin: Array, interleaved: int) -> Array:
     """Turn a pair of the last axis's leading elements by each angle. The elements beyond them stay."""
     half = cos.shape[-1]
-    require(
-        sin.shape == cos.shape and 2 * half <= x.shape[-1],
-        f"cosines {list(cos.shape)} and sines {list(sin.shape)} do not fit {list(x.shape)}",
-    )
+    require(2 * half <= x.shape[-1], f"{half} angles are too many for heads of shape {list(x.shape)}")
     a, b = (
         (x[..., : 2 * half : 2], x[..., 1 : 2 * half : 2]) if interleaved else (x[..., :half], x[..., half : 2 * half])
     )
@@ -166,6 +184,9 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
 ) -> Array:
     heads = x if x.ndim == 4 else split_heads(x, num_heads)
+    batch, _, steps, _ = heads.shape
+    require_shape("position_ids", positions, (batch, steps), input=x)
+    require_tables(cos, sin, *((batch, steps) if positions is None else (None,)))
     turning = rotary_embedding_dim or heads.shape[-1]
     require(cos.shape[-1] == turning // 2, f"{cos.shape[-1]} angles cannot turn {turning} elements")
     cos, sin = (table if positions is None else rows_of(table, positions) for table in (cos, sin))

@@ -8,12 +8,47 @@ import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
-from ggml_py.errors import InvalidType
+from ggml_py.errors import InvalidArgument, InvalidType
 from ggml_py.trace.meaning import is_float
 from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim
+from ggml_py.trace.sizes import Dim, agree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def require_shape(name: str, x: Array | None, *allowed: Sequence[Dim | None], **others: Array) -> None:
+    """An absent input passes, and None stands for any size. `others` are the inputs that the sizes come from."""
+    if x is None or any(_fits(x.shape, shape) for shape in allowed):
+        return
+    shapes = " or ".join(dict.fromkeys(str(list(shape)).replace("None", "any") for shape in allowed))
+    beside = " and ".join(f"{other} {list(value.shape)}" for other, value in others.items())
+    raise InvalidArgument(f"{name} has shape {list(x.shape)}, and needs {shapes}{beside and f' to fit {beside}'}")
+
+
+def _fits(shape: Sequence[Dim], wanted: Sequence[Dim | None]) -> bool:
+    return len(shape) == len(wanted) and all(each is None or size == each for size, each in zip(shape, wanted))
+
+
+def require_broadcast(name: str, x: Array | None, target: Array) -> None:
+    """ONNX's unidirectional broadcasting, in which `x` cannot enlarge its target."""
+    if x is not None:
+        require(
+            x.ndim <= target.ndim and all(agree(a, b) or a == 1 for a, b in zip(x.shape[::-1], target.shape[::-1])),
+            f"{name} has shape {list(x.shape)}, which does not broadcast to {list(target.shape)}",
+        )
+
+
+def require_lists(**inputs: Array | None) -> None:
+    """Of sizes or axes. A scalar counts as a list of one."""
+    for name, x in inputs.items():
+        require_shape(name, x, (None,), ())
+
+
+def require_channels(x: Array, spatial_axes: int = 0) -> None:
+    require(
+        x.ndim >= 2 + spatial_axes,
+        f"the input has shape {list(x.shape)}, and needs a batch, channels{' and a spatial axis' * spatial_axes}",
+    )
 
 
 def sizes(x: Array) -> list[Dim]:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
-from ggml_py.onnx.operators.common import along, pairs, sizes
+from ggml_py.onnx.operators.common import along, pairs, require_lists, require_shape, sizes
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.meaning import window_count
 from ggml_py.trace.ops import require
@@ -148,9 +148,15 @@ def col2im(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
+    require_shape("the input", x, (None, None, None))
+    require_lists(image_shape=image_shape, block_shape=block_shape)
     image, window = sizes(image_shape), sizes(block_shape)
     strides, dilations, padding = geometry(image, window, "NOTSET", pads, strides, dilations)
     counts, rank = list(map(window_count, image, window, strides, dilations, padding)), len(image)
+    require(
+        product(window) > 0 and x.shape[1] % product(window) == 0 and x.shape[2] == product(counts),
+        f"the input has shape {list(x.shape)}, and needs {counts} blocks of {window} for each channel",
+    )
     blocks = xp.reshape(x, (x.shape[0], x.shape[1] // product(window), *window, *counts))
     cells = xp.broadcast_arrays(*window_cells(counts, window, strides, dilations, [(0, 0)] * rank))
     canvas = xp.zeros((*(size + sum(pad) for size, pad in zip(image, padding)), *blocks.shape[:2]), dtype=x.dtype)

@@ -70,7 +70,9 @@ def einsum(first: Array, *others: Array, equation: str) -> Array:
     )
     spares = [x.ndim - len(text) + 3 if "..." in text else 0 for x, text in zip(operands, given.split(","))]
     terms = [_Term(x, _labels(text, spare)) for x, text, spare in zip(operands, given.split(","), spares)]
-    require(all(len(labels) == x.ndim for x, labels in terms), f"{equation!r} does not fit the operands' ranks")
+    shapes = " and ".join(str(list(x.shape)) for x in operands)
+    require(all(len(labels) == x.ndim for x, labels in terms), f"{equation!r} does not fit the ranks of {shapes}")
+    require(len({*spares} - {0}) <= 1, f"the ellipses stand for different numbers of axes in {shapes}")
     once = "".join(sorted(label for label in given if label.isalpha() and given.count(label) == 1))
     output = _labels(wanted if arrow else f"...{once}", max(spares))
     require(

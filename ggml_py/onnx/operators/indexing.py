@@ -10,7 +10,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.array.indexing import Combine
-from ggml_py.onnx.operators.common import along, widen
+from ggml_py.onnx.operators.common import along, require_shape, widen
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.meaning import is_float
 from ggml_py.trace.ops import require
@@ -60,6 +60,7 @@ def scatter_elements(
 
 @operator("ScatterND", since=11)
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: Reduction = "none") -> Array:
+    require(indices.ndim > 0, "indices must have at least one axis")
     expected = (*indices.shape[:-1], *x.shape[indices.shape[-1] :])
     require(updates.shape == expected, f"updates have shape {list(updates.shape)}, and need {list(expected)}")
     return _scatter(xp.put_nd, x, indices, updates, reduction)
@@ -75,6 +76,8 @@ def tensor_scatter(
     mode: Literal["linear", "circular"] = "linear",
 ) -> Array:
     axis = normalize_axis(axis, cache.ndim)
+    require_shape("update", update, (*cache.shape[:axis], None, *cache.shape[axis + 1 :]), past_cache=cache)
+    require_shape("write_indices", starts, cache.shape[:1], past_cache=cache)
     require(
         axis > 0 and update.shape[axis] <= cache.shape[axis],
         f"cannot write {list(update.shape)} into {list(cache.shape)} along axis {axis}",
@@ -96,7 +99,8 @@ def reverse_prefixes(x: Array, lengths: Array, time_axis: int, batch_axis: int) 
 @operator("ReverseSequence", since=10)
 def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
     require({batch_axis, time_axis} == {0, 1}, f"axes {batch_axis} and {time_axis} must be 0 and 1, in either order")
-    require(lengths.shape == (x.shape[batch_axis],), f"{lengths.size} lengths for {x.shape[batch_axis]} sequences")
+    require(x.ndim >= 2, f"the input has shape {list(x.shape)}, and needs a batch axis and a time axis")
+    require_shape("sequence_lens", lengths, (x.shape[batch_axis],), input=x)
     return reverse_prefixes(x, checked_lengths(lengths, x.shape[time_axis]), time_axis, batch_axis)
 
 

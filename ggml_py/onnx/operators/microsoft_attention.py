@@ -10,17 +10,19 @@ from ggml_py.errors import InvalidModel
 from ggml_py.onnx.operators.attention import (
     as_bias,
     merge_heads,
+    require_heads,
+    require_tables,
     rotary_embedding,
     rotate,
     share_heads,
     soft_capped,
     split_heads,
 )
-from ggml_py.onnx.operators.common import along, rows_of, scalar, size, widen
+from ggml_py.onnx.operators.common import along, require_shape, rows_of, scalar, size, widen
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, plus
 from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim
+from ggml_py.trace.sizes import Dim, Shape
 
 MASK_FILTER = -10000.0
 
@@ -38,14 +40,20 @@ def _sum(*biases: Array | None) -> Array | None:
     return sum(given[1:], given[0]) if given else None
 
 
+def _require_score_bias(bias: Array | None, q: Array, keys: Dim) -> None:
+    batch, heads, queries, _ = q.shape
+    require_shape("attention_bias", bias, *((b, h, queries, keys) for b in (batch, 1) for h in (heads, 1)), query=q)
+
+
+def _require_mask(name: str, mask: Array | None, q: Array, keys: Dim, *others: Shape) -> None:
+    batch, _, queries, _ = q.shape
+    require_shape(name, mask, (batch, keys), (batch, queries, keys), (batch,), (3 * batch + 2,), *others, query=q)
+
+
 def _unpadded(mask: Array, batch: Dim, keys: Dim) -> Array:
     """Which keys count, from a mask of 0 and 1; or from each row's end, which may be followed by each row's start."""
     if mask.ndim > 1:
-        require(
-            mask.ndim <= 3 and mask.shape[-1] in (1, keys), f"a mask of {list(mask.shape)} does not fit {keys} keys"
-        )
         return (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
-    require(mask.shape[0] in (batch, 2 * batch, 3 * batch + 2), f"{mask.shape[0]} lengths do not fit {batch} rows")
     before_end = xp.arange(keys) < along(mask[:batch], 0, 4)
     return before_end & (xp.arange(keys) >= along(mask[batch:], 0, 4)) if mask.shape[0] == 2 * batch else before_end
 
@@ -62,9 +70,16 @@ def _masked_scores(
 ) -> Array:
     """Padding lowers a score by `filter_value`, so a row that is all padding still has weights."""
     (batch, _, queries, _), keys = q.shape, k.shape[2]
+    _require_score_bias(bias, q, keys)
     padding = None if mask is None else xp.where(_unpadded(mask, batch, keys), 0.0, filter_value)
     future = as_bias(xp.arange(keys) <= xp.arange(queries)[:, None] + past) if causal and queries > 1 else None
     return plus(_scores(q, k, scale), _sum(padding, future, bias))
+
+
+def require_projection(x: Array, w: Array, bias: Array | None) -> None:
+    require_shape("the input", x, (None, None, None))
+    require_shape("weights", w, (x.shape[2], None), input=x)
+    require_shape("bias", bias, w.shape[1:], weights=w)
 
 
 def packed_attention(
@@ -81,8 +96,9 @@ def packed_attention(
     """Self-attention, from queries, keys and values that lie side by side on the last axis."""
     q, k, v = (split_heads(part, heads) for part in xp.split(projected, widths or 3, axis=-1))
     if past is not None:
-        require(past.ndim == 5 and past.shape[0] == 2, f"past must hold keys and values, not {list(past.shape)}")
+        require_shape("past", past, (2, *k.shape[:2], None, k.shape[3]), key=k)
         k, v = xp.concat([past[0], k], axis=2), xp.concat([past[1], v], axis=2)
+    _require_mask("mask_index", mask, q, k.shape[2], (2 * q.shape[0],), (q.shape[0], 1), (1, 1))
     scores = _masked_scores(q, k, k.shape[2] - q.shape[2], mask, bias, causal, filter_value, scale)
     y = _mix(xp.softmax(scores), v)
     return (y, xp.stack([k, v])) if k.shape == v.shape else y
@@ -107,6 +123,7 @@ def attention(
     scale: float = 0.0,
     unidirectional: Flag = 0,
 ) -> Array | tuple[Array, Array]:
+    require_projection(x, w, bias)
     return packed_attention(
         plus(x @ w, bias),
         qkv_hidden_sizes,
@@ -126,8 +143,13 @@ def _as_heads(q: Array, k: Array | None, v: Array | None, bias: Array | None, he
     if parts[-1].ndim == 5:
         parts[-1:] = (xp.flatten(part, 2) for part in xp.unstack(parts[-1], axis=3))
     require(len(parts) == 3, "needs a query, a key and a value, apart or packed")
+    q, k, v = parts
+    require_shape("query", q, (None, None, None))
+    batch, _, width = q.shape
+    require_shape("key", k, (batch, None, width), (batch, heads, None, None), query=q)
+    require_shape("value", v, (*k.shape[:-1], None), key=k)
+    require_shape("bias", bias, (2 * width + v.shape[-1] * (heads if v.ndim == 4 else 1),), query=q, value=v)
     # Keys and values that come as heads were projected earlier, bias and all.
-    width = parts[0].shape[-1]
     biases = [None] * 3 if bias is None else [bias[:width], bias[width : 2 * width], bias[2 * width :]]
     return [part if part.ndim == 4 else split_heads(plus(part, own), heads) for part, own in zip(parts, biases)]
 
@@ -150,11 +172,12 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: Flag = 0,
 ) -> tuple[Array, Array, Array, Array]:
-    require((past_k is None) == (past_v is None), "past_key and past_value must be given together")
     q, k, v = _as_heads(q, k, v, bias, num_heads)
+    require_heads(q, k, v, past_k, past_v)
     past: Dim = 0
     if past_k is not None and past_v is not None:
         past, k, v = past_k.shape[2], xp.concat([past_k, k], axis=2), xp.concat([past_v, v], axis=2)
+    _require_mask("key_padding_mask", mask, q, k.shape[2])
     scores = _masked_scores(q, k, past, mask, attention_bias, unidirectional, mask_filter_value, scale)
     return _mix(xp.softmax(scores), v), k, v, scores.astype(q.dtype)
 
@@ -175,7 +198,7 @@ def rotary(
     """A lone position is that of the first step. `scale` has no effect in ONNX Runtime either."""
     require(x.ndim in (3, 4) and cos.ndim == 2, f"cannot turn {list(x.shape)} by a table of {list(cos.shape)}")
     if positions.ndim < 2:
-        positions = scalar(positions) + xp.arange(x.shape[-2])[None]
+        positions = xp.broadcast_to(scalar(positions) + xp.arange(x.shape[-2]), (x.shape[0], x.shape[-2]))
     heads = num_heads if rotary_embedding_dim else int(x.shape[-1] // (2 * cos.shape[1]))
     return rotary_embedding(
         x, cos, sin, positions, interleaved=interleaved, num_heads=heads, rotary_embedding_dim=rotary_embedding_dim
@@ -235,17 +258,22 @@ def group_query_attention(
     v_quant_type: Literal["NONE"] = "NONE",
 ) -> tuple[Array, Array, Array, Array]:
     """Rows may differ in length: a prompt is padded on the right, and the cache may have room to spare."""
-    require((k is None) == (v is None) and (past_k is None) == (past_v is None), "keys and values must come together")
+    require((k is None) == (v is None), "key and value must be given together")
     if k is None or v is None:
         q, k, v = xp.split(
             split_heads(q, num_heads + 2 * kv_num_heads), [num_heads, kv_num_heads, kv_num_heads], axis=1
         )
     else:
+        require_shape("key", k, (*q.shape[:2], None), query=q)
+        require_shape("value", v, k.shape, key=k)
         q, k, v = split_heads(q, num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
+    require_heads(q, k, v, past_k, past_v)
     past_k, past_v = (new[:, :, :0] if old is None else old for old, new in ((past_k, k), (past_v, v)))
     (batch, _, steps, _), total, room = q.shape, size(total_length), past_k.shape[2]
+    require(last_positions.size == batch, f"seqlens_k has shape {list(last_positions.shape)}, and needs [{batch}]")
+    require_shape("head_sink", head_sink, (num_heads,))
+    _require_score_bias(attention_bias, q, total)
     shortest, longest = size(xp.min(last_positions)) + 1, size(xp.max(last_positions)) + 1
-    require(last_positions.size == batch and k.shape[2] == steps, "query, key and seqlens_k differ in batch or length")
     require(
         shortest > 0 and longest <= total <= room + steps,
         f"lengths of {shortest} to {longest} and a total of {total} do not fit {room} cached and {steps} new steps",
@@ -257,6 +285,8 @@ def group_query_attention(
     if do_rotary:
         if cos is None or sin is None:
             raise InvalidModel("do_rotary needs cos_cache and sin_cache")
+        require_tables(cos, sin, None)
+        require_shape("position_ids", positions, (batch, steps), query=q)
         turns = places[:, 0, :, 0] if positions is None else positions
         cosines, sines = (rows_of(table, turns)[:, None] for table in (cos, sin))
         q, k = (rotate(widen(x), cosines, sines, rotary_interleaved).astype(x.dtype) for x in (q, k))

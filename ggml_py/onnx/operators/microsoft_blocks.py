@@ -8,7 +8,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.onnx.operators.casts import convert
-from ggml_py.onnx.operators.common import along, widen
+from ggml_py.onnx.operators.common import along, require_shape, widen
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, plus
 from ggml_py.onnx.operators.nibbles import times_nibbles
 from ggml_py.onnx.operators.quantized import FLOAT32, UINT8, spread
@@ -44,11 +44,18 @@ def matmul_n_bits(
 ) -> Array:
     """`accuracy_level` only permits a coarser product. Empty weights stand for zeros."""
     require(block_size > 0 and a.shape[-1:] == (K,), f"cannot multiply {list(a.shape)} by {K} rows in {block_size}s")
+    require_shape("bias", bias, (N,))
     if packed.size == 0:
         return plus(xp.zeros((*a.shape[:-1], N), dtype=a.dtype), bias)
     blocks = ceil_div(K, block_size)
-    rows = xp.reshape(packed, (N, blocks * block_size * bits // 8))
-    if zero_points is not None and zero_points.dtype == UINT8:
+    packs_zeros = zero_points is not None and zero_points.dtype == UINT8
+    zeros = ceil_div(blocks * bits, 8) if packs_zeros else blocks
+    require_shape("B", packed, (N, blocks, block_size * bits // 8))
+    require_shape("scales", scales, (N, blocks), (N * blocks,), B=packed)
+    require_shape("zero_points", zero_points, (N, zeros), (N * zeros,), B=packed)
+    require_shape("g_idx", column_blocks, (K,), (blocks * block_size,), B=packed)
+    rows = xp.flatten(packed, 1)
+    if zero_points is not None and packs_zeros:
         zero_points = _unpacked(xp.reshape(zero_points, (N, -1)), bits)[:, :blocks]
     numbers = [xp.reshape(each, (N, blocks)) for each in (scales, zero_points) if each is not None]
     is_plain = bits == 4 and column_blocks is None and block_size % 2 == K % block_size == 0
@@ -101,8 +108,10 @@ def gather_block_quantized(
         )
 
     per_block = (*shape[:blocked], ceil_div(shape[blocked], block_size), *shape[blocked + 1 :])
+    require_shape("scales", scales, per_block, data=table)
+    require_shape("zero_points", zero_points, (*per_block[:-1], ceil_div(per_block[-1], fields)), scales=scales)
     middle = 2 ** (bits - 1) if table.dtype == UINT8 else 0
     if zero_points is not None:
         middle = by_element(zero_points, int(per_block[-1]) if fields > 1 else 0)
-    y = (levels - middle) * by_element(xp.broadcast_to(widen(scales), per_block), 0)
+    y = (levels - middle) * by_element(widen(scales), 0)
     return xp.where(along(inside, axis, y.ndim) if y.ndim else inside, y, 0).astype(scales.dtype)

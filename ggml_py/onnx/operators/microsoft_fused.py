@@ -9,7 +9,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
-from ggml_py.onnx.operators.common import rounds_once, rows_of, widen
+from ggml_py.onnx.operators.common import require_shape, rounds_once, rows_of, widen
 from ggml_py.onnx.operators.convolution import AutoPad, Ints, conv
 from ggml_py.onnx.operators.normalization import rms_normalization
 from ggml_py.onnx.operators.products import gemm, scaled
@@ -25,25 +25,31 @@ Activation = Literal[
 
 
 def plus(x: Array, addend: Array | None) -> Array:
-    if addend is None:
-        return x
-    require(
-        xp.broadcast_shapes(x.shape, addend.shape) == x.shape, f"cannot add {list(addend.shape)} to {list(x.shape)}"
-    )
-    return x + addend
+    return x if addend is None else x + addend
+
+
+def _require_rows(x: Array, **inputs: Array | None) -> None:
+    """Each has a number for each element of the last axis of `x`."""
+    for name, each in inputs.items():
+        require_shape(name, each, x.shape[-1:], input=x)
+
+
+def _with_bias(x: Array, bias: Array | None) -> Array:
+    _require_rows(x, bias=bias)
+    return plus(x, bias)
 
 
 @operator("Gelu", domain=MICROSOFT)
 @operator("BiasGelu", domain=MICROSOFT)
 @rounds_once
 def bias_gelu(x: Array, bias: Array | None = None) -> Array:
-    return xp.gelu(plus(x, bias))
+    return xp.gelu(_with_bias(x, bias))
 
 
 @operator("FastGelu", domain=MICROSOFT)
 @rounds_once
 def fast_gelu(x: Array, bias: Array | None = None) -> Array:
-    return xp.gelu(plus(x, bias), tanh=True)
+    return xp.gelu(_with_bias(x, bias), tanh=True)
 
 
 @operator("QuickGelu", domain=MICROSOFT)
@@ -60,7 +66,7 @@ def gemm_fast_gelu(x: Array, w: Array, bias: Array | None = None) -> Array:
 @operator("BiasSplitGelu", domain=MICROSOFT)
 @rounds_once
 def bias_split_gelu(x: Array, bias: Array) -> Array:
-    values, gates = xp.split(plus(x, bias), 2, axis=-1)
+    values, gates = xp.split(_with_bias(x, bias), 2, axis=-1)
     return values * xp.gelu(gates)
 
 
@@ -79,6 +85,10 @@ def fused_matmul(
         x = xp.moveaxis(x, 0, -2) if batch_second else x
         return x.mT if transposed and x.ndim > 1 else x
 
+    require(
+        not (transBatchA or transBatchB) or a.ndim == b.ndim > 2,
+        f"transBatchA and transBatchB need one rank of at least 3, not A {list(a.shape)} and B {list(b.shape)}",
+    )
     return scaled(arranged(a, transBatchA, transA) @ arranged(b, transBatchB, transB), alpha)
 
 
@@ -111,6 +121,7 @@ def fused_conv(
         x, w, bias,
         auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads, strides=strides,
     )  # fmt: skip
+    require_shape("Z", residual, y.shape)
     return _activate(plus(y, residual), activation, activation_params)
 
 
@@ -145,6 +156,12 @@ def simplified_layer_normalization(
     return y, _inverse_rms(widen(x), epsilon, axis)
 
 
+def _with_skip(x: Array, skip: Array, bias: Array | None) -> Array:
+    require_shape("the input", x, (None, None, None), (None, None))
+    require_shape("skip", skip, x.shape, x.shape[-2:], (*[1] * (x.ndim - 2), *x.shape[-2:]), input=x)
+    return _with_bias(widen(x) + skip, bias)
+
+
 @operator("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_normalization(
     x: Array,
@@ -155,7 +172,8 @@ def skip_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Array, Array, Array, Array]:
-    total = plus(plus(widen(x), skip), bias)
+    _require_rows(x, gamma=scale, beta=shift)
+    total = _with_skip(x, skip, bias)
     y, mean = plus(xp.normalize(total, epsilon=epsilon) * scale, shift), xp.mean(total, axis=-1, keepdims=True)
     return y.astype(x.dtype), mean, _inverse_rms(total - mean, epsilon), total.astype(x.dtype)
 
@@ -164,7 +182,8 @@ def skip_layer_normalization(
 def skip_simplified_layer_normalization(
     x: Array, skip: Array, scale: Array, bias: Array | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Array, Array, Array, Array]:
-    total = plus(plus(widen(x), skip), bias)
+    _require_rows(x, gamma=scale)
+    total = _with_skip(x, skip, bias)
     y, inverse = simplified_layer_normalization(total, scale, epsilon=epsilon)
     return y.astype(x.dtype), xp.zeros_like(inverse), inverse, total.astype(x.dtype)
 
@@ -185,7 +204,14 @@ def embed_layer_normalization(
     mask_index_type: int = 1,
 ) -> tuple[Array, Array, Array]:
     """The second output is the length of each row of `mask`. `mask_index_type` only says whether it is used."""
-    require(ids.ndim == 2, f"needs ids of rank 2, not {list(ids.shape)}")
+    require_shape("input_ids", ids, (None, None))
+    require_shape("segment_ids", segment_ids, ids.shape, input_ids=ids)
+    require_shape("mask", mask, ids.shape, input_ids=ids)
+    require_shape("position_ids", position_ids, ids.shape, (1, ids.shape[1]), input_ids=ids)
+    require_shape("word_embedding", words, (None, None))
+    require_shape("position_embedding", positions, (None, words.shape[1]), word_embedding=words)
+    require_shape("segment_embedding", segments, (None, words.shape[1]), word_embedding=words)
+    _require_rows(words, gamma=scale, beta=shift)
     require((segment_ids is None) == (segments is None), "segment_ids and segment_embedding must be given together")
     total = widen(rows_of(words, ids))
     total = total + rows_of(positions, xp.arange(ids.shape[1]) if position_ids is None else position_ids)

@@ -11,11 +11,11 @@ from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.errors import InvalidModel
 from ggml_py.onnx.operators.activations import leaky_relu
-from ggml_py.onnx.operators.common import scalar, widen
+from ggml_py.onnx.operators.common import require_broadcast, require_lists, require_shape, scalar, widen
 from ggml_py.onnx.operators.convolution import AutoPad, Ints
-from ggml_py.onnx.operators.microsoft_attention import MASK_FILTER, packed_attention
+from ggml_py.onnx.operators.microsoft_attention import MASK_FILTER, packed_attention, require_projection
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, embed_layer_normalization, plus
-from ggml_py.onnx.operators.pooling import average_pool, global_average_pool
+from ggml_py.onnx.operators.pooling import average_pool_7, global_average_pool
 from ggml_py.onnx.operators.products import scaled
 from ggml_py.onnx.operators.quantized import (
     by_columns,
@@ -27,12 +27,18 @@ from ggml_py.onnx.operators.quantized import (
     quantize,
     quantize_to_range,
     requantize,
+    require_pair,
 )
 from ggml_py.onnx.operators.recurrent import Direction, Floats, Recurrence, State, run_lstm, with_biases
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
 
 Zero = Array | None
+
+
+def _dequantize_whole(levels: Array, scale: Array, zero: Zero) -> Array:
+    """With one scale and one zero point for all the levels."""
+    return dequantize(levels, scalar(scale), None if zero is None else scalar(zero))
 
 
 @operator("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -46,6 +52,7 @@ def matmul_integer_to_float(
     bias: Array | None = None,
 ) -> Array:
     scale = widen(by_rows(a_scale, a)) * widen(by_columns(b_scale, b))
+    require_shape("bias", bias, b.shape[-1:], (1, *b.shape[-1:]), B=b)
     return plus(matmul_integer(a, b, a_zero, b_zero) * scale, bias).astype(a_scale.dtype)
 
 
@@ -76,7 +83,11 @@ def quantized_gemm(
     require(a.ndim == b.ndim == 2, f"needs two matrices, not {list(a.shape)} and {list(b.shape)}")
     require((y_scale is None) == (y_zero is None), "y_scale and y_zero_point must be given together")
     a, b = a.T if transA else a, b.T if transB else b
-    sums, scale = plus(matmul_integer(a, b, a_zero, b_zero), c), scaled(scalar(a_scale), alpha) * by_columns(b_scale, b)
+    require_lists(b_scale=b_scale, b_zero_point=b_zero)
+    require_pair(b_scale, b_zero)
+    sums = matmul_integer(a, b, None if a_zero is None else scalar(a_zero), b_zero)
+    require_broadcast("C", c, sums)
+    sums, scale = plus(sums, c), scaled(scalar(a_scale), alpha) * by_columns(b_scale, b)
     return sums * scale if y_scale is None or y_zero is None else requantize(sums, scale, y_scale, y_zero)
 
 
@@ -99,6 +110,9 @@ def quantized_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> Array | tuple[Array, Array]:
+    require_projection(x, w, bias)
+    require_lists(weight_scale=w_scale, weight_zero_point=w_zero)
+    x_scale, x_zero = scalar(x_scale), None if x_zero is None else scalar(x_zero)
     projected = matmul_integer_to_float(x, w, x_scale, w_scale, x_zero, w_zero, bias)
     return packed_attention(projected, None, num_heads, mask, past, None, unidirectional, mask_filter_value, scale)
 
@@ -110,7 +124,7 @@ def quantized_embed_layer_normalization(
     """`inputs` are the three tables, the scale and the shift; the mask; their five scales; their five zero points."""
     require(len(inputs) == 16, f"needs 18 inputs, not {len(inputs) + 2}")
     words, positions, segments, scale, shift = (
-        None if levels is None or step is None else dequantize(levels, step, zero)
+        None if levels is None or step is None else _dequantize_whole(levels, step, zero)
         for levels, step, zero in zip(inputs[:5], inputs[6:11], inputs[11:])
     )
     if words is None or positions is None or scale is None or shift is None:
@@ -145,12 +159,15 @@ def dynamic_quantize_lstm(
 ) -> State:
     """The whole input has one range. Each direction's state has its own, anew at every step."""
     net = Recurrence(direction, 0, activations, activation_alpha, activation_beta, clip)
+    require_shape("R", r, (None, None, None))
     hidden = r.shape[1] if hidden_size is None else hidden_size
     require(
         x.ndim == 3
         and (w.shape, r.shape) == tuple((net.directions, depth, 4 * hidden) for depth in (x.shape[2], hidden)),
         f"weights {list(w.shape)} and {list(r.shape)} do not fit input {list(x.shape)} and hidden size {hidden}",
     )
+    for name, each in {"W_scale": w_scale, "W_zero_point": w_zero, "R_scale": r_scale, "R_zero_point": r_zero}.items():
+        require_shape(name, each, (net.directions,), (net.directions, 4 * hidden), W=w)
     w_scale, w_zero, r_scale, r_zero = (
         xp.reshape(each, (net.directions, 1, -1)) for each in (w_scale, w_zero, r_scale, r_zero)
     )
@@ -168,8 +185,8 @@ def dynamic_quantize_lstm(
 
 def _through_floats(function: Callable[..., Array], operands: Sequence[Any], scale: Array, zero: Zero) -> Array:
     """`function` of the operands, each given as levels, scale and zero point, quantised to their type."""
-    y = function(*(dequantize(*operands[at : at + 3]) for at in range(0, len(operands), 3)))
-    return quantize(y, scale, zero, output_dtype=operands[0].dtype)
+    y = function(*(_dequantize_whole(*operands[at : at + 3]) for at in range(0, len(operands), 3)))
+    return quantize(y, scalar(scale), None if zero is None else scalar(zero), output_dtype=operands[0].dtype)
 
 
 def _binary(name: str, function: Callable[[Array, Array], Array]) -> None:
@@ -261,7 +278,7 @@ def qlinear_average_pool(
     strides: Ints = None,
 ) -> Array:
     def pool(x: Array) -> Array:
-        return average_pool(
+        return average_pool_7(
             x, kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode, count_include_pad=count_include_pad,
             pads=pads, strides=strides,
         )  # fmt: skip

@@ -8,7 +8,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32, normalize_axis
 from ggml_py.onnx.interpreter import Site
-from ggml_py.onnx.operators.common import along, rounds_once, widen
+from ggml_py.onnx.operators.common import along, require_broadcast, require_channels, require_shape, rounds_once, widen
 from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
 
@@ -55,6 +55,10 @@ def batch_normalization(
     training_mode: Flag = 0,
 ) -> Array | tuple[Array, ...]:
     channels = x[:, None] if x.ndim == 1 else x
+    require_channels(channels)
+    require_shape("scale", scale, channels.shape[1:2], channels.shape[1:], X=x)
+    for name, each in {"B": bias, "input_mean": mean, "input_var": variance}.items():
+        require_shape(name, each, scale.shape, scale=scale)
     axes = (0, *range(1 + mean.ndim, channels.ndim))
     centre, spread = (xp.mean(channels, axis=axes), xp.var(channels, axis=axes)) if training_mode else (mean, variance)
     factor = scale / xp.sqrt(spread + epsilon)
@@ -74,6 +78,9 @@ def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: floa
 @operator("GroupNormalization", since=18)
 def group_normalization_18(x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5) -> Array:
     """The scale and the bias are per group."""
+    _require_groups(x, num_groups)
+    for name, each in {"scale": scale, "bias": bias}.items():
+        require_shape(name, each, (num_groups,))
     scale, bias = (xp.repeat(each, x.shape[1] // num_groups) for each in (scale, bias))
     return group_normalization(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
@@ -89,8 +96,14 @@ def group_normalization(
     epsilon: float = 1e-5,
     stash_type: np.dtype = FLOAT32,
 ) -> Array:
+    _require_groups(x, num_groups)
     groups = xp.reshape(_stashed(x, stash_type), (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     return _per_channel(xp.reshape(xp.normalize(groups, first_axis=2, epsilon=epsilon), x.shape), scale, bias)
+
+
+def _require_groups(x: Array, count: int) -> None:
+    require_channels(x)
+    require(count > 0 and x.shape[1] % count == 0, f"the channels of {list(x.shape)} do not make {count} groups")
 
 
 def _stashed(x: Array, stash_type: np.dtype) -> Array:
@@ -111,6 +124,8 @@ def layer_normalization(
     site: Site,
 ) -> Array | tuple[Array, ...]:
     """ONNX Runtime's optimiser writes this operator into models older than opset 17 too."""
+    require_broadcast("Scale", scale, x)
+    require_broadcast("B", bias, x)
     x, axes = _stashed(x, stash_type), range(normalize_axis(axis, x.ndim), x.ndim)
     y = xp.normalize(x, first_axis=axis, epsilon=epsilon) * scale
     y = y if bias is None else y + bias
@@ -129,6 +144,7 @@ def rms_normalization(
     epsilon: float = 1e-5,
     stash_type: np.dtype = FLOAT32,
 ) -> Array:
+    require_broadcast("scale", scale, x)
     normalized = xp.normalize(_stashed(widen(x), stash_type), first_axis=axis, epsilon=epsilon, centre=False)
     return (normalized * scale).astype(scale.dtype)
 

@@ -9,7 +9,7 @@ from typing import Literal
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.onnx.interpreter import Site
-from ggml_py.onnx.operators.common import along, rounds_once, sizes
+from ggml_py.onnx.operators.common import along, require_channels, require_shape, rounds_once, sizes
 from ggml_py.onnx.operators.convolution import AutoPad, Ints, Pads, geometry, spans, window_cells
 from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
@@ -44,6 +44,10 @@ class _Windows:
             return self.window[axis]
         cells = self.cells()[axis]
         return xp.sum((cells >= -before) & (cells < self.image[axis] + after), axis=range(-len(self.image), 0))
+
+    def average(self, x: Array, count_pads: int) -> Array:
+        cells = math.prod(self.divisor(axis, count_pads) for axis in range(len(self.image)))  # type: ignore[arg-type]
+        return self.pool(x, "sum") / xp.maximum(cells, 1)
 
 
 def _windows(
@@ -103,6 +107,26 @@ def _places_of_peaks(x: Array, peaks: Array, windows: _Windows, column_major: in
 
 @operator("AveragePool")
 @rounds_once
+def average_pool_7(
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    """Only ONNX Runtime gives a result for a window larger than the input. In these opsets it counts all its cells."""
+    windows = _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    if count_include_pad and not ceil_mode:
+        return windows.pool(x, "sum") / math.prod(kernel_shape)
+    return windows.average(x, count_include_pad)
+
+
+@operator("AveragePool", since=19)
+@rounds_once
 def average_pool(
     x: Array,
     *,
@@ -114,9 +138,7 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    windows = _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-    cells = math.prod(windows.divisor(axis, count_include_pad) for axis in range(x.ndim - 2))  # type: ignore[arg-type]
-    return windows.pool(x, "sum") / xp.maximum(cells, 1)
+    return _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode).average(x, count_include_pad)
 
 
 @operator("LpPool")
@@ -137,17 +159,20 @@ def lp_pool(
 
 @operator("GlobalAveragePool")
 def global_average_pool(x: Array) -> Array:
+    require_channels(x, 1)
     return xp.mean(x, axis=range(2, x.ndim), keepdims=True)
 
 
 @operator("GlobalMaxPool")
 def global_max_pool(x: Array) -> Array:
+    require_channels(x, 1)
     return xp.max(x, axis=range(2, x.ndim), keepdims=True)
 
 
 @operator("GlobalLpPool")
 @rounds_once
 def global_lp_pool(x: Array, *, p: int = 2) -> Array:
+    require_channels(x, 1)
     return xp.sum(abs(x) ** p, axis=range(2, x.ndim), keepdims=True) ** (1 / p)
 
 
@@ -169,6 +194,7 @@ def max_unpool(
             for size, stride, window, pad in zip(x.shape[2:], strides, kernel_shape, padding)
         ),
     )
+    require_shape("output_shape", output_shape, (x.ndim,), X=x)
     shape = shape if output_shape is None else tuple(sizes(output_shape))
     require(places.shape == x.shape, f"indices {list(places.shape)} do not fit {list(x.shape)}")
     blank, places = xp.zeros(product(shape), dtype=x.dtype), xp.check_index(places, product(shape), from_end=False)

@@ -4,7 +4,7 @@ import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
-from ggml_py.onnx.operators.common import rounds_once
+from ggml_py.onnx.operators.common import require_broadcast, rounds_once
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
 
@@ -31,8 +31,8 @@ def gemm(
 ) -> Array:
     require(a.ndim > 0 and b.ndim == 2, f"cannot multiply {list(a.shape)} and {list(b.shape)}")
     y = scaled((a.mT if transA and a.ndim > 1 else a) @ (b.T if transB else b), alpha)
+    require_broadcast("C", c, y)
     if c is not None and beta != 0:
-        require(xp.broadcast_shapes(c.shape, y.shape) == y.shape, f"cannot add {list(c.shape)} to {list(y.shape)}")
         y = y + scaled(c, beta)
     return y.astype(a.dtype)
 

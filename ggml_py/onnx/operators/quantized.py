@@ -7,7 +7,7 @@ from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.deferred import ml_dtypes
 from ggml_py.onnx.operators.casts import convert
-from ggml_py.onnx.operators.common import along, scalar, widen
+from ggml_py.onnx.operators.common import along, require_shape, scalar, widen
 from ggml_py.onnx.operators.convolution import AutoPad, Ints, add_bias, conv
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.meaning import is_float
@@ -35,6 +35,12 @@ def spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
 
 def _describe(parameter: Array) -> str:
     return f"a scale or zero point of shape {list(parameter.shape)}"
+
+
+def require_pair(scale: Array, zero_point: Array | None) -> None:
+    """A scale and its zero point have one shape, though either of two scalars may be a vector."""
+    if zero_point is not None and not (scale.size == zero_point.size == 1):
+        require_shape("the zero point", zero_point, scale.shape, scale=scale)
 
 
 def centred(x: Array, zero_point: Array | None, axis: int | None = None, block_size: int = 0) -> Array:
@@ -92,6 +98,7 @@ def quantize(
 ) -> Array:
     dtype = zero_point.dtype if zero_point is not None else UINT8 if output_dtype is None else output_dtype
     require(output_dtype is None or output_dtype == dtype, f"output_dtype is {output_dtype}, the zero point {dtype}")
+    require_pair(scale, zero_point)
     if precision is None:
         precision = scale.dtype if is_float(scale.dtype) and scale.dtype.itemsize == 2 else FLOAT32
     x, scale = (widen(convert(each, precision)) for each in (x, scale))
@@ -111,6 +118,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: np.dtype | None = None,
 ) -> Array:
+    require_pair(scale, zero_point)
     y = centred(x, zero_point, axis, block_size) * spread(convert(scale, FLOAT32), x, axis, block_size)
     return y.astype(scale.dtype if output_dtype is None else output_dtype)
 
@@ -131,12 +139,18 @@ def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
 
 def by_rows(parameter: Array, a: Array) -> Array:
     """A scale or zero point of a product's left operand, shaped to broadcast with it and with the result."""
-    return parameter if parameter.ndim > 1 else spread(parameter, a, -2)
+    if parameter.ndim <= 1:
+        return spread(parameter, a, -2)
+    require_shape("a scale or zero point of A", parameter, (*a.shape[:-1], 1), (1,) * a.ndim, A=a)
+    return parameter
 
 
 def by_columns(parameter: Array, b: Array) -> Array:
     """Likewise, of the right operand."""
-    return parameter if parameter.ndim > 1 else spread(parameter, b, -1)
+    if parameter.ndim <= 1:
+        return spread(parameter, b, -1)
+    require_shape("a scale or zero point of B", parameter, (*b.shape[:-2], 1, *b.shape[-1:]), B=b)
+    return parameter
 
 
 @operator("MatMulInteger", since=10)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.onnx.operators import activations as functions
-from ggml_py.onnx.operators.common import widen
+from ggml_py.onnx.operators.common import require_shape, widen
 from ggml_py.onnx.operators.indexing import checked_lengths, reverse_prefixes
 from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
@@ -84,6 +84,7 @@ class Recurrence:
 
     def project(self, x: Array, w: Array, r: Array, gates: int, hidden_size: int | None) -> Array:
         """Every step's input at once, as [steps, directions, batch, gates · hidden]."""
+        require_shape("R", r, (None, None, None))
         hidden = r.shape[-1] if hidden_size is None else hidden_size
         require(
             x.ndim == 3
@@ -108,14 +109,13 @@ class Recurrence:
         """Y and the last states. `cell(input, *state, *shared)` gives the next state, whose first part is Y."""
         steps, _, batch, width = inputs.shape
         shape = (self.directions, batch, width // gates)
+        for name, each in zip(("initial_h", "initial_c"), initial):
+            require_shape(name, each, (batch, self.directions, shape[2]) if self.layout else shape)
+        require_shape("sequence_lens", lengths, (batch,))
         start = [
             xp.zeros(shape, dtype=inputs.dtype) if each is None else widen(xp.moveaxis(each, self.layout, 0))
             for each in initial
         ]
-        require(
-            all(each.shape == shape for each in start) and (lengths is None or lengths.shape == (batch,)),
-            f"initial states or sequence_lens do not fit {self.directions} direction(s) of {list(shape[1:])}",
-        )
         lengths = None if lengths is None else checked_lengths(lengths, steps)
         live = [] if lengths is None else [(xp.arange(steps)[:, None] < lengths)[..., None]]
 
@@ -144,9 +144,15 @@ def _activate(by_direction: list[tuple[Callable[..., Array], dict[str, float]]],
     return xp.stack([function(part, **settings) for (function, settings), part in zip(by_direction, x)])
 
 
+def _biases(inputs: Array, bias: Array) -> list[Array]:
+    """The input's, then the state's."""
+    _, directions, _, width = inputs.shape
+    require_shape("B", bias, (directions, 2 * width))
+    return xp.split(widen(bias)[:, None], 2, axis=-1)
+
+
 def with_biases(inputs: Array, bias: Array | None) -> Array:
-    """`bias` holds the input's biases, then the state's."""
-    return inputs if bias is None else inputs + xp.add(*xp.split(widen(bias)[:, None], 2, axis=-1))
+    return inputs if bias is None else inputs + xp.add(*_biases(inputs, bias))
 
 
 @operator("RNN")
@@ -196,7 +202,7 @@ def gru(
     net = Recurrence(direction, layout, activations, activation_alpha, activation_beta, clip)
     (f, g), inputs = net.functions("Sigmoid", "Tanh"), net.project(x, w, r, 3, hidden_size)
     bias = xp.zeros((net.directions, 2 * r.shape[1]), dtype=x.dtype) if bias is None else bias
-    input_bias, state_bias = xp.split(widen(bias)[:, None], 2, axis=-1)
+    input_bias, state_bias = _biases(inputs, bias)
 
     def cell(now: Array, h: Array, r: Array, state_bias: Array) -> State:
         cut = 2 * h.shape[-1]
@@ -224,6 +230,7 @@ def run_lstm(
 ) -> State:
     """`inputs` are projected, with their biases. `recall(h, *weights)` is the state's part of the four gates."""
     f, g, squash = net.functions("Sigmoid", "Tanh", "Tanh")
+    require_shape("P", peepholes, (net.directions, 3 * (inputs.shape[-1] // 4)))
     peeps = [] if peepholes is None else xp.split(widen(peepholes)[:, None], 3, axis=-1)
 
     def cell(now: Array, h: Array, c: Array, *shared: Array) -> State:

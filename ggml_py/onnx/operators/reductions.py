@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axes, normalize_axis
-from ggml_py.onnx.operators.common import ints, rounds_once, size, widen
+from ggml_py.onnx.operators.common import ints, require_lists, rounds_once, size, widen
 from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.meaning import is_float
 from ggml_py.trace.ops import require
@@ -28,6 +28,7 @@ def _reduction(name: str, reduce: Callable[[Array, Axes], Array], axes_are_input
 
     @operator(name, since=axes_are_input_since)
     def by_input(x: Array, axes: Array | None = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0) -> Array:
+        require_lists(axes=axes)
         return over(x, ints(axes) or ([] if noop_with_empty_axes else None), keepdims)
 
 
@@ -89,6 +90,7 @@ def top_k_1(x: Array, *, k: int, axis: int = -1) -> tuple[Array, Array]:
 @operator("TopK", since=10)
 def top_k(x: Array, k: Array, *, axis: int = -1, largest: Flag = 1, sorted: Flag = 1) -> tuple[Array, Array]:
     """Without `sorted` any order will do."""
+    require_lists(K=k)
     return _top_k(x, size(k), axis, largest)
 
 

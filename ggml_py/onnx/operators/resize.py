@@ -11,7 +11,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axes
 from ggml_py.onnx.operators import common
-from ggml_py.onnx.operators.common import along
+from ggml_py.onnx.operators.common import along, require_shape
 from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.meaning import is_float
 from ggml_py.trace.ops import require
@@ -231,4 +231,5 @@ def upsample_7(x: Array, *, scales: Sequence[float], mode: Literal["nearest", "l
 @operator("Upsample", since=9)
 @operator("Resize", since=10)
 def upsample(x: Array, scales: Array, *, mode: Literal["nearest", "linear"] = "nearest") -> Array:
+    require_shape("scales", scales, (x.ndim,), X=x)
     return upsample_7(x, scales=scales.value().tolist(), mode=mode)

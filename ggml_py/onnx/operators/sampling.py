@@ -11,12 +11,13 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.errors import Unsupported
-from ggml_py.onnx.operators.common import along, as_index, rounds_once, sizes
+from ggml_py.onnx.operators.common import along, as_index, require_channels, require_shape, rounds_once, sizes
 from ggml_py.onnx.operators.convolution import Ints, add_bias, geometry, window_cells, window_of
 from ggml_py.onnx.operators.resize import Mode, cubic_weight
 from ggml_py.onnx.registry import Flag, operator
+from ggml_py.trace.meaning import window_count
 from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim, ceil_div
+from ggml_py.trace.sizes import Dim, ceil_div, product
 
 MAX_CORNERS = 256  # pixels that are blended into one: cubic sampling in four axes, or linear in eight
 MAX_PASSES = 32
@@ -108,6 +109,7 @@ def grid_sample_16(
 @operator("AffineGrid", since=20)
 @rounds_once
 def affine_grid(theta: Array, shape: Array, *, align_corners: Flag = 0) -> Array:
+    require_shape("size", shape, (4,), (5,))
     batch, _, *image = sizes(shape)
     require(theta.shape == (batch, len(image), len(image) + 1), f"theta {list(theta.shape)} does not fit size {image}")
     matrix = xp.expand_dims(theta, range(1, len(image) + 1))
@@ -240,9 +242,13 @@ def deform_conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    (batch, channels, *image), window, counts = x.shape, window_of(w, kernel_shape), offsets.shape[2:]
+    require_channels(x, 1)
+    (batch, channels, *image), window = x.shape, window_of(w, kernel_shape)
     strides, dilations, padding = geometry(image, window, "NOTSET", pads, strides, dilations)
     planes, rank = batch * offset_group, len(image)
+    counts = list(map(window_count, image, window, strides, dilations, padding))
+    require_shape("offset", offsets, (batch, offset_group * product(window) * rank, *counts), X=x, W=w)
+    require_shape("mask", mask, (batch, offset_group * product(window), *counts), X=x, W=w)
     offsets = xp.reshape(offsets, (planes, *window, rank, *counts))
     taps = [
         _taps(xp.moveaxis(cell, range(rank), range(rank, 2 * rank)) + shift)

@@ -49,6 +49,10 @@ def non_max_suppression(
         scores.ndim == 3 and boxes.shape == (len(scores), scores.shape[2], 4),
         f"boxes {list(boxes.shape)} do not fit scores {list(scores.shape)}",
     )
+    limits = {"max_output_boxes_per_class": most, "iou_threshold": iou_threshold, "score_threshold": score_threshold}
+    for name, each in limits.items():
+        if each is not None:
+            require(each.size == 1, f"{name} has shape {list(each.shape)}, and needs one element")
     limit, overlap = (0 if each is None else each.item() for each in (most, iou_threshold))
     require(0 <= overlap <= 1, f"iou_threshold must be from 0 to 1, not {overlap}")
     a, b = boxes[..., :2].mT, boxes[..., 2:].mT

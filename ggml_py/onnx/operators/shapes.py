@@ -5,7 +5,7 @@ from typing import Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
-from ggml_py.onnx.operators.common import ints, sizes
+from ggml_py.onnx.operators.common import ints, require_lists, require_shape, sizes
 from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import product
@@ -23,6 +23,7 @@ def size_of(x: Array) -> Array:
 
 @operator("Reshape")
 def reshape(x: Array, shape: Array, *, allowzero: Flag = 0) -> Array:
+    require_lists(shape=shape)
     wanted = sizes(shape)
     require(bool(allowzero) or 0 not in wanted[x.ndim :], f"a 0 in {wanted} copies an axis that {list(x.shape)} lacks")
     return xp.reshape(x, [x.shape[axis] if not allowzero and size == 0 else size for axis, size in enumerate(wanted)])
@@ -41,6 +42,7 @@ def squeeze_1(x: Array, *, axes: Sequence[int] | None = None) -> Array:
 
 @operator("Squeeze", since=13)
 def squeeze(x: Array, axes: Array | None = None) -> Array:
+    require_lists(axes=axes)
     return squeeze_1(x, axes=ints(axes))
 
 
@@ -51,6 +53,7 @@ def unsqueeze_1(x: Array, *, axes: Sequence[int]) -> Array:
 
 @operator("Unsqueeze", since=13)
 def unsqueeze(x: Array, axes: Array) -> Array:
+    require_lists(axes=axes)
     return xp.expand_dims(x, ints(axes) or [])
 
 
@@ -72,6 +75,7 @@ def tile(x: Array, repeats: Array) -> Array:
 
 @operator("DepthToSpace")
 def depth_to_space(x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Array:
+    require_shape("the input", x, (None,) * 4)
     batch, channels, height, width = x.shape
     depth = channels // blocksize**2
     split, order = {
@@ -84,6 +88,7 @@ def depth_to_space(x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "D
 
 @operator("SpaceToDepth")
 def space_to_depth(x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Array:
+    require_shape("the input", x, (None,) * 4)
     batch, channels, height, width = x.shape
     blocks = xp.reshape(x, (batch, channels, height // blocksize, blocksize, width // blocksize, blocksize))
     return xp.flatten(xp.permute_dims(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)), 1, 4)

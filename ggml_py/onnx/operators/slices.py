@@ -7,7 +7,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array, ArrayLike
 from ggml_py.array.base import normalize_axes, normalize_axis
 from ggml_py.onnx.interpreter import Site
-from ggml_py.onnx.operators.common import ints, pairs, scalar, sizes
+from ggml_py.onnx.operators.common import ints, pairs, require_lists, require_shape, scalar, sizes
 from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim, agree, ceil_div
@@ -46,6 +46,7 @@ def slice_1(x: Array, *, starts: Sequence[int], ends: Sequence[int], axes: Seque
 
 @operator("Slice", since=10)
 def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Array:
+    require_lists(starts=starts, ends=ends, axes=axes, steps=steps)
     return _slice(x, sizes(starts), sizes(ends), ints(axes), ints(steps))
 
 
@@ -65,6 +66,7 @@ def split(
     num_outputs: int | None = None,
     site: Site,
 ) -> tuple[Array, ...]:
+    require_lists(split=split)
     if num_outputs is None:
         return split_2(x, axis=axis, split=None if split is None else sizes(split), site=site)
     require(split is None, "num_outputs cannot be given with split")
@@ -98,12 +100,16 @@ def pad(
     *,
     mode: PadMode = "constant",
 ) -> Array:
+    require_shape("pads", pads, (None,), (1, None))
+    require_lists(axes=axes)
     return _pad(x, sizes(pads), blank(x) if value is None or value.size == 0 else scalar(value), ints(axes), mode)
 
 
 @operator("CenterCropPad", since=18)
 def center_crop_pad(x: Array, shape: Array, *, axes: Sequence[int] | None = None) -> Array:
-    growth = [size - x.shape[axis] for axis, size in zip(normalize_axes(axes, x.ndim), sizes(shape), strict=True)]
+    axes = normalize_axes(axes, x.ndim)
+    require_shape("shape", shape, (len(axes),), input_data=x)
+    growth = [size - x.shape[axis] for axis, size in zip(axes, sizes(shape))]
     before = [grown // 2 if grown > 0 else -(-grown // 2) for grown in growth]
     return _pad(x, before + [grown - first for grown, first in zip(growth, before)], blank(x), axes, "constant")
 

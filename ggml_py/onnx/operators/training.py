@@ -5,7 +5,7 @@ from typing import Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
-from ggml_py.onnx.operators.common import rounds_once, widen
+from ggml_py.onnx.operators.common import require_channels, require_shape, rounds_once, widen
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
 
@@ -23,6 +23,8 @@ def negative_log_likelihood(
     ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> Array:
+    require_channels(x)
+    require_shape("weight", weights, (None,))
     require(labels.shape == (x.shape[0], *x.shape[2:]), f"labels {list(labels.shape)} do not fit {list(x.shape)}")
     counts = xp.ones_like(labels, dtype=bool) if ignore_index is None else labels != ignore_index
     labels = xp.check_index(xp.where(counts, labels, 0), x.shape[1], from_end=False)
