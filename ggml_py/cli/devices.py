@@ -7,8 +7,7 @@ from typing import Any
 
 from ggml_py.cli.report import Report, table
 from ggml_py.core.device import Device, devices
-from ggml_py.plan.gpu.device import runs_kernels
-from ggml_py.plan.runtime import best_device
+from ggml_py.plan.runtime import choose_device
 
 _DRIVERS = (
     "install the GPU's Vulkan driver: mesa-vulkan-drivers for AMD and Intel, or NVIDIA's own "
@@ -22,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(_: argparse.Namespace) -> Report:
-    found, best = devices(), best_device()
+    found, (best, reason) = devices(), choose_device()
     facts: dict[str, Any] = {
         "devices": [
             {
@@ -34,7 +33,7 @@ def main(_: argparse.Namespace) -> Report:
             for each in found
         ],
         "auto": best.name,
-        "advice": "" if best.is_gpu else _why_no_gpu(found),
+        "advice": "" if best.is_gpu else reason or _why_no_gpu(found),
     }
     rows = [(each.name, each.description, f"{each.memory.total / 2**30:.1f} GiB") for each in found]
     return Report(facts, f"{table('Devices', rows)}\nauto takes {best.name}. {facts['advice']}".rstrip())
@@ -45,8 +44,6 @@ def _why_no_gpu(found: list[Device]) -> str:
         ctypes.CDLL("libvulkan.so.1")
     except OSError:
         return f"There is no Vulkan loader. Install it (apt install libvulkan1), and {_DRIVERS}."
-    if old := [each for each in found if each.is_gpu and not each.is_software and not runs_kernels(each)]:
-        return f"{old[0].description} lacks Vulkan features that the kernels need; a newer driver may have them."
     fault = "offers only a software device" if len(found) > 1 else "finds no GPU"
     limits = " and ".join(name for name in _SELECTORS if name in os.environ)
     return f"Vulkan {fault}; {_DRIVERS}." + (f" The choice is narrowed by {limits}." if limits else "")

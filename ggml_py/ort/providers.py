@@ -6,6 +6,7 @@ from itertools import chain, repeat
 from typing import Any
 
 from ggml_py.core.device import Device, devices
+from ggml_py.plan.gpu.device import why_unusable
 from ggml_py.plan.runtime import best_device
 
 CPU, VULKAN = "CPUExecutionProvider", "VulkanExecutionProvider"
@@ -47,7 +48,8 @@ def device_for(providers: Sequence[Any] | None, provider_options: Sequence[Mappi
             return f"gpu:{number}" if number else "auto"
         if name in _OTHER_GPUS:
             # Their default of 0 says nothing, and their users expect the CPU where there is no such GPU.
-            return f"gpu:{number}" if number != "0" and f"gpu:{number}" in [each.name for each in devices()] else "auto"
+            named = (each for each in devices() if each.name == f"gpu:{number}" and not why_unusable(each))
+            return f"gpu:{number}" if number != "0" and any(named) else "auto"
         warnings.warn(f"ggml_py has no provider {name!r}, and passes it over", stacklevel=3)
     return "auto"
 

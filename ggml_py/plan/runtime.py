@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,7 +15,7 @@ from ggml_py.errors import InvalidArgument, InvalidState
 from ggml_py.plan.costs import gains_from_gpu
 from ggml_py.plan.cpu.target import CpuTarget
 from ggml_py.plan.explanation import Explanation
-from ggml_py.plan.gpu.device import runs_kernels
+from ggml_py.plan.gpu.device import why_unusable
 from ggml_py.plan.gpu.target import GpuTarget
 from ggml_py.plan.memory import Tensor
 from ggml_py.plan.target import Arithmetic, Target
@@ -96,6 +97,20 @@ class Runtime:
 
 
 @functools.cache
+def choose_device() -> tuple[Device, str]:
+    """What "auto" takes. If that is the CPU though there are GPUs, also what is wrong with them."""
+    reasons = []
+    gpus = (each for each in devices() if each.is_gpu and not each.is_software)
+    for gpu in sorted(gpus, key=lambda each: each.is_integrated):
+        if not (reason := why_unusable(gpu)):
+            return gpu, ""
+        reasons.append(f"{reason}.")
+    return find_device("cpu"), " ".join(reasons)
+
+
+@functools.cache
 def best_device() -> Device:
-    usable = (each for each in devices() if each.is_gpu and not each.is_software and runs_kernels(each))
-    return min(usable, key=lambda each: each.is_integrated, default=None) or find_device("cpu")
+    device, reason = choose_device()
+    if reason:
+        warnings.warn(f"ggml_py uses the CPU: {reason}", RuntimeWarning, stacklevel=2)
+    return device

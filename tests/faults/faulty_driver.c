@@ -5,12 +5,13 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { OUT_OF_DEVICE_MEMORY = -2, DEVICE_LOST = -4, MOST_ALLOCATIONS = 4096 };
+enum { OUT_OF_DEVICE_MEMORY = -2, DEVICE_LOST = -4, FEATURE_NOT_PRESENT = -8, MOST_ALLOCATIONS = 4096 };
 
 int64_t objects, bytes;      // that exist now
 int64_t budget = INT64_MAX;  // for `bytes`
 int64_t refuse_in;           // counts down the calls that may run out of memory; the one that reaches 0 does
 int64_t lose_in;             // the same for submissions and waits, and the device then stays lost
+int64_t is_too_old;          // if set, no device can be made
 
 static int lost;
 static struct { uintptr_t handle; int64_t size; } allocations[MOST_ALLOCATIONS];
@@ -26,6 +27,8 @@ static int is_lost(void) { return lost |= add(&lose_in, -1) == 0; }
 
 static int32_t refusable(Function real, PARAMETERS) { return add(&refuse_in, -1) ? CALL : OUT_OF_DEVICE_MEMORY; }
 static int32_t submit(Function real, PARAMETERS) { return is_lost() ? DEVICE_LOST : refusable(real, a, b, c, d, e, f); }
+
+static int32_t start(Function real, PARAMETERS) { return is_too_old ? FEATURE_NOT_PRESENT : CALL; }
 
 static int32_t await(Function real, PARAMETERS) {
     const int32_t result = CALL;
@@ -78,7 +81,7 @@ static int32_t release(Function real, PARAMETERS) {
     X(FreeMemory, release) X(MapMemory, refusable) X(BindBufferMemory, refusable)                                 \
     X(AllocateCommandBuffers, refusable) X(AllocateDescriptorSets, refusable) X(BeginCommandBuffer, refusable)    \
     X(EndCommandBuffer, refusable) X(QueueSubmit, submit) X(QueueWaitIdle, await) X(WaitForFences, await)         \
-    X(GetFenceStatus, await)
+    X(GetFenceStatus, await) X(CreateDevice, start)
 
 #define DEFINE(name, behaviour)  \
     static Function real_##name; \

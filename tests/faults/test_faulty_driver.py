@@ -1,5 +1,6 @@
 import gc
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -7,6 +8,8 @@ from fault_trials import Driver, alone, assert_right, assert_works
 
 import ggml_py as gg
 from benchmarks.load import NETWORK, feeds_for
+from ggml_py import ort
+from ggml_py.cli.__main__ import main
 from ggml_py.plan.gpu.device import gpu_for
 
 
@@ -124,3 +127,21 @@ def losing_the_device(path, kind, call):
 @pytest.mark.parametrize(("kind", "call"), [("session", 1), ("session", 3), ("session", 9), ("script", 4)])
 def test_a_lost_device(driver, kind, call):
     alone(losing_the_device, driver, kind, call)
+
+
+def using_a_gpu_that_does_not_start(path):
+    Driver(path).is_too_old = 1
+    gg.Device.is_software = False
+    assert main(["devices"]) == 0
+    with warnings.catch_warnings(record=True) as said:
+        assert ort.get_available_providers() == ["CPUExecutionProvider"]
+        assert_works(gg.InferenceSession(NETWORK), feeds_for(2, 5))
+        assert gg.jit(lambda x: x + x)(np.ones(1, np.float32)) == 2
+    assert len(said) == 1 and "ErrorFeatureNotPresent" in str(said[0].message)
+    with pytest.raises(gg.DeviceError, match="does not start"):
+        gg.InferenceSession(NETWORK, device="gpu")
+
+
+def test_auto_takes_the_cpu_where_ggml_refuses_the_gpu(driver):
+    listing = alone(using_a_gpu_that_does_not_start, driver)
+    assert "auto takes cpu" in listing and "ErrorFeatureNotPresent" in listing

@@ -12,7 +12,7 @@ import numpy as np
 from ggml_py.busy import Helpers, busy
 from ggml_py.core import quotas
 from ggml_py.core.device import Device, default_threads
-from ggml_py.errors import DeviceError, OutOfMemory
+from ggml_py.errors import DeviceError, InvalidArgument, OutOfMemory
 from ggml_py.plan.binding import address_of
 from ggml_py.plan.gpu.kernel import Limits
 from ggml_py.plan.memory import Allocation
@@ -34,18 +34,23 @@ def _reported_limits(device: Device) -> Any:
     return limits
 
 
-def runs_kernels(device: Device) -> bool:
-    return bool(_reported_limits(device).supported)
+def why_unusable(device: Device) -> str:
+    """Why this GPU cannot run our kernels, or "" if it can."""
+    device.check_process()
+    try:
+        if _reported_limits(device).supported:
+            return ""
+        fault = "lacks buffer addresses, 64-bit integers, 8-bit storage or subgroup shuffles"
+    except (DeviceError, InvalidArgument) as error:  # ggml throws, or asserts, as it starts the device
+        fault = "lacks 16-bit storage" if "Unsupported device" in str(error) else f"does not start ({error})"
+    return f"{device.description} {fault}; a newer driver may help"
 
 
 class Gpu:
     def __init__(self, device: Device) -> None:
+        if reason := why_unusable(device):
+            raise DeviceError(reason)
         reported = _reported_limits(device)
-        if not reported.supported:
-            raise DeviceError(
-                f"{device.description} lacks buffer addresses, 64-bit integers, 8-bit storage or "
-                "subgroup shuffles; a newer driver may have them"
-            )
         self.device = device
         matrix = (reported.matrix_m, reported.matrix_n, reported.matrix_k)
         usable = all(size in (8, 16) for size in matrix)
