@@ -1,10 +1,8 @@
-"""Reading and writing GGUF files. ggml parses and writes the header; numpy maps and writes the data."""
+"""Reading and writing GGUF files. numpy maps and writes the data."""
 
-import logging
 import mmap
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,102 +11,36 @@ import numpy as np
 from ggml_py.core import transfer
 from ggml_py.core.backend import Backend
 from ggml_py.core.context import Context, natural_type
-from ggml_py.core.enums import Type
+from ggml_py.core.gguf_header import ALIGNMENT, TensorInfo, packed_header, read_header
 from ggml_py.core.quantize import QUANTIZED_TYPES, Quantized, as_numbers
 from ggml_py.core.tensor import Tensor
-from ggml_py.errors import FileNotFound, InvalidArgument, InvalidModel, InvalidType, printable
+from ggml_py.errors import FileNotFound, InvalidModel
 from ggml_py.files import replacing
 from ggml_py.raw import checked, ffi, lib
 
-# By `gguf_type`: the dtype, and the suffix of the function that sets one value.
-_NUMBERS = {
-    "GGUF_TYPE_BOOL": ("bool", "bool"),
-    "GGUF_TYPE_FLOAT32": ("float32", "f32"),
-    "GGUF_TYPE_FLOAT64": ("float64", "f64"),
-    **{f"GGUF_TYPE_INT{bits}": (f"int{bits}", f"i{bits}") for bits in (8, 16, 32, 64)},
-    **{f"GGUF_TYPE_UINT{bits}": (f"uint{bits}", f"u{bits}") for bits in (8, 16, 32, 64)},
-}
 _CPU_ALIGNMENT = 32
+_SPLIT_KEYS = _NUMBER, _COUNT, _TENSOR_COUNT = "split.no", "split.count", "split.tensors.count"
 
 
-def _text(pointer: Any) -> str:
-    return str(ffi.string(pointer).decode(errors="surrogateescape"))
+class _Part:
+    """One file on the disk."""
 
-
-def _c_string(text: str) -> bytes:
-    if not isinstance(text, str) or "\0" in text:
-        raise InvalidArgument(f"expected a string without NUL, not {text!r}")
-    return text.encode(errors="surrogateescape")
-
-
-def _type_name(code: int) -> str:
-    return str(ffi.string(ffi.cast("enum gguf_type", code)))
-
-
-@contextmanager
-def _logged_errors() -> Iterator[list[str]]:
-    """ggml says why it rejects a file only in its log, where it quotes the file's names as they are."""
-    messages: list[str] = []
-
-    def note(record: logging.LogRecord) -> bool:
-        function, _, reason = record.getMessage().partition(": ")
-        if is_ours := function.startswith("gguf"):
-            messages.append(printable(reason))
-        return not is_ours
-
-    logging.getLogger("ggml_py").addFilter(note)
-    try:
-        yield messages
-    finally:
-        logging.getLogger("ggml_py").removeFilter(note)
-
-
-def _read_value(header: Any, index: int) -> Any:
-    kind = _type_name(lib.gguf_get_kv_type(header, index))
-    if kind == "GGUF_TYPE_STRING":
-        return _text(checked.gguf_get_val_str(header, index))
-    if kind != "GGUF_TYPE_ARRAY":
-        return _numbers_at(checked.gguf_get_val_data(header, index), kind, 1)[0]
-    kind, count = _type_name(checked.gguf_get_arr_type(header, index)), checked.gguf_get_arr_n(header, index)
-    if kind == "GGUF_TYPE_STRING":
-        return [_text(lib.gguf_get_arr_str(header, index, item)) for item in range(count)]
-    return _numbers_at(checked.gguf_get_arr_data(header, index), kind, count)
-
-
-def _numbers_at(pointer: Any, kind: str, count: int) -> np.ndarray:
-    dtype = np.dtype(_NUMBERS[kind][0])
-    return np.frombuffer(ffi.buffer(pointer, count * dtype.itemsize)[:], dtype)
-
-
-class GGUF:
-    """A GGUF file, mapped into memory.
-
-    `metadata` holds strings, lists of strings, and numpy scalars and arrays of the types in the file. `tensors` holds
-    read-only arrays, or `Quantized` values, that are read from the disk as they are touched.
-    """
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+    def __init__(self, path: Path) -> None:
+        self.path = path
         mapped = self._map(mmap.ACCESS_READ)
-        with _logged_errors() as reasons:
-            header = checked.gguf_init_from_buffer(ffi.from_buffer(mapped), len(mapped), (True, ffi.NULL))
-        if not header:
-            raise InvalidModel(f"{str(self.path)!r} is not a valid GGUF file: {'; '.join(reasons[:1])}")
-        header = ffi.gc(header, lib.gguf_free)
-        keys = range(lib.gguf_get_n_kv(header))
-        self.metadata: dict[str, Any] = {_text(lib.gguf_get_key(header, key)): _read_value(header, key) for key in keys}
+        self.metadata, infos, header_size = read_header(mapped, str(path))
         self.tensors: dict[str, np.ndarray | Quantized] = {}
-        self._offsets: dict[str, int] = {}
-        described = Context()
-        for index in range(lib.gguf_get_n_tensors(header)):
-            name, kind = _text(lib.gguf_get_tensor_name(header, index)), Type(lib.gguf_get_tensor_type(header, index))
-            tensor = described.new_tensor(kind, *lib.gguf_get_tensor_ne(header, index)[0:4])
-            start = self._offsets[name] = lib.gguf_get_data_offset(header) + lib.gguf_get_tensor_offset(header, index)
+        self.offsets = {name: header_size + info.offset for name, info in infos.items()}
+        self._size, described = len(mapped), Context()
+        for name, (kind, shape, _) in infos.items():
+            tensor, start = described.new_tensor(kind, *shape[::-1]), self.offsets[name]
             if start + tensor.nbytes > len(mapped):
-                raise InvalidModel(f"{self.path} is cut short: it ends before tensor {name!r} does")
+                raise InvalidModel(f"{path} is cut short: it ends before tensor {name!r} does")
             data = transfer.strided(tensor.handle, memoryview(mapped)[start : start + tensor.nbytes])
-            self.tensors[name] = Quantized(kind, data) if kind in QUANTIZED_TYPES else data
-        self._size = len(mapped)
+            is_quantized = kind in QUANTIZED_TYPES
+            self.tensors[name] = (
+                Quantized(kind, data.reshape(*shape[:-1], data.shape[-1])) if is_quantized else data.reshape(shape)
+            )
 
     def _map(self, access: int) -> mmap.mmap:
         try:
@@ -119,54 +51,73 @@ class GGUF:
         except (OSError, ValueError) as error:
             raise InvalidModel(f"cannot read {self.path}: {error}") from None
 
+    def integer(self, key: str, default: int) -> int:
+        if not isinstance(value := self.metadata.get(key, default), int | np.integer):
+            raise InvalidModel(f"{self.path} has a {key} that is not an integer")
+        return int(value)
+
+    def back(self, tensors: Mapping[str, Tensor]) -> list[object]:
+        """Make a private mapping the memory of those tensors that it holds aligned. Returns what keeps it alive."""
+        mapped = ffi.from_buffer(self._map(mmap.ACCESS_COPY))
+        if len(mapped) != self._size:
+            raise InvalidModel(f"{self.path} has changed since it was opened")
+        buffer = ffi.gc(checked.ggml_backend_cpu_buffer_from_ptr(mapped, len(mapped)), lib.ggml_backend_buffer_free)
+        for name, offset in self.offsets.items():
+            if name in tensors and offset % _CPU_ALIGNMENT == 0:
+                checked.ggml_backend_tensor_alloc(buffer, tensors[name].handle, mapped + offset)
+        return [mapped, buffer]
+
+
+def _all_parts(given: _Part) -> list[_Part]:
+    """The parts of a split file lie side by side, and are named as llama.cpp names them."""
+    count, own_number = given.integer(_COUNT, 1), given.integer(_NUMBER, 0)
+    if count <= 1:
+        return [given]
+    ending = f"-{own_number + 1:05}-of-{count:05}.gguf"
+    if not given.path.name.endswith(ending) or not 0 <= own_number < count:
+        raise InvalidModel(f"{given.path} is part {own_number + 1} of {count}, so its name must end in {ending}")
+    parts = []
+    for number in range(count):
+        path = given.path.with_name(f"{given.path.name.removesuffix(ending)}-{number + 1:05}-of-{count:05}.gguf")
+        if not path.exists():
+            raise FileNotFound(f"{given.path} is split, and part {number + 1} of {count} is missing: {path}")
+        parts.append(part := given if number == own_number else _Part(path))
+        if (part.integer(_NUMBER, 0), part.integer(_COUNT, 1)) != (number, count):
+            raise InvalidModel(f"{path} is not part {number + 1} of {count}, as its name says")
+    names = [name for part in parts for name in part.tensors]
+    if len(set(names)) < len(names) or any(part.integer(_TENSOR_COUNT, len(names)) != len(names) for part in parts):
+        raise InvalidModel(f"the parts of {given.path} do not belong together: tensors are missing or repeated")
+    return parts
+
+
+class GGUF:
+    """A GGUF file, mapped into memory. Any part of a split file opens the whole.
+
+    `metadata` holds strings, lists of strings, and numpy scalars and arrays of the types in the file. `tensors` holds
+    read-only arrays, or `Quantized` values, that are read from the disk as they are touched.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._parts = _all_parts(_Part(self.path))
+        self.tensors = {name: values for part in self._parts for name, values in part.tensors.items()}
+        self.metadata: dict[str, Any] = self._parts[0].metadata
+        if len(self._parts) > 1:  # or a copy in one file would claim to be a part
+            self.metadata = {key: value for key, value in self.metadata.items() if key not in _SPLIT_KEYS}
+
     def load(self, backend: Backend) -> dict[str, Tensor]:
         """The file's tensors on a device, in a new context. The CPU uses the mapped file, which it never changes."""
         context, tensors = Context(), {}
         for name, values in self.tensors.items():
             tensors[name] = context.new_tensor(natural_type(values), *values.shape[::-1])
-            lib.ggml_set_name(tensors[name].handle, _c_string(name))
-        if backend.device.is_gpu or any(offset % _CPU_ALIGNMENT for offset in self._offsets.values()):
-            backend.alloc(context)
-            for name, tensor in tensors.items():
-                tensor.set(self.tensors[name])
-            return tensors
-        mapped = ffi.from_buffer(self._map(mmap.ACCESS_COPY))
-        if len(mapped) != self._size:
-            raise InvalidModel(f"{self.path} has changed since it was opened")
-        buffer = checked.ggml_backend_cpu_buffer_from_ptr(mapped, len(mapped))
-        context.memory += [mapped, ffi.gc(buffer, lib.ggml_backend_buffer_free)]
-        for name, tensor in tensors.items():
-            checked.ggml_backend_tensor_alloc(buffer, tensor.handle, mapped + self._offsets[name])
+            lib.ggml_set_name(tensors[name].handle, name.encode(errors="surrogateescape"))
+        if not backend.device.is_gpu:
+            context.memory += [part.back(tensors) for part in self._parts]
+        copied = [name for name, tensor in tensors.items() if not tensor.is_allocated]
+        backend.alloc(context)
+        for name in copied:
+            tensors[name].set(self.tensors[name])
         return tensors
-
-
-def _as_stored(value: Any) -> np.ndarray:
-    """Python's own numbers take the types that llama.cpp expects, if they fit."""
-    array = as_numbers(value)
-    if isinstance(value, np.ndarray | np.generic) or array.dtype.kind == "b":
-        return array
-    narrow = np.dtype("float32" if array.dtype.kind == "f" else "int32" if array.ndim or array < 0 else "uint32")
-    return array.astype(narrow) if array.dtype.kind == "f" or (array.astype(narrow) == array).all() else array
-
-
-def _write_value(header: Any, key: str, value: Any) -> None:
-    if not key:
-        raise InvalidArgument("a metadata key cannot be empty")
-    if isinstance(value, str):
-        checked.gguf_set_val_str(header, _c_string(key), _c_string(value))
-    elif isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
-        strings = [ffi.new("char[]", _c_string(item)) for item in value]
-        checked.gguf_set_arr_str(header, _c_string(key), strings, len(strings))
-    else:
-        array = _as_stored(value)
-        kind = next((kind for kind, (name, _) in _NUMBERS.items() if array.dtype == name), None)
-        if kind is None or array.ndim > 1:
-            raise InvalidType(f"GGUF cannot hold {array.dtype} of shape {array.shape}, the value of {key!r}")
-        if array.ndim:
-            data = ffi.from_buffer(np.ascontiguousarray(array))
-            checked.gguf_set_arr_data(header, _c_string(key), getattr(lib, kind), data, len(array))
-        else:
-            getattr(checked, f"gguf_set_val_{_NUMBERS[kind][1]}")(header, _c_string(key), array.item())
 
 
 def write_gguf(
@@ -175,22 +126,16 @@ def write_gguf(
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a new file in place of `path`, so that a reader of the old one is not disturbed."""
-    header, described = ffi.gc(checked.gguf_init_empty(), lib.gguf_free), Context()
-    for key, value in (metadata or {}).items():
-        # ggml lays tensors out at its default alignment, whatever this says.
-        _write_value(header, key, lib.GGUF_DEFAULT_ALIGNMENT if key == "general.alignment" else value)
-    layouts = {}
+    described, layouts, infos, offset = Context(), {}, {}, 0
     for name, values in tensors.items():
         kind = values.type if isinstance(values, Tensor) else natural_type(values)
         shape = values.shape if isinstance(values, Tensor | Quantized) else as_numbers(values).shape
-        layouts[name] = described.new_tensor(kind, *shape[::-1])
-        layouts[name].name = name
-        checked.gguf_add_tensor(header, layouts[name].handle)
-    start = bytearray(checked.gguf_get_meta_size(header))
-    checked.gguf_get_meta_data(header, ffi.from_buffer(start))
+        layouts[name], infos[name] = described.new_tensor(kind, *shape[::-1]), TensorInfo(kind, shape, offset)
+        offset += layouts[name].nbytes + -layouts[name].nbytes % ALIGNMENT
+    header = packed_header(metadata or {}, infos)
     with replacing(path) as file:
-        file.write(start)
+        file.write(header)
         for name, values in tensors.items():
             stored = transfer.encode(layouts[name].handle, values.stored() if isinstance(values, Tensor) else values)
             written = file.write(np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data)
-            file.write(bytes(-written % lib.GGUF_DEFAULT_ALIGNMENT))
+            file.write(bytes(-written % ALIGNMENT))

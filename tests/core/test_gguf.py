@@ -101,3 +101,61 @@ def test_what_cannot_be_written_leaves_no_file(tmp_path, tensors, metadata):
     with pytest.raises(gg.Error):
         gg.write_gguf(tmp_path / "bad.gguf", tensors, metadata)
     assert not list(tmp_path.iterdir())
+
+
+def test_strings_may_hold_nul(tmp_path):
+    texts = {"tokens": ["a", "\0", "a\0b"], "title": "\0x", "key\0": "one", "key": "other"}
+    gg.write_gguf(tmp_path / "v.gguf", {}, texts)
+    fields = gguf.GGUFReader(tmp_path / "v.gguf").fields
+    assert gg.GGUF(tmp_path / "v.gguf").metadata == texts == {key: fields[key].contents() for key in texts}
+
+
+def test_a_float_too_large_for_32_bits_keeps_its_value(tmp_path):
+    gg.write_gguf(tmp_path / "v.gguf", {}, {"large": 1e300})
+    assert gg.GGUF(tmp_path / "v.gguf").metadata["large"] == 1e300
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 5, 32), (1, 1, 1, 32), (1, 0, 32)])
+def test_tensors_keep_their_rank(tmp_path, shape, device):
+    tensors = {"plain": np.full(shape, 127, np.float32)}
+    tensors |= {"q8": gg.quantize(tensors["plain"], gg.Type.Q8_0)} if 32 in shape else {}
+    gg.write_gguf(tmp_path / "w.gguf", tensors)
+    file = gg.GGUF(tmp_path / "w.gguf")
+    assert {values.shape for values in file.tensors.values()} == {shape}
+    assert all((tensor.numpy() == 127).all() for tensor in file.load(gg.Backend(device)).values())
+    if shape and 0 not in shape:  # which the gguf package cannot read
+        assert {tuple(each.shape[::-1]) for each in gguf.GGUFReader(tmp_path / "w.gguf").tensors} == {shape}
+
+
+@pytest.fixture
+def parts(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "test", split_max_tensors=1)
+    writer.add_string("title", "whole")
+    for name, values in PLAIN.items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    return sorted(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("number", [0, 2])
+def test_any_part_of_a_split_file_opens_the_whole(parts, number, device, tmp_path):
+    whole = gg.GGUF(parts[number])
+    gg.write_gguf(tmp_path / "joined.gguf", whole.tensors, whole.metadata)
+    for file in whole, gg.GGUF(tmp_path / "joined.gguf"):
+        assert file.metadata["title"] == "whole" and list(file.tensors) == list(PLAIN)
+        for name, tensor in file.load(gg.Backend(device)).items():
+            np.testing.assert_array_equal(tensor.numpy(), PLAIN[name], strict=True)
+
+
+def test_a_split_file_needs_all_its_parts(parts):
+    parts[1].unlink()
+    with pytest.raises(gg.FileNotFound, match=r"part 2 of 3 is missing: .*model-00002-of-00003\.gguf"):
+        gg.GGUF(parts[0])
+    parts[1].write_bytes(parts[2].read_bytes())
+    with pytest.raises(gg.InvalidModel, match="is not part 2 of 3"):
+        gg.GGUF(parts[0])
+    gg.write_gguf(parts[1], {"ids": MATRIX}, {"split.no": 1, "split.count": 3})
+    with pytest.raises(gg.InvalidModel, match="do not belong together"):
+        gg.GGUF(parts[0])
+    with pytest.raises(gg.InvalidModel, match="must end in -00001-of-00003"):
+        gg.GGUF(parts[0].rename(parts[0].with_name("renamed.gguf")))
