@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from ggml_py.core.enums import Hint, Op, RopeMode, ScaleFlag, Type
-from ggml_py.core.layouts import channels_last, dense
+from ggml_py.core.layouts import dense
 from ggml_py.core.node import Node
 from ggml_py.core.quantize import ACTIVATION_BLOCKS, QUANTIZED_TYPES
 from ggml_py.raw import lib
@@ -126,11 +126,6 @@ def rope(node: Node) -> Reasons:
         yield "this mode needs rope_multi, with sections that fit in a row"
     if mode == RopeMode.VISION and (2 * rotated != width or (factors is not None and factors.ne[0] < rotated)):
         yield "vision mode needs n_dims to be half a row, and a frequency factor for each"
-
-
-def depthwise(node: Node) -> Reasons:
-    if not dense(node) and not all(map(channels_last, node.operands)):
-        yield "an image with its channels innermost needs a kernel like it, and no gaps in either"
 
 
 def unfolded_type(node: Node) -> Reasons:

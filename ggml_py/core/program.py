@@ -111,6 +111,8 @@ class Program:
             _set_precision(handle, node, exact)
         elif node.op == Op.CONCAT and not all(operand.size for operand in node.operands):
             handle.op, handle.src = Op.CONT, [handle.src[0 if node.sources[0].size else 1], ffi.NULL]
+        elif node.op == Op.CONV_2D_DW and not dense(node) and not self._has_channels_last(node):
+            self._compute_densely(step)
         elif node.op == Op.CUSTOM:
             handle.op = Op.RESHAPE  # Which every back end skips.
             self.pauses[handle] = partial(_run_function, handle, node)
@@ -147,17 +149,29 @@ class Program:
         if node.op == Op.CUSTOM:
             # A GPU may run a later in-place step early, since it does not know that this one reads anything.
             return self._dense_copy(node, source) if source.root in self._overwritten else handle
-        layout = channels_last if node.op == Op.CONV_2D_DW and not dense(node) else rule.layout
+        layout = channels_last if self._has_channels_last(node) else rule.layout
         # Only kernels that read any strides, or that work on rows in place, add the offset of a view themselves.
         in_place = slot == node.destination_slot
         any_offset = layout is strided or (layout is rows and in_place)
         is_clobbered = source.root is node.base and not in_place  # while it is being read
         if layout(source) and (any_offset or self._is_aligned(source)) and not is_clobbered:
             return handle
-        if in_place or layout is channels_last or (source.type in QUANTIZED_TYPES and not is_clobbered):
+        if in_place or (source.type in QUANTIZED_TYPES and not is_clobbered):
             where = f"strides {list(source.nb)} and offset {source.snapshot.view_offs}"
             raise Unsupported(f"{node}: operand {slot} is a view with {where}, which this device cannot use here")
         return self._dense_copy(node, source)
+
+    def _has_channels_last(self, node: Node) -> bool:
+        """Whether this is a depthwise convolution that can run with its channels innermost."""
+        is_wanted = node.op == Op.CONV_2D_DW and not dense(node)
+        return is_wanted and all(channels_last(each) and self._is_aligned(each) for each in node.operands)
+
+    def _compute_densely(self, step: Step) -> None:
+        """Compute into a dense tensor, and let the step copy that to its own strides."""
+        handle = checked.ggml_dup_tensor(self._arena.handle, step.handle)
+        handle.op, handle.op_params, handle.src = step.handle.op, step.handle.op_params, step.handle.src
+        self.steps.append(Step(handle, step.node, is_added=True))
+        step.handle.op, step.handle.src = Op.CPY, [handle, step.handle]
 
     def _is_aligned(self, node: Node) -> bool:
         return bool(node.snapshot.view_offs % self._alignment == 0)

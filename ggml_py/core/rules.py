@@ -73,7 +73,7 @@ RULES = {
     Op.ADD_ID: Rule((F32, F32, I32), condition=when.add_id, indices=(Indices(2, lambda n: n.sources[1].ne[1], -1),)),
     Op.ARANGE: Rule(condition=when.arange),
     Op.CONCAT: Rule((ANY,)),
-    Op.CONV_2D_DW: Rule((F32_F16, F32), condition=when.depthwise),
+    Op.CONV_2D_DW: _CONVOLUTION,
     Op.COUNT_EQUAL: Rule((I32,)),
     Op.CUSTOM: Rule((ANY,), strided),
     Op.FLASH_ATTN_EXT: Rule(

@@ -43,10 +43,12 @@ def test_through_core(device, case, channels, side, stride, pad, dilation):
         assert_close(out.numpy(), expected, 1e-5)
 
 
-def test_with_channels_innermost(device, case, stride, pad, dilation):
+@pytest.mark.parametrize("in_the_kernel_too", [True, False])
+def test_with_channels_innermost(device, case, stride, pad, dilation, in_the_kernel_too):
     image, kernel, expected = case
     ctx = gg.Context()
     src = ctx.permute(ctx.tensor(image.transpose(0, 2, 3, 1)), 2, 0, 1, 3)
     knl = ctx.permute(ctx.tensor(kernel.transpose(2, 3, 1, 0)), 3, 2, 0, 1)
+    knl = knl if in_the_kernel_too else ctx.tensor(kernel)
     out = ctx.conv_2d_dw_direct(knl, src, stride, stride, pad, pad, dilation, dilation)
     assert_close(gg.Backend(device).evaluate(out), expected, 1e-5)

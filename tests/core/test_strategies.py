@@ -45,3 +45,25 @@ def test_the_reference_convolution_is_pytorchs(geometry, data):
 def test_a_wrong_operator_fails_the_check(wrong):
     with pytest.raises(AssertionError, match="on cpu"):
         testing.check_operator(gg.Context.abs, wrong, np.ones((2, 3), np.float32))
+
+
+@given(testing.views(testing.arrays(testing.shapes(1, 4))))
+def test_an_operator_is_checked_on_views(device, values):
+    testing.check_operator(gg.Context.sqr, np.square, values, devices=[device])
+
+
+@pytest.mark.parametrize(
+    ("view", "strides"),
+    [
+        (lambda x: x[0, 0, :, :4], (4, 32)),
+        (lambda x: x[0, 0].T, (32, 4)),
+        (lambda x: x[0, 0, ::-1, 1::2], (8, 32)),
+        (lambda x: np.broadcast_to(x[0, 0, 0], (3, 8)), (4, 0)),
+        (lambda x: x[..., ::2], (4, 32, 192, 576)),
+        (lambda x: np.broadcast_to(x[..., :1], (2, 3, 6, 16)), (4, 512, 3072, 9216)),
+    ],
+)
+def test_strides_reach_the_operator(view, strides):
+    values, seen = view(np.arange(288, dtype=np.float32).reshape(2, 3, 6, 8)), []
+    testing.check_operator(lambda ctx, x: seen.append(x.nb) or ctx.sqr(x), np.square, values, devices=["cpu"])
+    assert seen[0][: len(strides)] == strides
