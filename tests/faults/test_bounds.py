@@ -1,14 +1,16 @@
 """Nothing grows with the work. These count objects; benchmarks/load.py has the figures for memory."""
 
+import ctypes
 import gc
 import os
 
 import numpy as np
 import pytest
-from fault_trials import Driver, alone, assert_works
+from fault_trials import Driver, alone, assert_works, unsanitized
 
 import ggml_py as gg
 from benchmarks import load
+from benchmarks.memory import bytes_of
 from ggml_py.core import quotas
 from ggml_py.plan import function
 from ggml_py.plan.cpu.onednn import makers
@@ -48,6 +50,28 @@ def working(device, path, name, total):
 )
 def test_objects_and_handles_stay_flat(device, driver, work, total):
     alone(working, device, driver, work, total)
+
+
+def changing_sizes():
+    layer = load.model(
+        "g (float[1, 32, H, W] x) => (float[1, 32, H, W] y) { c = Conv<pads = [1, 1, 1, 1]>(x, w)  y = Relu(c) }",
+        w=np.ones((32, 32, 3, 3), np.float32),
+    )
+    megabytes = []
+    for _ in range(3):
+        with gg.InferenceSession(layer, device="cpu") as session:
+            for height, width in np.ndindex(12, 12):
+                session.run(None, {"x": np.ones((1, 32, 2 + height, 2 + width), np.float32)})
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        megabytes.append(bytes_of("RssAnon") / 1e6)
+    assert megabytes[-1] - megabytes[0] < 3, megabytes
+
+
+@unsanitized
+def test_kernels_for_changing_sizes_go_with_their_session():
+    """They are oneDNN's own memory, which no count of objects shows."""
+    alone(changing_sizes)
 
 
 @pytest.mark.parametrize("how", ["close", "drop"])
