@@ -64,12 +64,12 @@ class Draw:
         return [self(*LINKS) for _ in range(self(0, 1, 1, 2, 3))]
 
     def window(self, channels, rank):
-        axes = []
+        axes, is_tiny = [], self(False, False, True)
         for _ in range(rank):
             size, gap = self(1, 1, 2, 3, 3, 3, 4, 5, 7, *[16, 41] * (rank == 1)), self(1, 1, 1, 1, 2, 3)
             span = gap * (size - 1) + 1
             pads = self((0, 0), (span // 2,) * 2, (span // 2,) * 2, (self.up_to(span), self.up_to(span)))
-            spare = self(0, self.up_to(6), self.up_to(30), self.up_to(2000 if rank == 1 else 60))
+            spare = self(0, 0, 1) if is_tiny else self.up_to(self(0, 6, 30, 2000 if rank == 1 else 60))
             axes.append((max(1, span - sum(pads)) + spare, size, self(1, 1, 1, 2, 2, 3, size), gap, pads))
         sides, *geometry = zip(*axes)
         return Window((self(1, 1, 1, 2, 3, 8), channels, *sides), *geometry)
@@ -78,7 +78,7 @@ class Draw:
         rank = self(1, 2, 2, 3)
         while True:
             groups, inputs, outputs = {
-                "plain": (1, self(*CHANNELS), self(*CHANNELS)),
+                "plain": (1, self(1, 3, *CHANNELS), self(*CHANNELS)),
                 "grouped": (self(2, 3, 4, 8, 16), self(*CHANNELS[1:11]), self(*CHANNELS[:11])),
                 "depthwise": (self(*CHANNELS[1:]), 1, self(1, 1, 1, 2, 3, 4, 8, 16)),
             }[kind]

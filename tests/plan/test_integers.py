@@ -108,3 +108,30 @@ def test_a_layer_stays_on_onednn_when_its_chain_cannot():
     kernel = KERNEL.astype(np.float32)
     jitted = gg.jit(lambda x: quantized(xp, xp.conv(x, xp.asarray(kernel)), np.uint8), device="cpu")
     assert any(step.startswith("oneDNN conv") for step in steps_of(jitted, np.ones((1, 32, 9, 9), np.float32)))
+
+
+@pytest.mark.parametrize(
+    "conv",
+    [
+        # A depth of 1, and one input channel to a group.
+        gs.Convolution((1, 8, 1, 5, 7), (3, 2, 3), (1, 1, 1), (1, 1, 1), ((1, 1), (0, 0), (1, 1)), 8, 32),
+        gs.Convolution((1, 1, 1, 2, 3), (3, 3, 3), (3, 1, 1), (1, 1, 1), ((1, 1), (1, 1), (1, 2)), 1, 8),
+        # So small that oneDNN prefers an AVX2 kernel to those for AVX-512.
+        gs.Convolution((1, 4, 3), (3,), (3,), (1,), ((0, 0),), 4, 16),
+        gs.Convolution((2, 3, 3), (3,), (3,), (1,), ((1, 0),), 3, 36),
+        # The channels do not fill a last vector.
+        gs.Convolution((1, 40, 6, 6), (3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)), 40, 40),
+    ],
+)
+def test_convolutions_that_onednn_has_got_wrong(monkeypatch, conv):
+    monkeypatch.setattr("ggml_py.trace.node.SMALL", 1)
+    monkeypatch.setattr("ggml_py.plan.placement.LARGEST_PREPARED", -1)
+    geometry = {name: getattr(conv, name) for name in ("strides", "dilations", "pads", "groups")}
+    x, w = levels(np.uint8, *conv.input_shape), levels(np.int8, *conv.weight_shape) // 2
+    scales = np.exp2(np.arange(len(w)) % 5, dtype=np.float32).reshape(-1, *[1] * (w.ndim - 1))
+
+    def layer(x):
+        inputs, weights = (each.astype(np.int32).astype(np.float32) for each in (x, xp.asarray(w)))
+        return xp.conv(inputs * 0.5, weights * scales, **geometry)
+
+    assert_matches(gg.jit(layer, device="cpu")(x), conv.reference(x, w) * 0.5 * scales[:, 0], rtol=0)

@@ -119,6 +119,23 @@ def test_fused_steps_keep_nan_and_infinity(cpu, name):
     assert_close(fused(x, other), expected)
 
 
+@pytest.mark.parametrize("name", ["sigmoid", "relu", "relu6", "silu", "hardswish"])
+@pytest.mark.parametrize(
+    "conv",
+    [
+        gs.Convolution((8, 48, 8), (3,), (3,), (3,), ((6, 0),), 8, 48),
+        gs.Convolution((1, 24, 1, 49, 5), (1, 3, 3), (3, 3, 2), (3, 1, 1), ((0, 0), (1, 1), (0, 1)), 24, 24),
+        gs.Convolution((1, 6, 2, 9), (7, 2), (1, 1), (2, 1), ((13, 0), (0, 0)), 2, 6),
+    ],
+)
+def test_nan_through_grouped_convolution(cpu, conv, name):
+    """oneDNN has only a matrix product for some shapes, and follows it with scalar code."""
+    geometry = {each: getattr(conv, each) for each in ("strides", "dilations", "pads", "groups")}
+    x, w = np.full(conv.input_shape, np.nan, np.float32), normal(*conv.weight_shape)
+    jitted = gg.jit(lambda x: chained([name], xp, xp.conv(x, xp.asarray(w), **geometry), None, None), device=cpu)
+    assert_close(jitted(x), chained([name], np, conv.reference(x, w), None, None))
+
+
 def test_relu_gives_positive_zero(cpu):
     w = np.eye(8, dtype=np.float32)
     assert not np.signbit(gg.jit(lambda x: xp.maximum(x @ w, 0), device=cpu)(normal(4, 8))).any()

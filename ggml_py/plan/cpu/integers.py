@@ -13,7 +13,6 @@ from ggml_py.trace.values import constant_value
 
 _INT8, _UINT8, _INT32 = map(np.dtype, (np.int8, np.uint8, np.int32))
 _EXACT_IN_FLOAT32 = 1 << 24
-_VECTOR = 16  # with a part of one left over, oneDNN's depthwise kernel gives channels one another's post-op operands
 
 
 def _magnitude(node: Node) -> int | None:
@@ -107,7 +106,7 @@ def _of_bytes(node: Node, x: Node, w: Node, largest_weight: int) -> Node | None:
     is_conv = node.op == "conv"
     if not (w.is_constant and w.ndim in ((3, 4, 5) if is_conv else (2,)) and (found := _levels_and_zero(x))):
         return None
-    if is_conv and node.attrs["groups"] > 1 and w.shape[1] == 1 and w.shape[0] % _VECTOR:
+    if w.ndim == 5 and w.shape[1] == 1:  # oneDNN's AVX-512 kernel for these misreads the weights if the depth is 1
         return None
     (levels, zero), w = found, _as_stored(w)
     if w.dtype.kind != "i" or (value := constant_value(w)).min() < -largest_weight:

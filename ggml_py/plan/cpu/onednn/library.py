@@ -37,7 +37,7 @@ INFERENCE, DIRECT, ACCURATE, SCALE_AND_SHIFT, ANY_LAYOUT, OWN_SCRATCHPAD = 96, 1
 MAX_POOL, MEAN_POOL = 0x1FF, 0x2FF
 QUERY_IMPLEMENTATION, QUERY_ARGUMENT = 8, 255
 
-_CPU, _IN_ORDER, _OUT_OF_MEMORY, _UNIMPLEMENTED = 1, 1, 1, 3
+_CPU, _IN_ORDER, _OUT_OF_MEMORY, _UNIMPLEMENTED, _NO_OTHER = 1, 1, 1, 3, 4
 _QUERY_STRIDES, _QUERY_BLOCK_COUNT, _QUERY_BLOCKS, _QUERY_BLOCK_AXES = 14, 263, 264, 265
 _QUERY_TYPE = 258
 _AVX512, _BFLOAT16 = 0x27, 0xE7
@@ -58,8 +58,8 @@ def dims(sizes: Iterable[int]) -> Any:
 
 def check(status: int, what: str) -> None:
     if status:
-        kind = {_OUT_OF_MEMORY: OutOfMemory, _UNIMPLEMENTED: Unimplemented}.get(status, DeviceError)
-        raise kind(f"oneDNN's {what} failed with status {status}")
+        kinds = {_OUT_OF_MEMORY: OutOfMemory, _UNIMPLEMENTED: Unimplemented, _NO_OTHER: Unimplemented}
+        raise kinds.get(status, DeviceError)(f"oneDNN's {what} failed with status {status}")
 
 
 class Handle(ctypes.c_void_p):

@@ -148,6 +148,9 @@ class Primitive:
         self._description = library.new(
             "primitive_desc", f"{kind}_primitive_desc_create", *converted, _attributes(library, post_ops)
         )
+        # On a processor with AVX-512, these kernels give a group's last channels wrong post-op operands.
+        while library.has_avx512 and "avx2_vnni" in self.implementation:
+            library.call("primitive_desc_next_impl", self._description)
 
     def _converted(self, argument: Any, weights: Handle | None) -> Any:
         if not isinstance(argument, tuple):
@@ -157,13 +160,18 @@ class Primitive:
         return weights if weights and argument[2] is None else describe(self._engine.library, *argument)
 
     @property
-    def is_fast(self) -> bool:
-        """oneDNN's reference code is up to a thousand times slower than its kernels."""
+    def implementation(self) -> str:
+        """Such as "brg_conv_fwd:avx2". Where one wraps another, a "+" joins their names."""
         name = ctypes.c_char_p()
         self._engine.library.call(
             "primitive_desc_query", self._description, dnnl.QUERY_IMPLEMENTATION, 0, ctypes.byref(name)
         )
-        return not (name.value or b"").startswith((b"ref", b"simple"))
+        return (name.value or b"").decode()
+
+    @property
+    def is_fast(self) -> bool:
+        """oneDNN's reference code is up to a thousand times slower than its kernels."""
+        return not self.implementation.split("+")[-1].startswith(("ref", "simple"))
 
     def _layout_of(self, operand: int) -> ctypes.c_void_p:
         query = self._engine.library.c.dnnl_primitive_desc_query_md
