@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggml_py.plan.gpu import storage
-from ggml_py.plan.gpu.functions import DIVISIONS, FUNCTIONS, refined_divide
+from ggml_py.plan.gpu.functions import DIVISIONS, FUNCTIONS
 from ggml_py.plan.gpu.kernel import Fault, Kernel
 from ggml_py.plan.gpu.values import BOOL, F32, I32, I64, Value
 from ggml_py.plan.views import View, merge_views
@@ -110,10 +110,6 @@ def any_of(conditions: Sequence[Value]) -> Value:
     return functools.reduce(operator.or_, conditions)
 
 
-def divide(kernel: Kernel, a: Value, b: Value) -> Value:
-    return (a / b).exactly() if kernel.limits.is_software else refined_divide(a, b)
-
-
 def _apply(kernel: Kernel, term: Term, source: np.dtype, x: Value, *others: Value) -> Value:
     type_ = storage.register_type(term.dtype)
     if term.op == "bitcast":
@@ -126,8 +122,6 @@ def _apply(kernel: Kernel, term: Term, source: np.dtype, x: Value, *others: Valu
     if term.op == "cast":
         wraps = x.type == F32 and type_ not in (F32, BOOL) and term.dtype.itemsize < 4
         result = (x.to(I32) if wraps else x).to(type_)
-    elif term.op == "divide":
-        result = divide(kernel, x, *others)
     else:
         if term.op in DIVISIONS and type_ != F32:
             kernel.fail(others[0].equals(0), Fault.DIVISION)

@@ -27,15 +27,6 @@ def _sign(x: Value) -> Value:
     return (x > 0).select(1, x if x.type.kind == "uint" else (x < 0).select(-1, x))
 
 
-def refined_divide(a: Value, b: Value) -> Value:
-    """GPUs multiply by a reciprocal. One Newton step makes exact quotients exact, which rounding relies on."""
-    shrink = (abs(b) > 1e30).select(2**-32, 1)
-    a, b = (a * shrink).exactly(), (b * shrink).exactly()
-    rough = a / b
-    better = (-rough).call("Fma", b, a).exactly().call("Fma", 1 / b, rough).exactly()
-    return real.is_finite(better).select(rough.equals(0).select(rough, better), rough)
-
-
 def _truncating_divide(a: Value, b: Value) -> Value:
     if a.type.kind == "uint":
         return a / b.at_least(1)
@@ -60,7 +51,7 @@ def _floor_divide(a: Value, b: Value) -> Value:
     rest = _fmod(a, b)
     if a.type != F32:
         return _truncating_divide(a, b) - _opposes(rest, b).to(a.type)
-    return b.equals(0).select(a / b, ((a - rest) / b).call("RoundEven") - _opposes(rest, b).to(F32))
+    return b.equals(0).select(a / b, real.divide(a - rest, b).call("RoundEven") - _opposes(rest, b).to(F32))
 
 
 def _pow(base: Value, exponent: Value) -> Value:
@@ -86,8 +77,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{
         name: getattr(real, name)
         for name in (
-            "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh",
-            "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "sigmoid", "gelu", "gelu_tanh",
+            "divide", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "atan2",
+            "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "sigmoid", "gelu", "gelu_tanh",
         )
     },
     "abs": abs,

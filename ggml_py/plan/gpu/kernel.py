@@ -29,7 +29,7 @@ class Limits(NamedTuple):
     push_bytes: int
     matrix: tuple[int, int, int] | None  # m, n and k of the device's cooperative matrices
     splits: bool  # whether three 16-bit matrix products are quicker than one in float32
-    is_software: bool  # it divides exactly, and takes long to compile long kernels
+    is_software: bool  # it takes long to compile long kernels
 
 
 class Pointer(NamedTuple):
@@ -56,7 +56,7 @@ def is_aligned(view: View, axis: int, width: int) -> bool:
 
 class Kernel(Module):
     def __init__(self, limits: Limits, pointers: int, status: View | None, *, uses_matrices: bool) -> None:
-        super().__init__(uses_matrices=uses_matrices)
+        super().__init__(has_float16=limits.matrix is not None, uses_matrices=uses_matrices)
         self.limits, self._status, self._pointers = limits, status, pointers
         self.threads = THREADS
         self.parameters: dict[Size, Value] = {}

@@ -15,7 +15,7 @@ Op = _numbered(
     TypeVoid 19 TypeBool 20 TypeInt 21 TypeFloat 22 TypeVector 23 TypeArray 28 TypeStruct 30 TypePointer 32
     TypeFunction 33 ConstantTrue 41 ConstantFalse 42 Constant 43 ConstantComposite 44 Function 54 FunctionEnd 56
     Variable 59 Load 61 Store 62 AccessChain 65 Decorate 71 MemberDecorate 72 CompositeConstruct 80 CompositeExtract 81
-    ConvertFToU 109 ConvertFToS 110 ConvertSToF 111 ConvertUToF 112 UConvert 113 SConvert 114
+    ConvertFToU 109 ConvertFToS 110 ConvertSToF 111 ConvertUToF 112 UConvert 113 SConvert 114 FConvert 115
     ConvertUToPtr 120 Bitcast 124 SNegate 126 FNegate 127 IAdd 128 FAdd 129 ISub 130 FSub 131 IMul 132 FMul 133
     UDiv 134 SDiv 135 FDiv 136 LogicalEqual 164 LogicalNotEqual 165 LogicalOr 166 LogicalAnd 167
     LogicalNot 168 Select 169 IEqual 170 INotEqual 171 ULessThan 176 SLessThan 177 ULessThanEqual 178
@@ -29,7 +29,7 @@ Glsl = _numbered(
     "Glsl",
     """
     RoundEven 2 Trunc 3 FAbs 4 SAbs 5 Floor 8 Ceil 9 Exp 27 Exp2 29 Sqrt 31 InverseSqrt 32 FMin 37 UMin 38 SMin 39
-    FMax 40 UMax 41 SMax 42 Fma 50 PackHalf2x16 58 UnpackHalf2x16 62""",
+    FMax 40 UMax 41 SMax 42 Fma 50 UnpackHalf2x16 62""",
 )
 Capability = _numbered(
     "Capability",

@@ -85,8 +85,8 @@ class Module:
 
     _SECTIONS = ("capabilities", "extensions", "header", "decorations", "types", "start", "locals", "prologue", "code")
 
-    def __init__(self, *, uses_matrices: bool = False) -> None:
-        self.uses_matrices = uses_matrices
+    def __init__(self, *, has_float16: bool, uses_matrices: bool) -> None:
+        self.has_float16, self.uses_matrices = has_float16, uses_matrices
         self._sections: dict[str, list[int]] = {name: [] for name in self._SECTIONS}
         self._last_id = 0
         self._known: dict[Any, Any] = {}

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ggml_py.plan.gpu.values import BOOL, F32, I32, I64, U32, U64, Type, Value
+from ggml_py.plan.gpu.values import BOOL, F16, F32, I32, I64, U32, U64, Type, Value
 
 FLOAT16 = np.dtype(np.float16)
 _HELD_AS = {
@@ -46,26 +46,36 @@ def pack(values: list[Value], dtype: np.dtype) -> list[Value]:
     bits = 8 * dtype.itemsize
     if bits == 64:
         return [word for value in values for word in value.bits_as(U32.times(2)).parts()]
-    if dtype == FLOAT16:
+    module = values[0].module
+    if dtype == FLOAT16 and module.has_float16:  # not PackHalf2x16, which may round toward zero, and does on AMD
         pairs = zip(values[::2], values[1::2] or values)
-        return [values[0].module.vector(pair).call("PackHalf2x16", result=U32) for pair in pairs]
-    fields = [
-        _bfloat16_bits(value)
-        if dtype.name == "bfloat16"
-        else value.to(U32)
-        if value.type == BOOL
-        else value.bits_as(U32)
-        for value in values
-    ]
+        return [module.vector(pair).to(F16.times(2)).bits_as(U32) for pair in pairs]
+    fields = [_bits(value, dtype) for value in values]
     if bits == 32:
         return fields
     shifted = [(field & (1 << bits) - 1) << at * bits % 32 for at, field in enumerate(fields)]
     return [sum(shifted[at + 1 : at + 32 // bits], shifted[at]) for at in range(0, len(shifted), 32 // bits)]
 
 
-def _bfloat16_bits(value: Value) -> Value:
-    bits = value.bits_as(U32)
-    return value.differs(value).select(0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+def _bits(value: Value, dtype: np.dtype) -> Value:
+    if dtype == FLOAT16:
+        return _float16_bits(value)
+    if dtype.name == "bfloat16":
+        return value.differs(value).select(0x7FC0, _shifted_to_nearest(value.bits_as(U32), 16))
+    return value.to(U32) if value.type == BOOL else value.bits_as(U32)
+
+
+def _shifted_to_nearest(bits: Value, count: int) -> Value:
+    """Ties go to even."""
+    return (bits + ((1 << count - 1) - 1) + (bits >> count & 1)) >> count
+
+
+def _float16_bits(value: Value) -> Value:
+    bits, size = value.bits_as(U32), abs(value)
+    rebiased = size.bits_as(U32) - (127 - 15 << 23)
+    normal = _shifted_to_nearest(rebiased, 13).at_most(0x7C00)  # which is infinity
+    subnormal = (size * 2**24).call("RoundEven").to(U32)
+    return bits >> 16 & 0x8000 | value.differs(value).select(0x7E00, (size < 2**-14).select(subnormal, normal))
 
 
 def narrowed(value: Value, dtype: np.dtype) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ggml_py.plan.gpu import transcendental as real
-from ggml_py.plan.gpu.formula import Formula, divide
+from ggml_py.plan.gpu.formula import Formula
 from ggml_py.plan.gpu.kernel import THREADS, Fault, Kernel, Limits, is_aligned
 from ggml_py.plan.gpu.pointwise import COMBINE, sort_key, start_of
 from ggml_py.plan.gpu.spirv import Shared, Variable
@@ -111,11 +111,9 @@ class _Team:
         for _, *operands in self.share(*views, hold=hold):
             result.set(combine(result.get(), functools.reduce(combine, map(term, *operands))))
         (value,) = self.combine([result.get()], lambda a, b: [combine(*a, *b)])
-        return (
-            divide(self.kernel, value, self.kernel.value(self.kernel.size(self.length)).to(F32))
-            if kind == "mean"
-            else value
-        )
+        if kind == "mean":
+            return real.divide(value, self.kernel.value(self.kernel.size(self.length)).to(F32))
+        return value
 
     def store_one(self, formula: Formula, value: Value) -> None:
         with self.kernel.when(self.has_row & self.member.equals(0)):

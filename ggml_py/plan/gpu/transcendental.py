@@ -33,8 +33,57 @@ def exp(x: Value) -> Value:
     return x.call("Exp")
 
 
+def _decomposed(x: Value) -> tuple[Value, Value]:
+    """An integer of 24 bits and an exponent, such that |x| = integer · 2^exponent. For a finite x other than zero.
+
+    A driver may take a subnormal for zero in arithmetic, so this only reads its bits.
+    """
+    bits = x.bits_as(I32) & 0x7FFFFFFF
+    is_subnormal = bits < 0x800000
+    bits = is_subnormal.select(bits.to(F32).bits_as(I32), bits)
+    return bits & 0x7FFFFF | 0x800000, (bits >> 23) - is_subnormal.select(150 + 149, 150, I32)
+
+
+def _times_power_of_two(x: Value, exponent: Value) -> Value:
+    """In two steps, since 2^exponent may be out of range where the result is not."""
+    exponent = exponent.at_least(-252).at_most(252)
+    for part in (exponent >> 1, exponent - (exponent >> 1)):
+        x = (x * (part + 127 << 23).bits_as(F32)).exactly()
+    return x
+
+
+def _is_ordinary(x: Value) -> Value:
+    """Neither zero, infinite nor NaN."""
+    return (x.bits_as(U32) & 0x7FFFFFFF) - 1 < 0x7F7FFFFF
+
+
+def divide(a: Value, b: Value) -> Value:
+    """Exact quotients come out exact, which rounding relies on.
+
+    GPUs multiply by a reciprocal, and Fma may round twice, so the remainder that corrects them is found in integers.
+    """
+    (a_digits, a_exponent), (b_digits, b_exponent) = _decomposed(a), _decomposed(b)
+    reciprocal = 1 / b_digits.to(F32)
+    rough = (a_digits.to(F32) * 2**23 * reciprocal).to(I32)
+    remainder = (a_digits << 23) - rough * b_digits  # small, though both terms wrap around
+    quotient = (rough.to(F32) + (remainder.to(F32) * reciprocal).exactly()).exactly()
+    size = _times_power_of_two(quotient, a_exponent - b_exponent - 23)
+    # With a zero, an infinity or a NaN, only the other's sign counts.
+    a_kind, b_kind = (_is_ordinary(x).select(with_sign_of(x.like(1), x), x) for x in (a, b))
+    return (_is_ordinary(a) & _is_ordinary(b)).select(with_sign_of(with_sign_of(size, a), b), a_kind / b_kind)
+
+
 def sqrt(x: Value) -> Value:
-    return x.call("Sqrt")
+    """Exact roots come out exact, as in `divide`."""
+    digits, exponent = _decomposed(x)
+    shift = 24 - (exponent & 1)  # leaves an even exponent, and a root of 24 bits
+    square = _times_power_of_two(digits.to(F32), shift)
+    inverse = square.call("InverseSqrt")
+    rough = (square * inverse).to(I32)
+    remainder = (digits << shift) - rough * rough
+    root = (rough.to(F32) + (remainder.to(F32) * 0.5 * inverse).exactly()).exactly()
+    result = _is_ordinary(x).select(_times_power_of_two(root, exponent - shift >> 1), x)
+    return (x.bits_as(U32) > _SIGN).select(math.nan, result)
 
 
 def expm1(x: Value) -> Value:
@@ -47,10 +96,13 @@ def _twice_atanh(s: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    exponent = (x.bits_as(I32) - 0x3F3504F3) >> 23  # leaves a mantissa between √½ and √2
-    mantissa = (x.bits_as(I32) - (exponent << 23)).bits_as(F32)
+    digits, exponent = _decomposed(x)
+    is_high = digits > int(math.sqrt(2) * 2**23)
+    mantissa = digits.to(F32) * is_high.select(2**-24, 2**-23)  # between √½ and √2
+    exponent = exponent + is_high.select(24, 23, I32)
     result = exponent.to(F32) * math.log(2) + _twice_atanh((mantissa - 1.0) / (mantissa + 1.0))
-    return (x > 0).select(is_finite(x).select(result, x), x.equals(0).select(-math.inf, math.nan))
+    result = _is_ordinary(x).select(result, x.equals(0).select(-math.inf, x))
+    return (x.bits_as(U32) > _SIGN).select(math.nan, result)
 
 
 def log1p(x: Value) -> Value:
@@ -177,8 +229,7 @@ def tan(x: Value) -> Value:
 def atan2(y: Value, x: Value) -> Value:
     steep = abs(y) > abs(x)
     low, high = steep.select(abs(x), abs(y)), steep.select(abs(y), abs(x))
-    shrink = (high > 1e30).select(2**-32, 1)
-    ratio = low.equals(high).select((low > 0).to(F32), (low * shrink).exactly() / (high * shrink))
+    ratio = low.equals(high).select((low > 0).to(F32), divide(low, high))
     angle = ratio * _polynomial(ratio * ratio, _ATAN_OVER_X)
     angle = steep.select(math.pi / 2 - angle, angle)
     return with_sign_of((x.bits_as(I32) < 0).select(math.pi - angle, angle), y)
@@ -207,7 +258,7 @@ def whole_power(base: Value, exponent: Value, bits: int) -> Value:
 
 def power(base: Value, exponent: Value) -> Value:
     size, whole = abs(base), exponent.call("Trunc").equals(exponent)
-    product = whole_power((exponent < 0).select(1 / size, size), abs(exponent).at_most(31).to(I32), 5)
+    product = whole_power((exponent < 0).select(divide(size.like(1), size), size), abs(exponent).at_most(31).to(I32), 5)
     result = (whole & (abs(exponent) < 32)).select(product, size.equals(1).select(1, exp(exponent * log(size))))
     odd = whole & (exponent * 0.5).call("Trunc").differs(exponent * 0.5)
     return (~whole & (base < 0) & is_finite(base)).select(math.nan, odd.select(with_sign_of(result, base), result))
@@ -215,11 +266,9 @@ def power(base: Value, exponent: Value) -> Value:
 
 def fmod(a: Value, b: Value) -> Value:
     """Exact: long division of the mantissas."""
-    (a_exponent, a_mantissa), (b_exponent, b_mantissa) = (
-        (bits >> 23, bits & 0x7FFFFF | 0x800000) for bits in (abs(a).bits_as(I32), abs(b).bits_as(I32))
-    )
-    rest = Variable(a_mantissa % b_mantissa)
+    (a_digits, a_exponent), (b_digits, b_exponent) = _decomposed(a), _decomposed(b)
+    rest = Variable(a_digits % b_digits)
     for done in a.module.loop(0, a_exponent - b_exponent, 7):
-        rest.set((rest.get() << (a_exponent - b_exponent - done).at_most(7)) % b_mantissa)
-    result = with_sign_of((rest.get().to(F32) * 2**-23).exactly() * (b_exponent << 23).bits_as(F32), a)
+        rest.set((rest.get() << (a_exponent - b_exponent - done).at_most(7)) % b_digits)
+    result = with_sign_of(_times_power_of_two(rest.get().to(F32), b_exponent), a)
     return (abs(a) < abs(b)).select(a, (is_finite(a) & (abs(b) > 0)).select(result, math.nan))

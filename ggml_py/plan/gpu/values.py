@@ -127,7 +127,7 @@ class Value:
         if BOOL in (source, type_):
             return self.differs(0) if type_ == BOOL else self.select(1, 0, type_)
         if source.kind == "float":
-            name = "ConvertFToS" if type_.kind == "int" else "ConvertFToU"
+            name = {"float": "FConvert", "int": "ConvertFToS", "uint": "ConvertFToU"}[type_.kind]
         elif type_.kind == "float":
             name = "ConvertSToF" if source.kind == "int" else "ConvertUToF"
         elif source.bits == type_.bits:
