@@ -1,6 +1,7 @@
 """One Vulkan device, shared by every runtime in the process: its limits, memory and compiled kernels."""
 
 import functools
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -46,6 +47,14 @@ def why_unusable(device: Device) -> str:
     return f"{device.description} {fault}; a newer driver may help"
 
 
+def _takes_software_paths(device: Device) -> bool:
+    """A software device shares few kernels with real GPUs, unless it is told to."""
+    profile = os.environ.get("GGML_PY_GPU_PROFILE", "")
+    if profile not in ("", "hardware"):
+        raise InvalidArgument(f"GGML_PY_GPU_PROFILE is {profile!r}; it must be 'hardware' or unset")
+    return device.is_software and not profile
+
+
 class Gpu:
     def __init__(self, device: Device) -> None:
         if reason := why_unusable(device):
@@ -53,15 +62,15 @@ class Gpu:
         reported = _reported_limits(device)
         self.device = device
         matrix = (reported.matrix_m, reported.matrix_n, reported.matrix_k)
-        usable = all(size in (8, 16) for size in matrix)
+        usable, is_software = all(size in (8, 16) for size in matrix), _takes_software_paths(device)
         self.limits = Limits(
             reported.subgroup_size,
             reported.core_count or _USUAL_CORE_COUNT,
             min(reported.shared_bytes, 48 << 10),
             reported.push_bytes,
             matrix if usable else None,
-            usable and not device.is_software,
-            device.is_software,
+            usable and not is_software,
+            is_software,
         )
         self._pipelines: OrderedDict[Hashable, Pipeline] = OrderedDict()
         self._lock = threading.Lock()
