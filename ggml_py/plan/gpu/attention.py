@@ -2,18 +2,22 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ggml_py.plan.gpu import transcendental as real
 from ggml_py.plan.gpu.formula import Formula
 from ggml_py.plan.gpu.kernel import Fault, Kernel, Limits, is_aligned
 from ggml_py.plan.gpu.products import Matrices
+from ggml_py.plan.gpu.repair import FLOOR_PER_NORM, Floors, Repairs
 from ggml_py.plan.gpu.spirv import Shared, Variable
-from ggml_py.plan.gpu.tiles import Fetched, Matrix, Tile, to_planes
+from ggml_py.plan.gpu.tiles import Fetched, Matrix, Tile, element, to_planes
 from ggml_py.plan.gpu.values import F32, U32, Value
 from ggml_py.plan.target import Arithmetic
 from ggml_py.plan.views import View
 from ggml_py.trace.sizes import ceil_div, divides, product
+
+_LARGEST_SPLIT_WEIGHT = 2.0**14  # rather than 1, so that small weights stay in float16's range
 
 
 class Blocks(NamedTuple):
@@ -43,11 +47,11 @@ class _Layout:
 def choose_blocks(arithmetic: Arithmetic, limits: Limits, head: int, value_head: int) -> Blocks | None:
     """None if heads of this size do not fit."""
     assert limits.matrix
-    options = [(2, 16)] if limits.is_software else [(4, 64), (4, 32), (2, 32), (2, 16)]
-    for subgroups, keys in options:
-        blocks = Blocks(arithmetic, subgroups * limits.matrix[0], keys)
+    for down, across in [(2, 2)] if limits.is_software else [(4, 4), (4, 2), (2, 2), (2, 1)]:  # matrices of scores
+        blocks = Blocks(arithmetic, down * limits.matrix[0], keys := across * limits.matrix[1])
         # Operands that are not contiguous in depth are padded along the other side.
         chunks = _Layout(blocks, head, value_head).chunks + 2 * max(head, value_head, keys)
+        chunks += value_head // 4 + 4 if arithmetic == "split" else 0  # the values' floors
         if 16 * chunks <= limits.shared_bytes and keys * limits.matrix[0] >= 8 * limits.subgroup_size:
             return blocks
     return None
@@ -58,7 +62,7 @@ def attend(
     zero_nan: bool,
 ) -> None:  # fmt: skip
     """The operands have the result's batch axes."""
-    group = _Workgroup(kernel, blocks, q, k, v)
+    group = _Workgroup(kernel, blocks, q, k, v, mask, scale)
     last_block = (group.key_count - 1) // blocks.keys * blocks.keys
     with kernel.when(group.batch < kernel.size(product(q.shape[:-2]))):
         queries = group.start()
@@ -68,28 +72,29 @@ def attend(
             upcoming = group.fetch((first_key + blocks.keys).at_most(last_block))
             scores = group.scores(queries)
             lowest.set(functools.reduce(Value.at_most, scores, lowest.get()))
-            scores = group.masked([score * scale for score in scores], mask, first_key)
+            scores = group.masked([score * scale for score in scores], first_key)
             highest = functools.reduce(Value.at_least, scores, peak.get()).across(group.sharers, Value.at_least)
             shift = highest.equals(-math.inf).select(0, highest)
-            weights, factor = [real.exp(score - shift) for score in scores], real.exp(peak.get() - shift)
+            weights, factor = [group.weight(score - shift) for score in scores], real.exp(peak.get() - shift)
             peak.set(highest)
             total.set(sum(weights, total.get() * factor))
             group.add_values(sums, factor, weights)
             group.keep(upcoming)
 
-        for tile in (group.layout.q, group.layout.k, group.layout.v):
-            tile.check_range()
         kernel.fail(~real.is_finite(lowest.get()), Fault.RANGE)
         whole = total.get().across(group.sharers, Value.__add__)
-        group.store(formula, sums, whole.equals(0).select(0, 1 / whole) if zero_nan else 1 / whole)
+        factor = whole.equals(0).select(0, 1 / whole) if zero_nan else 1 / whole
+        group.store(formula, sums, factor, group.repairer(peak.get(), whole) if blocks.arithmetic == "split" else None)
 
 
 class _Workgroup:
     """Nobody knows which elements of a matrix a thread holds, so scores reach their threads through shared memory.
     There a few threads share each row, eight columns at a time."""
 
-    def __init__(self, kernel: Kernel, blocks: Blocks, q: View, k: View, v: View) -> None:
-        self._kernel, self._blocks, self._rank = kernel, blocks, q.ndim - 2
+    def __init__(
+        self, kernel: Kernel, blocks: Blocks, q: View, k: View, v: View, mask: View | None, scale: float
+    ) -> None:
+        self._kernel, self._blocks, self._rank, self._mask, self._scale = kernel, blocks, q.ndim - 2, mask, scale
         sources = (Matrix(view, self._rank) for view in (q, k, v.swap_last_axes()))
         self.layout = _Layout(blocks, int(q.shape[-1]), int(v.shape[-1]), *sources)
         self.matrices, subgroup_size = Matrices(kernel.limits, blocks.arithmetic), kernel.limits.subgroup_size
@@ -110,6 +115,8 @@ class _Workgroup:
         q = self.layout.q
         q.aim(self._kernel, self.batch, self._first_query)
         self.layout.v.aim(self._kernel, self.batch, 0)
+        if self._blocks.arithmetic == "split":
+            self._floors = Floors(self._kernel, self.layout.v)
         fetched, upcoming = q.fetch(0), self.fetch(0)
         q.keep(fetched, self._shared, 0)
         self._kernel.barrier()
@@ -136,22 +143,31 @@ class _Workgroup:
         rights = [matrices.load(self._shared, tile, start, 1, column * matrices.n, depth) for depth in depths]
         return matrices.multiply_add(lefts, rights, onto)
 
-    def _mine(self, matrices: list[Value]) -> list[Value]:
-        """This thread's columns of a row of matrices."""
+    def _spill(self, matrices: list[Value]) -> None:
         start, pitch = self.layout.scores_start, self.layout.score_pitch
         for at, matrix in enumerate(matrices):
             self._shared.store_matrix(matrix, start + self._top * pitch + at * self.matrices.n // 4, pitch)
         self._kernel.barrier("SubgroupScope")
-        chunks = (start + self._row * pitch + column // 4 + half for column in self._columns for half in (0, 1))
+
+    def _chunk_at(self, column: Value) -> Value:
+        return self.layout.scores_start + self._row * self.layout.score_pitch + column // 4
+
+    def _mine(self) -> list[Value]:
+        """This thread's columns of the row of matrices that was spilled."""
+        chunks = (self._chunk_at(column) + half for column in self._columns for half in (0, 1))
         return [value for chunk in chunks for value in self._shared[chunk].bits_as(F32.times(4)).parts()]
 
     def scores(self, queries: list[list[Value]]) -> list[Value]:
         columns = range(self._blocks.keys // self.matrices.n)
-        return self._mine([self._times(queries, self.layout.k, 0, column, self.nothing) for column in columns])
+        self._spill([self._times(queries, self.layout.k, 0, column, self.nothing) for column in columns])
+        return self._mine()
 
-    def masked(self, scores: list[Value], mask: View | None, first_key: Value) -> list[Value]:
+    def weight(self, shifted_score: Value) -> Value:
+        return real.exp(shifted_score) * (_LARGEST_SPLIT_WEIGHT if self._blocks.arithmetic == "split" else 1)
+
+    def masked(self, scores: list[Value], first_key: Value) -> list[Value]:
         kernel, keys = self._kernel, [first_key + column + at for column in self._columns for at in range(8)]
-        if mask:
+        if mask := self._mask:
             query = (self._first_query + self._row).at_most(self._query_count - 1)
             first, width = kernel.offset(mask, range(self._rank), self.batch), 4 if is_aligned(mask, -1, 4) else 1
             places = (
@@ -178,11 +194,45 @@ class _Workgroup:
         for at, variable in enumerate(sums):
             variable.set(self._times(lefts, layout.v, layout.v_start, at, variable.get() * factors))
 
-    def store(self, formula: Formula, sums: list[Variable], scale: Value) -> None:
+    def repairer(self, peak: Value, total: Value) -> Callable[[int], None]:
+        """What repairs this thread's share of the spilled sums, given the first one's column."""
+        kernel, query = self._kernel, self._first_query + self._row
+        self._floors.publish(0)
+        kernel.barrier()
+        repairs = Repairs(kernel, self.key_count, 1)
+        row_floor = ((total > 0) & (query < self._query_count)).select(total * FLOOR_PER_NORM, -math.inf)
+
+        def term(column: Value, lane: Value, key: Value) -> Value:
+            value = element(kernel, self.layout.v.source, self.batch, column + lane, key)
+            return self.weight(self._plain_score(query, key) - peak) * value
+
+        def repair(first_column: int) -> None:
+            for half in kernel.loop(0, 2 * len(self._columns), unroll=False):
+                at = self._columns[0] + half // 2 * (8 * self.sharers) + half % 2 * 4
+                chunk, column = self._chunk_at(at), first_column + at
+                with kernel.when(column < self.layout.v.rows):
+                    floors = [row_floor + self._floors[column + lane] for lane in range(4)]
+                    repairs.repair(self._shared, chunk, floors, functools.partial(term, column))
+
+        return repair
+
+    def _plain_score(self, query: Value, key: Value) -> Value:
+        kernel, q, k = self._kernel, self.layout.q.source, self.layout.k.source
+        total = Variable(kernel.constant(0, F32))
+        for depth in kernel.loop(0, q.depth):
+            a, b = element(kernel, q, self.batch, query, depth), element(kernel, k, self.batch, key, depth)
+            total.set(total.get() + a * b)
+        score = total.get() * self._scale
+        return score + element(kernel, Matrix(self._mask, self._rank), self.batch, query, key) if self._mask else score
+
+    def store(self, formula: Formula, sums: list[Variable], scale: Value, repair: Callable[[int], None] | None) -> None:
         kernel, rank, query = self._kernel, self._rank, self._first_query + self._row
         lanes, together = formula.lanes(-1), self._blocks.keys // self.matrices.n
         for first in range(0, len(sums), together):
-            values = self._mine([variable.get() for variable in sums[first : first + together]])
+            self._spill([variable.get() for variable in sums[first : first + together]])
+            if repair:
+                repair(first * self.matrices.n)
+            values = self._mine()
             for at in range(0, len(values), lanes):
                 column = self._columns[at // 8] + (first * self.matrices.n + at % 8)
                 with kernel.when((query < self._query_count) & (column < kernel.size(formula.out.shape[-1]))):

@@ -60,6 +60,14 @@ class Formula(NamedTuple):
             term.op == "check_index" or (term.op in DIVISIONS and term.dtype.kind in "iu") for term in self.terms
         )
 
+    @property
+    def addend(self) -> View | None:
+        """What is added to the root before anything else reads it."""
+        readers = [term for term in self.terms if any(self.terms[at].op == "root" for at in term.inputs)]
+        if len(readers) != 1 or readers[0].op != "add":
+            return None
+        return next((self.terms[at].detail for at in readers[0].inputs if self.terms[at].op == "load"), None)
+
     def lanes(self, axis: int) -> int:
         """How many neighbours along an axis one thread should finish: 16 bytes' worth, if the result allows."""
         if not self.out.ndim or not same(self.out.strides[axis], 1):

@@ -21,8 +21,8 @@ Op = _numbered(
     LogicalNot 168 Select 169 IEqual 170 INotEqual 171 ULessThan 176 SLessThan 177 ULessThanEqual 178
     SLessThanEqual 179 FOrdEqual 180 FUnordNotEqual 183 FOrdLessThan 184 FOrdLessThanEqual 188 ShiftRightLogical 194
     ShiftRightArithmetic 195 ShiftLeftLogical 196 BitwiseOr 197 BitwiseXor 198 BitwiseAnd 199 Not 200
-    ControlBarrier 224 LoopMerge 246 SelectionMerge 247 Label 248 Branch 249 BranchConditional 250 Return 253
-    GroupNonUniformShuffleXor 346 TypeCooperativeMatrixKHR 4456 CooperativeMatrixLoadKHR 4457
+    ControlBarrier 224 AtomicSMax 238 LoopMerge 246 SelectionMerge 247 Label 248 Branch 249 BranchConditional 250
+    Return 253 GroupNonUniformShuffleXor 346 TypeCooperativeMatrixKHR 4456 CooperativeMatrixLoadKHR 4457
     CooperativeMatrixStoreKHR 4458 CooperativeMatrixMulAddKHR 4459""",
 )
 Glsl = _numbered(

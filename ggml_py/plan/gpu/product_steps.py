@@ -5,6 +5,7 @@ from ggml_py.plan.gpu.attention import attend
 from ggml_py.plan.gpu.formula import Formula
 from ggml_py.plan.gpu.lowering import GpuLowering
 from ggml_py.plan.gpu.narrow_steps import narrow
+from ggml_py.plan.gpu.repair import weight_scales
 from ggml_py.plan.gpu.rules import flash_blocks
 from ggml_py.plan.gpu.storage import FLOAT16
 from ggml_py.plan.gpu.tiles import Matrix, Patches, Source
@@ -16,7 +17,7 @@ from ggml_py.trace import ops
 from ggml_py.trace.node import Node
 from ggml_py.trace.sizes import ceil_div, divides, product, same
 
-_SMALLEST_WEIGHTS = 2.0**-12  # that 16-bit parts can carry
+_SMALLEST_WEIGHTS = 2.0**-12  # that float16 can carry
 _SMALLEST_TILED = 1 << 14  # multiply-adds
 
 
@@ -35,7 +36,8 @@ def _second_operand(on: GpuLowering, node: Node, arranged: Node) -> View:
 def matmul(on: GpuLowering, node: Node) -> None:
     if narrow_weights_of(node):
         return narrow(on, node)
-    a, b = on.view(node.inputs[0]), _second_operand(on, node, ops.swap_last_axes(node.inputs[1]))
+    arranged = ops.swap_last_axes(node.inputs[1])
+    a, b = on.view(node.inputs[0]), _second_operand(on, node, arranged)
     a, b = (each.broadcast((*node.shape[:-2], *each.shape[-2:])) for each in (a, b))
     rank = node.ndim - 2
     while rank and same(b.strides[rank - 1], 0):  # batches that share `b` are more rows
@@ -44,7 +46,7 @@ def matmul(on: GpuLowering, node: Node) -> None:
         return _thin_product(on, node, a, b)
     b = b._replace(shape=b.shape[:rank] + b.shape[-2:], strides=b.strides[:rank] + b.strides[-2:])
     axes = products.Axes((), tuple(range(rank)), tuple(range(rank, node.ndim - 1)), (node.ndim - 1,))
-    _multiply(on, node, on.formula(), axes, Matrix(a, rank), Matrix(b, rank))
+    _multiply(on, node, on.formula(), axes, Matrix(a, rank), Matrix(b, rank), arranged)
 
 
 def _thin_product(on: GpuLowering, node: Node, a: View, b: View) -> None:
@@ -87,7 +89,7 @@ def conv(on: GpuLowering, node: Node) -> None:
     patches = Patches(_grouped(signal, groups).transpose((1, 0, *spatial, 2)), windows, node.shape[2:])
     formula = on.formula(last).viewed(lambda view: _grouped(view, groups))
     axes = products.Axes((), (1,), (0, *spatial), (2,))
-    _multiply(on, node, formula, axes, patches, Matrix(_second_operand(on, node, rows), 1))
+    _multiply(on, node, formula, axes, patches, Matrix(_second_operand(on, node, rows), 1), rows)
 
 
 def _grouped(view: View, groups: int) -> View:
@@ -97,13 +99,28 @@ def _grouped(view: View, groups: int) -> View:
     return view._replace(shape=(view.shape[0], groups, each, *view.shape[2:]), strides=strides)
 
 
-def _multiply(on: GpuLowering, node: Node, formula: Formula, axes: products.Axes, a: Source, b: Source) -> None:
-    out = formula.out
-    arithmetic = arithmetic_for(on.arithmetic_of(node), on.limits, out.size * a.depth)
-    if b.view.buffer.home == "weight" and node.dtype == FLOAT32:
-        # Trained layers have dead filters, so weights are judged as a whole and not row by row.
-        b = b._replace(in_range=True)
-        arithmetic = arithmetic if on.weights.magnitude(b.view) > _SMALLEST_WEIGHTS else "plain"
+def _scaled(on: GpuLowering, b: Matrix, weights: Node, addend: View | None, axes: products.Axes) -> Matrix:
+    """`b`, a dense view of `weights`, with its rows' scales and biases."""
+    shape = b.view.shape
+    scales = on.weights.dense(ops.host(weight_scales, [weights], (*weights.shape[:-1], 1), FLOAT32, (), False))
+    strides = (stride // shape[-1] for stride in b.view.strides[:-1])
+    b = b._replace(scales=scales._replace(shape=shape, strides=(*strides, 0)))
+    if addend is None or not all(same(addend.strides[axis], 0) for axis in axes.rows):
+        return b
+    strides = (addend.strides[axis] for axis in axes.batch + axes.columns)
+    return b._replace(biases=addend._replace(shape=shape, strides=(*strides, 0)))
+
+
+def _multiply(
+    on: GpuLowering, node: Node, formula: Formula, axes: products.Axes, a: Source, b: Matrix, arranged: Node
+) -> None:
+    """`b` is a view of `arranged`."""
+    out, wanted = formula.out, on.arithmetic_of(node)
+    if wanted == "half" and b.view.buffer.home == "weight" and on.weights.magnitude(b.view) <= _SMALLEST_WEIGHTS:
+        wanted = "split"
+    arithmetic = arithmetic_for(wanted, on.limits, out.size * a.depth)
+    if arithmetic == "split" and arranged.is_constant and b.along_depth:
+        b = _scaled(on, b, arranged, formula.addend, axes)
     batch = product(out.shape[axis] for axis in axes.batch)
     tiling = choose_tiling(arithmetic, on.limits, batch, a.rows, b.rows, a.depth)
     first = formula

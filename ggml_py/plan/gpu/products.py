@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ggml_py.plan.gpu.formula import Formula
 from ggml_py.plan.gpu.kernel import Kernel, Limits
+from ggml_py.plan.gpu.repair import ProductRepair
 from ggml_py.plan.gpu.spirv import Shared, Variable
 from ggml_py.plan.gpu.storage import register_type
 from ggml_py.plan.gpu.tiles import LOW_PART_SCALE, Source, Tile
@@ -25,6 +26,11 @@ class Tiling(NamedTuple):
     depth: int
     grid: tuple[int, int]  # subgroups, or in plain arithmetic threads, down and across
     parts: int = 1
+
+    @property
+    def floor_bytes(self) -> int:
+        """Of shared memory, beside the tiles."""
+        return 4 * (self.rows + 2 * self.columns) if self.arithmetic == "split" else 0
 
     def groups(self, batch: Dim, rows: Dim, columns: Dim) -> Dim:
         return batch * ceil_div(rows, self.rows) * ceil_div(columns, self.columns) * self.parts
@@ -47,7 +53,7 @@ def multiply(kernel: Kernel, formula: Formula, axes: Axes, tiling: Tiling, a: So
     ]
     type_ = register_type(a.view.dtype)
     sums = (_PlainSums if tiling.arithmetic == "plain" else _MatrixSums)(kernel, tiling, type_)
-    chunks, room = tiles[0].chunks + tiles[1].chunks, kernel.limits.shared_bytes // 16
+    chunks, room = tiles[0].chunks + tiles[1].chunks, (kernel.limits.shared_bytes - tiling.floor_bytes) // 16
     doubled = 2 * chunks <= room
     exit_ = _Exit(tiling, sums.strips, max(chunks * (1 + doubled), min(room, 1200)))
     shared = Shared(kernel, U32.times(4), max(chunks * (1 + doubled), exit_.chunks))
@@ -62,7 +68,11 @@ def multiply(kernel: Kernel, formula: Formula, axes: Axes, tiling: Tiling, a: So
         starts = (0, tiles[0].chunks)
         for tile, row in zip(tiles, (first_row, first_column)):
             tile.aim(kernel, batch, row)
-        for tile, start, fetched in zip(tiles, starts, [tile.fetch(first * tiling.depth) for tile in tiles]):
+        upcoming, repair = [tile.fetch(first * tiling.depth) for tile in tiles], None
+        if tiling.arithmetic == "split":
+            depths = first * tiling.depth, kernel.value(stop * tiling.depth).at_most(kernel.size(a.depth))
+            repair = ProductRepair(kernel, tiles, (batch, first_row, first_column), depths)
+        for tile, start, fetched in zip(tiles, starts, upcoming):
             tile.keep(fetched, shared, start)
         kernel.barrier()
         for step in kernel.loop(first, stop, unroll=False):
@@ -75,8 +85,8 @@ def multiply(kernel: Kernel, formula: Formula, axes: Axes, tiling: Tiling, a: So
                 tile.keep(fetched, shared, start + (chunks - side if doubled else 0))
             kernel.barrier()
 
-        for tile in tiles:
-            tile.check_range()
+        if repair:
+            repair.publish()
 
         def begin(row: Value, column: Value) -> Callable[[list[Value]], None]:
             row, column = first_row + row, first_column + column
@@ -90,7 +100,7 @@ def multiply(kernel: Kernel, formula: Formula, axes: Axes, tiling: Tiling, a: So
             return finish_if_inside
 
         lanes = formula.lanes(axes.columns[-1])
-        exit_.drain(kernel, shared, sums, lanes, begin)
+        exit_.drain(kernel, shared, sums, repair, lanes, begin)
 
 
 def is_narrow(arithmetic: Arithmetic, *sources: Source) -> bool:
@@ -111,7 +121,15 @@ class _Exit:
         self._strips, self._rows = strips // self._bands, tiling.rows // self._bands
         self.chunks = self._rows * self.pitch
 
-    def drain(self, kernel: Kernel, shared: Shared, sums: Any, lanes: int, begin: Callable[..., Any]) -> None:
+    def drain(
+        self,
+        kernel: Kernel,
+        shared: Shared,
+        sums: Any,
+        repair: ProductRepair | None,
+        lanes: int,
+        begin: Callable[..., Any],
+    ) -> None:
         per_row = self._tiling.columns // lanes
         count = self._rows * per_row
         together = (
@@ -124,6 +142,8 @@ class _Exit:
                 with kernel.when(band.equals(each)):
                     sums.spill(shared, range(each * self._strips, (each + 1) * self._strips), self.pitch)
             kernel.barrier()
+            if repair:
+                repair.apply(shared, band * self._rows, self._rows, self.pitch)
             for first in kernel.loop(kernel.thread, count, together * kernel.threads, unroll=False):
                 places = [
                     (at // per_row, at % per_row * lanes)

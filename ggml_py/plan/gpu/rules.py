@@ -28,6 +28,8 @@ def flash_blocks(node: Node, arithmetic: Arithmetic, limits: Limits) -> Blocks |
     arithmetic = arithmetic_for(arithmetic, limits, multiply_adds(node))
     if arithmetic == "plain" or q.shape[-2] <= MOST_THIN_ROWS:
         return None
+    if arithmetic == "split" and abs(node.attrs["scale"]) > 1:  # it would magnify what tiny queries and keys lose
+        return None
     if max(q.shape[-1], v.shape[-1]) > (16 if limits.is_software else _LARGEST_HEAD):
         return None
     return choose_blocks(arithmetic, limits, int(q.shape[-1]), int(v.shape[-1]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -55,6 +55,11 @@ class Shared:
 
     def __setitem__(self, index: Any, value: Value) -> None:
         self._module.declare("code", "Store", self._pointer(index)[0], value, *self._access)
+
+    def raise_to(self, index: Any, value: Value) -> None:
+        """An atomic maximum of integers."""
+        scope, relaxed = (self._module.constant(number, U32) for number in (Constant["WorkgroupScope"], 0))
+        self._module.emit("AtomicSMax", self._type, self._pointer(index)[0], scope, relaxed, value)
 
     def load_matrix(self, type_: Type, index: Any, pitch: int, *, by_columns: bool = False) -> Value:
         module = self._module
@@ -224,13 +229,21 @@ class Module:
         yield
         self._fall_into(end)
 
-    def loop(self, start: Any, stop: Any, step: int = 1, *, unroll: bool | None = None) -> Iterator[Value]:
+    def loop(
+        self,
+        start: Any,
+        stop: Any,
+        step: int = 1,
+        *,
+        unroll: bool | None = None,
+        while_: Callable[[], Value] | None = None,
+    ) -> Iterator[Value]:
         """Use as `for index in module.loop(...)`: the body is written once, and must run to its end."""
         counter = Variable(self.value(start))
         header, body, again, end = (self.new_id() for _ in range(4))
         self._fall_into(header)
         index = counter.get()
-        proceed = index < stop
+        proceed = (index < stop) & while_() if while_ else index < stop
         self.declare(
             "code", "LoopMerge", end, again, 0 if unroll is None else Constant["Unroll" if unroll else "DontUnroll"]
         )

@@ -2,11 +2,11 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ggml_py.plan.gpu import storage
-from ggml_py.plan.gpu.kernel import Fault, Kernel, is_aligned
+from ggml_py.plan.gpu.kernel import Kernel, is_aligned
 from ggml_py.plan.gpu.pointwise import Windows, inside, is_padded
 from ggml_py.plan.gpu.spirv import Shared, Variable
 from ggml_py.plan.gpu.values import F32, U32, Value
@@ -15,7 +15,6 @@ from ggml_py.plan.views import View
 from ggml_py.trace.sizes import Dim, Shape, divides, product, same
 
 LOW_PART_SCALE = 2048.0  # keeps a low part out of float16's subnormal range
-SMALLEST_SPLIT = 2.0**-20  # two parts are right to 2⁻³⁶, so a row with nothing larger has lost digits
 
 
 def _widest(view: View, axis: int) -> int:
@@ -27,7 +26,9 @@ class Matrix(NamedTuple):
 
     view: View
     batch_rank: int
-    in_range: bool = False  # known to suit split arithmetic
+    # For weights in split arithmetic, each of the same shape and with one value to a row:
+    scales: View | None = None  # powers of two, which bring the rows into float16's range
+    biases: View | None = None  # what will be added to the row's sums
 
     @property
     def rows(self) -> Dim:
@@ -55,6 +56,10 @@ class Matrix(NamedTuple):
     def locate(self, kernel: Kernel, start: Any, depth: Value) -> tuple[Any, Value | None]:
         return start + kernel.dot([depth], self.view.strides[-1:]), None
 
+    def of_row(self, kernel: Kernel, view: View, batch: Value, row: Value) -> Value:
+        """A row's scale or bias."""
+        return kernel.read(view, Matrix(view, self.batch_rank).start(kernel, batch, row))[0]
+
 
 class Patches(NamedTuple):
     """A convolution's input [groups, batch, ..., channels], as a matrix with a row for each window."""
@@ -62,7 +67,6 @@ class Patches(NamedTuple):
     view: View
     windows: Windows
     counts: Shape
-    in_range: bool = False
 
     @property
     def rows(self) -> Dim:
@@ -98,6 +102,13 @@ Source = Matrix | Patches
 Fetched = list[list[tuple[list[Value], Value | None]]]  # for each chunk its pieces: words, and whether they count
 
 
+def element(kernel: Kernel, source: Source, batch: Value, row: Value, depth: Value) -> Value:
+    offset, valid = source.locate(kernel, source.start(kernel, batch, row), depth)
+    if valid is None:
+        return kernel.read(source.view, offset)[0]
+    return valid.select(kernel.read(source.view, valid.select(kernel.value(offset), 0))[0], 0)
+
+
 class Tile:
     """`rows` × `depth` of an operand, in 16-byte chunks. Lines are one chunk apart, to spread them over the banks.
 
@@ -112,7 +123,8 @@ class Tile:
         self.pitch = (depth if self.by_rows else rows) // self.per_chunk + 1
         self.plane = self.pitch * (rows if self.by_rows else depth)
         self.chunks = self.plane * (2 if arithmetic == "split" else 1)
-        self._largest: list[Variable] = []
+        self.is_scaled = isinstance(source, Matrix) and source.scales is not None
+        self._norms: list[Variable] = []
 
     def aim(self, kernel: Kernel, batch: Value, first_row: Any) -> None:
         """Work out this thread's chunks. Rows past the end repeat the last ones; their results are dropped."""
@@ -120,7 +132,7 @@ class Tile:
         self._width = min(source.width, self.per_chunk)
         self._per_line = per_line = (self.depth if source.along_depth else self.rows) // self.per_chunk
         count = self.rows * self.depth // self.per_chunk
-        self._mine = []
+        self._mine, self._scales = [], []
         for first in range(0, count, kernel.threads):
             chunk = kernel.thread + first
             chunk = chunk if first + kernel.threads <= count else chunk.at_most(count - 1)
@@ -131,8 +143,8 @@ class Tile:
             self._mine.append(
                 (row, depth, [source.start(kernel, batch, (first_row + row + step).at_most(last)) for step in steps])
             )
-        if self.arithmetic == "split" and not source.in_range and not self._largest:
-            self._largest = [Variable(kernel.constant(0, F32)) for _ in self._mine]
+            if self.is_scaled:
+                self._scales.append(source.of_row(kernel, source.scales, batch, (first_row + row).at_most(last)))
 
     def fetch(self, first_depth: Any) -> Fetched:
         """Start the loads. Nothing waits for them until `keep`."""
@@ -159,9 +171,11 @@ class Tile:
                 planes = [[word for words in pieces for word in words]]
             else:
                 values = [value for words in pieces for value in storage.unpack(words, dtype, self._width)]
+                values = [(value * self._scales[at]).exactly() for value in values] if self.is_scaled else values
                 planes = to_planes(values, self.arithmetic)
-                for largest in self._largest[at : at + 1]:
-                    largest.set(functools.reduce(Value.at_least, map(abs, values), largest.get()))
+                if self._norms:
+                    combine = Value.__add__ if self.source.along_depth else Value.at_least
+                    self._norms[at].set(self._norms[at].get() + functools.reduce(combine, map(abs, values)))
             if self.by_rows != self.source.along_depth:
                 for lane, word in enumerate(planes[0]):
                     shared[first_chunk + (row + lane) * self.pitch + depth // 4, depth % 4] = word
@@ -173,14 +187,15 @@ class Tile:
         line, along = (row, depth) if self.by_rows else (depth, row)
         return line * self.pitch + along // self.per_chunk
 
-    def check_range(self) -> None:
-        """Report a row that was too small for split arithmetic. One too large shows in the results."""
-        kernel = self._kernel
-        shares_lines = self.source.along_depth and self._per_line & self._per_line - 1 == 0
-        sharers = min(self._per_line if shares_lines else kernel.threads, kernel.limits.subgroup_size)
-        for variable in self._largest:
-            largest = variable.get().across(sharers, Value.at_least)
-            kernel.fail((largest > 0) & (largest < SMALLEST_SPLIT), Fault.RANGE)
+    def track_norms(self) -> None:
+        self._norms = [Variable(self._kernel.constant(0, F32)) for _ in self._mine]
+
+    def norms(self) -> Iterator[tuple[Value, Value]]:
+        """Rows, each with an estimate of its 1-norm. The largest that any thread has for a row is an upper bound."""
+        sharers, rows = (self._per_line, 1) if self.source.along_depth else (self.depth, self.per_chunk)
+        for (first, _, _), norm in zip(self._mine, self._norms):
+            for row in self._kernel.loop(first, first + rows, unroll=False) if rows > 1 else [first]:
+                yield row, norm.get() * float(sharers)
 
 
 def to_planes(values: Sequence[Value], arithmetic: Arithmetic) -> list[list[Value]]:

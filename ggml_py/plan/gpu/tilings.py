@@ -94,7 +94,8 @@ def _options(arithmetic: Arithmetic, limits: Limits, depth: int, can_part: bool)
                 continue
         step = 32 if step > 32 and depth <= 32 else step
         line_bytes = {"half": 2 * step + 16, "split": 4 * step + 32, "plain": 4 * step + 16}[arithmetic]
-        if (rows + columns) * line_bytes <= limits.shared_bytes:
+        tiling = Tiling(arithmetic, rows, columns, step, (down, across))
+        if (rows + columns) * line_bytes + tiling.floor_bytes <= limits.shared_bytes:
             for parts in (1, 2, 4, 8, 16):
                 if parts == 1 or (can_part and depth >= 2 * step * parts):
-                    yield Tiling(arithmetic, rows, columns, step, (down, across), parts), together
+                    yield tiling._replace(parts=parts), together
