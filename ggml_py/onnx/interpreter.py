@@ -341,7 +341,8 @@ class _Tracing:
     def finish(self, earlier: int, axis_names: dict[int, AxisNames]) -> tuple[list[Result], _Ending]:
         waiting = (*self.eager, *self.blocked, *filter(_computes_on_host, self.eager))  # the last reader decides
         readers = {value: node for node in waiting for value in node.reads}
-        wanted = {*self.routine.outputs, *readers, *(value for node in self.rest for value in node.reads)}
+        read_later = {*readers, *(value for node in self.rest for value in node.reads)}
+        wanted = {*self.routine.outputs, *read_later}
         produced = {
             value: _nodes(content)
             for value, content in self.values.items()
@@ -353,7 +354,8 @@ class _Tracing:
         for value, content in (tensors | others).items():
             leaves: list[traced.Node] = []
             trees.flatten(content, _is_computed, leaves)
-            results += [self.result(value, leaf, readers.get(value)) for leaf in leaves]
+            is_final = value not in read_later and self.routine.to_host is not None  # a subgraph's is never
+            results += [self.result(value, leaf, readers.get(value))._replace(is_final=is_final) for leaf in leaves]
         names = {value: tuple(axes) for value, axes in axis_names.items() if value in wanted} | _varying(tensors)
         for node in filter(_computes_on_host, self.eager):  # its values decide its shapes
             names |= {

@@ -10,7 +10,6 @@ import numpy as np
 from ggml_py.busy import busy
 from ggml_py.errors import Error, blamed
 from ggml_py.plan.memory import Tensor
-from ggml_py.plan.probation import OnProbation, planned
 from ggml_py.plan.program import Program, Result
 from ggml_py.plan.runtime import Runtime
 from ggml_py.plan.target import SAFER, Arithmetic
@@ -34,7 +33,7 @@ Tracer: TypeAlias = Callable[[Callable[[int], Node]], tuple[list[Result], Note]]
 class _Variant(Generic[Note]):
     kinds: tuple[Any, ...]
     scope: Scope
-    program: Program | OnProbation
+    program: Program
     note: Note
     steering: list[int]  # the arguments whose values the tracing read
     calls: dict[tuple[Any, ...], list[int]] = field(default_factory=dict)
@@ -146,7 +145,7 @@ class Function(Generic[Note]):
         with trace.recording():
             results, note = self._tracer(node_of)
             steering = [node.attrs["position"] for node in ancestors(trace.read) if node.op == "input"]
-            return _Variant(kinds, trace.scope, planned(self._runtime, trace, results, kinds[0]), note, steering)
+            return _Variant(kinds, trace.scope, Program(self._runtime, trace, results, kinds[0]), note, steering)
 
     def _name_of(self, position: int, axis: int, size: int) -> Hashable | None:
         if position in self._axis_names and (name := self._axis_names[position][axis]) is not None:

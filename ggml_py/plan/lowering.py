@@ -69,10 +69,6 @@ class Lowering:
         """Whether an argument or a result passes through a buffer that stays where it is."""
         return False
 
-    def is_narrowed(self) -> bool:
-        """Whether steps have operands of so few bits that the program's results must be checked."""
-        return False
-
     def faults(self) -> Faults:
         return Faults()
 

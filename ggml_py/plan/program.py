@@ -12,6 +12,7 @@ from ggml_py.plan.executable import Executable
 from ggml_py.plan.explanation import ExplainedStep
 from ggml_py.plan.memory import DeviceArray, Tensor
 from ggml_py.plan.placement import Placement
+from ggml_py.plan.precision import amplifiers
 from ggml_py.plan.rewriting import rewrite
 from ggml_py.plan.runtime import Runtime
 from ggml_py.plan.steps import Stage
@@ -25,6 +26,7 @@ class Result(NamedTuple):
     node: Node
     to_host: bool = True  # or else it may stay on the GPU
     reader: str = ""  # what needs it on the host in mid-graph, if anything does
+    is_final: bool = True  # or else a later trace or an eager operator goes on from it
 
 
 def _live(nodes: Sequence[Node]) -> list[Node]:
@@ -41,8 +43,15 @@ class Program:
             outputs = rewrite(outputs, rules, pinned)
         nodes = _live(outputs)
         target = runtime.target_for(nodes, has_resident_inputs=bool(resident))
-        self._outputs = outputs = rewrite(outputs, target.rules(nodes if runtime.rewrites else (), arithmetic), pinned)
-        nodes = _live(outputs)
+        wide: list[Node] = []
+        if arithmetic == "half" and (roundoff := target.half_roundoff()):
+            unfinished = {output for output, result in zip(outputs, results) if not result.is_final}
+            wide = amplifiers(nodes, outputs, unfinished, roundoff)
+        # The rules must leave only attention for which there is a kernel in either arithmetic.
+        widest = "split" if any(node.op == "attention" for node in _live(wide)) else arithmetic
+        rewritten = rewrite([*outputs, *wide], target.rules(nodes if runtime.rewrites else (), widest), pinned)
+        self._outputs = outputs = rewritten[: len(outputs)]
+        nodes, wide = _live(outputs), _live(rewritten[len(outputs) :])
         check_memory(nodes, outputs)
         self._placement = placement = Placement(nodes, target.declines, resident, pinned)
         if runtime.forbids_host and target.where == "gpu":
@@ -51,7 +60,7 @@ class Program:
         on_host = {source for node in placement.reasons for source in node.inputs}
         on_host.update(output for output, result in zip(outputs, results) if result.to_host)
         kept = {node for node in (*on_host, *outputs) if node in placement.on_device}
-        lowering = target.lowering(nodes, placement, kept, arithmetic)
+        lowering = target.lowering(nodes, placement, kept, arithmetic, set(wide))
         self._stages = stages = [Stage() for _ in range(1 + max(placement.stages.values(), default=0))]
         with target.running():
             for node in placement.schedule:
@@ -62,7 +71,7 @@ class Program:
                     lowering.compute(node)
                 if node in kept:
                     lowering.download(node, to_host=node in on_host)
-        self._faults, self.is_narrowed = lowering.faults(), lowering.is_narrowed()
+        self._faults = lowering.faults()
         self._executable = Executable(target, stages)
         self._plan_host(nodes)
 

@@ -26,6 +26,9 @@ class Target(Protocol):
     where: str
     arenas: dict[str, Arena]
 
+    def half_roundoff(self) -> float | None:
+        """The unit roundoff of its 16-bit operands, if it has any."""
+
     def rules(self, nodes: Sequence[Node], arithmetic: Arithmetic) -> Sequence[Rule]:
         """Rewrites into what this device runs best."""
 
@@ -38,7 +41,9 @@ class Target(Protocol):
         placement: Placement,
         kept: Collection[Node],
         arithmetic: Arithmetic,
-    ) -> Lowering: ...
+        wide: Collection[Node],
+    ) -> Lowering:
+        """The `wide` nodes keep their bits even in half arithmetic."""
 
     def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Launch:
         """What runs the ggml graph of these steps with the binding's current sizes and addresses."""

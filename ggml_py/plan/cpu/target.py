@@ -18,6 +18,7 @@ from ggml_py.plan.cpu.onednn.primitives import Engine
 from ggml_py.plan.cpu.repacking import Repacker
 from ggml_py.plan.memory import Arena, Tensor
 from ggml_py.plan.placement import Placement
+from ggml_py.plan.precision import BFLOAT16_ROUNDOFF
 from ggml_py.plan.rewriting import Rule
 from ggml_py.plan.steps import Step
 from ggml_py.plan.target import Arithmetic, Launch, Target
@@ -44,6 +45,9 @@ class CpuTarget(Target):
         """Those that OpenMP will grant this caller. A program serves only callers with the same number."""
         return min(self.threads, self._library.openmp.most_threads()) if self._library else self.threads
 
+    def half_roundoff(self) -> float | None:
+        return BFLOAT16_ROUNDOFF if self._library and self._library.has_bfloat16 else None
+
     def rules(self, nodes: Sequence[Node], arithmetic: Arithmetic) -> Sequence[Rule]:
         return rules.rules_for(self._library)
 
@@ -59,12 +63,14 @@ class CpuTarget(Target):
         placement: Placement,
         kept: Collection[Node],
         arithmetic: Arithmetic,
+        wide: Collection[Node],
     ) -> CpuLowering:
         if not self._library:
             return CpuLowering(self._repacker, self._weights, nodes, placement, kept)
         if (threads := self.usable_threads()) not in self._packers:
             self._packers[threads] = Packer(Engine(self._library, threads))
-        return OneDnnLowering(self._packers[threads], self._repacker, self._weights, nodes, placement, kept, arithmetic)
+        packer = self._packers[threads]
+        return OneDnnLowering(packer, self._repacker, self._weights, nodes, placement, kept, arithmetic, wide)
 
     def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Launch:
         touched = sum(view.size for step in steps for view in (*step.reads, step.write))

@@ -34,6 +34,7 @@ class GpuLowering(Lowering):
         placement: Placement,
         kept: Collection[Node],
         arithmetic: Arithmetic,
+        wide: Collection[Node],
         steps: Iterable[Callable[..., None]],
     ) -> None:
         """`steps` are functions of a lowering and a node, each named after its primitive."""
@@ -42,9 +43,7 @@ class GpuLowering(Lowering):
         self._steps = {step.__name__: step for step in steps}
         self._faults = GpuFaults(gpu)
         self._groups = fuse(nodes, self.readers, kept, placement.on_device.__contains__)
-        self._has_depthwise = any(
-            node.op == "conv" and node.attrs["groups"] > 1 and same(node.inputs[1].shape[1], 1) for node in nodes
-        )
+        self._wide = wide
         self._halved = self._product_operands()
         self._group: Group | None = None
 
@@ -53,13 +52,10 @@ class GpuLowering(Lowering):
             return "plain"
         if product.inputs[1].is_constant and was_float16(product.inputs[1]):
             return "half"
-        # Rounding drowns a filter bank's quiet bands, and depthwise layers amplify it. Both wait on memory anyway.
-        if product.op == "conv" and (same(product.inputs[0].shape[1], 1) or self._has_depthwise):
-            return "split"
-        return self.arithmetic
+        return "split" if product in self._wide else self.arithmetic
 
     def _product_operands(self) -> set[Node]:
-        """The nodes worth keeping in 16 bits: a product would round them anyway, and nobody outside sees them."""
+        """The nodes worth keeping in 16 bits: a product would round them anyway, and nobody needs more of them."""
         feeds, seen = set(), set(self.kept)
         for node in reversed(self.nodes):
             for reader in self.readers[node]:
@@ -67,7 +63,7 @@ class GpuLowering(Lowering):
                 rounds = reader.op in ("matmul", "conv", "attention") and self.arithmetic_of(reader) == "half"
                 if (rounds and node in reader.inputs[:3]) or (passes_on and reader in feeds):
                     feeds.add(node)
-                if passes_on and reader in seen:
+                if reader in seen if passes_on else (reader in self._wide and not rounds):
                     seen.add(node)
         return {node for node in feeds - seen if node.dtype == FLOAT32}
 

@@ -58,7 +58,7 @@ def _thin_product(on: GpuLowering, node: Node, a: View, b: View) -> None:
 
 
 def attention(on: GpuLowering, node: Node) -> None:
-    blocks, batch = flash_blocks(node, on.arithmetic, on.limits), node.shape[:-2]
+    blocks, batch = flash_blocks(node, on.arithmetic_of(node), on.limits), node.shape[:-2]
     assert blocks
     q, k, v = (each.broadcast((*batch, each.shape[-2], int(each.shape[-1]))) for each in map(on.view, node.inputs[:3]))
     mask = on.view(node.inputs[3]).broadcast((*node.shape[:-1], k.shape[-2])) if node.inputs[3:] else None

@@ -17,6 +17,7 @@ from ggml_py.plan.gpu.storage import has_type
 from ggml_py.plan.gpu.transfers import Copier
 from ggml_py.plan.memory import Allocation, Arena, DeviceArray, Pool, Tensor, aligned
 from ggml_py.plan.placement import Placement
+from ggml_py.plan.precision import FLOAT16_ROUNDOFF
 from ggml_py.plan.rewriting import Rule
 from ggml_py.plan.steps import Step
 from ggml_py.plan.target import Arithmetic, Target
@@ -46,6 +47,9 @@ class GpuTarget(Target):
     def copy(self, target: np.ndarray, source: np.ndarray) -> np.ndarray:
         return self._copier(target, source)
 
+    def half_roundoff(self) -> float:
+        return FLOAT16_ROUNDOFF
+
     def rules(self, nodes: Sequence[Node], arithmetic: Arithmetic) -> Sequence[Rule]:
         return rules.rules_for(nodes, arithmetic, self._gpu.limits)
 
@@ -72,9 +76,10 @@ class GpuTarget(Target):
         placement: Placement,
         kept: Collection[Node],
         arithmetic: Arithmetic,
+        wide: Collection[Node],
     ) -> GpuLowering:
         steps = (*simple_steps.STEPS, *product_steps.STEPS)
-        return GpuLowering(self._gpu, self._weights, nodes, placement, kept, arithmetic, steps)
+        return GpuLowering(self._gpu, self._weights, nodes, placement, kept, arithmetic, wide, steps)
 
     def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Callable[[], object]:
         return _Recording(self._gpu.device, self._recordings, graph, binding)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,11 +34,11 @@ _ROW_STEP = 4
 
 
 class Layers:
-    """With `narrows`, large products take bfloat16 operands, and pass their results to one another in it."""
+    """Large products among `may_round` take bfloat16 operands, and pass their results to one another in it."""
 
-    def __init__(self, on: OneDnnLowering, *, narrows: bool) -> None:
+    def __init__(self, on: OneDnnLowering, may_round: Collection[Node]) -> None:
         self._on: OneDnnLowering = weakref.proxy(on)  # a cycle would hold the weights until it was collected
-        self._narrows, self.has_narrowed = narrows, False
+        self._may_round = may_round
         self._results = {unmoved(node) for node in on.kept}
         self._cleared: set[Buffer] = set()  # whose spare rows hold ordinary numbers
         self._unpadded: dict[Buffer, Dim] = {}  # the sizes of those that have margins
@@ -75,11 +75,9 @@ class Layers:
         return self._decided[node]
 
     def _gains_from_narrowing(self, node: Node) -> bool:
-        """A convolution of one channel is often a Fourier transform, which needs its bits."""
-        if not self._narrows or hint(multiply_adds(node)) < SMALLEST_NARROWED or not self._is_weighted(node):
+        if node not in self._may_round or hint(multiply_adds(node)) < SMALLEST_NARROWED or not self._is_weighted(node):
             return False
-        x, w = node.inputs
-        return not same(x.shape[1], 1) if node.op == "conv" else not self._on.weights.stored(ops.swap_last_axes(w))
+        return node.op == "conv" or not self._on.weights.stored(ops.swap_last_axes(node.inputs[1]))
 
     def _weighted(self, node: Node, links: list[Link]) -> bool:
         on, x, last = self._on, node.inputs[0], links[-1].last if links else node
@@ -92,7 +90,6 @@ class Layers:
             )
             source = on.converted(on.view(x), short, order)
             if method(node, links, source, new_view(short if stays_short else last.dtype, node.shape, order)):
-                self.has_narrowed = True
                 return True
         if on.view(x).dtype != x.dtype:
             on.views[x] = on.converted(on.view(x), x.dtype, order)

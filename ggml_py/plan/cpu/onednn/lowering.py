@@ -51,6 +51,7 @@ class OneDnnLowering(CpuLowering):
         placement: Placement,
         kept: Collection[Node],
         arithmetic: Arithmetic,
+        wide: Collection[Node],
     ) -> None:
         super().__init__(repacker, weights, nodes, placement, kept)
         self._packer, self._makers = packer, Makers(packer)
@@ -59,7 +60,8 @@ class OneDnnLowering(CpuLowering):
         self._chains = Chains(own, self.readers, kept, packer.engine.library, takes_risks=self.takes_risks)
         self._watch = Watch(packer.engine.library)
         self._pending: dict[Node, tuple[list[Node], Callable[[], bool]]] = {}  # by the chain's last node
-        self._layers = Layers(self, narrows=arithmetic == "half" and packer.engine.library.has_bfloat16)
+        narrows = arithmetic == "half" and packer.engine.library.has_bfloat16
+        self._layers = Layers(self, set(own).difference(wide) if narrows else ())
         self._converted: dict[View, View] = {}
         self._copies: dict[tuple[View, Order], View] = {}
 
@@ -101,9 +103,6 @@ class OneDnnLowering(CpuLowering):
             if not (self.is_worth_a_pass(view.size) and self.run("cast", recipe, [view], converted)):
                 self.add(CallStep("numpy cast", [view], converted, cast))
         return self._converted[view]
-
-    def is_narrowed(self) -> bool:
-        return self._layers.has_narrowed
 
     def faults(self) -> Faults:
         return self._watch

@@ -1,0 +1,124 @@
+"""Which layers keep float32 under precision="fast": all that come before a node that amplifies their rounding.
+
+One layer's rounding is small, and hundreds add up slowly. What breaks the bound is an amplifier further on, and often
+only on rare inputs. So the rule reads the graph and its weights, never values, and what it does not know amplifies.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from ggml_py.plan.gains import Powers, has_weights, is_leaky_relu
+from ggml_py.plan.quantized import narrow_weights_of
+from ggml_py.plan.rewriting import factors, scalar_value, unmoved
+from ggml_py.trace.meaning import MOVEMENT, is_float
+from ggml_py.trace.node import Node
+from ggml_py.trace.sizes import product, same
+
+FLOAT16_ROUNDOFF, BFLOAT16_ROUNDOFF = 2.0**-11, 2.0**-8
+LAYERS = ("matmul", "conv", "attention")
+
+# Fitted to the errors of trained models on real inputs: see docs/precision.md.
+_GAIN_BUDGET = 0.06  # roundoff · gain²
+_DEPTH_BUDGET = 0.025  # roundoff · √layers
+_CONVOLUTION = 16  # layers that one counts for: neighbours are alike, so the terms under a window cancel
+_UNNORMALIZED = 1.5  # the margin on a gain whose inputs are of unknown size
+_FEWEST_VALUES = 16  # of one sample's result. Fewer may all be near 0, where the error is no smaller.
+
+_HARMLESS = {*MOVEMENT, "add", "negative", "concat", "pad", "take", "scatter", "pool", "normalize", "multiply", "where"}
+_ACTIVATIONS = {"maximum", "minimum", "abs", "tanh", "erf", "silu", "gelu", "gelu_tanh", "sigmoid", "softmax"}
+
+
+def amplifiers(
+    nodes: Sequence[Node], outputs: Sequence[Node], unfinished: Collection[Node], roundoff: float
+) -> list[Node]:
+    """These nodes, and all that they depend on, stay in float32. Nothing is known of what reads the `unfinished`."""
+    judge, found = _Judge(nodes, outputs, roundoff), []
+    wide: set[Node] = set()
+    layers_left = (_DEPTH_BUDGET / roundoff) ** 2
+    with np.errstate(all="ignore"):
+        for node in reversed(nodes):
+            if node in judge.rounded and node not in wide:
+                layers_left -= _CONVOLUTION if node.op == "conv" else has_weights(node)
+                if node in unfinished or (has_weights(node) and layers_left < 0) or judge.amplifies(node):
+                    found.append(node)
+                    wide.add(node)
+            if node in wide:
+                wide.update(node.inputs)
+    return found
+
+
+class _Judge:
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node], roundoff: float) -> None:
+        self._powers, self._largest_gain = Powers(), math.sqrt(_GAIN_BUDGET / roundoff)
+        self._outputs = set(outputs)
+        self.rounded: set[Node] = set()  # what may carry a layer's rounding
+        for node in nodes:
+            if not node.is_constant and (node.op in LAYERS or not self.rounded.isdisjoint(node.inputs)):
+                self.rounded.add(node)
+        self._last = set(outputs)  # what reaches a result through no layer
+        self._decisive = set(outputs)  # what does more than to pick a side of a leaky ReLU
+        for node in reversed(nodes):
+            if node in self._last and node.op not in LAYERS:
+                self._last.update(node.inputs)
+            self._decisive.update(node.inputs[is_leaky_relu(node) :])
+
+    def amplifies(self, node: Node) -> bool:
+        if node in self._outputs and self._may_cancel(node):
+            return True
+        if node.op in ("sigmoid", "softmax") and node in self._last:  # the error of a large logit becomes a factor
+            return True
+        is_gate = node.op == "multiply" and self.rounded.issuperset(node.inputs)
+        if node.op in _ACTIVATIONS or is_leaky_relu(node) or is_gate:
+            return not all(self._gain(each) <= self._largest_gain for each in node.inputs if each in self.rounded)
+        if node.op == "attention":
+            return not self._powers.of_scores(node) <= self._largest_gain
+        return not self._is_harmless(node)
+
+    def _gain(self, node: Node) -> float:
+        power = self._powers[node]
+        return power.gain * (1 if power.is_normalized else _UNNORMALIZED)
+
+    def _may_cancel(self, result: Node) -> bool:
+        """Whether the result may be far smaller than the terms of its sums."""
+        if product(result.shape[result.ndim > 1 :]) < _FEWEST_VALUES:
+            return True
+        if (last := unmoved(result)).op not in ("add", "subtract"):
+            return False
+        x, bias = sorted(last.inputs, key=lambda each: each.is_constant)
+        return bias.is_constant and not self._powers[bias].gain <= self._largest_gain * min(self._powers[x].gain, 1)
+
+    def _is_harmless(self, node: Node) -> bool:
+        match node.op:
+            case "conv":  # filter banks and depthwise layers have quiet channels, which later layers turn up
+                return not same(node.inputs[1].shape[1], 1)
+            case "matmul":
+                return not narrow_weights_of(node)
+            case "subtract":  # two such may be nearly equal
+                return not self.rounded.issuperset(node.inputs)
+            case "divide":
+                return node.inputs[1] not in self.rounded or _is_length(node.inputs[1])
+            case "sqrt":
+                return _is_length(node)
+            case "pow":
+                return scalar_value(node.inputs[1]) in (2, 3)
+            case "reduce":
+                return node.attrs["kind"] in ("sum", "mean", "max", "min")
+            case "cast":
+                return is_float(node.dtype) and node.dtype.itemsize > 1
+            case "less":
+                return node not in self._decisive
+            case "not_equal":  # a test for NaN
+                return node.inputs[0] is node.inputs[1]
+        return node.op in _HARMLESS
+
+
+def _is_length(node: Node) -> bool:
+    """The root of a sum of squares, perhaps kept from 0, as where an embedding is scaled to length 1."""
+    node = unmoved(node)
+    if node.op in ("add", "maximum") and node.inputs[1].is_constant:
+        node = unmoved(node.inputs[0])
+    if node.op != "sqrt" or (total := unmoved(node.inputs[0])).op != "reduce":
+        return False
+    return list(factors(total.inputs[0], 1)[1].values()) == [2]

@@ -1,0 +1,141 @@
+"""precision="fast" keeps the layers before an amplifier in float32, and only those."""
+
+import numpy as np
+import onnx
+import pytest
+
+import ggml_py as gg
+from ggml_py import array as xp
+from ggml_py.plan import gains, precision, program
+from ggml_py.plan.cpu.target import CpuTarget
+from ggml_py.trace.node import ancestors
+
+RNG = np.random.default_rng(0)
+A, B, C = RNG.standard_normal((3, 128, 128), np.float32) / 11
+X = RNG.standard_normal((64, 128), np.float32)
+ONE_LARGE = np.float32([30] + [1] * 127)
+PIXELWISE, DEPTHWISE = A[..., None], RNG.standard_normal((128, 1, 3), np.float32) / 2
+
+
+def normed(n, x):
+    centred = x - n.mean(x, axis=-1, keepdims=True)
+    return centred / n.sqrt(n.mean(centred * centred, axis=-1, keepdims=True) + 1e-5)
+
+
+def softmax(n, x):
+    if n is xp:
+        return xp.softmax(x)
+    return (powers := np.exp(x - x.max(-1, keepdims=True))) / powers.sum(-1, keepdims=True)
+
+
+def attended(n, x, sharpness):
+    return softmax(n, (x @ A * sharpness) @ (x @ B).mT / 11) @ x
+
+
+def leaky(n, x):
+    return n.where(x < 0, x * 0.1, x)
+
+
+def of_unit_length(n, x):
+    return x / n.maximum(n.sqrt(n.sum(x * x, axis=-1, keepdims=True)), 1e-12)
+
+
+def convolved(n, x, weights):
+    """Along the rows, with columns for channels."""
+    groups, taps = 128 // weights.shape[1], weights.shape[2]
+    if n is xp:
+        return xp.conv(x.mT[None], xp.asarray(weights), groups=groups)[0].mT
+    dense = weights if groups == 1 else np.eye(128)[..., None] * weights
+    return sum(x[tap : len(x) - taps + 1 + tap] @ dense[..., tap].T for tap in range(taps))
+
+
+# With the number of layers that may round.
+CASES = {
+    "plain layers": (lambda n, x: n.maximum(x @ A + A[0], 0) @ B + x, 2),
+    "a leaky ReLU": (lambda n, x: leaky(n, x @ A) @ B, 2),
+    "soft attention": (lambda n, x: attended(n, x, 1) @ C, 4),
+    "an embedding of length 1": (lambda n, x: of_unit_length(n, x @ A), 1),
+    "a convolution": (lambda n, x: n.maximum(convolved(n, x, PIXELWISE), 0) @ B, 2),
+    "an outlier neuron": (lambda n, x: n.tanh(normed(n, x @ C) @ (A * ONE_LARGE)) @ B, 1),
+    "a large scale after a norm": (lambda n, x: n.tanh(normed(n, x @ C) * 30 @ A) @ B, 1),
+    "a large scale after a layer": (lambda n, x: n.tanh(x @ A * 30) @ B, 1),
+    "a large gate": (lambda n, x: (n.tanh(x @ A) * (x @ (C * 30))) @ B, 1),
+    "sharp attention": (lambda n, x: attended(n, x, 30) @ C, 1),
+    "a depthwise layer": (lambda n, x: convolved(n, x @ A, DEPTHWISE) @ B, 1),
+    "a logarithm": (lambda n, x: n.log(abs(x @ A) + 0.01) @ B, 1),
+    "a quotient": (lambda n, x: (x / (abs(x @ A) + 0.01)) @ B, 1),
+    "a threshold": (lambda n, x: n.where(x @ A < 0, x, -x) @ B, 1),
+    "a rounding": (lambda n, x: n.ceil(x @ A) @ B, 1),
+    "a difference": (lambda n, x: (x + 30) @ A - (x * 0 + 30) @ A, 0),
+    "an offset that a bias takes away": (lambda n, x: (x + 30) @ A - 30 * A.sum(0), 0),
+    "two logits": (lambda n, x: n.maximum(x @ A, 0) @ B[:, :2], 0),
+    "probabilities": (lambda n, x: softmax(n, x @ A), 0),
+}
+
+
+@pytest.fixture
+def narrow_layers(monkeypatch):
+    """Those of each plan that is made. A CPU without bfloat16 still decides as if it had it."""
+    found = []
+
+    def amplifiers(nodes, *arguments):
+        wide = ancestors(result := precision.amplifiers(nodes, *arguments))
+        found.append([node for node in nodes if node.op in precision.LAYERS and node not in wide])
+        return result
+
+    monkeypatch.setattr(program, "amplifiers", amplifiers)
+    monkeypatch.setattr(CpuTarget, "half_roundoff", lambda _: precision.BFLOAT16_ROUNDOFF)
+    return found
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_only_layers_after_the_last_amplifier_round(device, narrow_layers, case):
+    function, count = CASES[case]
+    actual = gg.jit(lambda x: function(xp, x), device=device, precision="fast")(X)
+    expected = function(np, X.astype(float))
+    assert [len(each) for each in narrow_layers] == [count]
+    assert abs(actual - expected).max() <= (1e-2 if count else 1e-4) * abs(expected).max()
+
+
+def test_what_a_wide_layer_reads_is_not_stored_in_16_bits(device):
+    def both(x):
+        shared = x + 0.5
+        return shared @ A, shared @ B[:, :2]
+
+    _, logits = gg.jit(both, device=device, precision="fast")(X)
+    np.testing.assert_allclose(logits, (X.astype(float) + 0.5) @ B[:, :2], atol=1e-5)
+
+
+def test_bfloat16_is_left_to_the_last_layers_of_a_deep_network(device, narrow_layers):
+    def deep(n, x):
+        for _ in range(60):
+            x = normed(n, x + x @ A / 8)
+        return x
+
+    actual, expected = gg.jit(lambda x: deep(xp, x), device=device, precision="fast")(X), deep(np, X.astype(float))
+    assert len(narrow_layers[0]) == (40 if device == "cpu" else 60)
+    assert abs(actual - expected).max() <= 1e-2 * abs(expected).max()
+
+
+def test_a_later_trace_does_not_read_the_weights_again(narrow_layers, monkeypatch):
+    first, second = xp.asarray(A), xp.asarray(B)
+    jitted = gg.jit(lambda x: xp.tanh(x @ first) @ second, device="cpu", precision="fast")
+    jitted(X)
+    monkeypatch.setattr(gains, "constant_value", None)
+    jitted(X[:40])
+    assert [len(each) for each in narrow_layers] == [2, 2]
+
+
+@pytest.mark.parametrize("tail", ["TopK", "Loop"])
+def test_values_that_another_plan_goes_on_from_are_wide(device, tail):
+    text = {
+        "TopK": "at = NonZero(x) n = Shape<start = 1>(at) k = Min(n, most) y, unused = TopK(h, k)",
+        "Loop": """y = Loop(most, , x) <body = b(int64 i, bool go, float[64, 128] s) => (bool on, float[64, 128] t) {
+            on = Identity(go) t = MatMul(x, a) }>""",
+    }[tail]
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 18]>
+        g(float[64, 128] x) => (float[64, 128] y) <int64[1] most = {{128}}> {{ h = MatMul(x, a) {text} }}""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(A, "a"))
+    (actual,) = gg.InferenceSession(model.SerializeToString(), device=device, precision="fast").run(None, {"x": X})
+    expected = X.astype(float) @ A
+    np.testing.assert_allclose(actual, -np.sort(-expected) if tail == "TopK" else expected, atol=1e-4)
