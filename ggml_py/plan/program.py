@@ -14,9 +14,10 @@ from ggml_py.plan.memory import DeviceArray, Tensor
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.precision import amplifiers
 from ggml_py.plan.rewriting import rewrite
+from ggml_py.plan.row_scaling import keep_in_range
 from ggml_py.plan.runtime import Runtime
 from ggml_py.plan.steps import Stage
-from ggml_py.plan.target import Arithmetic
+from ggml_py.plan.target import SAFER, Arithmetic
 from ggml_py.trace.meaning import MEANINGS, MOVEMENT
 from ggml_py.trace.node import Node, Trace, ancestors
 from ggml_py.trace.values import check_memory, constant_value, resolve_attrs
@@ -41,8 +42,11 @@ class Program:
         outputs = rewrite([result.node for result in results], simplify.RULES, pinned)
         for rules in (patterns.RULES, patterns.LATER_RULES) if runtime.rewrites else ():
             outputs = rewrite(outputs, rules, pinned)
+        target = runtime.target_for(_live(outputs), has_resident_inputs=bool(resident))
+        outputs, self._measures = keep_in_range(outputs, pinned, target.where, may_repeat=arithmetic in SAFER)
+        measured = [measure.squares for measure in self._measures]
+        outputs, results = [*outputs, *measured], [*results, *map(Result, measured)]
         nodes = _live(outputs)
-        target = runtime.target_for(nodes, has_resident_inputs=bool(resident))
         wide: list[Node] = []
         if arithmetic == "half" and (roundoff := target.half_roundoff()):
             unfinished = {output for output, result in zip(outputs, results) if not result.is_final}
@@ -124,7 +128,11 @@ class Program:
                     on_device.run(values, alive, explanation)
                     if not self._faults.check():
                         return None
-        return self._results(values)
+        results = self._results(values)
+        for measure in reversed(self._measures):
+            if not measure.is_in_range(np.asarray(results.pop())):
+                return None
+        return results
 
     def _resize(self, atoms: list[int]) -> None:
         self._atoms = None

@@ -16,9 +16,10 @@ from ggml_py.plan.views import View, new_view, reshaped
 from ggml_py.raw import checked, ffi, lib
 from ggml_py.trace import ops
 from ggml_py.trace.node import Node, constant
-from ggml_py.trace.sizes import product, same
+from ggml_py.trace.sizes import divides, product
 
 SMALLEST_NARROW = 1 << 12  # elements
+_ALIGNMENT = 64  # elements: no Vulkan device needs an operand to start at a multiple of more than 256 bytes
 WEIGHT_TYPES = ("f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k")
 
 
@@ -76,7 +77,7 @@ def add_narrow_step(
     assert blocks
     source = node.inputs[not multiplies]
     operand, rows = on.view(source), product(node.shape[:-1])
-    if not (operand.dtype == source.dtype and same(operand.offset, 0) and operand.is_dense()):
+    if not (operand.dtype == source.dtype and divides(_ALIGNMENT, operand.offset) and operand.is_dense()):
         operand, scattered = new_view(source.dtype, source.shape), operand
         on.copy(scattered, operand)
     repacked = repack(blocks) if repack and multiplies else None

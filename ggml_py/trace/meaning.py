@@ -215,7 +215,7 @@ MEANINGS: dict[str, Callable[..., np.ndarray]] = {
     **MOVEMENT,
     "sizes": lambda *, sizes, shape: np.array(sizes, np.int64).reshape(shape),
     "iota": lambda *, size: np.arange(size),
-    "concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "concat": lambda *parts, axis, **_marks: np.concatenate(parts, axis),
     "pad": _pad,
     "take": lambda x, indices, *, axis: np.take(x, indices, axis),
     "scatter": _scatter,

@@ -84,7 +84,7 @@ def test_other_readers_get_the_decoded_values():
 
 @pytest.mark.parametrize(
     ("weights", "scale", "message"),
-    [("q9", 1, "one of f16"), (8, 1, "one of f16"), ("f16", 1e6, "'w' cannot be"), ("q8_0", np.inf, "'w' cannot be")],
+    [("q9", 1, "one of f16"), (8, 1, "one of f16"), ("q8_0", np.inf, "'w' cannot be")],
 )
 def test_what_cannot_be_stored_is_an_error(weights, scale, message):
     proto = model("g (float[2, 256] x) => (float[2, 256] y) { y = MatMul(x, w) }", w=UP * np.float32(scale))
@@ -92,11 +92,11 @@ def test_what_cannot_be_stored_is_an_error(weights, scale, message):
         gg.InferenceSession(proto, device="cpu", weights=weights)
 
 
-def four_bit_model(block, has_zeros, level=0):
+def four_bit_model(block, has_zeros, level=0, factors=1, bias_factor=1):
     """With the matrix and the bias that it stands for."""
     random, shape = np.random.default_rng(0), (72, 192 // block)
     levels, zeros = random.integers(0, 16, (*shape, block), np.uint8), random.integers(0, 16, (72, 12), np.uint8)
-    scales, bias = random.uniform(-1, 1, shape).astype(np.float32), normal(72)
+    scales, bias = np.float32(random.uniform(-1, 1, shape) * factors), normal(72) * np.float32(bias_factor)
     pack = lambda each: each[..., ::2] | each[..., 1::2] << 4  # noqa: E731
     proto = model(
         f"""g (float[b, n, 192] x) => (float[b, n, 72] y) {{
@@ -131,3 +131,127 @@ def test_four_bit_weights_are_otherwise_decoded_a_piece_at_a_time(monkeypatch, d
         np.testing.assert_allclose(session.run(None, {"x": x})[0], x @ w + bias, rtol=0, atol=1e-5 * 200)
     decodes = ["round" in step.what for step in session.explain({"x": normal(1, 1, 192)})]
     assert [key for key, _ in itertools.groupby(decodes)].count(True) >= 3
+
+
+def assert_rows_near(actual, expected, share=3e-2):
+    """Each row is measured by its own largest value."""
+    peaks = np.abs(expected).max(-1, keepdims=True)
+    assert (np.abs(actual - expected) <= share * peaks).all()
+
+
+def product_model(w):
+    return model(f"g (float[n, {len(w)}] x) => (float[n, {w.shape[1]}] y) {{ y = MatMul(x, w) }}", w=np.float32(w))
+
+
+def in_small_batches(session, x):
+    """ggml's products with few rows compile quickly on lavapipe."""
+    return np.concatenate([session.run(None, {"x": x[..., at : at + 4, :]})[0] for at in range(0, x.shape[-2], 4)], -2)
+
+
+MAGNITUDES = np.float32([0, 1e-36, 1e-20, 1e-7, 1e-4, 1, 3e3, 1e5, 1e8, 1e20, 1e30, 1e35])[:, None]
+SOME_TYPES = [*(("cpu", weights) for weights in WEIGHT_TYPES), ("gpu", "f16"), ("gpu", "q4_1")]
+
+
+@pytest.mark.parametrize(("device", "weights"), SOME_TYPES, indirect=["device"])
+def test_activations_keep_the_range_of_float32(device, weights):
+    session = gg.InferenceSession(product_model(UP), device=device, weights=weights)
+    w = decoded(UP.T, weights).T.astype(float)
+    for x in normal(12, 256) * MAGNITUDES, np.ones(256, np.float32) * MAGNITUDES:
+        assert_rows_near(in_small_batches(session, x), x @ w)
+        if device == "cpu":
+            assert_rows_near(session.run(None, {"x": x})[0], x @ w)
+
+
+@pytest.mark.parametrize(("device", "weights"), SOME_TYPES, indirect=["device"])
+def test_each_size_of_a_lone_row_is_right(device, weights):
+    """Near the ends of float16's range too. An ordinary row in between keeps the session from starting with scaling."""
+    session = gg.InferenceSession(product_model(UP), device=device, weights=weights)
+    w, ordinary = decoded(UP.T, weights).T.astype(float), normal(1, 256)
+    for row in (
+        ordinary,
+        np.ones((1, 256), np.float32),
+        np.float32(np.arange(256) < 32)[None],
+        np.eye(1, 256, dtype="f"),
+    ):
+        for exponent in -100, *range(-20, 20), 100:
+            for x in row * np.float32(2.0**exponent), ordinary:
+                assert_rows_near(session.run(None, {"x": x})[0], x @ w)
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+def test_only_a_run_that_leaves_the_range_pays_for_scaling(device, precision):
+    text = """g (float[b, n, 256] x, float gain) => (float[b, n, 256] y) {
+        a = Tanh(x)  p = MatMul(a, w)  c = Mul(p, gain)  q = MatMul(c, w)  d = Div(q, gain)  y = MatMul(d, w) }"""
+    session = gg.InferenceSession(model(text, w=UP), device=device, weights="q8_0", precision=precision)
+    w = decoded(UP.T, "q8_0").T.astype(float)
+    for shape, gain in ((1, 1), 1), ((1, 1), 1e-9), ((2, 2), 1), ((1, 3), 1e9), ((1, 2), 1):
+        feeds = {"x": normal(*shape, 256), "gain": np.array(gain, np.float32)}
+        assert_rows_near(session.run(None, feeds)[0], np.tanh(feeds["x"]) @ w @ w @ w)
+        assert any("bitcast" in step.what for step in session.explain(feeds)) == (gain != 1)
+
+
+def test_many_rows_are_scaled_without_being_measured(monkeypatch):
+    monkeypatch.setattr("ggml_py.plan.row_scaling._MOST_MEASURED", 1024)
+    session, x = gg.InferenceSession(product_model(UP), device="cpu", weights="q8_0"), normal(12, 256) * MAGNITUDES
+    assert_rows_near(session.run(None, {"x": x})[0], x @ UP.astype(float))
+    assert ggml_steps(session, {"x": x}) == ["ggml mul_mat q8_0"]
+
+
+@pytest.mark.parametrize(("device", "weights"), SOME_TYPES, indirect=["device"])
+def test_infinity_and_nan_come_through_in_their_own_rows(device, weights):
+    session, x = gg.InferenceSession(product_model(UP), device=device, weights=weights), normal(4, 256)
+    x[0, 0], x[1, 100], x[2, 255] = np.nan, np.inf, -np.inf
+    (y,), w = session.run(None, {"x": x}), decoded(UP.T, weights).T
+    assert np.isnan(y[0]).all()
+    np.testing.assert_array_equal(y[1:3], x[1:3] @ w if weights in ("f16", "bf16") else np.nan)
+    assert_rows_near(y[3], x[3] @ w)
+
+
+@pytest.mark.parametrize(("device", "weights"), SOME_TYPES, indirect=["device"])
+def test_weights_keep_the_range_of_float32(tmp_path, device, weights):
+    """Powers of two, so that the rows hold the same levels as they do at an ordinary size."""
+    factors = np.float32(2) ** np.linspace(-90, 90, 40).round().astype(np.float32)[:, None]
+    text = """g (int64[n] ids, float[n, 256] x) => (float[n, 256] rows, float[n, 40] y, float[40, 256] z) {
+        rows = Gather(table, ids)  y = MatMul(x, head)  z = Neg(table) }"""
+    gg.convert(model(text, table=TABLE * factors, head=(TABLE * factors).T.copy()), tmp_path / "m.gguf", weights)
+    session = gg.InferenceSession(tmp_path / "m.gguf", device=device)
+    feeds, table = {"ids": np.array([0, 19, -1]), "x": normal(3, 256)}, decoded(TABLE, weights)
+    rows, y, z = session.run(None, feeds)
+    assert_rows_near(rows, (table * factors)[feeds["ids"]], 1e-3)
+    assert_rows_near(y / factors.T, feeds["x"] @ table.T)
+    assert_rows_near(-z, table * factors, 1e-3)
+    assert ggml_steps(session, feeds) == [f"ggml get_rows {weights}", f"ggml mul_mat {weights}"]
+
+
+@pytest.mark.parametrize(("of_x", "of_w"), [(5e37, 1e-30), (1e-30, 1e28), (1e-30, 1e37), (1e-12, 1e-20)])
+def test_huge_and_tiny_operands_meet(device, of_x, of_w):
+    x, w = normal(4, 256) * np.float32(of_x), UP * np.float32(of_w)
+    (y,) = gg.InferenceSession(product_model(w), device=device, weights="q8_0").run(None, {"x": x})
+    assert_rows_near(y, x.astype(float) @ w)
+
+
+def test_an_operand_that_is_made_from_integers(device):
+    text = "g (int64[n, 256] x) => (float[n, 256] y) { wide = Cast<to = 1>(x)  y = MatMul(wide, w) }"
+    session, x = gg.InferenceSession(model(text, w=UP), device=device, weights="q8_0"), np.int64(normal(4, 256) * 1e9)
+    assert_rows_near(session.run(None, {"x": x})[0], x @ UP)
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_four_bit_weights_take_activations_of_any_size(device, has_zeros):
+    proto, w, _ = four_bit_model(32, has_zeros, 4, bias_factor=0)
+    x = np.abs(normal(1, 12, 192)) * MAGNITUDES
+    assert_rows_near(in_small_batches(gg.InferenceSession(proto, device=device), x), x @ w)
+
+
+@pytest.mark.parametrize(
+    ("factors", "is_narrow"),
+    [(1e-12, True), (1e9, True), (np.logspace(-20, 20, 72)[:, None], True), (np.logspace(-15, 0, 6), False)],
+    ids=["tiny", "huge", "by column", "within a column"],
+)
+def test_four_bit_weights_take_scales_of_any_size(device, factors, is_narrow):
+    proto, w, _ = four_bit_model(32, True, 4, factors, bias_factor=0)
+    session, x = gg.InferenceSession(proto, device=device), normal(1, 4, 192)
+    x[0, 0, 32:] = 0  # so that only the first block counts
+    error, terms = np.abs(session.run(None, {"x": x})[0] - x @ w), np.abs(x) @ np.abs(w)
+    assert (error <= 2e-2 * terms).all()
+    assert ggml_steps(session, {"x": x}) == ["ggml mul_mat q4_1"] * is_narrow

@@ -7,12 +7,15 @@ from ggml_py.core.quantize import Quantized
 from ggml_py.onnx.loading.functions import opsets_of
 from ggml_py.onnx.loading.protos import integer_attribute, messages_in, pb
 from ggml_py.onnx.loading.tensors import TensorReader
+from ggml_py.onnx.loading.weight_scales import LARGEST_WEIGHT, factors_for, multiply_by
 from ggml_py.onnx.registry import NEWEST_OPSETS
 from ggml_py.plan.quantized import SMALLEST_NARROW
 
 _BLOCK = 32  # elements of Q4_0 and Q4_1
 _INT8_ACTIVATIONS = 4  # an accuracy_level
 _ATTRIBUTES = {"K", "N", "accuracy_level", "bits", "block_size"}
+_SCALE_EXPONENT = 11  # 16 levels of a smaller scale stay within float16
+_SMALLEST_SCALE = 2.0**-14  # float16's smallest with all its bits
 
 
 def keep_four_bits(model: pb.ModelProto, tensors: TensorReader, *, always: bool) -> None:
@@ -49,21 +52,27 @@ def _make_plain_product(
     has_blocks = block > 0 and block % _BLOCK == depth % block == 0 and depth > 0 and depth * width >= SMALLEST_NARROW
     if order or len(node.output) != 1 or not (is_plain and has_blocks and initializers.keys() >= set(given)):
         return
-    blocks = _four_bit_blocks(width, depth, block, *(tensors.read(initializers[name]) for name in given))
-    if blocks is None:
+    if bias in initializers and list(initializers[bias].dims) != [width]:  # the operator says what is wrong
         return
-    matrix = graph.initializer.add(
-        name=f"{node.output[0]} weights", data_type=pb.TensorProto.FLOAT, dims=[depth, width]
-    )
+    stored = _four_bit_blocks(width, depth, block, *(tensors.read(initializers[name]) for name in given))
+    if stored is None:
+        return
+    (blocks, factors), name = stored, f"{node.output[0]} weights"
+    matrix = graph.initializer.add(name=name, data_type=pb.TensorProto.FLOAT, dims=[depth, width])
     tensors.hold(matrix, blocks, "columns")
-    node.op_type, node.domain, node.input[:] = "Gemm" if bias else "MatMul", "", [a, matrix.name, *[bias] * bool(bias)]
+    if factors is not None:
+        multiply_by(graph, matrix, factors, by_columns=True)
+    node.op_type, node.domain, node.input[:] = "Gemm" if bias else "MatMul", "", [a, name, *[bias] * bool(bias)]
     del node.attribute[:]
 
 
 def _four_bit_blocks(
     rows: int, depth: int, block: int, packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None = None
-) -> Quantized | None:
-    """The scales are rounded to float16. None if an operand has another form, or a scale would not survive."""
+) -> tuple[Quantized, np.ndarray | None] | None:
+    """The scales are rounded to float16, after division by a factor for each row if they are beyond its range.
+
+    None if an operand has another form, or a scale would not survive.
+    """
     count = depth // block
     if (packed.dtype, packed.size, scales.dtype, scales.size) != (
         np.uint8,
@@ -72,18 +81,30 @@ def _four_bit_blocks(
         rows * count,
     ):
         return None
-    factors = [scales.reshape(rows, count)]
+    if packed.shape[:1] != (rows,) or scales.shape not in ((rows, count), (rows * count,)):
+        return None
+    scales, factors = scales.reshape(rows, count), None
+    if not np.abs(scales).max() < LARGEST_WEIGHT:
+        return None
+    if not _suit_float16(scales):
+        factors = factors_for(np.abs(scales).max(1), _SCALE_EXPONENT)
+        if not _suit_float16(scales, factors[:, None]):
+            return None
+        scales = scales / factors[:, None]
+    numbers = [scales]
     if zeros is not None:
         if (zeros.dtype, zeros.size) != (np.uint8, rows * ((count + 1) // 2)):
             return None
-        factors.append(-factors[0] * _nibbles(zeros.reshape(rows, -1))[:, :count])
-    limits = np.finfo(np.float16)
-    if not limits.smallest_normal * 8 < np.abs(scales).max() < limits.max / 16:
-        return None
+        numbers.append(-scales * _nibbles(zeros.reshape(rows, -1))[:, :count])
     levels = _nibbles(packed.reshape(rows, -1, _BLOCK // 2))
-    headers = np.stack(factors, -1).astype(np.float16).repeat(block // _BLOCK, 1).view(np.uint8)
+    headers = np.stack(numbers, -1).astype(np.float16).repeat(block // _BLOCK, 1).view(np.uint8)
     data = np.concatenate([headers, levels[..., : _BLOCK // 2] | levels[..., _BLOCK // 2 :] << 4], -1)
-    return Quantized(Type.Q4_0 if zeros is None else Type.Q4_1, data.reshape(rows, -1))
+    return Quantized(Type.Q4_0 if zeros is None else Type.Q4_1, data.reshape(rows, -1)), factors
+
+
+def _suit_float16(scales: np.ndarray, factors: np.ndarray | float = 1) -> bool:
+    sizes = np.abs(scales) / factors
+    return bool(((scales == 0) | ((sizes >= _SMALLEST_SCALE) & (sizes < 2**_SCALE_EXPONENT))).all())
 
 
 def _nibbles(packed: np.ndarray) -> np.ndarray:

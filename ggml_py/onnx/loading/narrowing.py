@@ -12,12 +12,15 @@ from ggml_py.onnx.loading.four_bits import keep_four_bits
 from ggml_py.onnx.loading.functions import domain_of
 from ggml_py.onnx.loading.protos import integer_attribute, pb
 from ggml_py.onnx.loading.tensors import Held, TensorReader
+from ggml_py.onnx.loading.weight_scales import LARGEST_WEIGHT, factors_for, multiply_by
 from ggml_py.plan.cpu.memory import Slabs
 from ggml_py.plan.quantized import SMALLEST_NARROW, WEIGHT_TYPES
 from ggml_py.plan.weights import fingerprint, row_major, same_bits
 from ggml_py.raw import lib
 
 Progress = Callable[[list[Any]], Iterable[Any]]  # such as tqdm
+_LOWEST_PEAK, _HIGHEST_PEAK = 2.0**-6, 2.0**15  # of a row that float16, as a value or a block's scale, serves well
+_SCALED_EXPONENT = 12
 
 
 def weight_type(weights: Any) -> Type | None:
@@ -41,10 +44,18 @@ def narrow_weights(model: pb.ModelProto, tensors: TensorReader, kind: Type | Non
         if (fitting := _fitting(kind, tensor.dims[not by_columns]))
     ]
     lookalikes: dict[object, tuple[np.ndarray, Held]] = {}
-    slabs = Slabs()
+    slabs, inputs = Slabs(), {each.name for each in graph.input}
     for tensor, by_columns, fitting in progress(matrices):
         value = tensors.read(tensor)
-        data = _encoded(row_major(value.T if by_columns else value), fitting, tensor.name)
+        rows, name = row_major(value.T if by_columns else value), tensor.name
+        peaks = _finite_peaks(rows)
+        if fitting != Type.BF16 and ((peaks > _HIGHEST_PEAK) | ((peaks > 0) & (peaks < _LOWEST_PEAK))).any():
+            if name in inputs or peaks.max() > LARGEST_WEIGHT:
+                continue
+            factors = factors_for(peaks, _SCALED_EXPONENT)
+            rows = rows / factors[:, None]
+            multiply_by(graph, tensor, factors, by_columns=by_columns)
+        data = _encoded(rows, fitting, name)
         twin_data, narrow = lookalikes.get(key := (fitting, fingerprint(data)), (None, data))
         if twin_data is None or not same_bits(data, twin_data):  # exporters write tied weights twice
             data = slabs.copy(data)
@@ -78,6 +89,11 @@ def is_large_matrix(tensor: pb.TensorProto) -> bool:
 def _fitting(kind: Type, width: int) -> Type | None:
     """Rows are whole blocks. Where those of `kind` are too long, Q8_0's may fit."""
     return next((each for each in (kind, Type.Q8_0) if width % lib.ggml_blck_size(each) == 0), None)
+
+
+def _finite_peaks(rows: np.ndarray) -> np.ndarray:
+    peaks = np.maximum(rows.max(1), -rows.min(1))
+    return peaks if np.isfinite(peaks).all() else _finite_peaks(np.where(np.isfinite(rows), rows, 0))
 
 
 def _encoded(rows: np.ndarray, kind: Type, name: str) -> np.ndarray:

@@ -19,7 +19,7 @@ from ggml_py.plan.quantized import add_narrow_step, narrow_weights_of
 from ggml_py.plan.rewriting import scalar_value
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.steps import CallStep, GraphStep, Growth
-from ggml_py.plan.views import View, channels_last, merge_views, new_view, reshaped
+from ggml_py.plan.views import Order, View, channels_last, merge_views, new_view, reshaped
 from ggml_py.plan.weights import Weights
 from ggml_py.raw import checked, ffi
 from ggml_py.trace import ops
@@ -50,6 +50,17 @@ class CpuLowering(Lowering):
             getattr(self, node.op)(node)
         elif not (method and node.dtype == node.inputs[0].dtype == FLOAT32 and method(node)):
             self.in_numpy(node)
+
+    def output(self, node: Node, order: Order | None = None) -> View:
+        """A part of a concatenation that is marked `in_place` is written straight into it."""
+        whole = next((each for each in self.readers[node] if each.attrs.get("in_place")), None)
+        if whole is None or node in self.kept or self.placement.stages[whole] != self.placement.stages[node]:
+            return super().output(node, order)
+        slot = slot_in(whole, self.views.get(whole) or super().output(whole), whole.inputs.index(node))
+        if not slot.is_dense(order):
+            return super().output(node, order)
+        self.views[node] = slot
+        return slot
 
     def grow(self, node: Node) -> bool:
         if node.op != "concat" or (start := node.inputs[0]).op != "input":
