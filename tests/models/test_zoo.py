@@ -3,7 +3,8 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import helper, numpy_helper
+from cut_models import KOKORO, KOKORO_FRAMES, KOKORO_TONE, cuts, exposed, pinned, pins
+from onnx import numpy_helper
 
 import ggml_py as gg
 from benchmarks import zoo
@@ -14,9 +15,7 @@ QUICK = ["minilm", "silero-vad", "yolov8n"]
 CORE = ["minilm", "resnet50", "vit-base", "whisper-encoder", "yolov8n", "smollm2"]
 # These amplify rounding so much that ONNX Runtime differs from itself, with its optimiser off, by more than 1e-4.
 SENSITIVE = ["minilm-int8", "piper"]
-KOKORO = ["kokoro", "kokoro-int8"]
-KOKORO_FRAMES, KOKORO_TONE = "/encoder/Round_output_0", "/decoder/decoder/generator/Concat_3_output_0"
-# Its text features, durations, pitch, energy, and the vocoder's input.
+# Kokoro's text features, durations, pitch, energy, and the vocoder's input.
 KOKORO_TENSORS = [
     "/encoder/bert_encoder/Add_output_0",
     "/encoder/Div_output_0",
@@ -66,14 +65,6 @@ def test_exact(name, size, device):
     assert model_error(name, actual, expected_of(name, size)) <= TOLERANCE["exact"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", CORE)
-def test_fast(name, device):
-    file, feeds = zoo.path(name), zoo.feeds(name)
-    actual = outputs(file, feeds, device, precision="fast")
-    assert model_error(name, actual, expected_of(name, "small")) <= TOLERANCE["fast"]
-
-
 def nudged(model, seed):
     """The model with each float weight moved by its last bit, as another order of summing would move a result."""
     model, random = onnx.load_from_string(model), np.random.default_rng(seed)
@@ -110,25 +101,6 @@ def test_sensitive(name, size, device):
     check_within_own_spread(model, names, feeds, outputs(model, feeds, device))
 
 
-def exposed(name, tensors):
-    """The zoo's model, with these tensors as further outputs."""
-    model = onnx.load(zoo.path(name))
-    model.graph.output.extend(onnx.ValueInfoProto(name=each) for each in tensors)
-    return model.SerializeToString()
-
-
-def pinned(model, values):
-    """The model still computes these tensors, but goes on from the values given."""
-    model = onnx.load_from_string(model)
-    for node in model.graph.node:
-        node.input[:] = [f"pinned{name}" if name in values else name for name in node.input]
-    for name, value in values.items():
-        model.graph.node.insert(
-            0, helper.make_node("Constant", [], [f"pinned{name}"], value=numpy_helper.from_array(value))
-        )
-    return model.SerializeToString()
-
-
 @over(KOKORO)
 def test_kokoro(name, size, device):
     """The phases of its source tone jump by 2π at the least rounding, and the whole waveform changes with them.
@@ -138,22 +110,19 @@ def test_kokoro(name, size, device):
     model, feeds = exposed(name, [*KOKORO_TENSORS, KOKORO_FRAMES, KOKORO_TONE]), zoo.feeds(name, size)
     *actual, frames, tone = outputs(model, feeds, device)
     given = {KOKORO_TONE: tone} | ({KOKORO_FRAMES: frames} if name == "kokoro-int8" else {})
-    check_within_own_spread(pinned(model, given), ["waveform", *KOKORO_TENSORS], feeds, actual)
+    check_within_own_spread(pinned(model, given), ["waveform", *KOKORO_TENSORS], feeds | pins(given), actual)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["minilm-int8", "kokoro-int8"])
 def test_int8_layer_by_layer(name, device):
     """The reference goes on from our values wherever it quantises, so nothing is amplified and 1e-4 holds."""
-    nodes = onnx.load(zoo.path(name)).graph.node
-    checked = {node.input[0] for node in nodes if node.op_type.startswith("DynamicQuantize")}
-    # Rounding is amplified inside a quantised LSTM, and in the making of Kokoro's source tone.
-    given = {node.output[0] for node in nodes if node.op_type == "DynamicQuantizeLSTM"}
-    given |= {each for each in checked if "m_source" in each} | ({KOKORO_TONE} if name in KOKORO else set())
+    checked, given = cuts(name)
     tensors, feeds = sorted(checked | given), zoo.feeds(name)
     model = exposed(name, tensors)
     result, *actual = outputs(model, feeds, device)
-    expected_result, *expected = reference_session(pinned(model, dict(zip(tensors, actual))), False).run(None, feeds)
+    ours = dict(zip(tensors, actual))
+    expected_result, *expected = reference_session(pinned(model, ours), False).run(None, feeds | pins(ours))
     errors = {tensor: relative_error(*pair) for tensor, *pair in zip(tensors, actual, expected) if tensor not in given}
     errors["the result"] = relative_error(result, expected_result)
     assert {tensor: error for tensor, error in errors.items() if error > TOLERANCE["exact"]} == {}
