@@ -427,3 +427,9 @@ def test_a_kernel_does_not_depend_on_one_that_is_gone():
         lambda x: ([xp.tanh(x[..., :n, :m]) for n in range(4, 16) for m in range(4, 16)], block(x)), device="cpu"
     )
     np.testing.assert_array_equal(crowded(x)[1], expected)
+
+
+def test_long_rows_are_interleaved():
+    x = np.arange(53148, dtype=np.float32)
+    stacked = gg.jit(lambda x: xp.stack([x + shift for shift in range(8)], axis=-1), device="cpu")
+    np.testing.assert_array_equal(stacked(x), x[:, None] + np.arange(8))

@@ -225,7 +225,8 @@ class OneDnnLowering(CpuLowering):
     def copy(self, source: View, target: View) -> None:
         views = merge_views([source, target], target.order)
         transposes = not in_rows([source, target], target) and all(map(is_plain, views)) and views[0].ndim <= 6
-        if transposes and source.dtype.name in dnnl.TYPES and self.is_worth_a_pass(source.size):
+        scatters = views[1].ndim and not same(views[1].strides[-1], 1)  # oneDNN divides by zero on a long such row
+        if transposes and not scatters and source.dtype.name in dnnl.TYPES and self.is_worth_a_pass(source.size):
             recipe = Recipe("reorder", tuple(map(strided_layout, views)), (dnnl.DST, dnnl.SRC))
             if source.dtype != np.int32 and self.run("copy", recipe, [source], target):
                 return
