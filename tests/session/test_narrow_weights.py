@@ -133,6 +133,14 @@ def test_four_bit_weights_are_otherwise_decoded_a_piece_at_a_time(monkeypatch, d
     assert [key for key, _ in itertools.groupby(decodes)].count(True) >= 3
 
 
+@pytest.mark.parametrize(("position", "name"), [(1, "B"), (2, "scales"), (3, "zero_points"), (5, "bias")])
+def test_four_bit_operands_of_another_shape_are_refused(position, name):
+    proto, _, _ = four_bit_model(32, True, 4)
+    next(each for each in proto.graph.initializer if each.name == proto.graph.node[0].input[position]).dims.insert(0, 1)
+    with pytest.raises(gg.InvalidArgument, match=f"{name} has shape"):
+        gg.InferenceSession(proto, device="cpu").run(None, {"x": normal(1, 1, 192)})
+
+
 def assert_rows_near(actual, expected, share=3e-2):
     """Each row is measured by its own largest value."""
     peaks = np.abs(expected).max(-1, keepdims=True)

@@ -74,14 +74,9 @@ def _four_bit_blocks(
     None if an operand has another form, or a scale would not survive.
     """
     count = depth // block
-    if (packed.dtype, packed.size, scales.dtype, scales.size) != (
-        np.uint8,
-        rows * depth // 2,
-        np.float32,
-        rows * count,
-    ):
+    if (packed.dtype, packed.shape) != (np.uint8, (rows, count, block // 2)):
         return None
-    if packed.shape[:1] != (rows,) or scales.shape not in ((rows, count), (rows * count,)):
+    if not _is_table(scales, np.float32, rows, count):
         return None
     scales, factors = scales.reshape(rows, count), None
     if not np.abs(scales).max() < LARGEST_WEIGHT:
@@ -93,13 +88,17 @@ def _four_bit_blocks(
         scales = scales / factors[:, None]
     numbers = [scales]
     if zeros is not None:
-        if (zeros.dtype, zeros.size) != (np.uint8, rows * ((count + 1) // 2)):
+        if not _is_table(zeros, np.uint8, rows, (count + 1) // 2):
             return None
         numbers.append(-scales * _nibbles(zeros.reshape(rows, -1))[:, :count])
     levels = _nibbles(packed.reshape(rows, -1, _BLOCK // 2))
     headers = np.stack(numbers, -1).astype(np.float16).repeat(block // _BLOCK, 1).view(np.uint8)
     data = np.concatenate([headers, levels[..., : _BLOCK // 2] | levels[..., _BLOCK // 2 :] << 4], -1)
     return Quantized(Type.Q4_0 if zeros is None else Type.Q4_1, data.reshape(rows, -1)), factors
+
+
+def _is_table(values: np.ndarray, dtype: type, rows: int, columns: int) -> bool:
+    return values.dtype == dtype and values.shape in ((rows, columns), (rows * columns,))
 
 
 def _suit_float16(scales: np.ndarray, factors: np.ndarray | float = 1) -> bool:

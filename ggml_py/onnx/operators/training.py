@@ -5,7 +5,7 @@ from typing import Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
-from ggml_py.onnx.operators.common import require_channels, require_shape, rounds_once, widen
+from ggml_py.onnx.operators.common import require_channels, require_shape, rounds_once, scalar, widen
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.ops import require
 
@@ -64,6 +64,8 @@ def momentum(
     mode: Literal["standard", "nesterov"],
     norm_coefficient: float,
 ) -> tuple[Array, ...]:
+    rate, time = scalar(rate), scalar(time)
+
     def step(x: Array, gradient: Array, velocity: Array) -> tuple[Array, Array]:
         gradient = gradient + x * norm_coefficient
         velocity = velocity * alpha + xp.where(time > 0, gradient * beta, gradient)
@@ -81,6 +83,8 @@ def adagrad(
     epsilon: float = 1e-6,
     norm_coefficient: float = 0.0,
 ) -> tuple[Array, ...]:
+    rate, time = scalar(rate), scalar(time)
+
     def step(x: Array, gradient: Array, squares: Array) -> tuple[Array, Array]:
         gradient = gradient + x * norm_coefficient
         squares = squares + gradient * gradient
@@ -100,6 +104,7 @@ def adam(
     norm_coefficient: float = 0.0,
     norm_coefficient_post: float = 0.0,
 ) -> tuple[Array, ...]:
+    rate, time = scalar(rate), scalar(time)
     steps = time.astype(rate.dtype)
     corrected = xp.where(time > 0, rate * xp.sqrt(1 - beta**steps) / (1 - alpha**steps), rate)
 
