@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import os
 
 import numpy as np
@@ -72,6 +73,21 @@ def changing_sizes():
 def test_kernels_for_changing_sizes_go_with_their_session():
     """They are oneDNN's own memory, which no count of objects shows."""
     alone(changing_sizes)
+
+
+def changing_lengths():
+    makers.MOST_REMEMBERED, w = 20_000, np.ones((64, 64), np.float32)
+    layer, sizes = gg.jit(lambda x: gg.array.attention(x @ w, x, x), device="cpu"), []
+    for length, batch in itertools.product(range(200, 40, -1), (3, 2, 1)):
+        layer(np.ones((batch, length, 64), np.float32))
+        sizes.append(bytes_of("RssAnon"))
+    assert max(sizes) - sizes[6] < 2 * 1000 * makers.MOST_REMEMBERED, sizes[::40]
+
+
+@unsanitized
+def test_kernels_for_changing_lengths_take_about_the_memory_that_they_are_allowed():
+    """Some of oneDNN's kernels are ten times the size of others."""
+    alone(changing_lengths)
 
 
 @pytest.mark.parametrize("how", ["close", "drop"])

@@ -290,7 +290,7 @@ def test_one_copy_of_the_weights_serves_any_number_of_rows(cpu, depth, width):
     w, bias = normal(depth, width) / depth**0.5, normal(width)
     jitted = gg.jit(lambda x, other: xp.tanh(x @ w + bias) * bias + other, device=cpu, threads=2)
     with mock.patch.object(packing.Packer, "_pack", autospec=True, side_effect=packing.Packer._pack) as pack:
-        for rows in (16, 1, 3, 20, 24, 64, 128, 129, 197, 400):
+        for rows in (16, 1, 3, 20, 24, 64, 128, 129, 197, 400, 1100):
             x, other = normal(rows, depth), normal(rows, width)
             assert_close(jitted(x, other), np.tanh(wide(x) @ w + bias) * bias + other)
     assert len({call.args[2].value for call in pack.call_args_list}) <= 1
@@ -406,7 +406,7 @@ def test_rows_to_spare_are_not_taken_from_a_longer_array(cpu):
 
 @needs_onednn
 def test_only_recent_kernels_are_kept(monkeypatch):
-    monkeypatch.setattr(makers, "MOST_REMEMBERED", 20)
+    monkeypatch.setattr(makers, "MOST_REMEMBERED", 1000)
     jitted, counts = gg.jit(block, device="cpu"), []
     for width in range(4, 44):
         jitted(normal(1, 32, 3, width))

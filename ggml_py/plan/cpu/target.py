@@ -12,6 +12,7 @@ from ggml_py.plan.cpu import calls, memory, rules
 from ggml_py.plan.cpu.lowering import CpuLowering
 from ggml_py.plan.cpu.onednn.library import find_library
 from ggml_py.plan.cpu.onednn.lowering import OneDnnLowering
+from ggml_py.plan.cpu.onednn.makers import Makers, Recent
 from ggml_py.plan.cpu.onednn.openmp import FullTeams
 from ggml_py.plan.cpu.onednn.packing import Packer
 from ggml_py.plan.cpu.onednn.primitives import Engine
@@ -40,6 +41,7 @@ class CpuTarget(Target):
         self._repacker = Repacker(backend)
         self._library = find_library()
         self._packers: dict[int, Packer] = {}  # by their number of threads
+        self._recent = Recent()
 
     def usable_threads(self) -> int:
         """Those that OpenMP will grant this caller. A program serves only callers with the same number."""
@@ -69,8 +71,8 @@ class CpuTarget(Target):
             return CpuLowering(self._repacker, self._weights, nodes, placement, kept)
         if (threads := self.usable_threads()) not in self._packers:
             self._packers[threads] = Packer(Engine(self._library, threads))
-        packer = self._packers[threads]
-        return OneDnnLowering(packer, self._repacker, self._weights, nodes, placement, kept, arithmetic, wide)
+        makers = Makers(self._packers[threads], self._recent)
+        return OneDnnLowering(makers, self._repacker, self._weights, nodes, placement, kept, arithmetic, wide)
 
     def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Launch:
         touched = sum(view.size for step in steps for view in (*step.reads, step.write))

@@ -55,10 +55,11 @@ def _recipes(node: Node, views: Sequence[View], rows: Dim) -> tuple[Recipe, ...]
     # Where a row of weights should be NaN, oneDNN's has NaN and zeros; and its relu makes NaN zero.
     zeroing = (("relu", 0.0, 0.0),) * node.attrs["zero_nan"]
     softmax, factors = (dnnl.INFERENCE, dnnl.ACCURATE, scores, scores, 1), (dnnl.DST, dnnl.SRC, dnnl.WEIGHTS)
+    varies = bool(symbols_in((rows, keys)))  # so that each length adds kernels
     return (
-        Recipe("matmul", (queries, strided_layout(k), None, scores), factors, scaling, alone=True),
+        Recipe("matmul", (queries, strided_layout(k), None, scores), factors, scaling, alone=True, compact=varies),
         Recipe("softmax_forward", softmax, (dnnl.DST, dnnl.SRC), zeroing, alone=True),
-        Recipe("matmul", (scores, strided_layout(v), None, result), factors, alone=True),
+        Recipe("matmul", (scores, strided_layout(v), None, result), factors, alone=True, compact=varies),
     )
 
 

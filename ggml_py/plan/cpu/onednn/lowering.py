@@ -16,7 +16,6 @@ from ggml_py.plan.cpu.onednn.chains import Chains, Link
 from ggml_py.plan.cpu.onednn.layers import Layers
 from ggml_py.plan.cpu.onednn.layouts import Layout, dense_layout, is_plain, strided_layout
 from ggml_py.plan.cpu.onednn.makers import Makers
-from ggml_py.plan.cpu.onednn.packing import Packer
 from ggml_py.plan.cpu.onednn.pooling import pool
 from ggml_py.plan.cpu.onednn.primitives import Recipe
 from ggml_py.plan.cpu.onednn.watch import Watch
@@ -44,7 +43,7 @@ _COST_OF_VARYING = 32  # times as many, if their number varies
 class OneDnnLowering(CpuLowering):
     def __init__(
         self,
-        packer: Packer,
+        makers: Makers,
         repacker: Repacker,
         weights: Weights,
         nodes: Sequence[Node],
@@ -54,13 +53,13 @@ class OneDnnLowering(CpuLowering):
         wide: Collection[Node],
     ) -> None:
         super().__init__(repacker, weights, nodes, placement, kept)
-        self._packer, self._makers = packer, Makers(packer)
+        self._makers, library = makers, makers.engine.library
         own = [node for node in nodes if node in placement.on_device]
         self.takes_risks = arithmetic != "plain"
-        self._chains = Chains(own, self.readers, kept, packer.engine.library, takes_risks=self.takes_risks)
-        self._watch = Watch(packer.engine.library)
+        self._chains = Chains(own, self.readers, kept, library, takes_risks=self.takes_risks)
+        self._watch = Watch(library)
         self._pending: dict[Node, tuple[list[Node], Callable[[], bool]]] = {}  # by the chain's last node
-        narrows = arithmetic == "half" and packer.engine.library.has_bfloat16
+        narrows = arithmetic == "half" and library.has_bfloat16
         self._layers = Layers(self, set(own).difference(wide) if narrows else ())
         self._converted: dict[View, View] = {}
         self._copies: dict[tuple[View, Order], View] = {}
@@ -188,7 +187,7 @@ class OneDnnLowering(CpuLowering):
         risky: bool = False,
     ) -> bool:
         """Add a step of one primitive, if oneDNN has a kernel for it."""
-        symbols, packer, watch = symbols_in(recipe), self._packer, self._watch
+        symbols, packer, watch = symbols_in(recipe), self._makers.packer, self._watch
         if not (make := self._makers.find(recipe, symbols, packs=bool(packed))):
             return False
         if packed:

@@ -13,36 +13,37 @@ from ggml_py.plan.cpu.onednn.primitives import Made, Primitive, Recipe
 from ggml_py.trace.sizes import Size, hint
 from ggml_py.trace.values import substitute
 
-MOST_REMEMBERED = 768  # primitives of some 40 kB
-_CONVOLUTION = 3  # counts as so many
+MOST_REMEMBERED = 80_000  # kilobytes of primitives
 
 Shared = TypeVar("Shared")
 Maker = Callable[[tuple[int, ...]], Made]
 
 
-class _Recent:
-    def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, tuple[Made, int]] = OrderedDict()
-        self._total = 0
+class Recent:
+    """The primitives that a runtime's programs used last."""
 
-    def get(self, key: Hashable, cost: int, make: Callable[[], Made]) -> Made:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, Made] = OrderedDict()
+        self._kilobytes = 0
+
+    def get(self, key: Hashable, make: Callable[[], Made]) -> Made:
         if key not in self._entries:
-            self._entries[key] = make(), cost
-            self._total += cost
+            self._entries[key] = make()
+            self._kilobytes += self._entries[key][0].kilobytes
         self._entries.move_to_end(key)
-        made = self._entries[key][0]
-        while self._total > MOST_REMEMBERED:
-            self._total -= self._entries.popitem(last=False)[1][1]
+        made = self._entries[key]
+        while self._kilobytes > MOST_REMEMBERED:
+            _, (oldest, _) = self._entries.popitem(last=False)
+            self._kilobytes -= oldest.kilobytes
         return made
 
 
 class Makers:
     """For each recipe of a program, what gives its primitive for the values of its symbols."""
 
-    def __init__(self, packer: Packer) -> None:
-        self._packer, self.engine = packer, packer.engine
+    def __init__(self, packer: Packer, recent: Recent) -> None:
+        self.packer, self.engine, self._recent = packer, packer.engine, recent
         self._shared: dict[Hashable, Any] = {}
-        self._recent = _Recent()
 
     def shared(self, key: Hashable, candidate: Shared) -> Shared:
         """The first that the program offered for this key."""
@@ -52,22 +53,21 @@ class Makers:
         """None if oneDNN has no kernel for it at today's sizes."""
         if not all(each.nests() for each in recipe.arguments if isinstance(each, Layout)):
             return None
-        packer, recent, name = self._packer, self._recent, object()
-        cost = _CONVOLUTION if recipe.kind == "convolution_forward" else 1
+        packer, recent, name = self.packer, self._recent, object()
 
         def make_part(part: Recipe) -> Made:
-            return recent.get(part, cost, functools.partial(packer.primitive, part))
+            return recent.get((packer, part), functools.partial(packer.primitive, part))
 
         def new(sizes: tuple[int, ...]) -> Made:
             concrete = Recipe(*substitute(recipe, dict(zip(symbols, sizes)).__getitem__))
             if packs and symbols and signals.is_long(concrete):
                 return signals.in_stretches(concrete, make_part)
-            if packs and products.is_uneven(packer.engine, concrete):
+            if packs and products.is_uneven(concrete):
                 return products.in_two_parts(concrete, make_part)
             return packer.primitive(concrete) if packs else (Primitive(packer.engine, concrete), None)
 
         def make(sizes: tuple[int, ...]) -> Made:
-            return recent.get((name, sizes), cost, functools.partial(new, sizes))
+            return recent.get((name, sizes), functools.partial(new, sizes))
 
         shared = self.shared((recipe, symbols), make)
         try:

@@ -20,6 +20,7 @@ from ggml_py.plan.memory import GROWTH, Allocation
 _WORK_FOR_THREADS, _COST_OF_ELEMENT = 1 << 20, 8  # in multiply-adds
 _ENDLESS = 1 << 40  # bytes that the scratchpad claims to have, so that it can grow under the primitives
 _REMEMBERED = 64  # a new shape's primitives have most of their descriptions in common
+_KILOBYTES = {"brg_matmul": 340, "conv": 160}  # the large ones, by the name of their implementation
 
 
 class Recipe(NamedTuple):
@@ -33,6 +34,7 @@ class Recipe(NamedTuple):
     operands: tuple[int, ...]  # oneDNN's numbers for them, the result first, and without the post-ops'
     post_ops: tuple[tuple[Any, ...], ...] = ()
     alone: bool = False  # on one thread, however large
+    compact: bool = False  # not by brg_matmul, which is a little faster than gemm and ten times its size
 
 
 @functools.lru_cache(_REMEMBERED)
@@ -97,6 +99,7 @@ class Engine:
 
 class Runnable(Protocol):
     threads: int
+    kilobytes: int  # roughly, of oneDNN's own memory
 
     @property
     def is_fast(self) -> bool: ...
@@ -114,6 +117,7 @@ class InParts:
         self._parts, self._row_bytes = parts, row_bytes
         distinct = {part for part, _ in parts}
         self.is_fast, self.threads = all(part.is_fast for part in distinct), max(part.threads for part in distinct)
+        self.kilobytes = sum(part.kilobytes for part in distinct)
 
     def at(self, *addresses: int) -> Calls:
         pairs = list(zip(addresses, self._row_bytes))
@@ -133,7 +137,7 @@ class Primitive:
 
     def __init__(self, engine: Engine, recipe: Recipe, weights: Handle | None = None) -> None:
         """`weights` stands for the layout that the recipe leaves open."""
-        kind, arguments, operands, post_ops, alone = recipe
+        kind, arguments, operands, post_ops, alone, compact = recipe
         self._engine, library = engine, engine.library
         converted = [self._converted(each, weights) for each in arguments]
         if kind == "reorder":
@@ -148,9 +152,11 @@ class Primitive:
         self._description = library.new(
             "primitive_desc", f"{kind}_primitive_desc_create", *converted, _attributes(library, post_ops)
         )
-        # On a processor with AVX-512, these kernels give a group's last channels wrong post-op operands.
-        while library.has_avx512 and "avx2_vnni" in self.implementation:
+        # On a processor with AVX-512, the AVX2-VNNI kernels give a group's last channels wrong post-op operands.
+        unwanted = {"avx2_vnni": library.has_avx512, "brg_matmul": compact}
+        while any(applies and name in self.implementation for name, applies in unwanted.items()):
             library.call("primitive_desc_next_impl", self._description)
+        self.kilobytes = next((size for name, size in _KILOBYTES.items() if name in self.implementation), 40)
 
     def _converted(self, argument: Any, weights: Handle | None) -> Any:
         if not isinstance(argument, tuple):
@@ -186,6 +192,9 @@ class Primitive:
             library.openmp.set_threads(self.threads)
             quotas.check_headroom()
             self._handle = library.new("primitive", "primitive_create", self._description)
+            # The primitive has a copy of the description, which is most of its size. Let the original go.
+            library.call("primitive_get_primitive_desc", self._handle, ctypes.byref(copy := Handle()))
+            self._description = copy
         scratchpad, entries = engine.scratchpads[lane], library.entries
         scratchpad.reserve(engine.nbytes(self._layout_of(dnnl.SCRATCHPAD)))
         memories = [engine.memory(self._layout_of(each)) for each in self._operands]

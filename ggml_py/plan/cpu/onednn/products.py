@@ -1,5 +1,6 @@
 """Products with packed weights. One layout serves any number of rows, by whichever primitives are fastest for it."""
 
+import ctypes
 from collections.abc import Callable
 
 from ggml_py.plan.cpu.onednn import library as dnnl
@@ -8,11 +9,7 @@ from ggml_py.plan.cpu.onednn.library import Handle
 from ggml_py.plan.cpu.onednn.primitives import Engine, InParts, Made, Primitive, Recipe
 from ggml_py.plan.views import channels_last
 
-# What follows holds for AVX2. An inner product deals rows out to its threads in blocks, so a short last block leaves
-# one idle: 197 rows took a quarter longer. And it shares out long sums over few rows, which took half as long again.
-_BLOCK = 128
-_MANY_ROWS, _FEW_ROWS = 1024, 64
-_LONG_SUM = 2048
+_BLOCK, _MANY_ROWS = 128, 1024
 
 
 def _sizes(product: Recipe) -> tuple[int, int, int]:
@@ -41,6 +38,13 @@ def _as_convolution(product: Recipe) -> Recipe:
     return Recipe("convolution_forward", arguments, product.operands, post_ops)
 
 
+def _as_matmul(product: Recipe) -> Recipe:
+    """oneDNN's inner product is this in a wrapper, which doubles its size."""
+    _, source, (dtype, shape, _), bias, result = product.arguments
+    arguments = source, Layout(dtype, shape[::-1], None), bias and dense_layout(bias[0], (1, *bias[1])), result
+    return Recipe("matmul", arguments, product.operands, product.post_ops)
+
+
 def _matrix_layout(engine: Engine, primitive: Primitive, product: Recipe) -> Handle:
     _, depth, width = _sizes(product)
     return engine.library.new(
@@ -60,25 +64,22 @@ def layout_for(engine: Engine, product: Recipe) -> Handle:
     return Primitive(engine, typical).weights_layout()
 
 
-def _shares_rows_badly(engine: Engine) -> bool:
-    return engine.threads > 1 and not engine.library.has_avx512
-
-
 def best_for(engine: Engine, product: Recipe, layout: Handle) -> Primitive:
-    (rows, depth, _), library = _sizes(product), engine.library
-    if _needs_convolution(engine, product) or (_shares_rows_badly(engine) and rows <= _FEW_ROWS and depth > _LONG_SUM):
+    library = engine.library
+    if _needs_convolution(engine, product):
         convolution = Primitive(engine, _as_convolution(product))  # which picks its own layout, by the rows
         if library.arrangement(_matrix_layout(engine, convolution, product)) == library.arrangement(layout):
             return convolution
-    return Primitive(engine, product, layout)
+    transposed = library.new("memory_desc", "memory_desc_permute_axes", layout, (ctypes.c_int * 2)(1, 0))
+    return Primitive(engine, _as_matmul(product), transposed)
 
 
-def is_uneven(engine: Engine, recipe: Recipe) -> bool:
+def is_uneven(recipe: Recipe) -> bool:
     """Whether its last rows should be a product of their own. With many rows, that lets lengths share kernels."""
     if recipe.kind != "inner_product_forward":
         return False
     rows = _sizes(recipe)[0]
-    return bool(rows % _BLOCK) and rows > (_BLOCK if _shares_rows_badly(engine) else _MANY_ROWS)
+    return bool(rows % _BLOCK) and rows > _MANY_ROWS
 
 
 def in_two_parts(product: Recipe, make: Callable[[Recipe], Made]) -> Made:
