@@ -53,18 +53,22 @@ class OutOfMemory(Error, MemoryError):
     """Host or device memory ran out."""
 
 
-# What numpy and Python raise when they are given values that make no sense.
+class InternalError(Error, RuntimeError):
+    """A bug in ggml_py, if only a missing check. The exception behind it is its `__cause__`."""
+
+
+# Ours, and what Python and numpy raise from code that is wrong or lacks a check.
 BAD_VALUES = (Error, MemoryError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
-def blamed(place: str, error: Exception, otherwise: type[Error] = InvalidArgument) -> Error:
-    """One of `BAD_VALUES` as an error of ours that says where it arose."""
+def blamed(place: str, error: Exception) -> Error:
+    """One of `BAD_VALUES` as an error that says where it arose. Only a check of ours can put the blame on an input."""
     prefix = f"{place}: " if place else ""
     if isinstance(error, Error):
         return type(error)(f"{prefix}{error}")
     if isinstance(error, MemoryError):
         return OutOfMemory(f"{prefix}{str(error) or 'memory ran out'}")
-    return otherwise(f"{prefix}what it is given does not fit together: {printable(str(error))}")
+    return InternalError(f"{prefix}a bug in ggml_py; please report it: {type(error).__name__}: {printable(str(error))}")
 
 
 def printable(text: str | bytes) -> str:

@@ -1,6 +1,7 @@
 """New arrays."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from ggml_py.array.base import Array, ArrayLike, as_shape, asarray
 from ggml_py.array.elements import where
+from ggml_py.errors import BAD_VALUES, Error, InvalidArgument
 from ggml_py.trace import ops
 from ggml_py.trace.sizes import Dim, Size, ceil_div, same
 
@@ -81,4 +83,27 @@ def on_host(
     The function must not change its inputs. Say that it `varies` if equal inputs may give other results, as with
     random draws.
     """
-    return Array(ops.host(function, [x.node for x in inputs], as_shape(shape), np.dtype(dtype), tuple(sizes), varies))
+    shape, dtype = as_shape(shape), np.dtype(dtype)
+    if not str(getattr(getattr(function, "func", function), "__module__", "")).startswith("ggml_py."):
+        function, sizes = _Foreign(function, len(shape), dtype), (*sizes, *shape)
+    return Array(ops.host(function, [x.node for x in inputs], shape, dtype, tuple(sizes), varies))
+
+
+@dataclass(frozen=True)
+class _Foreign:
+    """A caller's function, whose failure is no bug of ours. The result's sizes follow its own arguments."""
+
+    function: Callable[..., Any]
+    ndim: int
+    dtype: np.dtype
+
+    def __call__(self, *arguments: Any) -> np.ndarray:
+        own = len(arguments) - self.ndim
+        try:
+            result = np.empty(arguments[own:], self.dtype)
+            result[...] = self.function(*arguments[:own])
+        except (Error, MemoryError):
+            raise
+        except BAD_VALUES as error:
+            raise InvalidArgument(f"the function given to on_host failed: {error}") from error
+        return result

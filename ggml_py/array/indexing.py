@@ -68,7 +68,7 @@ def put_along_axis(x: Array, indices: Array, updates: Array, /, *, axis: int, co
 def _rows(x: Array, indices: Array, batch_dims: int) -> tuple[Array, Array]:
     """`x` with its indexed axes merged, and the row of that which each index tuple names."""
     ops.require(
-        indices.ndim > batch_dims
+        indices.ndim > batch_dims >= 0
         and batch_dims + indices.shape[-1] <= x.ndim
         and indices.shape[:batch_dims] == x.shape[:batch_dims],
         f"index tuples of shape {list(indices.shape)} do not fit {list(x.shape)}",

@@ -4,7 +4,7 @@ import mmap
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -126,6 +126,13 @@ def write_gguf(
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a new file in place of `path`, so that a reader of the old one is not disturbed."""
+    with replacing(path) as file:
+        dump_gguf(file, tensors, metadata)
+
+
+def dump_gguf(
+    file: BinaryIO, tensors: Mapping[str, transfer.Values | Tensor], metadata: Mapping[str, Any] | None
+) -> None:
     described, layouts, infos, offset = Context(), {}, {}, 0
     for name, values in tensors.items():
         kind = values.type if isinstance(values, Tensor) else natural_type(values)
@@ -133,9 +140,8 @@ def write_gguf(
         layouts[name], infos[name] = described.new_tensor(kind, *shape[::-1]), TensorInfo(kind, shape, offset)
         offset += layouts[name].nbytes + -layouts[name].nbytes % ALIGNMENT
     header = packed_header(metadata or {}, infos)
-    with replacing(path) as file:
-        file.write(header)
-        for name, values in tensors.items():
-            stored = transfer.encode(layouts[name].handle, values.stored() if isinstance(values, Tensor) else values)
-            written = file.write(np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data)
-            file.write(bytes(-written % ALIGNMENT))
+    file.write(header)
+    for name, values in tensors.items():
+        stored = transfer.encode(layouts[name].handle, values.stored() if isinstance(values, Tensor) else values)
+        written = file.write(np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data)
+        file.write(bytes(-written % ALIGNMENT))

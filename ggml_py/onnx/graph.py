@@ -15,6 +15,13 @@ Constants = dict[int, Array]
 new_value = itertools.count().__next__
 
 
+class Accepted(NamedTuple):
+    """What an input of an operator may be."""
+
+    forms: frozenset[str]  # such as "a tensor"
+    refused_kinds: str  # of numpy's dtypes
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     label: str  # how errors name it
@@ -26,7 +33,7 @@ class Node:
     eager: bool = False
     wants_site: bool = False
     structural: bool = False
-    tensors_only: bool = False  # whether a sequence or map among its inputs is a mistake
+    accepts: tuple[Accepted, ...] = ()  # for each input; the last stands for any further ones
     captures: list[int] = field(default_factory=list)  # outer values that its subgraphs read
     state: dict[Any, Any] = field(default_factory=dict)  # the operator's own, kept as long as the model
 

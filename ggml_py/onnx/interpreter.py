@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggml_py.array import Array, trees
-from ggml_py.errors import BAD_VALUES, Error, InvalidModel, InvalidState, Unsupported, blamed
+from ggml_py.errors import BAD_VALUES, Error, InvalidModel, InvalidState, InvalidType, Unsupported, blamed
+from ggml_py.onnx.dtypes import type_name
 from ggml_py.onnx.graph import Constants, Graph, Node, forwarding
 from ggml_py.onnx.grouping import GROUP, grouped
 from ggml_py.onnx.options import RunOptions
-from ggml_py.onnx.values import TENSOR_TYPES, Values, concrete, each_tensor, is_tensor, owned, symbolic, to_numpy
+from ggml_py.onnx.values import FORMS, TENSOR_TYPES, Values, concrete, each_tensor, is_tensor, owned, symbolic, to_numpy
 from ggml_py.plan.explanation import ExplainedStep
 from ggml_py.plan.function import AxisNames, Function
 from ggml_py.plan.memory import DeviceArray
@@ -199,7 +200,7 @@ class _Segment:
             try:
                 self.run_eagerly(node, values, options)
             except BAD_VALUES as error:
-                raise blamed(node.label, error, InvalidModel) from error
+                raise blamed(node.label, error) from error
         for value in values.keys() - ending.rest.keeps if ending.rest else ():
             del values[value]
         return ending.rest
@@ -295,7 +296,7 @@ class _Tracing:
             try:
                 result = (self.apply_eagerly if node.eager or sealed else self.apply)(node)
             except BAD_VALUES as error:
-                raise blamed(node.label, error, InvalidModel) from error
+                raise blamed(node.label, error) from error
             if isinstance(result, Inline):
                 self.walk([*result.graph.nodes, _passing_on(node, result.graph)])
 
@@ -418,11 +419,19 @@ def _passing_on(node: Node, graph: Graph) -> Node:
 
 
 def _call(node: Node, inputs: list[Any], site: Site) -> Any:
-    if node.tensors_only and not {list, dict}.isdisjoint(map(type, inputs)):
-        raise InvalidModel("it is given a sequence or a map where it needs a tensor")
+    _check_inputs(node, inputs)
     if node.wants_site:
         return node.function(*inputs, **node.attributes, site=site)
     return node.function(*(map(to_numpy, inputs) if node.eager else inputs), **node.attributes)
+
+
+def _check_inputs(node: Node, inputs: list[Any]) -> None:
+    for position, value in enumerate(inputs if node.accepts else ()):
+        form, (allowed, refused_kinds) = FORMS[type(value)], node.accepts[min(position, len(node.accepts) - 1)]
+        if form not in allowed:
+            raise InvalidType(f"its input {position} is {form} where it needs {' or '.join(sorted(allowed))}")
+        if form == "a tensor" and value.dtype.kind in refused_kinds:
+            raise InvalidType(f"its input {position} cannot be of type {type_name(value.dtype)}")
 
 
 def _store(values: Values, node: Node, result: Any) -> None:

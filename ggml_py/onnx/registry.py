@@ -45,7 +45,8 @@ def operator(
     sequences and optionals, and so takes any of these.
 
     Annotations are checked at load. An attribute's value must be of its type, or among its `Literal`s; one annotated
-    `np.dtype` is converted from ONNX's number. Only an input that admits None may be absent.
+    `np.dtype` is converted from ONNX's number. Only an input that admits None may be absent. Whether
+    an input is a tensor, a list or a dict is checked when it is known, as is its type, by `element_types.py`.
     """
 
     def register(function: Function) -> Function:

@@ -16,6 +16,12 @@ from ggml_py.trace.values import constant_value
 
 Values = dict[int, Any]
 TENSOR_TYPES = frozenset({np.ndarray, DeviceArray})
+FORMS = {
+    **dict.fromkeys([Array, np.ndarray, DeviceArray], "a tensor"),
+    list: "a sequence",
+    dict: "a map",
+    type(None): "an empty optional",
+}
 
 
 def is_tensor(value: Any) -> bool:

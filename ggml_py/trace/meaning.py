@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.errors import InvalidArgument, OutOfRange
+from ggml_py.deferred import ml_dtypes
+from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange
 
 Ints = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
@@ -26,6 +27,12 @@ def is_integer(dtype: np.dtype) -> bool:
 def is_numpys_own(dtype: np.dtype) -> bool:
     """And not one of ml_dtypes'. `isbuiltin` cannot tell: it is 0 for any array that has been through pickle."""
     return dtype.type.__module__ == "numpy"
+
+
+def integer_limits(dtype: np.dtype) -> Any:
+    if not is_integer(dtype):
+        raise InvalidType(f"it needs real numbers, not {dtype}")
+    return (np if is_numpys_own(dtype) else ml_dtypes).iinfo(dtype)
 
 
 def _erf(x: np.ndarray) -> np.ndarray:
@@ -122,7 +129,7 @@ def identity(kind: str, dtype: np.dtype) -> Any:
         return not lowest
     if is_float(dtype):
         return -math.inf if lowest else math.inf
-    return np.iinfo(dtype).min if lowest else np.iinfo(dtype).max
+    return int(integer_limits(dtype).min if lowest else integer_limits(dtype).max)
 
 
 REDUCERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -133,6 +140,8 @@ def _reduce(x: np.ndarray, *, kind: str, axes: Ints) -> np.ndarray:
         return getattr(np, kind)(x, axis=axes[0], keepdims=True)
     if kind == "mean":
         return _reduce(x, kind="sum", axes=axes) / math.prod(x.shape[axis] for axis in axes)
+    if is_integer(x.dtype) and not is_numpys_own(x.dtype):  # numpy cannot reduce these
+        return _reduce(x.astype(np.int8), kind=kind, axes=axes).astype(x.dtype)
     # numpy sums pairwise only along the contiguous axis; elsewhere float32 would drift, as narrower floats always do.
     drifts = x.dtype.itemsize < 4 or not any(x.strides[axis] == x.itemsize and x.shape[axis] > 1 for axis in axes)
     wide = np.float64 if kind == "sum" and is_float(x.dtype) and drifts else x.dtype

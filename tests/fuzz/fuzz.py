@@ -1,6 +1,7 @@
 """Damage small models and GGUF files, then load and run them in a child process with capped memory.
 
-Each must give a result or a `gg.Error`. Any other exception, a crash or a hang is a fault, and its file is kept.
+Each must give a result or a `gg.Error`. An `InternalError`, any other exception, a crash or a hang is a fault, and its
+file is kept.
 """
 
 import argparse

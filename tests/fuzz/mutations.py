@@ -125,7 +125,7 @@ def _operator(random, node, messages):
     """Another one, which takes such inputs and has all the attributes that it needs."""
     given = {each.name for each in node.attribute}
     for node.domain, node.op_type in random.sample(sorted(OPERATORS), 20):
-        signature, known = OPERATORS[node.domain, node.op_type][-1].signature, _attributes_of(node)
+        signature, known = OPERATORS[node.domain, node.op_type][-1].signature, attributes_of(node)
         with contextlib.suppress(TypeError):
             signature.bind(*node.input, **{name: None for name in known if name in given or name == "site"})
             break
@@ -137,7 +137,7 @@ def _operator(random, node, messages):
 
 def _attribute(random, node, messages):
     """One that the operator takes, mostly of the type that it takes."""
-    name, annotation = random.choice([each for each in _attributes_of(node).items() if each[0] != "site"])
+    name, annotation = random.choice([each for each in attributes_of(node).items() if each[0] != "site"])
     value = random.choice(FLOATS if "float" in annotation else TEXTS if "str" in annotation else INTEGERS)
     if "Literal" in annotation and (words := annotation.split("'")[1::2]):
         value = random.choice(words)
@@ -146,7 +146,7 @@ def _attribute(random, node, messages):
     node.attribute.append(helper.make_attribute(name, value))
 
 
-def _attributes_of(node):
+def attributes_of(node):
     parameters = OPERATORS[node.domain, node.op_type][-1].signature.parameters.values()
     return {each.name: str(each.annotation) for each in parameters if each.kind is inspect.Parameter.KEYWORD_ONLY}
 

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def test_damaged_files_give_a_result_or_our_error(device, tmp_path):
     first, count = (0, 600) if device == "cpu" else (600, 100)
@@ -13,3 +15,9 @@ def test_damaged_files_give_a_result_or_our_error(device, tmp_path):
     )
     assert fuzzer.returncode == 0, fuzzer.stdout + fuzzer.stderr
     assert all(outcome in fuzzer.stdout for outcome in ("result", "refused at load", "refused at run"))
+
+
+@pytest.mark.slow
+def test_no_operator_lacks_a_check():
+    sweep = subprocess.run([sys.executable, Path(__file__).with_name("sweep.py")], capture_output=True, text=True)
+    assert sweep.returncode == 0, sweep.stdout + sweep.stderr

@@ -32,7 +32,7 @@ def draw(originals, seed):
 
 
 def outcome(path, runs, device):
-    """How far the file gets. Raises whatever is no `gg.Error`."""
+    """How far the file gets. Raises whatever is no refusal."""
     reached = "refused at load"
     try:
         if path.read_bytes().startswith(b"GGUF"):
@@ -41,24 +41,26 @@ def outcome(path, runs, device):
         with gg.InferenceSession(path, device=device, threads=1) as session:
             reached = "refused at run"
             for feeds in runs:
-                reached = "result" if _runs(session, feeds) else reached
+                reached = "result" if gives_result(session, feeds) else reached
     except gg.Error as error:
-        _check_message(error)
+        _check_error(error)
     return reached
 
 
-def _runs(session, feeds):
+def gives_result(session, feeds):
     options = gg.RunOptions()
     signal.signal(signal.SIGVTALRM, lambda *_: setattr(options, "terminate", True))
     signal.setitimer(signal.ITIMER_VIRTUAL, LOOP_SECONDS)
     try:
         results = session.run(None, feeds, options)
     except gg.Error as error:
-        _check_message(error)
+        _check_error(error)
         return False
     assert all(each is None or isinstance(each, (np.ndarray, list, dict)) for each in results)
     return True
 
 
-def _check_message(error):
+def _check_error(error):
+    if isinstance(error, gg.InternalError):
+        raise error
     assert str(error).replace("\n", "").isprintable(), "the message could steer a terminal"

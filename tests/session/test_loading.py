@@ -449,3 +449,22 @@ def test_external_data_in_another_folder(tmp_path):
         assert_same(pickle.loads(pickle.dumps(session)).run(None, {"x": X}), [X @ W])
     with pytest.raises(gg.InvalidModel, match="inside the model's folder"):
         gg.InferenceSession(external(tmp_path, "../weights"), external_data=tmp_path / "graph")
+
+
+def test_a_write_to_a_mapped_file_during_a_conversion_is_noticed(tmp_path):
+    normal(64, 64).tofile(mapped := tmp_path / "weights")
+    os.utime(mapped, (0, 0))
+
+    def overwriting(matrices):
+        yield from matrices
+        with mapped.open("r+b") as file:
+            file.write(bytes(4))
+
+    with pytest.raises(gg.InvalidState, match="was written to"):
+        gg.convert(external(tmp_path, "weights", weight=normal(64, 64)), tmp_path / "out", "f16", progress=overwriting)
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_offset_that_is_no_number(tmp_path):
+    with pytest.raises(gg.InvalidModel, match="offset of its external data is 'far'"):
+        run(external(tmp_path, "weights", offset="far"))

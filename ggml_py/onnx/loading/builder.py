@@ -122,7 +122,7 @@ class Builder:
             named = [node.attributes.get("y", ""), *node.attributes.get("xs", ()), *node.attributes.get("zs", ())]
             node.inputs[:0] = [scope.find(name, node.label) for name in named]
         node.function, node.eager, node.structural = operator.function, operator.eager, operator.structural
-        node.wants_site, node.tensors_only = signature.wants_site, signature.tensors_only
+        node.wants_site, node.accepts = signature.wants_site, signature.accepts
         return node
 
     def _subgraph(self, proto: pb.GraphProto, node: Node, home: Scope, scope: Scope) -> Graph:

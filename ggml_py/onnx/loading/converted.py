@@ -12,9 +12,10 @@ from typing import BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from ggml_py.core.gguf import GGUF, write_gguf
+from ggml_py.core.gguf import GGUF, dump_gguf
 from ggml_py.core.quantize import type_of
 from ggml_py.errors import InvalidArgument, InvalidModel, InvalidType, Unsupported
+from ggml_py.files import replacing
 from ggml_py.onnx.dtypes import to_dtype
 from ggml_py.onnx.loading.protos import messages_in, pb
 from ggml_py.onnx.loading.tensors import Held, TensorReader
@@ -51,7 +52,10 @@ def write_converted(path: str | os.PathLike[str], model: pb.ModelProto, tensors:
         if (name := tensors.name_of(tensor)) is not None:
             stored[name] = tensors.held[name]
     graph = np.frombuffer(model.SerializeToString(), np.int8)
-    write_gguf(path, {_GRAPH: graph, **stored}, {"general.architecture": "onnx", _VERSION_KEY: FORMAT_VERSION})
+    with replacing(path) as file:
+        dump_gguf(file, {_GRAPH: graph, **stored}, {"general.architecture": "onnx", _VERSION_KEY: FORMAT_VERSION})
+        for mapped in tensors.mapped_files:
+            mapped.check()
 
 
 def _natural(tensor: pb.TensorProto, data: np.ndarray) -> np.ndarray:

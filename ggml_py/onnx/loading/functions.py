@@ -86,9 +86,11 @@ def check_depth(depth: int) -> None:
 
 @functools.lru_cache(1024)
 def find_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
+    if bytes in (type(domain), type(name)) or not 0 < opset < 2**31:  # protobuf gives bytes for what is not UTF-8
+        return None
     try:
         return onnx.defs.get_schema(name, opset, domain)
-    except (onnx.defs.SchemaError, TypeError):
+    except onnx.defs.SchemaError:
         return None
 
 

@@ -37,8 +37,10 @@ class _Place:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         if isinstance(error, Unsupported):
             self.problems.add(str(error), self.name)
-        elif error and isinstance(error, (OSError, *BAD_VALUES)):
-            raise blamed(self.name, error, InvalidModel) from error
+        elif error and isinstance(error, BAD_VALUES):
+            raise blamed(self.name, error) from error
+        elif isinstance(error, OSError):
+            raise InvalidModel(f"{self.name}: cannot read its data: {error.strerror}") from error
         return isinstance(error, Unsupported)
 
 

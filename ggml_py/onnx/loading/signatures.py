@@ -8,10 +8,13 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import numpy as np
 
-from ggml_py.array import Array
 from ggml_py.errors import InvalidModel, Unsupported
+from ggml_py.onnx.dtypes import type_name
+from ggml_py.onnx.element_types import refused_kinds
+from ggml_py.onnx.graph import Accepted
 from ggml_py.onnx.loading.tensors import element_type
 from ggml_py.onnx.registry import Operator
+from ggml_py.onnx.values import FORMS
 
 _ANYTHING = (Any, object, inspect.Parameter.empty)
 _NONE = type(None)
@@ -26,11 +29,9 @@ class Signature:
         self._attributes = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
         self._takes_any_attribute = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self.wants_site = self._attributes.pop("site", None) is not None
-        self.tensors_only = all(
-            choice in (Array, np.ndarray, _NONE)
-            for each in (*self._inputs, self._variadic)
-            if each
-            for choice in _choices(each.annotation)
+        self.accepts = tuple(
+            Accepted(_forms(each.annotation), refused_kinds(operator.name, at))
+            for at, each in enumerate(filter(None, (*self._inputs, self._variadic)))
         )
         self._refuses_some = any(each.annotation is None for each in self._inputs)
         self._fewest = sum(each.default is each.empty for each in self._inputs)
@@ -69,6 +70,11 @@ class Signature:
         if missing := [name for name in self._required if name not in names]:
             raise InvalidModel(f"it lacks the attribute {missing[0]!r}")
 
+    def _element_type(self, name: str, number: int) -> np.dtype:
+        if (dtype := element_type(number)).kind in refused_kinds(self._name):
+            raise InvalidModel(f"its attribute {name!r} cannot be the type {type_name(dtype)}")
+        return dtype
+
     def _fitted(self, name: str, value: Any, annotation: Any) -> Any:
         if type(value) is annotation:
             return value
@@ -78,7 +84,7 @@ class Signature:
             if choice in _ANYTHING or (kind is Literal and any(_same(value, each) for each in get_args(choice))):
                 return value
             if kind is np.dtype and type(value) is int:
-                return None if value == 0 and _NONE in choices else element_type(value)
+                return None if value == 0 and _NONE in choices else self._element_type(name, value)
             if kind is bool and type(value) is int:
                 return bool(value)
             if isinstance(value, list) and isinstance(kind, type) and (kind is tuple or isinstance(value, kind)):
@@ -106,3 +112,10 @@ def _choices(annotation: Any) -> Iterator[Any]:
 
 def _admits_none(annotation: Any) -> bool:
     return any(choice in (_NONE, *_ANYTHING) for choice in _choices(annotation))
+
+
+def _forms(annotation: Any) -> frozenset[str]:
+    choices = [_NONE if choice is None else get_origin(choice) or choice for choice in _choices(annotation)]
+    return frozenset(
+        FORMS.values() if any(each in _ANYTHING for each in choices) else (FORMS[each] for each in choices)
+    )

@@ -151,7 +151,7 @@ class TensorReader:
     def _external(self, tensor: pb.TensorProto, length: int) -> np.ndarray:
         entries = _entries(tensor)
         path = external_path(self._folder, entries.get("location", ""))
-        span = Span(int(entries.get("offset") or 0), int(entries.get("length") or 0) or length)
+        span = Span(_number(entries, "offset"), _number(entries, "length") or length)
         with open_file(path, "its external data") as file:
             size = os.fstat(file.fileno()).st_size
             if path not in self.originals:
@@ -184,6 +184,13 @@ class TensorReader:
 
 def _entries(tensor: pb.TensorProto) -> dict[str, str]:
     return {entry.key: text(entry.value) for entry in tensor.external_data}
+
+
+def _number(entries: Mapping[str, str], key: str) -> int:
+    try:
+        return int(entries.get(key) or 0)
+    except ValueError:
+        raise InvalidModel(f"the {key} of its external data is {entries[key][:40]!r}, not a number") from None
 
 
 def _bytes(values: Held) -> np.ndarray:

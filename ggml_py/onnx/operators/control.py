@@ -14,7 +14,10 @@ from ggml_py.onnx.graph import Graph, Node, new_value
 from ggml_py.onnx.interpreter import Inline, Site
 from ggml_py.onnx.registry import operator
 from ggml_py.onnx.value_types import TensorType
+from ggml_py.onnx.values import is_tensor
+from ggml_py.plan.memory import DeviceArray
 
+Tensor = np.ndarray | DeviceArray
 JOINED_AT_ONCE = 16  # so that a few traces serve loops of any length
 
 
@@ -24,7 +27,9 @@ def if_(condition: Array, *, then_branch: Graph, else_branch: Graph) -> Inline:
 
 
 @operator("Loop", eager=True)
-def loop(trip_count: Any, condition: Any, *initial: Any, body: Graph, site: Site) -> tuple[Any, ...]:
+def loop(
+    trip_count: Tensor | None, condition: Tensor | None, *initial: Any, body: Graph, site: Site
+) -> tuple[Any, ...]:
     count, state = len(initial), list(initial)
     if len(body.inputs) != 2 + count or len(body.outputs) < 1 + count:
         raise InvalidModel(f"it carries {count} values, so its body must take {2 + count} and give {1 + count}")
@@ -47,7 +52,7 @@ def loop(trip_count: Any, condition: Any, *initial: Any, body: Graph, site: Site
 
 @operator("Scan", since=9, eager=True)
 def scan(
-    *inputs: Any,
+    *inputs: Tensor,
     body: Graph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
@@ -75,7 +80,9 @@ def scan(
     if not rows:
         blanks = [np.ones(x.shape[:axis] + x.shape[axis + 1 :], x.dtype) for x, axis in zip(scanned, axes)]
         empties = _no_rows(site, body, count, [*state, *blanks])
-        return *state, *(np.moveaxis(empty, 0, axis) for empty, axis in zip(empties, output_axes))
+        return *state, *(
+            np.moveaxis(empty, 0, normalize_axis(axis, empty.ndim)) for empty, axis in zip(empties, output_axes)
+        )
     return *state, *(
         _stack(site, column[::-1] if back else column, axis)
         for column, axis, back in zip(zip(*rows), output_axes, backwards)
@@ -84,8 +91,8 @@ def scan(
 
 @operator("Scan", since=8, eager=True)
 def scan_batches(
-    lengths: Any,
-    *inputs: Any,
+    lengths: Tensor | None,
+    *inputs: Tensor,
     body: Graph,
     num_scan_inputs: int,
     directions: Sequence[int] = (),
@@ -93,6 +100,8 @@ def scan_batches(
 ) -> tuple[Any, ...]:
     """Everything has a batch axis first, and each batch may have a length of its own."""
     count = _state_count(inputs, num_scan_inputs, body)
+    if inputs[count].ndim < 2 or any(x.shape[:1] != inputs[count].shape[:1] for x in inputs):
+        raise InvalidArgument(f"its inputs need one batch axis, and have the shapes {[list(x.shape) for x in inputs]}")
     batches, longest = inputs[count].shape[:2]
     lengths = np.full(batches, longest) if lengths is None else np.asarray(lengths)
     if lengths.shape != (batches,) or not batches or lengths.min() < 0 or lengths.max() > longest:
@@ -109,7 +118,7 @@ def scan_batches(
 @operator("SequenceMap", eager=True)
 def sequence_map(sequence: list[Any], *others: Any, body: Graph, site: Site) -> tuple[list[Any], ...]:
     lengths = {len(each) for each in (sequence, *others) if isinstance(each, list)}
-    if len(lengths) > 1 or not isinstance(sequence, list):
+    if len(lengths) > 1:
         raise InvalidArgument(f"it needs sequences of one length, and has the lengths {sorted(lengths)}")
     rows = [
         site.call(body, [element, *(each[index] if isinstance(each, list) else each for each in others)])
@@ -147,7 +156,7 @@ def _no_rows(site: Site, body: Graph, first: int, inputs: list[Any]) -> list[np.
     rows: list[Any] = [body.types.get(value) for value in body.outputs[first:]]
     if not all(isinstance(row, TensorType) and row.shape is not None for row in rows):
         try:
-            rows = site.call(body, inputs)[first:]
+            _require_tensors(rows := site.call(body, inputs)[first:])
         except (InvalidArgument, OutOfRange):  # a body that should never run need not be able to
             if not all(isinstance(row, TensorType) for row in rows):
                 raise
@@ -162,7 +171,14 @@ def _element(site: Site, x: Any, index: int, axis: int) -> Any:
     return _computed(site, xp.take, x, np.array(index), axis=axis)
 
 
+def _require_tensors(gathered: Sequence[Any]) -> None:
+    if not all(map(is_tensor, gathered)):
+        raise InvalidModel("its body gives something other than a tensor to gather")
+
+
 def _stack(site: Site, parts: Sequence[Any], axis: int) -> Any:
+    _require_tensors(parts)
+    normalize_axis(axis, parts[0].ndim + 1)
     if len({part.shape for part in parts}) > 1:
         raise InvalidArgument(f"a gathered output changes its shape: {sorted({part.shape for part in parts})[:4]}")
     if all(isinstance(part, np.ndarray) for part in parts):

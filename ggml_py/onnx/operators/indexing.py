@@ -35,7 +35,13 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     return xp.take_nd(x, indices, batch_dims=batch_dims)
 
 
+def _require_alike(x: Array, updates: Array) -> None:
+    require(x.dtype.hasobject == updates.dtype.hasobject, "strings and numbers cannot update each other")
+
+
 def _scatter(put: Callable[..., Array], x: Array, indices: Array, updates: Array, reduction: Reduction) -> Array:
+    _require_alike(x, updates)
+    require(not x.dtype.hasobject or reduction in ("none", "add"), f"strings have no reduction {reduction!r}")
     if reduction != "mean":
         return put(x, indices, updates, combine=_COMBINE[reduction])
     wide = widen(x) if is_float(x.dtype) or x.dtype == xp.uint64 else x.astype(xp.int64)
@@ -76,6 +82,7 @@ def tensor_scatter(
     mode: Literal["linear", "circular"] = "linear",
 ) -> Array:
     axis = normalize_axis(axis, cache.ndim)
+    _require_alike(cache, update)
     require_shape("update", update, (*cache.shape[:axis], None, *cache.shape[axis + 1 :]), past_cache=cache)
     require_shape("write_indices", starts, cache.shape[:1], past_cache=cache)
     require(

@@ -196,7 +196,10 @@ def rotary(
     scale: float = 1.0,
 ) -> Array:
     """A lone position is that of the first step. `scale` has no effect in ONNX Runtime either."""
-    require(x.ndim in (3, 4) and cos.ndim == 2, f"cannot turn {list(x.shape)} by a table of {list(cos.shape)}")
+    require(
+        x.ndim in (3, 4) and cos.ndim == 2 and cos.shape[1] > 0,
+        f"cannot turn {list(x.shape)} by a table of {list(cos.shape)}",
+    )
     if positions.ndim < 2:
         positions = xp.broadcast_to(scalar(positions) + xp.arange(x.shape[-2]), (x.shape[0], x.shape[-2]))
     heads = num_heads if rotary_embedding_dim else int(x.shape[-1] // (2 * cos.shape[1]))

@@ -1,7 +1,7 @@
 """`ai.onnx.ml`: preparing features, and maps."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.errors import InvalidArgument
+from ggml_py.onnx.dtypes import type_name
 from ggml_py.onnx.operators.common import as_index
 from ggml_py.onnx.registry import operator
 from ggml_py.trace.limits import check_array
@@ -34,11 +35,29 @@ def one_of(
         if values
     ] + ([] if tensor is None else [tensor])
     require(len(given) < 2, "a list is given in more than one type")
-    return given[0] if given else np.zeros(0, np.float32)
+    return as_list(given[0]) if given else np.zeros(0, np.float32)
+
+
+def as_list(tensor: np.ndarray) -> np.ndarray:
+    require(tensor.ndim == 1, f"a list is given as a tensor of shape {list(tensor.shape)}")
+    return tensor
+
+
+def require_same_length(**lists: Sized) -> None:
+    lengths = {name: len(each) for name, each in lists.items()}
+    require(len(set(lengths.values())) == 1, f"these lists differ in length: {lengths}")
+
+
+def per_column(name: str, values: Floats | np.ndarray, x: Array) -> Array:
+    """One for each column of `x`, or one for all."""
+    columns = x.shape[-1] if x.ndim else 1
+    require(len(values) == 1 or len(values) == columns, f"it has {len(values)} {name} for {columns} column(s)")
+    return xp.asarray(values if x.ndim else values[0])
 
 
 def as_rows(x: Array) -> Array:
     """A vector is one sample."""
+    require(x.ndim > 0, "it needs a sample or a batch of them, not a scalar")
     return x[None] if x.ndim == 1 else xp.flatten(x, 1)
 
 
@@ -54,7 +73,7 @@ def binarizer(x: Array, *, threshold: float = 0.0) -> Array:
 
 @ml_operator("Scaler")
 def scaler(x: Array, *, offset: Floats = (0.0,), scale: Floats = (1.0,)) -> Array:
-    return ((x - xp.asarray(offset)) * xp.asarray(scale)).astype(xp.float32)
+    return ((x - per_column("offsets", offset, x)) * per_column("scales", scale, x)).astype(xp.float32)
 
 
 @ml_operator("Normalizer")
@@ -75,11 +94,12 @@ def imputer(
 ) -> Array:
     replaced = replaced_value_int64 if imputed_value_int64s else replaced_value_float
     imputed = one_of(floats=imputed_value_floats, ints=imputed_value_int64s).astype(x.dtype)
-    return xp.where(xp.isnan(x) if replaced != replaced else x == replaced, imputed, x)
+    return xp.where(xp.isnan(x) if replaced != replaced else x == replaced, per_column("values", imputed, x), x)
 
 
 @ml_operator("FeatureVectorizer")
 def feature_vectorizer(*inputs: Array, inputdimensions: Ints) -> Array:
+    require_same_length(inputs=inputs, inputdimensions=inputdimensions)
     rows = [as_rows(x).astype(xp.float32) for x in inputs]
     fitted = [xp.pad(x, [(0, 0), (0, width - x.shape[1])]) for x, width in zip(rows, inputdimensions, strict=True)]
     return xp.concat(fitted, axis=1)
@@ -87,6 +107,11 @@ def feature_vectorizer(*inputs: Array, inputdimensions: Ints) -> Array:
 
 def _look_up(x: Array, keys: np.ndarray, values: np.ndarray, default: Any) -> Array:
     """Without a default, an unknown key is an error. NaN is a key like any other."""
+    require_same_length(keys=keys, values=values)
+    require(
+        x.dtype.hasobject == keys.dtype.hasobject or not len(keys),
+        f"its keys are {type_name(keys.dtype)}, and its input {type_name(x.dtype)}",
+    )
     table = {key if key == key else None: value for key, value in zip(keys.tolist(), values.tolist(), strict=True)}
 
     def translate(x: np.ndarray) -> np.ndarray:
@@ -150,6 +175,11 @@ def label_encoder(
     keys = one_of(floats=keys_floats, ints=keys_int64s, strings=keys_strings, tensor=keys_tensor)
     values = one_of(floats=values_floats, ints=values_int64s, strings=values_strings, tensor=values_tensor)
     by_kind = {"f": default_float, "i": default_int64, "O": default_string}
+    require(values.dtype.kind in by_kind, f"its values cannot be {type_name(values.dtype)}")
+    require(
+        default_tensor is None or (default_tensor.size, default_tensor.dtype.kind) == (1, values.dtype.kind),
+        f"default_tensor must be one {type_name(values.dtype)}, as the values are",
+    )
     return _look_up(x, keys, values, by_kind[values.dtype.kind] if default_tensor is None else default_tensor.item())
 
 
@@ -157,9 +187,7 @@ def label_encoder(
 def one_hot_encoder(x: Array, *, cats_int64s: Ints = (), cats_strings: Strings = (), zeros: int = 1) -> Array:
     categories = one_of(ints=cats_int64s, strings=cats_strings)
     places = np.arange(len(categories))
-    found = _look_up(
-        as_index(x) if cats_int64s else x.astype(categories.dtype), categories, places, -1 if zeros else None
-    )
+    found = _look_up(x if x.dtype.hasobject else as_index(x), categories, places, -1 if zeros else None)
     return (found[..., None] == places).astype(xp.float32)
 
 
@@ -188,8 +216,16 @@ def cast_map(
     map_form: Literal["DENSE", "SPARSE"] = "DENSE",
     max_map: int = 1,
 ) -> np.ndarray:
+    require(all(isinstance(key, int) for key in x), "the map's keys must be integers")
     check_array([max_map], np.dtype(object))
     values = [x.get(key, "0") for key in (sorted(x) if map_form == "DENSE" else range(max_map))]
     if cast_to == "TO_STRING":
         return np.array([[value if isinstance(value, str) else f"{value:f}" for value in values]], object)
-    return np.array([list(map(float, values))]).astype(np.float32 if cast_to == "TO_FLOAT" else np.int64)
+    return np.array([list(map(_number, values))]).astype(np.float32 if cast_to == "TO_FLOAT" else np.int64)
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except ValueError:
+        raise InvalidArgument(f"cannot read {value!r} as a number") from None

@@ -8,7 +8,16 @@ import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
-from ggml_py.onnx.operators.ml_features import Floats, Ints, Strings, as_rows, ml_operator, one_of
+from ggml_py.onnx.operators.ml_features import (
+    Floats,
+    Ints,
+    Strings,
+    as_rows,
+    ml_operator,
+    one_of,
+    per_column,
+    require_same_length,
+)
 from ggml_py.trace.ops import require
 
 Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
@@ -37,7 +46,8 @@ def _matrix(values: Floats, rows: int) -> Array:
 
 def _linear(x: Array, coefficients: Floats, intercepts: Floats) -> Array:
     rows = as_rows(x).astype(xp.float32)
-    return rows @ xp.reshape(xp.asarray(coefficients), (-1, rows.shape[1])).T + xp.asarray(intercepts)
+    scores = rows @ xp.reshape(xp.asarray(coefficients), (-1, rows.shape[1])).T
+    return scores + per_column("intercepts", intercepts, scores)
 
 
 @ml_operator("LinearRegressor")
@@ -72,7 +82,9 @@ def linear_classifier(
 
 
 def _similarities(x: Array, vectors: Array, kernel: Kernel, parameters: Floats) -> Array:
+    require(len(parameters) == 3, f"kernel_params needs gamma, coef0 and degree, and has {len(parameters)} numbers")
     rows, (gamma, offset, degree) = as_rows(x).astype(xp.float32), parameters
+    require(rows.shape[1] == vectors.shape[1], f"it has {rows.shape[1]} features, and needs {vectors.shape[1]}")
     if kernel == "RBF":
         return xp.exp(xp.sum(xp.square(rows[:, None] - vectors), axis=-1) * -gamma)
     products = rows @ vectors.T
@@ -126,6 +138,12 @@ def svm_classifier(
             post_transform=post_transform,
         )
     labels, classes = one_of(ints=classlabels_ints, strings=classlabels_strings), len(vectors_per_class)
+    count = sum(vectors_per_class)
+    require(
+        classes > 1 and min(vectors_per_class) >= 0 and 0 < count * (classes - 1) == len(coefficients),
+        f"{len(coefficients)} coefficients do not fit vectors_per_class {list(vectors_per_class)}",
+    )
+    require_same_length(labels=labels, vectors_per_class=vectors_per_class)
     owners, table = np.repeat(range(classes), vectors_per_class), np.reshape(coefficients, (classes - 1, -1))
     duels = list(itertools.combinations(range(classes), 2))
     weights = np.concatenate([table[b - 1] * (owners == a) + table[a] * (owners == b) for a, b in duels])
@@ -134,6 +152,7 @@ def svm_classifier(
     winners = xp.where(scores > 0, *np.transpose(duels))
     label = xp.asarray(labels)[xp.argmax(xp.sum(winners[..., None] == xp.arange(classes), axis=1), axis=1)]
     if prob_a:
+        require_same_length(pairs_of_classes=duels, prob_a=prob_a, prob_b=prob_b)
         chances = xp.clip(xp.sigmoid(-(scores * xp.asarray(prob_a) + xp.asarray(prob_b))), 1e-7, 1 - 1e-7)
         scores = xp.on_host(_couple, chances, shape=(scores.shape[0], classes), dtype=xp.float32, sizes=[classes])
     elif classes == 2:

@@ -3,15 +3,25 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.onnx.interpreter import Site
-from ggml_py.onnx.operators.ml_features import Floats, Ints, Strings, as_rows, ml_operator, one_of
+from ggml_py.onnx.operators.ml_features import (
+    Floats,
+    Ints,
+    Strings,
+    as_list,
+    as_rows,
+    ml_operator,
+    one_of,
+    require_same_length,
+)
 from ggml_py.onnx.operators.ml_models import Transform, transformed
+from ggml_py.trace.limits import check_array
 from ggml_py.trace.ops import require
 
 Aggregate = Literal["AVERAGE", "SUM", "MIN", "MAX"]
@@ -49,6 +59,7 @@ class _Forest:
         aggregate: Aggregate,
         dtype: np.dtype,
     ) -> None:
+        require(len(roots) > 0 and targets > 0, f"it has {len(roots)} trees and {targets} targets")
         self.depth, level = 0, set(roots)
         while level := {child for name in level & branches.keys() for child in branches[name][-2:]}:
             self.depth += 1
@@ -70,6 +81,7 @@ class _Forest:
             )
         )
         self.aggregate, combine, self.neutral = _AGGREGATES[aggregate]
+        check_array([len(nodes), targets], dtype)
         values = np.full((len(nodes), targets), self.neutral, dtype)
         for name, target, weight in votes:
             require(0 <= target < targets, f"target {target} is not one of {targets}")
@@ -95,6 +107,11 @@ def _scores(x: Array, site: Site, build: Callable[[np.dtype], _Forest]) -> Array
     return site.node.state[dtype].scores(x)  # type: ignore[no-any-return]
 
 
+def _numbers(tensor: np.ndarray) -> list[Any]:
+    require(tensor.dtype.kind not in "Oc", "thresholds and weights must be real numbers")
+    return as_list(tensor).tolist()  # type: ignore[no-any-return]
+
+
 @ml_operator("TreeEnsemble", since=5)
 def tree_ensemble(
     x: Array,
@@ -117,15 +134,31 @@ def tree_ensemble(
     post_transform: int = 0,
     site: Site,
 ) -> Array:
+    require(0 <= aggregate_function < len(_AGGREGATES), f"there is no aggregate_function {aggregate_function}")
+    require(0 <= post_transform < len(get_args(Transform)), f"there is no post_transform {post_transform}")
+
     def build(dtype: np.dtype) -> _Forest:
-        members = iter([] if membership_values is None else membership_values.tolist())
+        members = iter([] if membership_values is None else _numbers(membership_values))
+        modes, splits, weights = map(_numbers, (nodes_modes, nodes_splits, leaf_weights))
+        require(nodes_modes.dtype.kind in "iu" and set(modes) <= set(range(_MEMBER + 1)), "a node has no valid mode")
+        require_same_length(leaf_targetids=leaf_targetids, leaf_weights=weights)
+        require_same_length(
+            nodes_featureids=nodes_featureids,
+            nodes_splits=splits,
+            nodes_modes=modes,
+            nodes_missing_value_tracks_true=nodes_missing_value_tracks_true or modes,
+            nodes_trueleafs=nodes_trueleafs,
+            nodes_truenodeids=nodes_truenodeids,
+            nodes_falseleafs=nodes_falseleafs,
+            nodes_falsenodeids=nodes_falsenodeids,
+        )
         branches: dict[Hashable, _Branch] = {}
         for number, branch in enumerate(
             map(
                 _Branch,
                 nodes_featureids,
-                nodes_splits.tolist(),
-                nodes_modes.tolist(),
+                splits,
+                modes,
                 nodes_missing_value_tracks_true or itertools.repeat(0),
                 zip(nodes_trueleafs, nodes_truenodeids, strict=True),
                 zip(nodes_falseleafs, nodes_falsenodeids, strict=True),
@@ -138,7 +171,7 @@ def tree_ensemble(
                     branch = branch._replace(threshold=member, if_false=("member", number, member))
             branches[0, number] = branch
         leaves = [(1, leaf) for leaf in range(leaf_weights.size)]
-        votes = zip(leaves, leaf_targetids, leaf_weights.tolist(), strict=True)
+        votes = zip(leaves, leaf_targetids, weights, strict=True)
         return _Forest(
             [(0, root) for root in tree_roots],
             branches,
@@ -162,11 +195,21 @@ def _listed_trees(
     if_false: Ints,
 ) -> tuple[Sequence[Hashable], dict[Hashable, _Branch]]:
     """Roots and branches, from the older operators' lists. A tree's first node is its root."""
+    require_same_length(
+        nodes_treeids=trees,
+        nodes_nodeids=ids,
+        nodes_modes=modes,
+        nodes_featureids=features,
+        nodes_values=thresholds,
+        nodes_missing_value_tracks_true=nan_is_true or modes,
+        nodes_truenodeids=if_true,
+        nodes_falsenodeids=if_false,
+    )
     names = list(zip(trees, ids, strict=True))
     branches = map(
         _Branch,
         features,
-        thresholds.tolist(),
+        _numbers(thresholds),
         map(get_args(Mode).index, modes),
         nan_is_true or itertools.repeat(0),
         zip(trees, if_true),
@@ -217,7 +260,8 @@ def tree_ensemble_regressor(
             nodes_falsenodeids,
         )
         weights = one_of(floats=target_weights, tensor=target_weights_as_tensor)
-        votes = zip(zip(target_treeids, target_nodeids), target_ids, weights.tolist(), strict=True)
+        require_same_length(treeids=target_treeids, nodeids=target_nodeids, ids=target_ids, weights=weights)
+        votes = zip(zip(target_treeids, target_nodeids), target_ids, _numbers(weights), strict=True)
         return _Forest(*trees, votes, n_targets, aggregate_function, dtype)
 
     scores, base = _scores(x, site, build), one_of(floats=base_values, tensor=base_values_as_tensor)

@@ -154,6 +154,7 @@ def lp_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
+    require(p != 0, "p cannot be 0")
     return _windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode).pool(abs(x) ** p, "sum") ** (1 / p)
 
 
@@ -173,6 +174,7 @@ def global_max_pool(x: Array) -> Array:
 @rounds_once
 def global_lp_pool(x: Array, *, p: int = 2) -> Array:
     require_channels(x, 1)
+    require(p != 0, "p cannot be 0")
     return xp.sum(abs(x) ** p, axis=range(2, x.ndim), keepdims=True) ** (1 / p)
 
 

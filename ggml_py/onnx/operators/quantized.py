@@ -5,12 +5,11 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
-from ggml_py.deferred import ml_dtypes
 from ggml_py.onnx.operators.casts import convert
 from ggml_py.onnx.operators.common import along, require_shape, scalar, widen
 from ggml_py.onnx.operators.convolution import AutoPad, Ints, add_bias, conv
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.meaning import is_float
+from ggml_py.trace.meaning import integer_limits, is_float
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import ceil_div
 
@@ -59,7 +58,7 @@ def to_levels(steps: Array, zero_point: Array | None, dtype: np.dtype, saturate:
     levels = steps if zero_point is None else steps + convert(zero_point, FLOAT32)
     if is_float(dtype):
         return convert(levels, dtype, saturate)
-    limits = (np if dtype.kind in "iu" else ml_dtypes).iinfo(dtype)
+    limits = integer_limits(dtype)
     require(limits.bits <= 16, f"cannot quantise to {dtype}")
     # NaN becomes the lowest level, as in ONNX Runtime.
     levels = xp.where(levels > int(limits.min), xp.minimum(levels, int(limits.max)), int(limits.min))

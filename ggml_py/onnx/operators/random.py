@@ -1,5 +1,6 @@
 """Random draws. Each node has a generator of its own, which goes on from run to run."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -24,11 +25,14 @@ def _draw(
     dtype: np.dtype | type,
     sample: Callable[[RandomState, tuple[int, ...]], np.ndarray],
 ) -> Array:
+    require(np.dtype(dtype).kind not in "Oc", "it can draw only real numbers")
     generator = site.generator(seed)
     return xp.on_host(lambda *sizes: sample(generator, sizes), shape=shape, dtype=dtype, sizes=shape, varies=True)
 
 
 def _uniform(site: Site, seed: float | None, shape: Sequence[Dim], dtype: np.dtype, low: float, high: float) -> Array:
+    require(math.isfinite(high - low), f"cannot draw between {low} and {high}")
+
     def sample(generator: RandomState, sizes: tuple[int, ...]) -> np.ndarray:
         drawn = np.asarray(generator.uniform(low, high, sizes)).astype(dtype)
         return np.where(drawn == dtype.type(high), dtype.type(low), drawn)  # rounding may reach the open end

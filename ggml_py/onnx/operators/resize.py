@@ -13,7 +13,7 @@ from ggml_py.array.base import normalize_axes
 from ggml_py.onnx.operators import common
 from ggml_py.onnx.operators.common import along, require_shape
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.meaning import is_float
+from ggml_py.trace.meaning import integer_limits, is_float
 from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim, agree, hint
 
@@ -137,6 +137,7 @@ def _resize(x: Array, plans: dict[int, tuple[Dim, _Sampling]], extrapolation_val
     if all(agree(new, x.shape[axis]) and how.roi == (0, 1) for axis, (new, how) in plans.items()):
         return x  # whatever the scales, in ONNX Runtime and PyTorch
     blends = any(how.mode != "nearest" for _, how in plans.values())
+    require(not (blends and x.dtype.kind in "Oc"), "only real numbers can be blended")
     y = x.astype(xp.float32 if x.dtype.itemsize < 4 else x.dtype if is_float(x.dtype) else xp.float64) if blends else x
     for axis, (new, how) in plans.items():
         y = _resize_axis(y, axis, new, how)
@@ -145,8 +146,9 @@ def _resize(x: Array, plans: dict[int, tuple[Dim, _Sampling]], extrapolation_val
             outside = xp.on_host(how.outside, shape=[new], dtype=bool, sizes=(x.shape[axis], new))
             y = xp.where(along(outside, axis, x.ndim), xp.astype(extrapolation_value, y.dtype), y)
     if blends and not is_float(x.dtype):
+        limits = integer_limits(x.dtype)
         truncates = all(how.mode == "linear" and not how.antialias for _, how in plans.values())  # as ONNX Runtime does
-        y = xp.clip(y if truncates else xp.round(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        y = xp.clip(y if truncates else xp.round(y), int(limits.min), int(limits.max))
     return y.astype(x.dtype)
 
 
@@ -187,6 +189,7 @@ def resize(
     else:
         new = common.sizes(given[0])
         if keep_aspect_ratio_policy != "stretch":
+            require(0 not in old, f"an empty input {list(x.shape)} has no aspect ratio to keep")
             ratios = [int(wanted) / int(size) for wanted, size in zip(new, old)]
             factor = min(ratios) if keep_aspect_ratio_policy == "not_larger" else max(ratios)
             new, factors = [math.floor(factor * int(size) + 0.5) for size in old], [factor] * len(axes)

@@ -49,6 +49,7 @@ def non_max_suppression(
         scores.ndim == 3 and boxes.shape == (len(scores), scores.shape[2], 4),
         f"boxes {list(boxes.shape)} do not fit scores {list(scores.shape)}",
     )
+    require(np.bool_ not in (boxes.dtype, scores.dtype), "boxes and scores must be numbers, not booleans")
     limits = {"max_output_boxes_per_class": most, "iou_threshold": iou_threshold, "score_threshold": score_threshold}
     for name, each in limits.items():
         if each is not None:

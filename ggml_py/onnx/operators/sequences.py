@@ -8,6 +8,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange, Unsupported
+from ggml_py.onnx.operators.common import size, sizes
 from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.sizes import Dim, ceil_div
 
@@ -31,7 +32,7 @@ def sequence_construct(*tensors: Array) -> list[Array]:
 
 @operator("SequenceLength", structural=True)
 def sequence_length(sequence: list[Any]) -> np.ndarray:
-    return np.array(len(_sequence(sequence)), np.int64)
+    return np.array(len(sequence), np.int64)
 
 
 @operator("SequenceAt", structural=True)
@@ -40,14 +41,16 @@ def sequence_at(sequence: list[Any], position: Array | np.ndarray) -> Any:
 
 
 @operator("SequenceInsert", structural=True)
-def sequence_insert(sequence: list[Any], tensor: Array | np.ndarray, position: Any = None) -> list[Any]:
+def sequence_insert(
+    sequence: list[Any], tensor: Array | np.ndarray, position: Array | np.ndarray | None = None
+) -> list[Any]:
     at = len(sequence) if position is None else _position(position, sequence, past_end=True)
-    _of_one_type([*_sequence(sequence)[:1], tensor])
+    _of_one_type([*sequence[:1], tensor])
     return [*sequence[:at], tensor, *sequence[at:]]
 
 
 @operator("SequenceErase", structural=True)
-def sequence_erase(sequence: list[Any], position: Any = None) -> list[Any]:
+def sequence_erase(sequence: list[Any], position: Array | np.ndarray | None = None) -> list[Any]:
     at = _position(-1 if position is None else position, sequence)
     return sequence[:at] + sequence[at + 1 :]
 
@@ -57,8 +60,8 @@ def split_to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, ke
     axis = normalize_axis(axis, x.ndim)
     if split is not None and split.ndim:
         _check_length(split.size)
-        return xp.split(x, split.sizes(), axis=axis)
-    step = 1 if split is None else split.sizes()[0]
+        return xp.split(x, sizes(split), axis=axis)
+    step = 1 if split is None else size(split)
     if step <= 0:
         raise InvalidArgument(f"cannot split into pieces of size {step}")
     _check_length(count := ceil_div(x.shape[axis], step))
@@ -68,7 +71,7 @@ def split_to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, ke
 
 @operator("ConcatFromSequence")
 def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: Flag = 0) -> Array:
-    return (xp.stack if new_axis else xp.concat)(_sequence(sequence), axis=axis)
+    return (xp.stack if new_axis else xp.concat)(sequence, axis=axis)
 
 
 @operator("Optional", structural=True)
@@ -88,12 +91,6 @@ def optional_get_element(value: Any) -> Any:
     return value
 
 
-def _sequence(value: Any) -> list[Any]:
-    if not isinstance(value, list):
-        raise InvalidType("it needs a sequence")
-    return value
-
-
 def _check_length(length: Dim) -> None:
     if length > MAX_PIECES:
         raise Unsupported(f"cannot split into {length} pieces; the limit is {MAX_PIECES}")
@@ -106,8 +103,10 @@ def _of_one_type(tensors: list[Any]) -> list[Any]:
 
 
 def _position(position: Any, sequence: list[Any], *, past_end: bool = False) -> int:
-    at = np.asarray(position.value() if isinstance(position, Array) else position).item()
-    length = len(_sequence(sequence))
+    value = np.asarray(position.value() if isinstance(position, Array) else position)
+    if value.size != 1 or value.dtype.kind not in "iu":
+        raise InvalidArgument(f"its position must be one integer, and is {value.dtype}{list(value.shape)}")
+    at, length = value.item(), len(sequence)
     if not -length <= at < length + past_end:
         raise OutOfRange(f"position {at} is out of range for a sequence of {length}")
     return int(at + length if at < 0 else at)

@@ -76,6 +76,7 @@ def tile(x: Array, repeats: Array) -> Array:
 @operator("DepthToSpace")
 def depth_to_space(x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Array:
     require_shape("the input", x, (None,) * 4)
+    require(blocksize > 0, f"blocksize must be positive, not {blocksize}")
     batch, channels, height, width = x.shape
     depth = channels // blocksize**2
     split, order = {
@@ -89,6 +90,7 @@ def depth_to_space(x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "D
 @operator("SpaceToDepth")
 def space_to_depth(x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Array:
     require_shape("the input", x, (None,) * 4)
+    require(blocksize > 0, f"blocksize must be positive, not {blocksize}")
     batch, channels, height, width = x.shape
     blocks = xp.reshape(x, (batch, channels, height // blocksize, blocksize, width // blocksize, blocksize))
     return xp.flatten(xp.permute_dims(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)), 1, 4)

@@ -80,9 +80,10 @@ def stft(
     onesided: Flag = 1,
 ) -> Array:
     x = x[..., None] if x.ndim == 2 else x  # as torch exports a real signal
+    require(x.ndim == 3, f"the signal has shape {list(x.shape)}, and needs a batch, samples and their parts")
     hop, span = size(step), size(length) if length is not None else x.shape[1] if window is None else window.size
     require(
-        x.ndim == 3 and hop > 0 and 0 < span <= x.shape[1] and (window is None or window.shape == (span,)),
+        hop > 0 and 0 < span <= x.shape[1] and (window is None or window.shape == (span,)),
         f"frames of {span} samples, {hop} apart, do not fit the window or the signal {list(x.shape)}",
     )
     frames = x[:, xp.arange(0, x.shape[1] - span + 1, hop)[:, None] + xp.arange(span)]
@@ -134,6 +135,11 @@ def mel_weight_matrix(
     *,
     output_datatype: np.dtype = FLOAT32,
 ) -> np.ndarray:
+    require(all(each.size == 1 for each in (bands, length, rate, low, high)), "its inputs must be scalars")
+    require(
+        all(each.dtype.kind in "iu" and each.item() >= 0 for each in (bands, length)),
+        f"the numbers of bands and of samples must be counts, not {bands} and {length}",
+    )
     require(0 <= low.item() <= high.item() <= rate.item() / 2, f"{low} to {high} Hz cannot be sampled at {rate} Hz")
     check_array([length.item() // 2 + 1, bands.item()], np.dtype(float))
     lowest, highest = math.log1p(low.item() / 700), math.log1p(high.item() / 700)

@@ -18,6 +18,7 @@ PadMode = Literal["constant", "reflect", "edge", "wrap"]
 @operator("Concat")
 def concat(*parts: Array, axis: int) -> Array:
     """As in ONNX Runtime, an empty part need not fit the others: exporters use them as placeholders."""
+    require(len(parts) > 0, "it has no inputs")
     axis = normalize_axis(axis, parts[0].ndim)
     placeholders = [agree(part.size, 0) and part.ndim > axis and part.shape[axis] == 0 for part in parts]
     return xp.concat([part for part, empty in zip(parts, placeholders) if not empty] or parts, axis=axis)

@@ -2,30 +2,39 @@
 
 import io
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
-from ggml_py.errors import InvalidModel, Unsupported
+from ggml_py.errors import InvalidModel, InvalidType, Unsupported
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.limits import check_bytes
-from ggml_py.trace.ops import require
+from ggml_py.trace.limits import check_array, check_bytes
+from ggml_py.trace.ops import broadcast_shapes, require
 
 LONGEST_TEXT = 1 << 25
 
 
+def _require_strings(*inputs: np.ndarray) -> None:
+    if wrong := [x.dtype for x in inputs if not x.dtype.hasobject]:
+        raise InvalidType(f"it needs strings, not {wrong[0]}")
+
+
 @operator("StringConcat", since=20, eager=True)
 def string_concat(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    _require_strings(a, b)
+    shape = broadcast_shapes(a.shape, b.shape)
     longest = sum(max(map(len, each.flat), default=0) for each in (a, b))
     if longest > LONGEST_TEXT:
         raise Unsupported(f"a string of {longest:,} characters; the limit is {LONGEST_TEXT:,}")
-    check_bytes(np.broadcast(a, b).size * (longest + 8), "the joined strings")
+    check_bytes(math.prod(map(int, shape)) * (longest + 8), "the joined strings")
     return np.asarray(a + b, object)
 
 
 @operator("StringSplit", since=20, eager=True)
 def string_split(x: np.ndarray, *, delimiter: str = "", maxsplit: int = -1) -> tuple[np.ndarray, np.ndarray]:
+    _require_strings(x)
     texts: list[str] = [text if delimiter else text.rstrip() for text in x.flat]
     rows = [text.split(delimiter or None, maxsplit) if text else [] for text in texts]
     longest = max(map(len, rows), default=0)
@@ -42,6 +51,7 @@ def string_normalizer(
     locale: str = "",
     stopwords: Sequence[str] = (),
 ) -> np.ndarray:
+    _require_strings(x)
     if locale.lower().startswith(("tr", "az")):  # their I and i are no pair
         raise Unsupported(f"the locale {locale!r}: case follows Unicode's default rules")
     require(x.ndim > 0 and x.shape[:-1] in ((), (1,)), f"needs shape [n] or [1, n], not {list(x.shape)}")
@@ -55,6 +65,7 @@ def regex_full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
     """ONNX's syntax is RE2's, which also matches in linear time. Python's own can take for ever."""
     import re2  # type: ignore[import-untyped]
 
+    _require_strings(x)
     options = re2.Options()
     options.log_errors = False
     try:
@@ -80,12 +91,18 @@ def tf_idf_vectorizer(
 ) -> np.ndarray:
     require(x.ndim <= 2, f"needs a sequence or a batch of them, not shape {list(x.shape)}")
     pool = pool_strings or pool_int64s
+    require(len(ngram_counts) > 0 and len(ngram_indexes) > 0, "it lists no n-grams")
     require(
         min_gram_length > 0 and min(*ngram_counts, *ngram_indexes) >= 0 and max(ngram_counts) <= len(pool),
         f"min_gram_length must be positive, and the counts and indexes must lie within the pool of {len(pool)}",
     )
     sections = enumerate(itertools.pairwise([*ngram_counts, len(pool)]), 1)
     grams = [tuple(pool[at : at + length]) for length, (start, end) in sections for at in range(start, end, length)]
+    require(
+        len(grams) == len(ngram_indexes) == len(weights or grams),
+        f"it has {len(grams)} n-grams, {len(ngram_indexes)} indexes and {len(weights)} weights",
+    )
+    check_array([len(np.atleast_2d(x)), max(ngram_indexes) + 1], np.dtype(np.float32))
     columns, rows = dict(zip(grams, ngram_indexes, strict=True)), np.atleast_2d(x).tolist()
     counts = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
     for row, items in zip(counts, rows):
