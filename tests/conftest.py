@@ -16,7 +16,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
-    parser.addoption("--all-inputs", action="store_true", help="give each model 5 minutes of real inputs, not 10 s")
+    parser.addoption("--model-seconds", type=float, default=10, help="the time that each model gets for real inputs")
 
 
 def pytest_collection_modifyitems(config, items):

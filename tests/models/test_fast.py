@@ -6,7 +6,7 @@ import time
 import ml_dtypes
 import numpy as np
 import pytest
-from cut_models import KOKORO, cuts, exposed, pinned, pins
+from cut_models import KOKORO, KOKORO_TONE, cuts, exposed, pinned, pins
 
 import ggml_py as gg
 from benchmarks import zoo
@@ -52,9 +52,13 @@ def errors_of(name, device):
     tensors = [*sorted(checked), *sorted(given)]
     model, reference = exposed(name, tensors) if tensors else zoo.path(name), None
     with gg.InferenceSession(model, device=device, precision="fast") as session:
-        for feeds in SERIES[name]():
+        for feeds in itertools.islice(SERIES[name](), MOST_INPUTS):
             actual = session.run(None, feeds)
             ours = dict(zip(tensors, actual[len(actual) - len(tensors) :]))
+            if any(np.isnan(ours[each]).any() for each in given):  # Kokoro's phase is atan(0 / 0) for an empty bin
+                assert name in KOKORO and np.isnan(ours[KOKORO_TONE]).sum() < 4
+                print("\nan input was left out: its source tone has an empty bin")
+                continue
             reference = reference or reference_session(pinned(model, ours) if ours else model, optimise=not ours)
             expected, count = reference.run(None, feeds | pins(ours)), len(actual) - len(given)
             yield model_error(name, actual[:count], expected[:count])
@@ -62,8 +66,8 @@ def errors_of(name, device):
 
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_real_inputs(name, device, narrow_layers, request):
-    errors, seconds = [], 300 if request.config.getoption("--all-inputs") else 10
-    for error in itertools.islice(errors_of(name, device), MOST_INPUTS):
+    errors, seconds = [], request.config.getoption("--model-seconds")
+    for error in errors_of(name, device):
         errors.append(error)
         if len(errors) == 1:  # loading and planning are not counted
             deadline = time.monotonic() + seconds
