@@ -73,6 +73,8 @@ class Program:
         """To call before computing."""
         self.pauses: dict[Any, Callable[[], None]] = {}
         """By handle, what to call once that step is done."""
+        self.stand_ins: list[Any] = []
+        """The handles of custom nodes, which are to be scheduled like others but which no back end may run."""
         self._alignment = alignment
         self._of: dict[Node, Step] = {}
         self._overwritten = {node.base for node in graph.nodes if node.computes and node.base}
@@ -114,7 +116,8 @@ class Program:
         elif node.op == Op.CONV_2D_DW and not dense(node) and not self._has_channels_last(node):
             self._compute_densely(step)
         elif node.op == Op.CUSTOM:
-            handle.op = Op.RESHAPE  # Which every back end skips.
+            handle.op = Op.SLEEP  # Any operator would do that the scheduler takes for a write, unlike a view.
+            self.stand_ins.append(handle)
             self.pauses[handle] = partial(_run_function, handle, node)
         self.steps.append(step)
 
@@ -146,9 +149,6 @@ class Program:
         for indices in rule.indices:
             if indices.slot == slot:
                 return self._checked_indices(node, source, indices)
-        if node.op == Op.CUSTOM:
-            # A GPU may run a later in-place step early, since it does not know that this one reads anything.
-            return self._dense_copy(node, source) if source.root in self._overwritten else handle
         layout = channels_last if self._has_channels_last(node) else rule.layout
         # Only kernels that read any strides, or that work on rows in place, add the offset of a view themselves.
         in_place = slot == node.destination_slot

@@ -99,6 +99,13 @@ def test_another_device_sees_a_tensor_change(gpu):
     assert scheduled(ctx.concat(ctx.concat(before, doubled, 0), after, 0), gpu, "cpu").tolist() == [1, 8, 2]
 
 
+@pytest.mark.parametrize("before", [gg.Context.neg, lambda ctx, x: ctx.sigmoid_back(x, x)])
+def test_another_device_waits_for_a_custom_node(gpu, before):
+    x = (ctx := gg.Context()).tensor([0.0])
+    custom = ctx.custom(lambda values: values + 4, before(ctx, x))
+    assert scheduled(ctx.sigmoid_back(custom, x), gpu, "cpu") == 1
+
+
 def test_outputs_outlive_a_forgotten_allocator(device):
     _, _, result, graph = chain()
     allocator = gg.GraphAllocator(gg.Backend(device))
