@@ -104,11 +104,6 @@ def window_inside(node: Node) -> Reasons:
         yield "the operands must have the same type"
     if any(step < 0 or step % 4 for step in (*strides, offset)) or last >= 4 * a.size:
         yield f"strides {strides} from offset {offset} do not land on the first operand's elements"
-    span = 4
-    for step, size in sorted((step, size) for step, size in zip((4, *strides), b.ne) if size > 1):
-        if step < span:
-            yield f"with strides {strides} the rows may overlap, and threads would race to write them"
-        span += (size - 1) * step
 
 
 def window_nested(node: Node) -> Reasons:

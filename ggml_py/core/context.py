@@ -108,6 +108,12 @@ class Context(Operators):
         self.initial_values[tensor.handle] = transfer.encode(tensor.handle, values).copy()
         return tensor
 
+    def view_tensor(self, src: Tensor) -> Tensor:
+        """A view of the whole tensor. ggml's own passes for a leaf, which hides it from gradients and from ordering."""
+        view = super().view_tensor(src)
+        view.handle.op, view.handle.src[0] = Op.RESHAPE, src.handle
+        return view
+
     def custom(
         self,
         function: Callable[..., transfer.Values],

@@ -47,7 +47,7 @@ class Pool:
 
 
 def _objection(backend: Backend, step: Step) -> str | None:
-    if step.node.op == Op.CUSTOM:
+    if step.is_python:
         return None
     if not checked.ggml_backend_supports_op(backend.handle, step.handle):
         return "it has no kernel for these types and sizes"
@@ -113,8 +113,9 @@ class Execution:
         if steps and not checked.ggml_backend_sched_alloc_graph(scheduler, self._graph.handle):
             largest = max(steps, key=lambda step: lib.ggml_nbytes(step.handle))
             raise OutOfMemory(f"cannot allocate the graph, whose largest node is {largest.node}")
-        for handle in self._program.stand_ins:
-            handle.flags &= ~lib.GGML_TENSOR_FLAG_COMPUTE
+        for step in steps:
+            if step.is_python:
+                step.handle.flags &= ~lib.GGML_TENSOR_FLAG_COMPUTE
 
     def _lend(self) -> None:
         """Let the user's leaves and outputs see the memory that their steps were given."""

@@ -49,3 +49,13 @@ def channels_last(node: Node) -> bool:
     if node.ne[2] == 1:
         return _is_packed(node, (3, 0, 1)) and node.nb[2] <= node.nb[0]
     return _is_packed(node, (2, 0, 1, 3))
+
+
+def window_may_overlap(node: Node) -> bool:
+    """Whether `acc` or `set` may write an element twice, in which case ggml's threads would race."""
+    span = 4
+    for stride, size in sorted(zip((4, *node.params[:3]), node.sources[1].ne)):
+        if size > 1 and stride < span:
+            return True
+        span += (size - 1) * stride
+    return False

@@ -18,7 +18,7 @@ from ggml_py.core import transfer
 from ggml_py.core.arena import Arena
 from ggml_py.core.enums import Op, Prec, Type
 from ggml_py.core.graph import Graph
-from ggml_py.core.layouts import channels_last, dense, rows, strided
+from ggml_py.core.layouts import channels_last, dense, rows, strided, window_may_overlap
 from ggml_py.core.node import Node
 from ggml_py.core.quantize import QUANTIZED_TYPES
 from ggml_py.core.rules import Indices, rule_for
@@ -36,6 +36,8 @@ class Step:
     """The node that this step computes, or prepares an operand for."""
     base: Step | None = None
     is_added: bool = False
+    is_python: bool = False
+    """Whether a pause computes it. It is scheduled like any other step, but no back end may run it."""
 
 
 def _check_indices(handle: Any, node: Node, indices: Indices) -> None:
@@ -56,6 +58,16 @@ def _run_function(handle: Any, node: Node) -> None:
         raise type(error)(f"{node}: the function's result does not fit: {error}") from None
 
 
+def _write_window(handle: Any, node: Node) -> None:
+    """`acc` or `set`, one element after another."""
+    result, window = (transfer.read(source) for source in handle.src[0:2])
+    *strides, offset = node.params[:4]
+    grid = np.indices(node.sources[1].ne[::-1], sparse=True)
+    places = np.ravel(sum((axis * stride for axis, stride in zip(grid[::-1], (4, *strides))), offset)) // 4
+    (np.add.at if node.op == Op.ACC else np.put)(result.reshape(-1), places, window.reshape(-1))
+    transfer.write(handle, result)
+
+
 def _set_precision(handle: Any, node: Node, exact: bool) -> None:
     """Settings that the user made on the node stay."""
     if lib.ggml_prec_get_acc(handle) == Prec.UNDEFINED:
@@ -73,8 +85,6 @@ class Program:
         """To call before computing."""
         self.pauses: dict[Any, Callable[[], None]] = {}
         """By handle, what to call once that step is done."""
-        self.stand_ins: list[Any] = []
-        """The handles of custom nodes, which are to be scheduled like others but which no back end may run."""
         self._alignment = alignment
         self._of: dict[Node, Step] = {}
         self._overwritten = {node.base for node in graph.nodes if node.computes and node.base}
@@ -116,10 +126,15 @@ class Program:
         elif node.op == Op.CONV_2D_DW and not dense(node) and not self._has_channels_last(node):
             self._compute_densely(step)
         elif node.op == Op.CUSTOM:
-            handle.op = Op.SLEEP  # Any operator would do that the scheduler takes for a write, unlike a view.
-            self.stand_ins.append(handle)
-            self.pauses[handle] = partial(_run_function, handle, node)
+            self._compute_in_python(step, _run_function)
+        elif node.op in (Op.ACC, Op.SET) and window_may_overlap(node):
+            self._compute_in_python(step, _write_window)
         self.steps.append(step)
+
+    def _compute_in_python(self, step: Step, function: Callable[[Any, Node], None]) -> None:
+        step.handle.op = Op.SLEEP  # Any operator would do that the scheduler takes for a write, unlike a view.
+        step.is_python = True
+        self.pauses[step.handle] = partial(function, step.handle, step.node)
 
     def _must_stay_apart(self, node: Node) -> bool:
         """Whether ggml might go wrong if it saw which nodes made this one's operands.

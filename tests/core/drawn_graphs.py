@@ -30,7 +30,8 @@ BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
 CHAINS = """activation mul, rms_norm mul, rms_norm mul add, rms_norm mul add scalar_mul, rms_norm mul rope,
     add rms_norm mul, add add add, mul_mat add, mul_mat add add, snake, experts, router, ssm_conv silu,
     ssm_conv add silu, rope store, rms_norm store, rms_norm mul rope store,
-    unary, sub, scale, view, view, view cont, permute, transpose, reshape, cpy, cpy, cont, custom, cpu_only, concat"""
+    unary, sub, scale, view, view, alias, view cont, permute, transpose, reshape, cpy, cpy, cont, custom, cpu_only, concat,
+    masked_soft_max, rms_norm_back, soft_max_back, silu_back, swiglu, norm, sum_rows, repeat, get_rows, window, halved"""
 
 
 @dataclass(eq=False)
@@ -74,7 +75,7 @@ class DrawnGraph:
         self.weights, self.ctx = gg.Context(), gg.Context()
         self.values, self.leaves = [], {}
         draw = self.draw
-        self.leaf(*draw.choice((1, 1, 1), (1, 1, 1), (1, 1, 4), (1, 4, 4), (2, 2, 2)), draw.choice(4, 8, 64))
+        self.leaf(*draw.choice((1, 1, 1), (1, 1, 1), (1, 1, 4), (1, 4, 4), (2, 2, 2)), draw.choice(4, 8, 64, 260))
         for _ in range(draw.size(2, 7)):
             value = self.operand()
             with suppress(gg.InvalidArgument, gg.Unsupported):  # ggml wants many operands contiguous
@@ -231,6 +232,9 @@ class DrawnGraph:
         key = tuple(slice(start, start + side) for start, side in zip(starts, sides))
         return self.keep(self.ctx.view_4d(x.tensor, *sides[::-1], *x.tensor.nb[1:], offset), [x], lambda x: x[key])
 
+    def alias(self, x):
+        return self.keep(self.ctx.view_tensor(x.tensor), [x], lambda x: x)
+
     def permute(self, x):
         return self.keep(self.ctx.permute(x.tensor, 0, 2, 1, 3), [x], lambda x: x.swapaxes(1, 2))
 
@@ -254,6 +258,66 @@ class DrawnGraph:
 
     def concat(self, x):
         return self.node("concat", [x, self.like(*x.shape)], lambda a, b: np.concatenate([a, b], 2), 1)
+
+    def masked_soft_max(self, x):
+        sources = [x, self.like(*x.shape)]
+        return self.node("soft_max_ext", sources, lambda x, mask: softmax(x / 2 + mask), 0.5, 0, may_overwrite=True)
+
+    def soft_max_back(self, x):
+        def meaning(dy, y):
+            return y * (dy - (y * dy).sum(-1, keepdims=True))
+
+        return self.node("soft_max_ext_back", self.paired(x), meaning, 1, 0, may_overwrite=True)
+
+    def rms_norm_back(self, x):
+        def meaning(dy, x):
+            power = (x * x).mean(-1, keepdims=True) + 0.5
+            return (dy - x * (x * dy).mean(-1, keepdims=True) / power) / np.sqrt(power)
+
+        return self.node("rms_norm_back", self.paired(x), meaning, 0.5)
+
+    def silu_back(self, x):
+        return self.node("silu_back", self.paired(x), lambda dy, x: dy * sigmoid(x) * (1 + x * sigmoid(-x)))
+
+    def swiglu(self, x):
+        return self.node("swiglu_split", self.paired(x), lambda a, b: a * sigmoid(a) * b)
+
+    def paired(self, x):
+        return [x, self.like(*x.shape)][:: self.draw.choice(1, -1)]
+
+    def norm(self, x):
+        def meaning(x):
+            return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 0.25)
+
+        return self.node("norm", [x], meaning, 0.25, may_overwrite=True)
+
+    def sum_rows(self, x):
+        return self.node("sum_rows", [x], lambda x: x.sum(-1, keepdims=True))
+
+    def repeat(self, x):
+        shape = (x.shape[0], 2 * x.shape[1], *x.shape[2:])
+        return self.node("repeat_4d", [x], lambda x: tiled(x, shape), *shape[::-1])
+
+    def get_rows(self, x):
+        ids = self.integers(self.draw.indices(x.shape[2], *x.shape[:2], 4))
+        return self.node("get_rows", [x, ids], lambda x, ids: np.take_along_axis(x, ids[..., None], 2))
+
+    def window(self, x):
+        """Add to, or replace, the end of each row."""
+        name, start = self.draw.choice("acc", "set"), x.shape[3] // 2
+        part, row = self.like(*x.shape[:3], x.shape[3] - start), 4 * x.shape[3]
+        strides = row, row * x.shape[2], row * x.shape[2] * x.shape[1]
+
+        def meaning(x, part):
+            return np.concatenate([x[..., :start], part + x[..., start:] * (name == "acc")], -1)
+
+        return self.node(name, [x, part], meaning, *strides, 4 * start, may_overwrite=True)
+
+    def halved(self, x):
+        """Through F16, in which signs are exact."""
+        signs = np.sign(self.draw.floats(*x.shape))
+        half = self.node("cast", [Value(self.ctx.tensor(signs, gg.Type.F32), (), lambda: signs)], np.array, gg.Type.F16)
+        return self.binary("mul", x, self.node("cast", [self.step("neg", half)], np.array, gg.Type.F32))
 
     def custom(self, x):
         return self.keep(self.ctx.custom(np.cos, x.tensor), [x], lambda x: np.cos(x, order="C"))

@@ -11,9 +11,9 @@ from ggml_py.testing import assert_close
 F32 = gg.Type.F32
 STEP = 1e-6
 
-FIRST_OPERAND = """abs cont_2d cos exp expm1 log mean neg pool_2d permute relu repeat repeat_back reshape_3d rms_norm
+FIRST_OPERAND = """abs cont_2d cos cpy exp expm1 log mean neg pool_2d permute relu repeat repeat_back reshape_3d rms_norm
     rope rope_ext rope_multi scale scale_bias sigmoid silu sin soft_max soft_max_ext softplus sqr sqrt sum sum_rows tanh
-    transpose tri view_1d"""
+    transpose tri view_1d view_2d view_3d view_4d"""
 BOTH_OPERANDS = "acc add conv_1d conv_1d_dw conv_2d conv_2d_dw div mul mul_mat set sub swiglu_split"
 DIFFERENTIABLE = [(name, 0) for name in (FIRST_OPERAND + " " + BOTH_OPERANDS).split()]
 DIFFERENTIABLE += [(name, 1) for name in BOTH_OPERANDS.split()]
@@ -128,6 +128,12 @@ def test_the_gradient_of_a_view_ignores_the_infinities_beside_it(device):
     assert gradient_on(device, ctx.sum(ctx.sqr(ctx.view_1d(masked, 2, 0))), x).tolist() == [2, 4, 0]
 
 
+def test_the_gradient_of_a_view_whose_rows_overlap(device):
+    x = (ctx := gg.Context()).tensor(np.ones(2**16, np.float32))
+    gradient = gradient_on(device, ctx.sum(ctx.view_2d(x, 2, 2**15, 0, 4)), x)
+    assert gradient[:4].tolist() == [0, 2**15, 2**15, 0] and not gradient[4:].any()
+
+
 def test_gradients_through_16_bits_stay_in_32(device):
     x = (ctx := gg.Context()).tensor([1.0, 2.0, 3.0])
     half = ctx.view_1d(ctx.sqr(ctx.cast(x, gg.Type.F16)), 2, 2)
@@ -160,8 +166,6 @@ def test_what_cannot_be_differentiated():
         with pytest.raises(error, match=reason):
             ctx.gradients(loss, parameters)
     assert not gradient_on("cpu", ctx.sum(ctx.step(x)), x).any()
-    with pytest.raises(gg.InvalidArgument, match="rows may overlap"):
-        gradient_on("cpu", ctx.sum(ctx.view_2d(x, 2, 2, 4, 0)), x)
 
 
 def adamw_update(gradients):
