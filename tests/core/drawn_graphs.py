@@ -175,11 +175,12 @@ class DrawnGraph:
     def experts(self, x):
         x = self.reshaped(x, 1, int(np.prod(x.shape[:3])), 1, x.shape[3])
         _, tokens, _, width = x.shape
-        ids = self.integers(np.argsort(self.draw.floats(tokens, 3))[:, :2])
+        ids = self.integers(np.argsort(self.draw.floats(tokens, 4))[:, :2] - 1)  # -1 is no expert
+        used = ids.meaning()[..., None] >= 0
         sources = [self.like(1, 3, 4, width), x, ids]
-        y = self.node("mul_mat_id", sources, lambda experts, x, ids: (experts[0, ids] @ x[..., None])[..., 0])
+        y = self.node("mul_mat_id", sources, lambda experts, x, ids: (experts[0, ids] @ x[..., None])[..., 0] * used)
         if self.chance(0.5):
-            y = self.node("add_id", [y, self.like(1, 1, 3, 4), ids], lambda y, bias, ids: y + bias[0, 0, ids])
+            y = self.node("add_id", [y, self.like(1, 1, 3, 4), ids], lambda y, bias, ids: y + bias[0, 0, ids] * used)
         return self.binary("mul", y, self.like(1, self.draw.choice(1, tokens), 2, 1))
 
     def router(self, x):
