@@ -198,7 +198,7 @@ def _bytes(values: Held) -> np.ndarray:
 
 
 def _forms(rows: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
-    """GGUF drops an outer axis of size 1."""
+    """Files from release 0.1.0 lack an outer axis of size 1."""
     return (rows, rows[1:]) if rows[0] == 1 else (rows,)
 
 
