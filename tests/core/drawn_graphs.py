@@ -27,11 +27,11 @@ UNARY = {
 BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
 
 # What ggml fuses, and then single steps.
-CHAINS = """activation mul, rms_norm mul, rms_norm mul add, rms_norm mul add scalar_mul, rms_norm mul rope,
-    add rms_norm mul, add add add, mul_mat add, mul_mat add add, snake, experts, router, ssm_conv silu,
-    ssm_conv add silu, rope store, rms_norm store, rms_norm mul rope store,
-    unary, sub, scale, view, view, alias, view cont, permute, transpose, reshape, cpy, cpy, cont, custom, cpu_only, concat,
-    masked_soft_max, rms_norm_back, soft_max_back, silu_back, swiglu, norm, sum_rows, repeat, get_rows, window, halved"""
+CHAINS = """activation mul, rms_norm mul, rms_norm mul add, rms_norm mul add scalar_mul, rms_norm mul rope, add rms_norm
+    mul, add add add, mul_mat add, mul_mat add add, snake, experts, router, ssm_conv silu, ssm_conv add silu, rope
+    store, rms_norm store, rms_norm mul rope store, unary, sub, scale, view, view, alias, view cont, permute, transpose,
+    reshape, cpy, cpy, cont, custom, cpu_only, concat, masked_soft_max, rms_norm_back, soft_max_back, silu_back, swiglu,
+    norm, sum_rows, repeat, get_rows, window, halved"""
 
 
 @dataclass(eq=False)

@@ -11,9 +11,9 @@ from ggml_py.testing import assert_close
 F32 = gg.Type.F32
 STEP = 1e-6
 
-FIRST_OPERAND = """abs cont_2d cos cpy exp expm1 log mean neg pool_2d permute relu repeat repeat_back reshape_3d rms_norm
-    rope rope_ext rope_multi scale scale_bias sigmoid silu sin soft_max soft_max_ext softplus sqr sqrt sum sum_rows tanh
-    transpose tri view_1d view_2d view_3d view_4d"""
+FIRST_OPERAND = """abs cont_2d cos cpy exp expm1 log mean neg pool_2d permute relu repeat repeat_back reshape_3d
+    rms_norm rope rope_ext rope_multi scale scale_bias sigmoid silu sin soft_max soft_max_ext softplus sqr sqrt sum
+    sum_rows tanh transpose tri view_1d view_2d view_3d view_4d"""
 BOTH_OPERANDS = "acc add conv_1d conv_1d_dw conv_2d conv_2d_dw div mul mul_mat set sub swiglu_split"
 DIFFERENTIABLE = [(name, 0) for name in (FIRST_OPERAND + " " + BOTH_OPERANDS).split()]
 DIFFERENTIABLE += [(name, 1) for name in BOTH_OPERANDS.split()]
