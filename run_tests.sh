@@ -53,4 +53,17 @@ case $mode in
     *) use_lavapipe_from lavapipe ;;
 esac
 
-.venv/bin/pytest "$@"
+if [ -n "$mode$*" ]; then
+    .venv/bin/pytest "$@"
+    exit
+fi
+
+# lavapipe also takes a real GPU's paths. Those kernels are slow to compile, so that runs beside the other tests.
+mkdir -p build
+GGML_PY_GPU_PROFILE=hardware .venv/bin/pytest -q -k gpu tests/operators tests/models >build/hardware.log 2>&1 &
+status=0
+.venv/bin/pytest || status=$?
+wait $! || status=$?
+echo "With GGML_PY_GPU_PROFILE=hardware:"
+cat build/hardware.log
+exit $status
