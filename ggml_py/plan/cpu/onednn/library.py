@@ -40,7 +40,7 @@ QUERY_IMPLEMENTATION, QUERY_ARGUMENT = 8, 255
 _CPU, _IN_ORDER, _OUT_OF_MEMORY, _UNIMPLEMENTED, _NO_OTHER = 1, 1, 1, 3, 4
 _QUERY_STRIDES, _QUERY_BLOCK_COUNT, _QUERY_BLOCKS, _QUERY_BLOCK_AXES = 14, 263, 264, 265
 _QUERY_TYPE = 258
-_AVX512, _BFLOAT16 = 0x27, 0xE7
+_AVX512, _BFLOAT16, _AMX = 0x27, 0xE7, 0xFEF
 _AVX2_VNNI, _AVX512_VNNI = 0xF, 0x67
 
 
@@ -97,7 +97,7 @@ class Library:
         self.call("set_primitive_cache_capacity", 0)
         isa = c.dnnl_get_effective_cpu_isa()
         self.has_vnni = any(isa & bits == bits for bits in (_AVX2_VNNI, _AVX512_VNNI))
-        self.has_avx512, self.has_bfloat16 = (isa & bits == bits for bits in (_AVX512, _BFLOAT16))
+        self.has_avx512, self.has_bfloat16, self.has_amx = (isa & bits == bits for bits in (_AVX512, _BFLOAT16, _AMX))
 
     def call(self, name: str, *arguments: Any) -> None:
         check(getattr(self.c, f"dnnl_{name}")(*arguments), name)

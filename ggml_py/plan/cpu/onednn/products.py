@@ -57,6 +57,11 @@ def _needs_convolution(engine: Engine, product: Recipe) -> bool:
     return product.arguments[1][0].itemsize == 1 and not engine.library.has_vnni
 
 
+def _gains_from_convolution(engine: Engine, product: Recipe) -> bool:
+    """With VNNI, many rows of bytes take up to a fifth longer as a matmul."""
+    return product.arguments[1][0].itemsize == 1 and _sizes(product)[0] >= _BLOCK and not engine.library.has_amx
+
+
 def layout_for(engine: Engine, product: Recipe) -> Handle:
     typical = _with_rows(product, _MANY_ROWS)
     if _needs_convolution(engine, product):
@@ -66,7 +71,7 @@ def layout_for(engine: Engine, product: Recipe) -> Handle:
 
 def best_for(engine: Engine, product: Recipe, layout: Handle) -> Primitive:
     library = engine.library
-    if _needs_convolution(engine, product):
+    if _needs_convolution(engine, product) or _gains_from_convolution(engine, product):
         convolution = Primitive(engine, _as_convolution(product))  # which picks its own layout, by the rows
         if library.arrangement(_matrix_layout(engine, convolution, product)) == library.arrangement(layout):
             return convolution
