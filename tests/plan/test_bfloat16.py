@@ -50,3 +50,14 @@ def test_a_convolution_feeds_another(all_narrow, data, conv):
 
     expected = np.clip(conv.reference(x, w), 0, 6).sum(1, keepdims=True).repeat(3, 1)
     assert_matches(run(data, "cpu", network, x, precision="fast"), expected)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize(("channels", "groups"), [(48, 48), (3, 1), (48, 1)])
+def test_nan_and_infinity_reach_only_the_windows_that_hold_them(all_narrow, channels, groups, value):
+    conv = gs.Convolution((1, channels, 5, 21), (4, 7), (3, 1), (1, 1), ((2, 1), (6, 5)), groups, 384)
+    x, w = np.ones(conv.input_shape, np.float32), np.ones(conv.weight_shape, np.float32)
+    geometry = {"strides": conv.strides, "pads": conv.pads, "groups": groups}
+    jitted = gg.jit(lambda x: xp.conv(x, xp.asarray(w), **geometry), device="cpu", precision="fast")
+    x[0, 0, 2, 9] = value
+    assert_matches(jitted(x), conv.reference(x, w))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,7 @@ SMALLEST_WEIGHTS = 1 << 12  # elements of a product's: with fewer, making kernel
 SMALLEST_NARROWED = 1 << 18  # multiply-adds
 _FEW_ROWS = 8
 _ROW_STEP = 4
+_FLAG_NAN = "clip", -math.inf, math.inf  # a post-op that changes no number, and shows a NaN to the watch
 
 
 class Layers:
@@ -185,11 +187,14 @@ class Layers:
         else:
             bias = None
         post_ops, more = on.post_ops(links[bool(bias) :], out, result)
+        # AMX multiplies some elements beside a window by zero, which makes NaN of infinity and spreads NaN.
+        risky = kind == "convolution" and source.dtype.name == "bfloat16"
+        post_ops = (_FLAG_NAN, *post_ops) if risky else post_ops
         packed = None if isinstance(weights, View) else weights
         layout = dense_layout(FLOAT32, (bias.size,)) if bias else None
         numbers = (*operands[:1], *[dnnl.WEIGHTS] * bool(packed), *operands[1:])
         recipe = Recipe(f"{kind}_forward", arguments(layout), numbers, post_ops)
-        return on.finish(node, links, recipe, reads + more, out, packed)
+        return on.finish(node, links, recipe, reads + more, out, packed, risky=risky)
 
     def _layer_norm(self, node: Node, links: list[Link]) -> bool:
         on = self._on

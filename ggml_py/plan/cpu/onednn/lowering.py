@@ -169,9 +169,11 @@ class OneDnnLowering(CpuLowering):
         reads: list[View],
         out: View,
         packed: Node | None = None,
+        *,
+        risky: bool = False,
     ) -> bool:
         what = " + ".join(([root.op] if root else []) + [link.name for link in links])
-        if not self.run(what, recipe, reads, out, packed, risky=any(link.risky for link in links)):
+        if not self.run(what, recipe, reads, out, packed, risky=risky or any(link.risky for link in links)):
             return False
         self.views[links[-1].last if links else root] = out  # type: ignore[index]
         return True
