@@ -53,6 +53,7 @@ def test_a_callers_function_is_no_bug_of_ours(device, function):
         ("y = Floor(x)", "complex64[1] x", [1j], "input 0 cannot be of type complex64"),
         ("y = Compress(w, x)", "string[1] x", ["a"], "input 1 cannot be of type string"),
         ("y, z = StringSplit(x)", "float[2] x", X, "needs strings"),
+        ('y = RegexFullMatch<pattern = "a">(x)', "string[1] x", [b"\xff"], "not UTF-8"),
         ("y = RandomNormal<shape = [1], dtype = 8>()", "float[2] x", X, "'dtype' cannot be the type string"),
         ("y = ai.onnx.ml.CastMap(x)", "float[2] x", X, "is a tensor where it needs a map"),
         ("y = SequenceLength(x)", "float[2] x", X, "is a tensor where it needs a sequence"),
@@ -66,6 +67,12 @@ def test_a_bad_node_is_told_its_cause(body, port, feed, cause):
     with pytest.raises(gg.Error, match=cause) as raised:
         gg.InferenceSession(model(body, port), device="cpu").run(None, {"x": feed})
     assert not isinstance(raised.value, gg.InternalError)
+
+
+def test_the_transform_of_no_samples_is_zero(device):
+    body = "n = Constant<value_int = 4>() y = DFT(x, n)"
+    (y,) = gg.InferenceSession(model(body, "float[1, t, 1] x"), device=device).run(None, {"x": np.ones((1, 0, 1))})
+    assert y.shape == (1, 4, 2) and not y.any()
 
 
 def test_no_type_that_onnx_allows_is_refused():

@@ -25,7 +25,8 @@ from ggml_py.onnx.registry import OPERATORS, find_operator
 sys.path.append(str(Path(__file__).parents[1] / "operators"))
 
 LARGEST_INPUT = 4096  # elements
-NUMBERS = -100, -1, 0, 1, 2, 3, 7
+NUMBERS = -(2**63), -100, -1, 0, 1, 2, 3, 2**62, 2**63 - 1, 7
+FORMS = "constant", "fixed", "symbolic"  # of the inputs: initializers, or feeds with such sizes
 HEADER = '<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3, "com.microsoft": 1]>'
 # The operators that neither ONNX's cases nor our drawn ones have by themselves, and their inputs.
 UNDRAWN = [
@@ -79,16 +80,24 @@ def single_nodes():
     return found
 
 
-def _with_feeds(model, feeds, constant=False):
-    """With nothing declared, a tensor of any type and rank reaches the operator."""
+def _with_feeds(model, feeds, form):
+    """The model is made to take these tensors, whatever their types and ranks."""
     changed = onnx.ModelProto.FromString(model.SerializeToString())
-    graph, tensors = changed.graph, {name: x for name, x in feeds.items() if isinstance(x, np.ndarray | np.generic)}
+    graph, tensors = changed.graph, _tensors(feeds)
     kept = [each for each in graph.input if each.name not in tensors]
     del graph.initializer[:], graph.input[:]
-    graph.input.extend(kept if constant else [*kept, *(onnx.ValueInfoProto(name=name) for name in tensors)])
-    if constant:
-        graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in tensors.items())
-    return changed, {name: x for name, x in feeds.items() if not constant or name not in tensors}
+    graph.input.extend(kept)
+    for name, x in tensors.items():
+        if form == "constant":
+            graph.initializer.append(numpy_helper.from_array(x, name))
+        else:
+            shape = x.shape if form == "fixed" else [None] * x.ndim
+            graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), shape))
+    return changed, {name: x for name, x in feeds.items() if form != "constant" or name not in tensors}
+
+
+def _tensors(feeds):
+    return {name: np.asarray(x) for name, x in feeds.items() if isinstance(x, np.ndarray | np.generic)}
 
 
 def _retyped(x, dtype):
@@ -102,13 +111,15 @@ def _wrong_tensors(x):
     for axis, size in enumerate(x.shape):
         shapes |= {(*x.shape[:axis], other, *x.shape[axis + 1 :]) for other in (0, 1, size + 1)}
     yield from (np.resize(x if x.size else _retyped(np.ones(1), x.dtype.name), shape) for shape in sorted(shapes))
-    if not x.dtype.hasobject:
-        edges = (-1, 0, np.inf, np.nan) if "float" in x.dtype.name else NUMBERS
+    if x.dtype.hasobject:
+        yield from (np.full(x.shape, text, object) for text in ("", "\0", "²", b"\xff"))
+    else:
+        edges = (-1, 0, 1e30, np.inf, np.nan) if "float" in x.dtype.name else NUMBERS
         yield from (np.full(x.shape, edge).astype(x.dtype) for edge in edges)
 
 
 def _wrong_feeds(feeds):
-    tensors = {name: np.asarray(x) for name, x in feeds.items() if isinstance(x, np.ndarray | np.generic)}
+    tensors = _tensors(feeds)
     for name, x in tensors.items():
         yield from (feeds | {name: wrong} for wrong in _wrong_tensors(x))
     for group in {tuple(name for name in tensors if tensors[name].dtype == x.dtype) for x in tensors.values()}:
@@ -123,8 +134,14 @@ def _wrong_attributes(annotation, given):
     if "ndarray" in annotation:
         tensor = np.ones(2, np.float32) if given is None else numpy_helper.to_array(given)
         return map(numpy_helper.from_array, _wrong_tensors(tensor))
-    values = annotation.split("'")[1::2] if "Literal['" in annotation else ["", "x"] if "str" in annotation else NUMBERS
-    values = [-1.0, 0.0, np.inf, np.nan] if "float" in annotation else values
+    values = (
+        annotation.split("'")[1::2]
+        if "Literal['" in annotation
+        else ["", b"\xff", "x"]
+        if "str" in annotation
+        else NUMBERS
+    )
+    values = [-1.0, 0.0, 1e30, np.inf, np.nan] if "float" in annotation else values
     values = [0, 1, 3, 7, 8, 9, 14, 17, 22] if "dtype" in annotation else values
     if "Sequence" not in annotation:
         return values
@@ -156,7 +173,7 @@ def _wrong_nodes(node):
         yield wrong
 
 
-def _wrong_models(model, feeds):
+def _wrong_models(model, feeds, form):
     tensor = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
     others = {
         "sequence": (helper.make_sequence_type_proto(tensor), [np.ones(2, np.float32)]),
@@ -165,7 +182,7 @@ def _wrong_models(model, feeds):
         "nothing": (helper.make_optional_type_proto(tensor), None),
     }
     for node in _wrong_nodes(model.graph.node[0]):
-        wrong, more = _with_feeds(model, feeds)
+        wrong, more = _with_feeds(model, feeds, form)
         wrong.graph.node[0].CopyFrom(node)
         for name in others.keys() & set(node.input):
             wrong.graph.input.add(name=name, type=others[name][0])
@@ -173,15 +190,15 @@ def _wrong_models(model, feeds):
         yield wrong, more
     node = model.graph.node[0]
     for operator in OPERATORS[node.domain, node.op_type]:
-        wrong, more = _with_feeds(model, feeds)
+        wrong, more = _with_feeds(model, feeds, form)
         wrong.opset_import.add(domain=node.domain, version=max(operator.since, 1 if node.domain else 7))
         yield wrong, more
 
 
-def trials(model, feeds, constant):
-    """Models and their feeds. With `constant`, the wrong tensors are initializers."""
-    yield from (_with_feeds(model, wrong, constant) for wrong in _wrong_feeds(feeds))
-    yield from _wrong_models(model, feeds)
+def trials(model, feeds, form):
+    """Models and their feeds."""
+    yield from (_with_feeds(model, wrong, form) for wrong in _wrong_feeds(feeds))
+    yield from _wrong_models(model, feeds, form)
 
 
 def fault_of(model, feeds, device="cpu"):
@@ -195,14 +212,14 @@ def fault_of(model, feeds, device="cpu"):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default=".*", help="for the names of the operators")
-    parser.add_argument("--seed", type=int, default=0, help="chooses each operator's model")
+    parser.add_argument("--seed", type=int, default=0, help="chooses each operator's model, and its form")
     parser.add_argument("--device", default="cpu")
     arguments, counts = parser.parse_args(), Counter()
     warnings.simplefilter("ignore")
     for (name, _), models in sorted(single_nodes().items()):
         if re.fullmatch(arguments.pattern, name):
             choices = random.Random(f"{name} {arguments.seed}")
-            for trial in trials(*choices.choice(models), constant=choices.random() < 0.3):
+            for trial in trials(*choices.choice(models), choices.choice(FORMS)):
                 counts["trials"] += 1
                 if fault := fault_of(*trial, arguments.device):
                     counts["faults"] += 1

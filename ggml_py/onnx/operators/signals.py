@@ -30,7 +30,7 @@ def _fft(inverse: int, onesided: int, x: np.ndarray, length: int) -> np.ndarray:
 @functools.lru_cache(8)
 def _matrix(inverse: int, onesided: int, samples: int, parts: int, length: int, dtype: np.dtype) -> Array:
     """The transform is linear, so its matrix is the transform of the identity."""
-    rows = _fft(inverse, onesided, np.eye(samples * parts).reshape(-1, samples, parts), length)
+    rows = _fft(inverse, onesided, np.eye(samples * parts).reshape(samples * parts, samples, parts), length)
     return xp.asarray(np.where(abs(rows) < 1e-14, 0, rows), dtype=dtype)
 
 

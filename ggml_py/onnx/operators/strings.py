@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from ggml_py.errors import InvalidModel, InvalidType, Unsupported
+from ggml_py.errors import InvalidArgument, InvalidModel, InvalidType, Unsupported
 from ggml_py.onnx.registry import Flag, operator
 from ggml_py.trace.limits import check_array, check_bytes
 from ggml_py.trace.ops import broadcast_shapes, require
@@ -69,10 +69,17 @@ def regex_full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
     options = re2.Options()
     options.log_errors = False
     try:
-        compiled = re2.compile(pattern, options)
+        compiled = re2.compile(_utf8(pattern), options)
     except re2.error as error:
         raise InvalidModel(f"cannot compile the pattern {pattern!r}: {error.args[0]!r}") from error
-    return np.array([bool(compiled.fullmatch(text)) for text in x.flat], bool).reshape(x.shape)
+    return np.array([bool(compiled.fullmatch(_utf8(text))) for text in x.flat], bool).reshape(x.shape)
+
+
+def _utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise InvalidArgument(f"{text[:40]!r} is not UTF-8") from None
 
 
 @operator("TfIdfVectorizer", since=9, eager=True)
