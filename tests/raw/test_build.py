@@ -75,6 +75,16 @@ def test_onednn_needs_only_the_systems_libraries():
     assert "Apache License" in (LIBRARIES / "LICENSE.onednn").read_text()
 
 
+def test_another_onednn_in_the_process_does_not_take_our_calls(tmp_path):
+    (tmp_path / "other.c").write_text("long dnnl_memory_desc_get_size_v2(void *layout, int index) { return 7; }")
+    subprocess.run([os.environ.get("CC", "cc"), "-shared", "-o", "other.so", "other.c"], cwd=tmp_path, check=True)
+    ask = (
+        "import ctypes, sys; ctypes.CDLL('./other.so', ctypes.RTLD_GLOBAL);"
+        "print(ctypes.CDLL(sys.argv[1]).dnnl_memory_desc_get_size(None))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", ask, LIBRARIES / onednn.LIBRARY], cwd=tmp_path) == b"0\n"
+
+
 def test_another_build_of_onednn_is_refused(tmp_path, monkeypatch):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib" / "libdnnl.so.3").write_bytes(b"another build")
