@@ -71,6 +71,8 @@ class Draw:
             pads = self((0, 0), (span // 2,) * 2, (span // 2,) * 2, (self.up_to(span), self.up_to(span)))
             spare = self(0, 0, 1) if is_tiny else self.up_to(self(0, 6, 30, 2000 if rank == 1 else 60))
             axes.append((max(1, span - sum(pads)) + spare, size, self(1, 1, 1, 2, 2, 3, size), gap, pads))
+        if rank > 1 and self(False, False, False, True):  # one plane or row, under a window that is deeper
+            axes[0] = 1, 3, 1, 1, (1, 1)
         sides, *geometry = zip(*axes)
         return Window((self(1, 1, 1, 2, 3, 8), channels, *sides), *geometry)
 

@@ -61,3 +61,12 @@ def test_nan_and_infinity_reach_only_the_windows_that_hold_them(all_narrow, chan
     jitted = gg.jit(lambda x: xp.conv(x, xp.asarray(w), **geometry), device="cpu", precision="fast")
     x[0, 0, 2, 9] = value
     assert_matches(jitted(x), conv.reference(x, w))
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_window_that_is_deeper_than_its_input(all_narrow, groups):
+    conv = gs.Convolution((2, groups, 1, 4, 6), (3, 2, 3), (1, 1, 1), (1, 1, 1), ((1, 1), (0, 0), (1, 1)), groups, 16)
+    random = np.random.default_rng(0)
+    x, w = (random.integers(-9, 9, shape).astype(np.float32) for shape in (conv.input_shape, conv.weight_shape))
+    jitted = gg.jit(lambda x: xp.conv(x, xp.asarray(w), pads=conv.pads, groups=groups), device="cpu", precision="fast")
+    assert_matches(jitted(x), conv.reference(x, w))

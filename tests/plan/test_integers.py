@@ -113,7 +113,7 @@ def test_a_layer_stays_on_onednn_when_its_chain_cannot():
 @pytest.mark.parametrize(
     "conv",
     [
-        # A depth of 1, and one input channel to a group.
+        # A depth of 1, under a deeper window.
         gs.Convolution((1, 8, 1, 5, 7), (3, 2, 3), (1, 1, 1), (1, 1, 1), ((1, 1), (0, 0), (1, 1)), 8, 32),
         gs.Convolution((1, 1, 1, 2, 3), (3, 3, 3), (3, 1, 1), (1, 1, 1), ((1, 1), (1, 1), (1, 2)), 1, 8),
         # So small that oneDNN prefers an AVX2 kernel to those for AVX-512.

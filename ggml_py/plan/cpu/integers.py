@@ -106,8 +106,6 @@ def _of_bytes(node: Node, x: Node, w: Node, largest_weight: int) -> Node | None:
     is_conv = node.op == "conv"
     if not (w.is_constant and w.ndim in ((3, 4, 5) if is_conv else (2,)) and (found := _levels_and_zero(x))):
         return None
-    if w.ndim == 5 and w.shape[1] == 1:  # oneDNN's AVX-512 kernel for these misreads the weights if the depth is 1
-        return None
     (levels, zero), w = found, _as_stored(w)
     if w.dtype.kind != "i" or (value := constant_value(w)).min() < -largest_weight:
         return None

@@ -101,6 +101,8 @@ class Layers:
         (x, w), groups = node.inputs, node.attrs["groups"]
         # Kernels run along the last axis, so one of length 1 is left out.
         rank = node.ndim - (node.ndim > 3 and same(x.shape[-1], 1) and not any(node.attrs["pads"][-1]))
+        if rank == 5 and source.dtype != FLOAT32 and w.shape[2] > 1 and x.shape[2] == 1:
+            return False  # oneDNN rearranges such weights as if they too had a depth of 1
         weights = ops.reshape(w, (*[groups] * (groups > 1), w.shape[0] // groups, *w.shape[1:rank]))
         pads = node.attrs["pads"]
         if rank == 3 and (padded := self._with_margins(source, *pads[0])):

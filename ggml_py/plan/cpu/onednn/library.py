@@ -92,8 +92,7 @@ class Library:
         )
         self.engine = self.new("engine", "engine_create", _CPU, ctypes.c_size_t(0))
         self.engine.destroy = None  # everything else refers to it, until the process ends
-        # A description from its cache points into the one that it was copied from, which may be gone. If the entry is
-        # then evicted, compiling reads freed memory. Programs keep their own primitives.
+        # Its cache would hold 1,024 primitives, of up to 340 kB, beyond their sessions. Those keep their own.
         self.call("set_primitive_cache_capacity", 0)
         isa = c.dnnl_get_effective_cpu_isa()
         self.has_vnni = any(isa & bits == bits for bits in (_AVX2_VNNI, _AVX512_VNNI))
