@@ -23,6 +23,7 @@ LAYERS = ("matmul", "conv", "attention")
 _GAIN_BUDGET = 0.06  # roundoff · gain²
 _DEPTH_BUDGET = 0.025  # roundoff · √layers
 _CONVOLUTION = 16  # layers that one counts for: neighbours are alike, so the terms under a window cancel
+_OUTLIER = 4  # a neuron's gain. Past it, a token on its threshold amplifies too much even for float16.
 _UNNORMALIZED = 1.5  # the margin on a gain whose inputs are of unknown size
 _FEWEST_VALUES = 16  # of one sample's result. Fewer may all be near 0, where the error is no smaller.
 
@@ -71,14 +72,16 @@ class _Judge:
             return True
         is_gate = node.op == "multiply" and self.rounded.issuperset(node.inputs)
         if node.op in _ACTIVATIONS or is_leaky_relu(node) or is_gate:
-            return not all(self._gain(each) <= self._largest_gain for each in node.inputs if each in self.rounded)
+            return not all(self._is_moderate(each) for each in node.inputs if each in self.rounded)
         if node.op == "attention":
             return not self._powers.of_scores(node) <= self._largest_gain
         return not self._is_harmless(node)
 
-    def _gain(self, node: Node) -> float:
+    def _is_moderate(self, node: Node) -> bool:
         power = self._powers[node]
-        return power.gain * (1 if power.is_normalized else _UNNORMALIZED)
+        if power.is_normalized:
+            return power.gain <= min(self._largest_gain, _OUTLIER)
+        return power.gain * _UNNORMALIZED <= self._largest_gain
 
     def _may_cancel(self, result: Node) -> bool:
         """Whether the result may be far smaller than the terms of its sums."""

@@ -13,7 +13,7 @@ from ggml_py.trace.node import ancestors
 RNG = np.random.default_rng(0)
 A, B, C = RNG.standard_normal((3, 128, 128), np.float32) / 11
 X = RNG.standard_normal((64, 128), np.float32)
-ONE_LARGE = np.float32([30] + [1] * 127)
+ONE_LARGE = np.float32([6] + [1] * 127)
 PIXELWISE, DEPTHWISE = A[..., None], RNG.standard_normal((128, 1, 3), np.float32) / 2
 
 
