@@ -71,6 +71,12 @@ def test_a_subnormal_has_a_logarithm_and_a_root(device, name):
     assert_matches(gg.jit(getattr(xp, name), device=device)(x), getattr(np, name)(wide(x)), rtol=1e-6)
 
 
+def test_a_subnormal_divides(device):
+    a, b = np.float32([1e-10, 0, -3e-39]), np.float32([3e-39, 3e-39, 1e-40])
+    assert_matches(gg.jit(xp.fmod, device=device)(a, b), np.fmod(a, b))
+    assert_matches(gg.jit(xp.divide, device=device)(a, b), a / b)
+
+
 @pytest.mark.parametrize("has_float16", [True, False])
 def test_casts_to_float16_round_to_nearest_even(gpu, monkeypatch, has_float16):
     if not has_float16:

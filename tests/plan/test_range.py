@@ -97,6 +97,14 @@ def test_the_quiet_bands_of_a_filter_bank(device):
     np.testing.assert_allclose(actual, np.log(wide(power) @ bands), atol=5e-5)
 
 
+@pytest.mark.parametrize("size", [1e-3, 1e-5, 2e-6])
+def test_small_terms_that_cancel(device, size):
+    noise, w = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
+    x, w = size * (1 + noise / 100), w - w.mean(0)
+    expected = wide(x) @ w
+    assert abs(gg.jit(lambda x: x @ w, device=device)(x) - expected).max() < 1e-4 * abs(expected).max()
+
+
 def test_the_logarithm_of_summed_probabilities(device):
     logits = 12 * np.random.default_rng(0).standard_normal((64, 256), np.float32)
     classes = np.float32(np.arange(256)[:, None] // 4 == np.arange(64))

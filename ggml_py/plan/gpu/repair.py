@@ -1,7 +1,7 @@
 """Keeping float32's range in split arithmetic, whose two float16 parts hold an operand only to within 2⁻³⁶.
 
 A sum of products a·b is thus right to 2⁻³⁵ (‖a‖₁ + ‖b‖₁). Its floor is 2¹⁴ times that. A sum below its floor has
-usually just cancelled, which its first few terms show. If they are that small too, it is added up again in float32.
+usually just cancelled, which its first few terms show. If they are small too, it is added up again in float32.
 """
 
 import functools
@@ -18,6 +18,7 @@ from ggml_py.plan.gpu.tiles import Tile, element
 from ggml_py.plan.gpu.values import BOOL, F32, I32, U32, Value
 
 FLOOR_PER_NORM = 2.0**-21
+_AMPLE_TERMS = 2.0**6  # floors: terms of this size in all lose no more than those of ordinary size do
 _SCALED_NORM_EXPONENT = 15  # as large as float16 allows
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 _LARGE_PRIME = 1_327_217_909
@@ -94,19 +95,19 @@ class Repairs:
                 for at in range(1, 4):
                     floor = lane.equals(at).select(floors[at], floor)
                 with kernel.when(abs(shared[chunk, lane].bits_as(F32)) < floor):
-                    total, size = self._add_up(term, lane, floor)
-                    with kernel.when(size < floor):
+                    total, size = self._add_up(term, lane, ample := floor * _AMPLE_TERMS)
+                    with kernel.when(size < ample):
                         shared[chunk, lane] = total.bits_as(U32)
             kernel.fail(self._budget.get() <= 0, Fault.RANGE)
 
-    def _add_up(self, term: Term, lane: Value, floor: Value) -> tuple[Value, Value]:
-        """The terms' sum, and that of their absolute values, until it reaches the floor."""
+    def _add_up(self, term: Term, lane: Value, ample: Value) -> tuple[Value, Value]:
+        """The terms' sum, and that of their absolute values, until the latter is ample."""
         kernel, count = self._kernel, self._terms
         total, size, index = (Variable(kernel.constant(0, type_)) for type_ in (F32, F32, I32))
         stride = kernel.value(_LARGE_PRIME) % count  # in scattered order, since padding comes in long runs
 
         def is_open() -> Value:
-            return (size.get() < floor) & (self._budget.get() > 0)
+            return (size.get() < ample) & (self._budget.get() > 0)
 
         for done in kernel.loop(0, count, self._at_once, unroll=False, while_=is_open):
             for more in range(self._at_once):

@@ -271,4 +271,5 @@ def fmod(a: Value, b: Value) -> Value:
     for done in a.module.loop(0, a_exponent - b_exponent, 7):
         rest.set((rest.get() << (a_exponent - b_exponent - done).at_most(7)) % b_digits)
     result = with_sign_of(_times_power_of_two(rest.get().to(F32), b_exponent), a)
-    return (abs(a) < abs(b)).select(a, (is_finite(a) & (abs(b) > 0)).select(result, math.nan))
+    a_size, b_size = (x.bits_as(U32) & 0x7FFFFFFF for x in (a, b))  # in order, subnormals too
+    return (is_finite(a) & b.equals(b) & (b_size > 0)).select((a_size < b_size).select(a, result), math.nan)
