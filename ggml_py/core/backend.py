@@ -1,7 +1,8 @@
 """A device's queue of work."""
 
 import threading
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any, Self, overload
 from weakref import WeakKeyDictionary
 
@@ -62,11 +63,18 @@ class Backend:
             if not isinstance(context, Context):
                 raise InvalidType(f"alloc takes contexts, not {context!r}")
             context.require_open()
-            for member in context.family:
-                member.is_in_use = True
-                self._alloc(member, member.tensors)
+            context.is_in_use = True
+            self._alloc(context.tensors)
 
-    def _alloc(self, context: Context, tensors: Sequence[Tensor]) -> None:
+    def _alloc(self, tensors: Iterable[Tensor]) -> None:
+        by_owner = defaultdict(list)
+        for tensor in tensors:
+            by_owner[tensor.owner].append(tensor)
+        for owner, owned in by_owner.items():
+            owner.is_in_use = True
+            self._alloc_in(owner, owned)
+
+    def _alloc_in(self, context: Context, tensors: Sequence[Tensor]) -> None:
         kind = lib.ggml_backend_get_default_buffer_type(self.handle)
         wanting = [t for t in tensors if not t.handle.view_src and not t.handle.buffer and t.nbytes]
         if not wanting:
@@ -112,10 +120,9 @@ class Backend:
         """Allocate what the outputs need, compute them, and return their values."""
         graph = Graph(*outputs, precision=precision)
         for tensor in (node.tensor for node in graph.nodes if node.op == Op.NONE and node.base is None):
-            if not tensor.is_allocated and tensor.handle not in tensor.context.initial_values:
+            if not tensor.is_allocated and tensor.handle not in tensor.owner.initial_values:
                 raise InvalidState(f"{tensor!r} has no values; make it with Context.tensor, or allocate and set it")
-        for context in graph.contexts:
-            self._alloc(context, [node.tensor for node in graph.nodes if node.tensor.context is context])
+        self._alloc(node.tensor for node in graph.nodes)
         self.compute(graph)
         values = [output.numpy() for output in outputs]
         return values if len(values) > 1 else values[0]

@@ -2,11 +2,12 @@
 
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from operator import call
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakSet, ref
 
 from ggml_py.busy import busy
 from ggml_py.core.arena import Arena, address
@@ -19,7 +20,7 @@ from ggml_py.raw.guard import failure, guarded
 
 _MOST_TENSORS_PER_CALL = 16
 _FIRST_ARENA, _LARGEST_ARENA = 128, 65536
-_ABSENT: Any = SimpleNamespace(context=None, handle=ffi.NULL)
+_ABSENT: Any = SimpleNamespace(owner=None, handle=ffi.NULL)
 _serials = itertools.count()
 
 
@@ -68,7 +69,11 @@ class Builder:
         self._arenas: list[Arena] = []
         self._arena: Any = None
         self._calls_left = 0
+        self.parent: ref[Any] | None = None
+        """Of a child. It is weak, since the parent's nodes may hold the child: whoever holds a child holds both."""
+        self._children: WeakSet[Any] = WeakSet()
         self._lenders: dict[Builder, None] = {}  # Other contexts whose tensors ours refer to.
+        self._lending_children: dict[Any, Builder] = {}  # By handle, since a loop may leave thousands.
         self._lock = threading.RLock()
 
     def require_open(self) -> None:
@@ -77,13 +82,27 @@ class Builder:
 
     def tensor_at(self, handle: Any) -> Tensor:
         """Wrap a `ggml_tensor *` that belongs to this context, or to one that its tensors refer to."""
-        where, contexts = address(handle), [self]
-        for context in contexts:
+        where = address(handle)
+        for context in self._known():
+            if handle in context._lending_children:
+                return Tensor(context._lending_children[handle], handle)  # type: ignore[arg-type]
             for arena in context._arenas:
                 if where in arena.addresses:
                     return Tensor(context, handle)  # type: ignore[arg-type]
-            contexts += [lender for lender in list(context._lenders) if lender not in contexts]
         raise InvalidArgument(f"the tensor at {where:#x} belongs to no context known to this one")
+
+    def _known(self) -> Iterator["Builder"]:
+        """This context and those that it refers to. Children come last, so that a graph's operands never need them."""
+        contexts, seen = [self], {self}
+        for with_children in False, True:
+            for context in contexts:
+                yield context
+                near = [context.parent and context.parent(), *context._lenders]
+                if with_children:
+                    with busy(), context._lock:
+                        near += context._children
+                contexts += [each for each in near if each and each not in seen]
+                seen.update(contexts[len(seen) :])
 
     def _reserve(self, tensors: int) -> None:
         self.require_open()
@@ -95,10 +114,13 @@ class Builder:
 
     def _borrow(self, operand: Tensor) -> Any:
         """The handle of a tensor that may be another context's, which then stays alive."""
-        if operand is not _ABSENT and operand.context is not self:
+        if operand is not _ABSENT and operand.owner is not self:
             if operand.context.closed:
                 raise InvalidState("an operand's context is closed")
-            self._lenders[operand.context] = None
+            if operand.context is not (self.parent() if self.parent else self):
+                self._lenders[operand.context] = None
+            if operand.owner is not operand.context:
+                self._lending_children[operand.handle] = operand.owner
         return operand.handle
 
     def _build(self, name: str, operands: Sequence[Any], *scalars: Any) -> Tensor:
@@ -106,7 +128,7 @@ class Builder:
         try:
             arguments = []
             for operand in operands:
-                arguments.append(operand.handle if operand.context is self else self._borrow(operand))
+                arguments.append(operand.handle if operand.owner is self else self._borrow(operand))
             if scalars:
                 arguments += map(call, domains, scalars)
             with busy(), self._lock:
@@ -126,7 +148,7 @@ class Builder:
         node: Tensor = operands[0]
         try:
             node.context.require_open()
-            handles = [node.context._borrow(operand) for operand in operands]
+            handles = [node.owner._borrow(operand) for operand in operands]
             result = function(*handles, *map(call, domains, scalars))
         except (AttributeError, TypeError, ValueError, OverflowError, InvalidState) as error:
             raise _explained(error, name, operands, scalars) from None

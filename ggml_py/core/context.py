@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self
-from weakref import WeakSet
+from weakref import ref
 
 import numpy as np
 
@@ -46,15 +46,7 @@ class Context(Operators):
         """By handle, what computes each custom node."""
         self.is_in_use = False
         """Whether it has been allocated, or a graph has been made of its tensors."""
-        self._parent: Context | None = None
-        self._children: WeakSet[Context] = WeakSet()
-
-    @property
-    def family(self) -> list["Context"]:
-        """The context that the user made, and the open ones that hold arithmetic on its tensors."""
-        parent = self._parent or self
-        with parent._lock:
-            return [parent, *(child for child in parent._children if not child.closed)]
+        self._newest_child: Callable[[], Context | None] = lambda: None
 
     def for_arithmetic(self) -> "Context":
         """Where `+ - * /` put their nodes.
@@ -64,14 +56,13 @@ class Context(Operators):
         """
         if not self.is_in_use:
             return self
-        parent = self._parent or self
-        with busy(), parent._lock:
-            parent.require_open()
-            child = next((each for each in parent._children if not each.is_in_use), None)
-            if child is None:
+        with busy(), self._lock:
+            self.require_open()
+            child = self._newest_child()
+            if child is None or child.is_in_use:
                 child = Context()
-                child._parent, child.serial = parent, parent.serial
-                parent._children.add(child)
+                child.parent, self._newest_child = ref(self), ref(child)
+                self._children.add(child)
             return child
 
     def close(self) -> None:
@@ -91,7 +82,8 @@ class Context(Operators):
     @property
     def tensors(self) -> list[Tensor]:
         with busy(), self._lock:
-            return [Tensor(self, handle) for arena in self._arenas for handle in arena.handles()]
+            owners = [self, *sorted(self._children, key=lambda child: child.serial)]
+            return [Tensor(owner, handle) for owner in owners for arena in owner._arenas for handle in arena.handles()]
 
     def new_tensor(self, type: Type, *ne: int) -> Tensor:
         """A tensor of up to four sizes, innermost first."""

@@ -123,9 +123,9 @@ class Execution:
             tensor = step.node.tensor
             tensor.handle.buffer, tensor.handle.data = step.handle.buffer, step.handle.data
             checked.ggml_backend_tensor_memset(tensor.handle, 0, 0, tensor.nbytes)
-            if tensor.handle in tensor.context.initial_values:
-                transfer.write(tensor.handle, tensor.context.initial_values[tensor.handle])
-        for context in {step.node.tensor.context for step in self._lent}:
+            if tensor.handle in tensor.owner.initial_values:
+                transfer.write(tensor.handle, tensor.owner.initial_values[tensor.handle])
+        for context in {step.node.tensor.owner for step in self._lent}:
             context.memory.append(self.pool)
 
     def release(self) -> None:
@@ -137,7 +137,7 @@ class Execution:
             tensor = step.node.tensor
             tensor.handle.buffer = tensor.handle.data = ffi.NULL
             with suppress(ValueError):
-                tensor.context.memory.remove(self.pool)
+                tensor.owner.memory.remove(self.pool)
         del self.pool
 
     @property

@@ -31,7 +31,7 @@ def _in_order(outputs: tuple[Tensor, ...]) -> dict[Any, Node]:
             needed = [source for source in (*handle.src, handle.view_src) if source and source != handle]
             if any(source in begun for source in needed):
                 raise InvalidArgument(f"{tensor!r} depends on itself")
-            stack += [tensor.context.tensor_at(source) for source in reversed(needed) if source not in done]
+            stack += [tensor.owner.tensor_at(source) for source in reversed(needed) if source not in done]
     return done
 
 
@@ -45,7 +45,7 @@ class Graph:
         self.precision = precision
         self.nodes = list(nodes.values())
         self.outputs = [nodes[output.handle] for output in outputs]
-        self.contexts = {node.tensor.context for node in self.nodes}
+        self.contexts = {node.tensor.owner for node in self.nodes}
         self.require_open()
         for node in self.nodes:
             check(node)

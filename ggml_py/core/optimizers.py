@@ -33,7 +33,7 @@ class Optimizer:
         self._scheduler = Scheduler(backend, Backend("cpu")) if backend.device.is_gpu else Scheduler(backend)
         backend.alloc(self._state)
         for leaf in (node.tensor for node in self._graph.nodes if node.op == Op.NONE and node.base is None):
-            if not leaf.is_allocated and leaf.handle not in leaf.context.initial_values:
+            if not leaf.is_allocated and leaf.handle not in leaf.owner.initial_values:
                 raise InvalidState(f"{leaf!r} has no memory; call Backend.alloc(context) first")
         self._scheduler.alloc(self._graph)
 

@@ -39,7 +39,7 @@ class _Access:
 
     def __enter__(self) -> list[object]:
         tensor, base = self.tensor, self.tensor.base
-        self.owners = base.context.memory.copy()
+        self.owners = base.owner.memory.copy()
         if tensor.context.closed or base.context.closed:
             raise self._named(InvalidState("its context is closed"))
         if not base.handle.buffer and 0 not in tensor.ne:
@@ -57,11 +57,13 @@ class _Access:
 class Tensor:
     """Made by a `Context`, which it keeps alive."""
 
-    __slots__ = ("context", "handle")
+    __slots__ = ("context", "handle", "owner")
     __array_priority__ = 100  # So that `array * tensor` builds a node.
 
-    def __init__(self, context: Context, handle: Any) -> None:
-        self.context = context
+    def __init__(self, owner: Context, handle: Any) -> None:
+        self.context: Context = owner.parent() if owner.parent else owner  # type: ignore[assignment]
+        self.owner = owner
+        """What holds its description and memory: the context, or the child that `for_arithmetic` gave."""
         self.handle = handle
 
     @property
@@ -99,7 +101,7 @@ class Tensor:
     @property
     def base(self) -> Tensor:
         """The tensor whose memory this one uses: itself, unless it is a view."""
-        return self.context.tensor_at(self.handle.view_src) if self.handle.view_src else self
+        return self.owner.tensor_at(self.handle.view_src) if self.handle.view_src else self
 
     @property
     def is_allocated(self) -> bool:

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import mmap
 import shutil
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
@@ -233,7 +234,7 @@ def test_arithmetic_on_weights_leaves_nothing_in_their_context(has_memory):
         allocator.alloc(graph := step.graph(result))
         allocator.compute(graph)
         assert result.numpy().tolist() == [3, 2]
-        sizes.add(sum(len(context.tensors) for context in weights.family))
+        sizes.add(len(weights.tensors))
     assert max(sizes) < 20 and len(sizes) <= 2
 
 
@@ -249,3 +250,52 @@ def test_later_arithmetic_is_allocated_and_closed_with_its_context(device):
     for use in y.numpy, lambda: y + 1, lambda: -x:
         with pytest.raises(gg.InvalidState, match="closed"):
             use()
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("last", ["sum", "arithmetic", "another context"])
+def test_a_context_that_uses_its_later_arithmetic_goes_with_its_last_tensor(no_collector, last):
+    backend, ctx = gg.Backend(), gg.Context()
+    x = ctx.tensor([1.0, 2.0])
+    backend.alloc(ctx)
+    doubled = x * 2
+    y = ctx.sum(doubled)
+    assert backend.evaluate(y) == 6 and doubled.context is ctx and doubled in ctx.tensors
+    y = y if last == "sum" else y + doubled - x if last == "arithmetic" else gg.Context().sum(y + doubled)
+    references = [weakref.ref(ctx), weakref.ref(doubled.owner)]
+    del ctx, x, doubled
+    assert backend.evaluate(y).tolist() == {"sum": [6], "arithmetic": [7, 8], "another context": [18]}[last]
+    del y
+    assert not any(reference() for reference in references)
+
+
+def test_a_step_does_no_work_for_the_arithmetic_of_earlier_steps(no_collector):
+    backend, weights, ctx = gg.Backend(), gg.Context(), gg.Context()
+    gain, x = weights.reshape_1d(weights.tensor([1.0, 1.0]), 2), ctx.tensor([1.0, 2.0])
+    backend.alloc(weights, ctx)
+    kept = x + 1
+
+    def lines_of_a_step():
+        lines, earlier = [], sys.gettrace()
+        sys.settrace(trace := lambda *_: lines.append(None) or trace)
+        try:
+            assert backend.evaluate(ctx.sum(ctx.add(x * 2, kept) * ctx.reshape_1d(gain, 2))) == 11
+        finally:
+            sys.settrace(earlier)
+        return len(lines)
+
+    counts = [lines_of_a_step() for _ in range(200)]
+    assert min(counts[-5:]) < min(counts[:5]) + 100
+
+
+def test_any_node_of_later_arithmetic_is_found_by_its_handle(ctx):
+    x = ctx.tensor([1.0, 2.0])
+    gg.Backend().alloc(ctx)
+    y = x * 3
+    assert gg.Backend().evaluate(ctx.tensor_at(y.handle.src[1])) == 3
