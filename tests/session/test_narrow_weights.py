@@ -263,3 +263,25 @@ def test_four_bit_weights_take_scales_of_any_size(device, factors, is_narrow):
     error, terms = np.abs(session.run(None, {"x": x})[0] - x @ w), np.abs(x) @ np.abs(w)
     assert (error <= 2e-2 * terms).all()
     assert ggml_steps(session, {"x": x}) == ["ggml mul_mat q4_1"] * is_narrow
+
+
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_scaled_weights_that_are_also_inputs_are_narrow_unless_fed(tmp_path, device, is_converted):
+    factors = np.float32(2) ** np.linspace(-90, 90, 40).round().astype(np.float32)[:, None]
+    text = """g (int64[n] ids, float[n, 256] x, float[40, 256] table, float[256, 40] head)
+        => (float[n, 256] rows, float[n, 40] y, float[40, 256] table) {
+        rows = Gather(table, ids)  y = MatMul(x, head) }"""
+    source = model(text, table=TABLE * factors, head=(TABLE * factors).T.copy())
+    if is_converted:
+        gg.convert(source, source := tmp_path / "m.gguf", "q8_0")
+    session = gg.InferenceSession(source, device=device, weights="q8_0")
+    assert [each.name for each in session.get_overridable_initializers()] == ["table", "head"]
+    feeds, table = {"ids": np.array([0, 19, -1]), "x": normal(3, 256)}, decoded(TABLE, "q8_0")
+    rows, y, whole = session.run(None, feeds)
+    assert_rows_near(rows, (table * factors)[feeds["ids"]], 1e-3)
+    assert_rows_near(y / factors.T, feeds["x"] @ table.T)
+    assert_rows_near(whole, table * factors, 1e-3)
+    assert ggml_steps(session, feeds) == ["ggml get_rows q8_0", "ggml mul_mat q8_0"]
+    rows, y, _ = session.run(None, feeds | {"table": TABLE, "head": TABLE.T})
+    np.testing.assert_array_equal(rows, TABLE[feeds["ids"]])
+    assert_rows_near(y, feeds["x"] @ TABLE.T, 1e-5)

@@ -8,6 +8,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from ggml_py.array import Array
 from ggml_py.errors import InvalidType
 from ggml_py.onnx.graph import Model, ModelMetadata, Port
 from ggml_py.onnx.loading import wire
@@ -20,6 +21,8 @@ from ggml_py.onnx.loading.protos import messages_in, pb
 from ggml_py.onnx.loading.scope import Scope
 from ggml_py.onnx.loading.tensors import TensorReader, text
 from ggml_py.onnx.loading.tying import tie_weights
+from ggml_py.onnx.loading.weight_scales import operands_of, scaled_inputs
+from ggml_py.trace import ops
 
 
 def load(source: Any, weights: Any = None, external_data: Path | None = None, *, coarse: bool = True) -> Model:
@@ -82,6 +85,9 @@ def _built(proto: pb.ModelProto, tensors: TensorReader) -> Model:
     scope = Scope(opsets_of(proto) or {"": 1})
     graph = builder.graph(proto.graph, scope)
     builder.problems.raise_any()
+    for name in scaled_inputs(proto.graph):
+        matrix, factors = (builder.constants[scope.names[each]].node for each in operands_of(name))  # type: ignore[index]
+        builder.constants[scope.names[name]] = Array(ops.elementwise("multiply", matrix, factors))  # type: ignore[index]
     ports = {name: Port(value, graph.types[value]) for name, value in scope.names.items() if value in graph.types}
     inputs = {text(each.name): ports[each.name] for each in proto.graph.input}
     outputs = [(text(each.name), ports[each.name]) for each in proto.graph.output]

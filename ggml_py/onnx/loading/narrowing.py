@@ -44,13 +44,13 @@ def narrow_weights(model: pb.ModelProto, tensors: TensorReader, kind: Type | Non
         if (fitting := _fitting(kind, tensor.dims[not by_columns]))
     ]
     lookalikes: dict[object, tuple[np.ndarray, Held]] = {}
-    slabs, inputs = Slabs(), {each.name for each in graph.input}
+    slabs = Slabs()
     for tensor, by_columns, fitting in progress(matrices):
         value = tensors.read(tensor)
         rows, name = row_major(value.T if by_columns else value), tensor.name
         peaks = _finite_peaks(rows)
         if fitting != Type.BF16 and ((peaks > _HIGHEST_PEAK) | ((peaks > 0) & (peaks < _LOWEST_PEAK))).any():
-            if name in inputs or peaks.max() > LARGEST_WEIGHT:
+            if peaks.max() > LARGEST_WEIGHT:
                 continue
             factors = factors_for(peaks, _SCALED_EXPONENT)
             rows = rows / factors[:, None]

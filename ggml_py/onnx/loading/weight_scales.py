@@ -3,6 +3,7 @@
 import numpy as np
 
 from ggml_py.onnx.loading.protos import pb
+from ggml_py.onnx.loading.tensors import TensorReader
 
 LARGEST_WEIGHT = 2.0**100  # beyond it, a product could overflow before the factor of the other operand is applied
 
@@ -12,9 +13,25 @@ def factors_for(peaks: np.ndarray, exponent: int) -> np.ndarray:
     return np.ldexp(np.float32(1), np.maximum(np.frexp(peaks)[1] - exponent, -126))
 
 
+def operands_of(name: str) -> tuple[str, str]:
+    """The initializers whose product stands for a matrix."""
+    return f"{name} unscaled", f"{name} scales"
+
+
 def multiply_by(graph: pb.GraphProto, matrix: pb.TensorProto, factors: np.ndarray, *, by_columns: bool) -> None:
     """The initializer gets a new name, and its old one means its product with the factors."""
     name, dims = matrix.name, (1, len(factors)) if by_columns else (len(factors), 1)
-    matrix.name = f"{name} unscaled"
-    graph.initializer.add(name=f"{name} scales", data_type=pb.TensorProto.FLOAT, dims=dims, raw_data=factors.tobytes())
-    graph.node.add(op_type="Mul", input=[matrix.name, f"{name} scales"], output=[name])
+    matrix.name, scales = operands_of(name)
+    graph.initializer.add(name=scales, data_type=pb.TensorProto.FLOAT, dims=dims, raw_data=factors.tobytes())
+    if all(each.name != name for each in graph.input):  # no node may define an input: see `scaled_inputs`
+        graph.node.add(op_type="Mul", input=[matrix.name, scales], output=[name])
+
+
+def scaled_inputs(graph: pb.GraphProto) -> list[str]:
+    """Inputs that, unless they are fed, are the product of their `operands_of`."""
+    floats = {each.name: each for each in graph.initializer if each.data_type == pb.TensorProto.FLOAT}
+    return [
+        each.name
+        for each in graph.input
+        if floats.keys() >= set(names := operands_of(each.name)) and TensorReader.narrowed_by(floats[names[0]])
+    ]
