@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -71,10 +72,13 @@ class _Part:
 def _all_parts(given: _Part) -> list[_Part]:
     """The parts of a split file lie side by side, and are named as llama.cpp names them."""
     count, own_number = given.integer(_COUNT, 1), given.integer(_NUMBER, 0)
-    if count <= 1:
-        return [given]
     ending = f"-{own_number + 1:05}-of-{count:05}.gguf"
-    if not given.path.name.endswith(ending) or not 0 <= own_number < count:
+    is_named_as_part = given.path.name.endswith(ending) and 0 <= own_number < count
+    # Parts that were merged may have kept their keys. But a later part with all the tensors needs the first's metadata.
+    has_all_tensors = len(given.tensors) >= given.integer(_TENSOR_COUNT, sys.maxsize if is_named_as_part else 0)
+    if count <= 1 or (has_all_tensors and not (is_named_as_part and own_number)):
+        return [given]
+    if not is_named_as_part:
         raise InvalidModel(f"{given.path} is part {own_number + 1} of {count}, so its name must end in {ending}")
     parts = []
     for number in range(count):
@@ -102,7 +106,7 @@ class GGUF:
         self._parts = _all_parts(_Part(self.path))
         self.tensors = {name: values for part in self._parts for name, values in part.tensors.items()}
         self.metadata: dict[str, Any] = self._parts[0].metadata
-        if len(self._parts) > 1:  # or a copy in one file would claim to be a part
+        if self._parts[0].integer(_COUNT, 1) > 1:  # or a copy in one file would claim to be a part
             self.metadata = {key: value for key, value in self.metadata.items() if key not in _SPLIT_KEYS}
 
     def load(self, backend: Backend) -> dict[str, Tensor]:

@@ -159,3 +159,19 @@ def test_a_split_file_needs_all_its_parts(parts):
         gg.GGUF(parts[0])
     with pytest.raises(gg.InvalidModel, match="must end in -00001-of-00003"):
         gg.GGUF(parts[0].rename(parts[0].with_name("renamed.gguf")))
+
+
+@pytest.mark.parametrize(("name", "number"), [("merged", 0), ("merged", 1), ("m-00001-of-00002", 0)])
+@pytest.mark.parametrize("count", [len(PLAIN), len(PLAIN) - 1])
+def test_merged_parts_that_kept_their_keys_open_alone(tmp_path, name, number, count):
+    keys = {"split.no": np.uint16(number), "split.count": np.uint16(2), "split.tensors.count": count}
+    gg.write_gguf(tmp_path / f"{name}.gguf", PLAIN, {"title": "whole", **keys})
+    file = gg.GGUF(tmp_path / f"{name}.gguf")
+    assert list(file.tensors) == list(PLAIN) and file.metadata == {"title": "whole"}
+
+
+def test_a_later_part_with_all_the_tensors_gets_the_metadata_of_the_first(tmp_path):
+    keys = {"split.count": 2, "split.tensors.count": len(PLAIN)}
+    gg.write_gguf(tmp_path / "m-00001-of-00002.gguf", {}, {"title": "whole", "split.no": 0, **keys})
+    gg.write_gguf(second := tmp_path / "m-00002-of-00002.gguf", PLAIN, {"split.no": 1, **keys})
+    assert gg.GGUF(second).metadata == {"title": "whole"}
