@@ -1,17 +1,39 @@
-"""Writing a file so that a failure loses nothing, and an interruption leaves nothing."""
+"""Writing a file so that a failure loses nothing, and an interruption leaves nothing that piles up."""
 
-import errno
 import fcntl
+import hashlib
 import os
-import secrets
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from ggml_py.errors import Error, FileNotFound, InvalidArgument, InvalidType, WriteError
 
-_DRAFT = ".ggml_py-{}.partial"
+
+class _PermissionError(WriteError, PermissionError): ...
+
+
+class _IsADirectoryError(WriteError, IsADirectoryError): ...
+
+
+class _NotADirectoryError(WriteError, NotADirectoryError): ...
+
+
+class _FileNotFoundError(WriteError, FileNotFound): ...
+
+
+class _BrokenPipeError(WriteError, BrokenPipeError): ...
+
+
+_WRITE_ERRORS = {
+    PermissionError: _PermissionError,
+    IsADirectoryError: _IsADirectoryError,
+    NotADirectoryError: _NotADirectoryError,
+    FileNotFoundError: _FileNotFoundError,
+    BrokenPipeError: _BrokenPipeError,
+}
 
 
 @contextmanager
@@ -29,13 +51,13 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 @contextmanager
 def writing(what: str) -> Iterator[None]:
-    """Turns the system's errors into ours."""
+    """Turns the system's errors into ours, which are still of their built-in kinds."""
     try:
         yield
     except Error:
         raise
     except OSError as error:
-        failure = WriteError(f"cannot write {what}: {error.strerror or error}")
+        failure = _WRITE_ERRORS.get(type(error), WriteError)(f"cannot write {what}: {error.strerror or error}")
         failure.errno = error.errno
         raise failure from error
 
@@ -46,39 +68,41 @@ def _drafted(path: Path) -> Iterator[BinaryIO]:
     if not target.parent.is_dir():
         raise FileNotFound(f"there is no folder {path.parent} for {path.name}")
     mode = target.stat().st_mode if target.exists() else None
-    _remove_abandoned_drafts(target.parent)
-    draft = target.with_name(_DRAFT.format(secrets.token_hex(8)))
+    # One name for each target, so that the next writer finds what a killed one left. The target's own may be too long.
+    draft = target.with_name(f".ggml_py-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}.partial")
+    with _claimed(draft) as descriptor, open(descriptor, "wb", closefd=False) as file:
+        if mode is not None:
+            os.fchmod(descriptor, mode | stat.S_IWUSR)  # the next writer must be able to open it
+        yield file
+        file.flush()
+        os.fsync(descriptor)  # some file systems report a full disk only now
+        draft.replace(target)
+        if mode is not None:
+            os.fchmod(descriptor, mode)
+
+
+@contextmanager
+def _claimed(draft: Path) -> Iterator[int]:
+    """An empty file of this name. Only who holds its lock may write, rename or remove it, so writers take turns."""
+    while True:
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            try:
+                # The writer before may have renamed or removed it, or have been killed and left its bytes.
+                if _is_named(descriptor, draft) and not os.fstat(descriptor).st_size:
+                    yield descriptor
+                    return
+            finally:
+                if _is_named(descriptor, draft):
+                    draft.unlink()
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would leave it to a forked child
+        finally:
+            os.close(descriptor)
+
+
+def _is_named(descriptor: int, path: Path) -> bool:
     try:
-        with open(_new_draft(draft), "wb") as file:
-            with suppress(OSError):  # where there are no locks, no draft counts as abandoned
-                fcntl.flock(file, fcntl.LOCK_EX)
-            if mode is not None:
-                os.fchmod(file.fileno(), mode)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())  # some file systems report a full disk only now
-            if not draft.exists():
-                # Python follows the link only if it is given a folder's descriptor, which an absolute path overrides.
-                os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
-            draft.replace(target)
-    finally:
-        with suppress(OSError):
-            draft.unlink()
-
-
-def _new_draft(draft: Path) -> int:
-    """A file without a name vanishes with its process, however that ends. NFS and FAT have no such files."""
-    try:
-        return os.open(draft.parent, os.O_WRONLY | os.O_TMPFILE, 0o666)
-    except OSError as error:
-        if error.errno != errno.EOPNOTSUPP:
-            raise
-    return os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-
-
-def _remove_abandoned_drafts(folder: Path) -> None:
-    """A writer holds the lock on its draft for as long as it lives."""
-    for draft in folder.glob(_DRAFT.format("*")):
-        with suppress(OSError), draft.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            draft.unlink()
+        return os.path.samestat(os.fstat(descriptor), path.lstat())
+    except FileNotFoundError:
+        return False

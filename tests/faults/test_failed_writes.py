@@ -6,6 +6,8 @@ import resource
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +55,7 @@ def with_room_for(nbytes, write):
     [
         ("/dev/full", gg.WriteError, "No space left"),
         ("/sys/read-only", gg.WriteError, "cannot write '/sys/read-only'"),
-        ("folder", gg.WriteError, "Is a directory"),
+        ("folder", IsADirectoryError, "Is a directory"),
         ("absent/", gg.WriteError, "Is a directory"),
         ("x" * 300, gg.WriteError, "too long"),
         ("absent/out", gg.FileNotFound, "no folder absent"),
@@ -90,14 +92,7 @@ def test_a_command_that_runs_out_of_room_says_so(command, capsys):
 
 
 INTERRUPTED = """
-import os, sys, ggml_py.files
-if sys.argv[2] == "named":  # as on NFS
-    os.O_TMPFILE, refusal, real = 1 << 30, OSError(95, "no such thing"), os.open
-    def opening(path, flags, *rest):
-        if flags & os.O_TMPFILE:
-            raise refusal
-        return real(path, flags, *rest)
-    os.open = opening
+import os, sys
 from ggml_py.cli.__main__ import main
 import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -106,27 +101,55 @@ sys.exit(main(["convert", "m.onnx", "out"]))
 """
 
 
-def interrupted(number, drafts):
-    return subprocess.run([sys.executable, "-c", INTERRUPTED, str(int(number)), drafts], timeout=300).returncode
+def interrupted(number):
+    return subprocess.run([sys.executable, "-c", INTERRUPTED, str(int(number))], timeout=300).returncode
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGKILL, -9)])
-def test_an_interrupted_conversion_leaves_nothing(number, status):
+def test_ctrl_c_leaves_nothing():
     WRITERS["write_gguf"]("out")
     before = contents()
-    assert interrupted(number, "unnamed") == status and contents() == before
+    assert interrupted(signal.SIGINT) == 130 and contents() == before
 
 
-def test_where_a_draft_needs_a_name_the_next_write_removes_it():
+def test_killed_conversions_leave_one_draft_which_the_next_write_removes():
+    WRITERS["write_gguf"]("out")
+    os.chmod("out", 0o400)
     before = contents()
-    assert interrupted(signal.SIGKILL, "named") == -9 and len(contents()) == len(before) + 1
-    gg.convert(MODEL, "another")
-    assert contents().keys() == {*before, Path("another")}
+    for number in signal.SIGTERM, signal.SIGKILL:
+        assert interrupted(number) == -number
+        (draft,) = contents().keys() - before.keys()
+        assert contents().items() > before.items() and draft.stat().st_mode & 0o777 == 0o600
+    with replacing("out") as file:
+        file.write(b"short")
+    assert contents() == before | {Path("out"): b"short"} and os.stat("out").st_mode & 0o777 == 0o400
 
 
-def test_writers_leave_each_others_drafts_alone(monkeypatch):
-    monkeypatch.setattr("ggml_py.files._new_draft", lambda draft: os.open(draft, os.O_WRONLY | os.O_CREAT))
-    with replacing("first") as file:
+def test_writers_of_different_targets_do_not_meet():
+    with replacing("first" * 51) as file:
         file.write(b"whole")
         gg.convert(MODEL, "second")
-    assert Path("first").read_bytes() == b"whole"
+    assert Path("first" * 51).read_bytes() == b"whole"
+
+
+def test_writers_of_one_target_take_turns():
+    def write(number):
+        with suppress(ZeroDivisionError), replacing("out") as file:
+            for _ in range(number):
+                file.write(bytes([number])), file.flush()
+            1 / (number % 3)
+        data = Path("out").read_bytes()
+        assert data[0] % 3 and data == data[:1] * data[0]
+
+    write(1)
+    names = contents().keys()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(2, 100)))
+    assert contents().keys() == names
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ENOENT, errno.EPIPE, errno.EIO])
+def test_a_write_error_is_still_of_its_built_in_kind(number):
+    error = OSError(number, os.strerror(number))
+    with pytest.raises(type(error), match="cannot write 'out'") as raised, replacing("out"):
+        raise error
+    assert isinstance(raised.value, gg.WriteError) and raised.value.errno == number
