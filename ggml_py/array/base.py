@@ -71,6 +71,9 @@ class Array:
         """The elements on this call. Other elements will be traced afresh."""
         return read_value(self.node)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        raise InvalidType("numpy cannot read a symbolic array: use gg.array's functions, or its value()")
+
     def sizes(self) -> list[Dim]:
         """The elements of an integer array, flat, as sizes: other elements can reuse the trace."""
         return read_sizes(self.node)
@@ -193,7 +196,7 @@ def _slice_axis(node: Node, axis: int, part: slice) -> Node:
 def is_foreign_array(value: Any) -> bool:
     """An array of a kind that numpy can read, such as an `OrtValue`, a `Tensor` or one of PyTorch's."""
     kind = type(value)
-    return not issubclass(kind, (np.ndarray, np.generic)) and (
+    return not issubclass(kind, (np.ndarray, np.generic, Array)) and (
         hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")
     )
 

@@ -17,7 +17,7 @@ from ggml_py.trace.node import Node
 
 MAX_SIGNATURES = 64
 _ARRAYS = (np.ndarray, np.generic, Array)
-_UNCHANGING = {bool, int, float, str, bytes, type(None), list, tuple, dict}  # the outline has a container's parts
+_UNCHANGING = {bool, int, float, str, bytes, type(None)}
 
 
 class Jitted:
@@ -30,7 +30,7 @@ class Jitted:
     def __init__(self, function: Callable[..., Any], runtime: Runtime) -> None:
         functools.update_wrapper(self, function)
         self._function, self._runtime = function, runtime
-        self._function_for = functools.lru_cache(MAX_SIGNATURES)(functools.partial(_traced, function, runtime))
+        self._signature = functools.lru_cache(MAX_SIGNATURES)(functools.partial(_Signature, function, runtime))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays: list[Any] = []
@@ -41,18 +41,19 @@ class Jitted:
                 return False
             if isinstance(value, _ARRAYS) or is_foreign_array(value):
                 return True
-            objects.append(value)
+            if not trees.is_container(type(value)):  # whose parts are in the outline
+                objects.append(value)
             return False
 
         outline = trees.flatten((args, kwargs), is_array, arrays)
         if any(isinstance(x, Array) for x in arrays):  # called by a function that is being traced
             return self._function(*args, **kwargs)
         arrays = [x if isinstance(x, _ARRAYS) else from_foreign_array(x) for x in arrays]
-        contents = snapshot(objects) if objects else None
         try:
-            function = self._function_for(outline, len(arrays), contents)
+            signature = self._signature(outline, len(arrays))
         except TypeError as error:
             raise InvalidType(f"an argument must be an array or a hashable constant: {error}") from error
+        function = signature.function_for(snapshot(objects) if objects else None)
         results, result_outline = function([np.asarray(x, x.dtype.newbyteorder("=")) for x in arrays])
         return trees.unflatten(result_outline, iter(results))
 
@@ -63,18 +64,28 @@ class Jitted:
         return explanation
 
 
-def _traced(
-    function: Callable[..., Any], runtime: Runtime, outline: Hashable, count: int, _contents: Snapshot | None
-) -> Function[Hashable]:
-    """`_contents` is only a key for the cache, which must miss when an object has been changed in place."""
+class _Signature:
+    """The calls whose arguments have one outline."""
 
-    def tracer(argument: Callable[[int], Node]) -> tuple[list[Result], Hashable]:
-        args, kwargs = trees.unflatten(outline, (Array(argument(position)) for position in range(count)))
-        arrays: list[Array] = []
-        result_outline = trees.flatten(function(*args, **kwargs), lambda value: isinstance(value, Array), arrays)
-        return [Result(array.node) for array in arrays], result_outline
+    def __init__(self, function: Callable[..., Any], runtime: Runtime, outline: Hashable, count: int) -> None:
+        self._runtime, self._tracer = runtime, functools.partial(_trace, function, outline, count)
+        self._latest: tuple[Snapshot | None, Function[Hashable]] | None = None
 
-    return Function(runtime, tracer)
+    def function_for(self, contents: Snapshot | None) -> Function[Hashable]:
+        """When an object has been changed in place, its earlier traces go, and their weights with them."""
+        latest = self._latest
+        if latest is None or latest[0] != contents:
+            latest = self._latest = contents, Function(self._runtime, self._tracer)
+        return latest[1]
+
+
+def _trace(
+    function: Callable[..., Any], outline: Hashable, count: int, argument: Callable[[int], Node]
+) -> tuple[list[Result], Hashable]:
+    args, kwargs = trees.unflatten(outline, (Array(argument(position)) for position in range(count)))
+    arrays: list[Array] = []
+    result_outline = trees.flatten(function(*args, **kwargs), lambda value: isinstance(value, Array), arrays)
+    return [Result(array.node) for array in arrays], result_outline
 
 
 @overload

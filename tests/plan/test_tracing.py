@@ -4,6 +4,9 @@ import itertools
 import operator
 import re
 import threading
+import types
+import weakref
+from collections import OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -149,6 +152,62 @@ def test_an_object_that_was_changed_is_traced_again():
     assert results() == [7, 5]
     layer.activation = lambda x: -x
     assert (results(), len(traced)) == ([-7, -5], 5)
+
+
+class Unreadable(Exported):
+    def __array__(self, dtype=None, copy=None):
+        raise RuntimeError("it needs gradients")
+
+
+class WithoutState(Exported):
+    def __getstate__(self):
+        return {}
+
+
+def deep(values):
+    holder = Exported(values)
+    for _ in range(2000):
+        holder.next = Exported(getattr(holder, "next", None))
+    return holder
+
+
+@pytest.mark.parametrize(
+    "hold", [Unreadable, WithoutState, deep, lambda values: Exported(types.MappingProxyType(values))]
+)
+def test_a_change_is_seen_wherever_it_hides(hold):
+    values, apply = {"scale": 2.0}, gg.jit(lambda x, outer: x * outer.values.values["scale"], device="cpu")
+    outer = Exported(hold(values))
+    assert apply(np.float32(1), outer) == 2
+    values["scale"] = 3.0
+    assert apply(np.float32(1), outer) == 3
+
+
+def test_an_object_s_earlier_weights_are_let_go():
+    layer, copies = Exported(np.ones((64, 64), np.float32)), []
+
+    @gg.jit(device="cpu")
+    def apply(x, layer):
+        copies.append(weakref.ref((weights := xp.asarray(layer.values)).node))
+        return x + weights
+
+    for step in range(1, 4):
+        assert apply(np.zeros((64, 64), np.float32), layer)[0, 0] == step
+        layer.values += 1
+    assert [copy() is not None for copy in copies] == [False, False, True]
+
+
+def test_named_tuples_and_ordered_dicts_hold_arrays():
+    pair, traced = namedtuple("Pair", "first second"), []
+    swap = gg.jit(lambda p: traced.append(1) or OrderedDict(out=pair(p.second * 2, p.first)), device="cpu")
+    for number in (1, 2):
+        result = swap(pair(np.float32([number]), np.float32([5])))
+        assert type(result) is OrderedDict
+        assert (result["out"].first.tolist(), result["out"].second.tolist(), len(traced)) == ([10], [number], 1)
+
+
+def test_numpy_cannot_read_a_symbolic_array():
+    with pytest.raises(gg.InvalidType, match=r"value\(\)"):
+        gg.jit(lambda x: np.asarray(x), device="cpu")(np.ones(3))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
