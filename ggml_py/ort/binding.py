@@ -33,7 +33,7 @@ class IOBinding(binding.IOBinding):
         # Nobody would see a copy into a value that was never handed out.
         if kept is None or kept not in self._handed_out or _form(kept.content) != _form(result):
             return super()._value_for(name, result, device_type)
-        if is_tensor(result):
+        if is_tensor(result) and not result.dtype.hasobject:  # there, `numpy()` gives a copy of strings
             kept.assign(result, f"output {name!r}")
         else:
             kept.content = result

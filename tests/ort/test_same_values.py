@@ -78,6 +78,20 @@ def test_a_results_address_holds_it_in_c_order(ours):
     assert result(negate, binding) == (-x.T).tolist()
 
 
+def test_strings_that_were_read_stay_as_they_are(ours):
+    def observed(runtime):
+        session = opened(runtime, "g (float[1] x) => (string[1] y) { y = Cast<to = 8>(x) }")
+        x = runtime.OrtValue.ortvalue_from_numpy(np.float32([1]))
+        session.run_with_iobinding(binding := bound(session, x=x))
+        (kept,) = binding.get_outputs()
+        first = kept.numpy()
+        x.update_inplace(np.float32([2]))
+        session.run_with_iobinding(binding)
+        return first.tolist(), kept.numpy().tolist()
+
+    assert observed(ours) == observed(onnxruntime) == (["1"], ["2"])
+
+
 @pytest.mark.parametrize("place", ["cpu", "gpu"])
 def test_a_kept_output_follows_runs_until_it_is_bound_again(ours, place):
     def observed(runtime, place):
