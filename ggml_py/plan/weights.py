@@ -1,6 +1,7 @@
 """Constants on a device. Each is stored once, in the layout that its readers want, and serves every trace."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -15,12 +16,19 @@ _BAND = 128
 _SAMPLE = 4096
 
 
+class Sample(NamedTuple):
+    """What some thousands of a constant's elements show."""
+
+    magnitude: float  # no more than the largest absolute value
+    density: float  # the share that is not zero
+
+
 class _Stored(Buffer):
     """Programs keep this alive, and it keeps the constant alive, for later traces to find."""
 
-    def __init__(self, node: Node, place: tuple[Allocation, int], magnitude: float) -> None:
+    def __init__(self, node: Node, place: tuple[Allocation, int], sample: Sample | None) -> None:
         super().__init__(node.dtype, int(node.size), "weight", *place)
-        self.node, self.magnitude = node, magnitude
+        self.node, self.sample = node, sample
 
 
 class Weights:
@@ -45,10 +53,10 @@ class Weights:
     def _new(self, node: Node) -> _Stored:
         value = constant_value(node)
         if value.size > SMALL and (twin := self._twin(value)):
-            stored = _Stored(node, (twin.allocation, twin.start), twin.magnitude)
+            stored = _Stored(node, (twin.allocation, twin.start), twin.sample)
         else:
             value = row_major(value)
-            stored = _Stored(node, self._store(value), 0 if self._shares_host_memory else _sampled_magnitude(value))
+            stored = _Stored(node, self._store(value), None if self._shares_host_memory else _sampled(value))
         self._by_node[node] = self._by_shape[node.shape] = stored
         if value.size > SMALL:
             self._by_fingerprint[fingerprint(value)] = stored
@@ -57,10 +65,10 @@ class Weights:
         return stored
 
     @staticmethod
-    def magnitude(view: View) -> float:
-        """No more than the largest absolute value in the view's buffer."""
-        assert isinstance(view.buffer, _Stored)
-        return view.buffer.magnitude
+    def sample(view: View) -> Sample:
+        """Of the view's whole buffer."""
+        assert isinstance(view.buffer, _Stored) and view.buffer.sample
+        return view.buffer.sample
 
     def _twin(self, value: np.ndarray) -> _Stored | None:
         """Exporters write tied weights twice."""
@@ -68,8 +76,9 @@ class Weights:
         return other if other and same_bits(value, constant_value(other.node)) else None
 
 
-def _sampled_magnitude(value: np.ndarray) -> float:
-    return float(np.abs(value.ravel()[:: value.size // _SAMPLE | 1].astype(np.float32)).max(initial=0))
+def _sampled(value: np.ndarray) -> Sample:
+    sizes = np.abs(value.ravel()[:: value.size // _SAMPLE | 1].astype(np.float32))
+    return Sample(float(sizes.max(initial=0)), np.count_nonzero(sizes) / max(sizes.size, 1))
 
 
 def fingerprint(value: np.ndarray) -> tuple[object, ...]:

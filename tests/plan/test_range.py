@@ -90,10 +90,18 @@ def test_attention_whose_scale_magnifies_tiny_scores(device):
     assert_each_is_close(actual, weights @ v, weights @ abs(v))
 
 
-def test_the_quiet_bands_of_a_filter_bank(device):
+def test_sparse_weights_cost_no_repeat(device, repeats):
+    x = np.maximum(np.random.default_rng(0).standard_normal((70, 64), np.float32), 0)
+    assert np.array_equal(gg.jit(lambda x: x @ np.eye(64, dtype=np.float32)[::-1], device=device)(x), x[:, ::-1])
+    assert not repeats
+
+
+@pytest.mark.parametrize("weights_are", ["constant", "an input"])
+def test_the_quiet_bands_of_a_filter_bank(device, weights_are):
     power = np.float32(np.random.default_rng(0).random((100, 257)) * np.logspace(2, -13, 257))
     bands = np.float32(np.maximum(0, 1 - abs(np.arange(257)[:, None] / 4 - np.arange(64))))
-    actual = gg.jit(lambda power: xp.log(power @ bands), device=device)(power)
+    function = gg.jit(lambda power, given: xp.log(power @ (bands if given is None else given)), device=device)
+    actual = function(power, bands if weights_are == "an input" else None)
     np.testing.assert_allclose(actual, np.log(wide(power) @ bands), atol=5e-5)
 
 
@@ -116,8 +124,8 @@ def test_the_logarithm_of_summed_probabilities(device):
 def test_a_few_small_sums_are_repaired_in_place(device, repeats, weights_are):
     x = np.random.default_rng(0).standard_normal((70, 64), np.float32)
     x[3, 5], x[69, 63], x[20] = 1.2345e-9, -3.21e-20, 0
-    w = np.eye(64, dtype=np.float32)
-    function, arrays = (xp.matmul, (x, w)) if weights_are == "an input" else (lambda x: x @ w, (x,))
+    padded, w = np.pad(x, ((0, 0), (0, 64))), np.float32([*np.eye(64), *np.ones((64, 64)) / 64])
+    function, arrays = (xp.matmul, (padded, w)) if weights_are == "an input" else (lambda x: x @ w, (padded,))
     function = gg.jit(function, device=device)
     assert_each_is_close(function(*arrays), x, abs(x))
     assert not repeats

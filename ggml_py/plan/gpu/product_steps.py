@@ -15,9 +15,10 @@ from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.views import View, channels_last, new_view
 from ggml_py.trace import ops
 from ggml_py.trace.node import Node
-from ggml_py.trace.sizes import ceil_div, divides, product, same
+from ggml_py.trace.sizes import ceil_div, divides, hint, product, same
 
 _SMALLEST_WEIGHTS = 2.0**-12  # that float16 can carry
+_FEWEST_TERMS = 24  # weights other than 0 in a row
 _SMALLEST_TILED = 1 << 14  # multiply-adds
 
 
@@ -25,11 +26,10 @@ def _second_operand(on: GpuLowering, node: Node, arranged: Node) -> View:
     """Weights are stored as arranged."""
     if not arranged.is_constant:
         return on.view(arranged)
-    if (
-        on.arithmetic_of(node) == "half"
-        and on.weights.magnitude(halved := on.weights.dense(ops.cast(arranged, FLOAT16))) > _SMALLEST_WEIGHTS
-    ):
-        return halved
+    if on.arithmetic_of(node) == "half":
+        halved = on.weights.dense(ops.cast(arranged, FLOAT16))
+        if on.weights.sample(halved).magnitude > _SMALLEST_WEIGHTS:
+            return halved
     return on.weights.dense(arranged)
 
 
@@ -116,8 +116,12 @@ def _multiply(
 ) -> None:
     """`b` is a view of `arranged`."""
     out, wanted = formula.out, on.arithmetic_of(node)
-    if wanted == "half" and b.view.buffer.home == "weight" and on.weights.magnitude(b.view) <= _SMALLEST_WEIGHTS:
-        wanted = "split"
+    if wanted != "plain" and b.view.buffer.home == "weight":
+        magnitude, density = on.weights.sample(b.view)
+        wanted = "split" if magnitude <= _SMALLEST_WEIGHTS else wanted
+        # Many sums of a permutation or a filter bank are tiny or 0. Each would have to be repaired.
+        is_sparse = density < 0.5 and density * hint(b.depth) < _FEWEST_TERMS and not formula.addend
+        wanted = "plain" if wanted == "split" and is_sparse else wanted
     arithmetic = arithmetic_for(wanted, on.limits, out.size * a.depth)
     if arithmetic == "split" and arranged.is_constant and b.along_depth:
         b = _scaled(on, b, arranged, formula.addend, axes)
