@@ -88,7 +88,7 @@ class Program:
         self._alignment = alignment
         self._of: dict[Node, Step] = {}
         self._overwritten = {node.base for node in graph.nodes if node.computes and node.base}
-        self._arena = Arena(2 * sum(len(node.operands) for node in graph.nodes))
+        self._arena = Arena(3 * sum(len(node.operands) for node in graph.nodes))
         for node in graph.nodes:
             self._add(node, exact=graph.precision == "exact")
         visible = [node for node in graph.nodes if node.op == Op.NONE] + graph.outputs
@@ -192,7 +192,9 @@ class Program:
         return bool(node.snapshot.view_offs % self._alignment == 0)
 
     def _dense_copy(self, node: Node, source: Node) -> Any:
-        handle = checked.ggml_cont(self._arena.handle, self._of[source].handle)
+        is_apart = source.root in self._overwritten  # or a copy on another device could be out of date
+        operand = self._private_view(node, source) if is_apart else self._of[source].handle
+        handle = checked.ggml_cont(self._arena.handle, operand)
         self.steps.append(Step(handle, node, is_added=True))
         return handle
 

@@ -31,7 +31,7 @@ CHAINS = """activation mul, rms_norm mul, rms_norm mul add, rms_norm mul add sca
     mul, add add add, mul_mat add, mul_mat add add, snake, experts, router, ssm_conv silu, ssm_conv add silu, rope
     store, rms_norm store, rms_norm mul rope store, unary, sub, scale, view, view, alias, view cont, permute, transpose,
     reshape, cpy, cpy, cont, custom, cpu_only, concat, masked_soft_max, rms_norm_back, soft_max_back, silu_back, swiglu,
-    norm, sum_rows, repeat, get_rows, window, halved"""
+    norm, sum_rows, repeat, get_rows, window, halved, reread, reindex"""
 
 
 @dataclass(eq=False)
@@ -73,7 +73,7 @@ class DrawnGraph:
     def __init__(self, seed, *, in_place=0.2, chains=CHAINS):
         self.draw, self.in_place = Draw(seed), in_place
         self.weights, self.ctx = gg.Context(), gg.Context()
-        self.values, self.leaves = [], {}
+        self.values, self.leaves, self.first_outputs = [], {}, []
         draw = self.draw
         self.leaf(*draw.choice((1, 1, 1), (1, 1, 1), (1, 1, 4), (1, 4, 4), (2, 2, 2)), draw.choice(4, 8, 64, 260))
         for _ in range(draw.size(2, 7)):
@@ -86,9 +86,10 @@ class DrawnGraph:
         return self.draw.random.random() < share
 
     def outputs(self):
-        """The last value, and some others."""
+        """Those that must be computed in order, then the last value and some others."""
         others = [value for value in self.values if self.chance(0.15) and value.tensor.type == gg.Type.F32]
-        return list(self.draw.random.permutation(np.array([*others, self.operand(), self.values[-1]])))
+        last = self.draw.random.permutation(np.array([*others, self.operand(), self.values[-1]]))
+        return [*self.first_outputs, *last]
 
     def leaf(self, *shape):
         array = self.draw.floats(*shape, low=-1, high=1)
@@ -300,7 +301,9 @@ class DrawnGraph:
         return self.node("repeat_4d", [x], lambda x: tiled(x, shape), *shape[::-1])
 
     def get_rows(self, x):
-        ids = self.integers(self.draw.indices(x.shape[2], *x.shape[:2], 4))
+        return self.rows_at(x, self.integers(self.draw.indices(x.shape[2], *x.shape[:2], 4)))
+
+    def rows_at(self, x, ids):
         return self.node("get_rows", [x, ids], lambda x, ids: np.take_along_axis(x, ids[..., None], 2))
 
     def window(self, x):
@@ -313,6 +316,33 @@ class DrawnGraph:
             return np.concatenate([x[..., :start], part + x[..., start:] * (name == "acc")], -1)
 
         return self.node(name, [x, part], meaning, *strides, 4 * start, may_overwrite=True)
+
+    def reread(self, x):
+        """Read one view before and after its memory changes, with kernels that may need a dense copy of it."""
+        if not self.in_place:
+            return x
+        x = self.draw.choice(x, self.leaf(*x.shape))
+        view, read = (
+            self.step(self.draw.choice("transpose", "view", "permute"), x),
+            self.draw.choice("repeat", "mul_mat"),
+        )
+        before = self.step(read, view)
+        write = self.keep(self.ctx.neg_inplace(x.tensor), [x], lambda x: assigned(x, -x))
+        self.first_outputs += [before, write, after := self.step(read, view)]
+        return after
+
+    def reindex(self, x):
+        """Look rows up before and after the indices change."""
+        if not self.in_place:
+            return x
+        old, new = (self.draw.indices(x.shape[2], *x.shape[:2], 4) for _ in range(2))
+        ids = Value(self.weights.tensor(old.astype(np.int32)), (), lambda: old)
+        self.leaves[ids] = old
+        before, after = (self.rows_at(x, ids) for _ in range(2))
+        source = self.integers(new)
+        write = self.keep(self.ctx.cpy(source.tensor, ids.tensor), [source, ids], lambda new, ids: assigned(ids, new))
+        self.first_outputs += [before, write, after]
+        return after
 
     def halved(self, x):
         """Through F16, in which signs are exact."""

@@ -83,6 +83,11 @@ def test_a_reused_scheduler_over_two_devices(gpu, seeds):
 
 
 @SEEDS
+def test_reading_again_what_another_device_has_changed(gpu, seeds):
+    check_scheduler(gg.Scheduler(gg.Backend(gpu), gg.Backend("cpu", threads=2)), seeds, "reread, reindex, cpu_only")
+
+
+@SEEDS
 def test_gradients_match_finite_differences(device, seeds):
     scheduler, differentiated = gg.Scheduler(*map(gg.Backend, dict.fromkeys([device, "cpu"]))), 0
     for seed in seeds:
