@@ -165,8 +165,8 @@ class CpuLowering(Lowering):
 
     def multiply(self, a: View, b: View, out: View) -> None:
         """out = a @ bᵀ. ggml takes two batch axes and contiguous rows, and is fast when `a` has no gaps."""
-        batch = out.shape[:-2]
-        has_columns = not b.is_contiguous_along(-1) and same(b.strides[-2], 1) and not b.runs_backwards
+        batch, repeats_columns = out.shape[:-2], same(b.strides[-1], 0)
+        has_columns = same(b.strides[-2], 1) and not (b.is_contiguous_along(-1) or repeats_columns or b.runs_backwards)
         if has_columns and out.ndim <= 5 and not isinstance(a.shape[-2], Size) and a.shape[-2] <= _FEW_ROWS:
             return self.combine_rows(a, b.swap_last_axes(), out)
         repeats_rows = same(b.strides[-2], 0) and not same(b.shape[-2], 1)
