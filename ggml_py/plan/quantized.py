@@ -20,6 +20,9 @@ from ggml_py.trace.sizes import divides, product
 
 SMALLEST_NARROW = 1 << 12  # elements
 _ALIGNMENT = 64  # elements: no Vulkan device needs an operand to start at a multiple of more than 256 bytes
+# Given activations in bytes, ggml's GPU kernels centre these types' levels by way of a block's sum in float16, so that
+# a weight of zero lets a large activation through.
+_CENTRED_BY_SUM = (Type.Q4_0, Type.Q5_0)
 WEIGHT_TYPES = ("f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k")
 
 
@@ -93,6 +96,8 @@ def add_narrow_step(
         matrix.extra = repacked.kernels if repacked else ffi.NULL
         step = getattr(checked, f"ggml_{name}")(binding.context, blocks.retyped(matrix), second)
         checked.ggml_prec_set_acc(step, lib.GGML_PREC_F32)
+        if multiplies and blocks.type in _CENTRED_BY_SUM:
+            checked.ggml_prec_set_src(step, lib.GGML_PREC_F16, 1)
         return binding.place(step, result)
 
     on.add(GraphStep(f"ggml {name} {blocks.type.name.lower()}", reads, result, build))

@@ -92,10 +92,11 @@ def test_what_cannot_be_stored_is_an_error(weights, scale, message):
         gg.InferenceSession(proto, device="cpu", weights=weights)
 
 
-def four_bit_model(block, has_zeros, level=0, factors=1, bias_factor=1):
-    """With the matrix and the bias that it stands for."""
+def four_bit_model(block, has_zeros, level=0, factors=1, bias_factor=1, pruned=0):
+    """With the matrix and the bias that it stands for. The first `pruned` rows of the matrix are zero."""
     random, shape = np.random.default_rng(0), (72, 192 // block)
     levels, zeros = random.integers(0, 16, (*shape, block), np.uint8), random.integers(0, 16, (72, 12), np.uint8)
+    levels[:, 0, :pruned] = zeros[:, :1] if has_zeros else 8
     scales, bias = np.float32(random.uniform(-1, 1, shape) * factors), normal(72) * np.float32(bias_factor)
     pack = lambda each: each[..., ::2] | each[..., 1::2] << 4  # noqa: E731
     proto = model(
@@ -117,7 +118,7 @@ def test_four_bit_weights_use_ggmls_kernels_where_that_is_allowed(tmp_path, bloc
     gg.convert(proto, tmp_path / "m.gguf", weights)
     session, is_narrow = gg.InferenceSession(tmp_path / "m.gguf", device="cpu"), bool(level or weights)
     assert_near(session.run(None, {"x": x})[0], x @ w + bias, 1e-2 if is_narrow else 1e-5)
-    assert ggml_steps(session, {"x": x}) == [f"ggml mul_mat q4_{int(has_zeros)}"] * is_narrow
+    assert ggml_steps(session, {"x": x}) == [f"ggml mul_mat q{4 + has_zeros}_0"] * is_narrow
     assert (tmp_path / "m.gguf").stat().st_size < w.size * 0.8
 
 
@@ -139,6 +140,21 @@ def test_four_bit_operands_of_another_shape_are_refused(position, name):
     next(each for each in proto.graph.initializer if each.name == proto.graph.node[0].input[position]).dims.insert(0, 1)
     with pytest.raises(gg.InvalidArgument, match=f"{name} has shape"):
         gg.InferenceSession(proto, device="cpu").run(None, {"x": normal(1, 1, 192)})
+
+
+@pytest.mark.parametrize("shape", [(72,), (1,), (), (1, 72), (4, 72)])
+def test_a_four_bit_products_bias_that_is_fed_does_not_broadcast(device, shape):
+    proto, w, _ = four_bit_model(32, True, 4)
+    proto.graph.initializer.remove(next(each for each in proto.graph.initializer if each.name == "bias"))
+    proto.graph.input.append(onnx.helper.make_tensor_value_info("bias", onnx.TensorProto.FLOAT, None))
+    session = gg.InferenceSession(proto, device=device)
+    feeds = {"x": normal(1, 4, 192), "bias": np.asarray(normal(*shape) * 100, np.float32)}
+    if shape == (72,):
+        assert_near(session.run(None, feeds)[0], feeds["x"] @ w + feeds["bias"], 1e-2)
+        assert ggml_steps(session, feeds) == ["ggml mul_mat q5_0"]
+    else:
+        with pytest.raises(gg.InvalidArgument, match="bias has shape"):
+            session.run(None, feeds)
 
 
 def assert_rows_near(actual, expected, share=3e-2):
@@ -262,7 +278,7 @@ def test_four_bit_weights_take_scales_of_any_size(device, factors, is_narrow):
     x[0, 0, 32:] = 0  # so that only the first block counts
     error, terms = np.abs(session.run(None, {"x": x})[0] - x @ w), np.abs(x) @ np.abs(w)
     assert (error <= 2e-2 * terms).all()
-    assert ggml_steps(session, {"x": x}) == ["ggml mul_mat q4_1"] * is_narrow
+    assert ggml_steps(session, {"x": x}) == ["ggml mul_mat q5_0"] * is_narrow
 
 
 @pytest.mark.parametrize("is_converted", [False, True])
@@ -285,3 +301,22 @@ def test_scaled_weights_that_are_also_inputs_are_narrow_unless_fed(tmp_path, dev
     rows, y, _ = session.run(None, feeds | {"table": TABLE, "head": TABLE.T})
     np.testing.assert_array_equal(rows, TABLE[feeds["ids"]])
     assert_rows_near(y, feeds["x"] @ TABLE.T, 1e-5)
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_four_bit_weights_of_zero_let_no_outlier_through(device, has_zeros):
+    proto, w, _ = four_bit_model(32, has_zeros, 4, bias_factor=0, pruned=32)
+    session, x = gg.InferenceSession(proto, device=device), normal(1, 4, 192)
+    for outlier in 1e3, 1e4, 1e5:
+        x[..., 5] = outlier
+        assert_rows_near(session.run(None, {"x": x})[0], x @ w, 2e-2)
+
+
+def test_zero_points_that_are_all_in_the_middle_take_no_fifth_bit():
+    (proto, w, bias), x = four_bit_model(32, False, 4), normal(1, 4, 192)
+    zeros = next(each for each in proto.graph.initializer if each.name == "zeros")
+    zeros.CopyFrom(onnx.numpy_helper.from_array(np.full((72, 3), 0x88, np.uint8), "zeros"))
+    proto.graph.node[0].input[3] = "zeros"
+    session = gg.InferenceSession(proto, device="cpu")
+    assert_near(session.run(None, {"x": x})[0], x @ w + bias, 1e-2)
+    assert ggml_steps(session, {"x": x}) == ["ggml mul_mat q4_0"]
