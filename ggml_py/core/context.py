@@ -8,17 +8,14 @@ import numpy as np
 
 from ggml_py.busy import busy
 from ggml_py.core import transfer
-from ggml_py.core.arena import NativeGraph
 from ggml_py.core.enums import Op, Type
+from ggml_py.core.gradients import differentiate
 from ggml_py.core.graph import Graph, Precision
-from ggml_py.core.node import VIEWS, Node
 from ggml_py.core.operators import Operators
 from ggml_py.core.quantize import Quantized, as_numbers, as_type, type_of
 from ggml_py.core.tensor import Tensor
-from ggml_py.errors import Error, InvalidArgument, InvalidType, Unsupported
-from ggml_py.raw import checked, ffi, lib
-
-_MOST_GRADIENT_TENSORS_PER_NODE = 16
+from ggml_py.errors import InvalidArgument, InvalidType
+from ggml_py.raw import lib
 
 
 def natural_type(values: transfer.Values) -> Type:
@@ -135,58 +132,4 @@ class Context(Operators):
 
     def gradients(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
         """New nodes for the gradient of a scalar with respect to each parameter, which must be a leaf."""
-        forward = Graph(loss)
-        nodes = [node.tensor for node in forward.nodes]
-        _check_differentiable(loss, parameters, set(nodes))
-        _check_nothing_is_overwritten(forward)
-        handles = [self._borrow(node) for node in nodes]
-        room = _MOST_GRADIENT_TENSORS_PER_NODE * len(nodes)
-        originals = [ffi.new("struct ggml_tensor *", handle[0]) for handle in handles]
-        seed = self.tensor(1.0)
-        try:
-            for handle in handles:
-                handle.flags = 0
-            for parameter in parameters:
-                parameter.set_param()
-            checked.ggml_set_loss(loss.handle)
-            graph = NativeGraph(handles, len(nodes) + room, gradients=True)
-            count = lib.ggml_graph_n_nodes(graph.handle)
-            with busy(), self._lock:
-                self._reserve(room)
-                self._calls_left = 0
-                checked.ggml_build_backward_expand(self._arena, graph.handle, [ffi.NULL] * (count - 1) + [seed.handle])
-        except Error as error:
-            raise Unsupported(f"cannot differentiate {loss!r}: {error}") from None
-        finally:
-            for handle, original in zip(handles, originals):  # ggml flags and names what it visits.
-                handle[0] = original[0]
-        found = [lib.ggml_graph_get_grad(graph.handle, parameter.handle) for parameter in parameters]
-        # ggml gives no gradient to a parameter that reaches the loss only through steps, signs or indices.
-        return [
-            self.tensor_at(handle) if handle else self.fill(parameter, 0)
-            for parameter, handle in zip(parameters, found)
-        ]
-
-
-def _check_differentiable(loss: Tensor, parameters: Sequence[Tensor], nodes: set[Tensor]) -> None:
-    if loss.shape != (1,) or loss.type != Type.F32:
-        raise InvalidArgument(f"the loss must be one F32 value, not {loss!r}")
-    if not isinstance(parameters, Sequence) or not parameters:
-        raise InvalidArgument(f"expected a list of parameters, not {parameters!r}")
-    for parameter in parameters:
-        if not isinstance(parameter, Tensor) or parameter.op != Op.NONE or parameter.type != Type.F32:
-            raise InvalidArgument(f"a parameter must be an F32 leaf, not {parameter!r}")
-        if parameter not in nodes:
-            raise InvalidArgument(f"the loss does not depend on {parameter!r}")
-
-
-def _check_nothing_is_overwritten(graph: Graph) -> None:
-    """The backward pass follows operands, and reads their values after the whole forward pass."""
-    last_writes = {node.base: node for node in graph.nodes if node.computes and node.base}
-    writes: dict[Node, Node] = {}  # the node whose result each one shows
-    for node in graph.nodes:
-        writes[node] = writes[node.sources[0]] if node.op in VIEWS else node
-        for slot, source in enumerate(node.sources if node.computes else ()):
-            last = source and slot != node.destination_slot and last_writes.get(source.root)
-            if last and writes[source] is not last:
-                raise Unsupported(f"cannot differentiate {node}, since {last} overwrites its operand")
+        return differentiate(self, loss, parameters)

@@ -1,9 +1,12 @@
 """The memory layouts that kernels can work on. An operand in any other is first copied to a dense one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
+from types import SimpleNamespace
 
-from ggml_py.core.enums import Type
+import numpy as np
+
+from ggml_py.core.enums import Op, Type
 from ggml_py.core.node import Node
 from ggml_py.raw import lib
 
@@ -59,3 +62,33 @@ def window_may_overlap(node: Node) -> bool:
             return True
         span += (size - 1) * stride
     return False
+
+
+def window_places(node: Node) -> np.ndarray:
+    """The flat index in the result at which `acc` or `set` puts each element of its second operand."""
+    *strides, offset = node.params[:4]
+    grid = np.indices(node.sources[1].ne[::-1], sparse=True)
+    return np.ravel(sum((axis * stride for axis, stride in zip(grid[::-1], (4, *strides))), offset)) // 4
+
+
+def _footprint(node: Node, ne: Sequence[int], nb: Sequence[int], offset: int = 0) -> np.ndarray:
+    """An array with no memory, which must not be read, laid out like these elements of the node."""
+    elements, size = block_of(node.type)
+    interface = {
+        "data": (size + node.snapshot.view_offs + offset, True),  # Any start but null would do.
+        "shape": (ne[0] // elements, *ne[1:]),
+        "strides": tuple(nb),
+        "typestr": f"|V{size}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def writes_into(write: Node, other: Node) -> bool:
+    """Whether a node that works in place may change an element of another view of the same tensor."""
+    if write.op in (Op.ACC, Op.SET):
+        *strides, offset = write.params[:4]
+        written = _footprint(write, write.sources[1].ne, (4, *strides), offset)
+    else:
+        written = _footprint(write, write.ne, write.nb)
+    read = _footprint(other, other.ne, other.nb)
+    return np.may_share_memory(written, read, max_work=100_000)  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ from ggml_py.core import transfer
 from ggml_py.core.arena import Arena
 from ggml_py.core.enums import Op, Prec, Type
 from ggml_py.core.graph import Graph
-from ggml_py.core.layouts import channels_last, dense, rows, strided, window_may_overlap
+from ggml_py.core.layouts import channels_last, dense, rows, strided, window_may_overlap, window_places
 from ggml_py.core.node import Node
 from ggml_py.core.quantize import QUANTIZED_TYPES
 from ggml_py.core.rules import Indices, rule_for
@@ -61,10 +61,7 @@ def _run_function(handle: Any, node: Node) -> None:
 def _write_window(handle: Any, node: Node) -> None:
     """`acc` or `set`, one element after another."""
     result, window = (transfer.read(source) for source in handle.src[0:2])
-    *strides, offset = node.params[:4]
-    grid = np.indices(node.sources[1].ne[::-1], sparse=True)
-    places = np.ravel(sum((axis * stride for axis, stride in zip(grid[::-1], (4, *strides))), offset)) // 4
-    (np.add.at if node.op == Op.ACC else np.put)(result.reshape(-1), places, window.reshape(-1))
+    (np.add.at if node.op == Op.ACC else np.put)(result.reshape(-1), window_places(node), window.reshape(-1))
     transfer.write(handle, result)
 
 

@@ -12,7 +12,7 @@ SEEDS = pytest.mark.parametrize(
 ON_ANY_DEVICE = CHAINS.replace("cpu_only,", "")
 DIFFERENTIABLE = """add, sub, mul, silu mul, sigmoid, softplus, tanh, sin, sqr, soft_max, scale, rms_norm mul rope,
     mul_mat add, snake, view, view cont, permute, transpose, reshape, cont, cpy, swiglu, sum_rows, repeat, get_rows,
-    window, alias"""
+    window, alias, transpose mul_mat"""
 
 
 def assert_same(seed, graph, arrays, values):

@@ -141,14 +141,77 @@ def test_gradients_through_16_bits_stay_in_32(device):
     assert_close(gradient_on(device, loss, x), [0, 4e-9, 6e-9], 1e-6)
 
 
+@pytest.mark.parametrize("row_step", [0, 1, 2])
+def test_the_gradient_of_a_set_whose_rows_overlap(device, row_step):
+    values, weights = np.random.default_rng(0).normal(size=(2, 9))
+    ctx, rows = gg.Context(), np.arange(6.0).reshape(2, 3)
+    a, b = ctx.tensor(values, F32), ctx.tensor(rows, F32)
+    loss = ctx.sum(ctx.sqr(ctx.set_2d(a, b, 4 * row_step, 4)) * weights)
+
+    def reference(a, b):
+        a = a.copy()
+        a[1:4], a[1 + row_step : 4 + row_step] = b
+        return a**2 @ weights
+
+    assert_close(gradient_on(device, loss, a), finite_differences(lambda a: reference(a, rows), values), 1e-5)
+    assert_close(gradient_on(device, loss, b), finite_differences(lambda b: reference(values, b), rows), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (lambda ctx, w, v: ctx.sqr(w + v), [3, 3]),
+        (lambda ctx, w, v: ctx.sqr(w - v), [-1, 1]),
+        (lambda ctx, w, v: ctx.sqr(ctx.reshape_1d(w, 1) + ctx.reshape_1d(v, 1)), [3, 3]),
+        (lambda ctx, w, v: w + ctx.sqr(v), [0.5, 2]),
+    ],
+)
+def test_each_gradient_may_be_changed_in_place(device, build, expected):
+    ctx, backend = gg.Context(), gg.Backend(device)
+    parameters = [ctx.tensor(1.0), ctx.tensor(2.0)]
+    halved = [ctx.scale_inplace(each, 0.5) for each in ctx.gradients(build(ctx, *parameters), parameters)]
+    for _ in range(2):
+        assert np.ravel(backend.evaluate(*halved)).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("write", "read", "expected"),
+    [
+        (lambda ctx, cache, x: ctx.cpy(x, ctx.view_1d(cache, 2, 0)), (4, 8), [16, 34]),
+        (lambda ctx, cache, x: ctx.cpy(x, ctx.view_2d(cache, 1, 2, 8, 0)), (8, 4), [8, 34]),
+        (lambda ctx, cache, x: ctx.view_1d(ctx.set_1d_inplace(cache, ctx.tensor([1.0, 2.0]), 8), 2, 8), (4, 0), [3, 6]),
+    ],
+    ids=["halves", "columns", "window"],
+)
+def test_a_cache_may_be_written_beside_the_part_that_is_read(device, write, read, expected):
+    ctx = gg.Context()
+    w, cache = ctx.tensor([1.0, 1.0]), ctx.tensor([2.0, 4.0, 12.0, 30.0])
+    new, old = write(ctx, cache, w * 2), ctx.view_2d(cache, 1, 2, *read)
+    loss = ctx.sum(ctx.reshape_1d(ctx.cont(new), 2) * w) + ctx.sum(ctx.reshape_1d(ctx.cont(old), 2) * w)
+    backend = gg.Backend(device)
+    assert backend.evaluate(*ctx.gradients(loss, [w])).tolist() == expected
+
+
+def test_the_gradient_of_a_product_with_a_transposed_operand(device):
+    random, ctx = np.random.default_rng(0), gg.Context()
+    left, right, weights = (random.normal(size=shape) for shape in [(3, 4), (4, 5), (5, 3)])
+    a, b = ctx.tensor(left, F32), ctx.tensor(right, F32)
+    loss = ctx.sum(ctx.mul_mat(a, ctx.transpose(b)) * weights)
+    assert_close(gradient_on(device, loss, a), (right @ weights).T, 1e-5)
+    assert_close(gradient_on(device, loss, b), (weights @ left).T, 1e-5)
+
+
 def test_what_cannot_be_differentiated():
     ctx = gg.Context()
     x = ctx.tensor([[1.0, 2.0], [3.0, 4.0]])
     strided = ctx.view_1d(ctx.view_2d(x, 1, 2, 8, 0), 1, 8)
     cache, columns = ctx.tensor(np.zeros((2, 2), np.float32)), ctx.reshape_2d(x, 2, 2)
+    x_row, other_row_set = ctx.view_1d(x, 2, 0), ctx.set_1d_inplace(cache, ctx.tensor([1.0, 2.0]), 8)
     for loss, parameters, error, reason in [
         (ctx.sum(ctx.cpy(ctx.sqr(x), x)), [x], gg.Unsupported, "overwrites its operand"),
         (ctx.sum(ctx.cpy(x, cache) + cache), [x], gg.Unsupported, "overwrites its operand"),
+        (ctx.sum(cache) + ctx.sum(ctx.cpy(x_row, ctx.view_1d(cache, 2, 4))), [x], gg.Unsupported, "overwrites its"),
+        (ctx.sum(ctx.cpy(x_row, ctx.view_1d(cache, 2, 0))) + ctx.sum(other_row_set), [x], gg.Unsupported, "overwrites"),
         (ctx.sum(x * cache + ctx.exp_inplace(cache)), [x], gg.Unsupported, "overwrites its operand"),
         (
             ctx.sum(ctx.im2col_back(columns, cache, [3, 1, 1, 1], 1, 1, 0, 0, 1, 1, False)),
