@@ -95,6 +95,15 @@ def test_cross_entropy_ignores_rows_of_zeros_and_weighs_the_others(device):
     assert_close(gradient, finite_differences(lambda x: -(np.log(softmax(x)) * labels).sum() / 3, logits), 1e-5)
 
 
+def test_cross_entropy_of_masked_logits(device):
+    ctx, backend, p = gg.Context(), gg.Backend(device), 1 / (1 + np.e)
+    x = ctx.tensor([[1, -np.inf, 0], [-np.inf] * 3])
+    loss = ctx.cross_entropy_loss(x, ctx.tensor([[1.0, 0, 0], [0, 0, 0]]))
+    assert_close(gradient_on(device, loss, x), [[-p / 2, 0, p / 2], [0, 0, 0]], 1e-6)
+    assert_close(backend.evaluate(loss), [-np.log(1 - p) / 2], 1e-6)
+    assert backend.evaluate(ctx.cross_entropy_loss(x, ctx.tensor([[0, 1.0, 0], [0, 0, 0]]))) == np.inf
+
+
 def test_gradients_of_a_softmax_with_sinks_and_alibi(device):
     random, ctx = np.random.default_rng(0), gg.Context()
     (scores, weights), mask, sinks = (
