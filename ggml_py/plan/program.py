@@ -17,7 +17,7 @@ from ggml_py.plan.rewriting import rewrite
 from ggml_py.plan.row_scaling import keep_in_range
 from ggml_py.plan.runtime import Runtime
 from ggml_py.plan.steps import Stage
-from ggml_py.plan.target import SAFER, Arithmetic
+from ggml_py.plan.target import Arithmetic
 from ggml_py.trace.meaning import MEANINGS, MOVEMENT
 from ggml_py.trace.node import Node, Trace, ancestors
 from ggml_py.trace.values import check_memory, constant_value, resolve_attrs
@@ -43,8 +43,9 @@ class Program:
         for rules in (patterns.RULES, patterns.LATER_RULES) if runtime.rewrites else ():
             outputs = rewrite(outputs, rules, pinned)
         target = runtime.target_for(_live(outputs), has_resident_inputs=bool(resident))
-        outputs, self._measures = keep_in_range(outputs, pinned, target.where, may_repeat=arithmetic in SAFER)
-        measured = [measure.squares for measure in self._measures]
+        outputs, self._measures = keep_in_range(outputs, pinned, target.where, arithmetic)
+        arithmetic = "plain" if arithmetic == "decoded" else arithmetic  # they differ only in that rewrite
+        measured = [measure.sums for measure in self._measures]
         outputs, results = [*outputs, *measured], [*results, *map(Result, measured)]
         nodes = _live(outputs)
         wide: list[Node] = []

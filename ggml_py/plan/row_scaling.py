@@ -1,11 +1,12 @@
 """float32's range for products with quantised or float16 weights.
 
-ggml rounds the other operand to float16, or to blocks of bytes with a float16 scale and sum. Each of its rows is
-therefore divided by a power of two first, and the result's row multiplied by it. Bytes cannot hold infinity or NaN, so
-the factor of a row that has one is NaN.
+ggml rounds the other operand to float16, or to blocks of bytes with a float16 scale and sum. So a block of it can be
+too loud, or so quiet that it is lost. A run that one of these ways fails is repeated in the next:
 
-Those steps would slow decoding, whose products are brief. With few rows, a program instead keeps its operands side by
-side and measures them at its end. If a row was out of range, the run is repeated in plain arithmetic, which scales.
+1. As it is. The program keeps its operands side by side, and measures their blocks at its end.
+2. Each row is divided by a power of two first, and the result's row multiplied by it. Those steps would slow decoding,
+   whose products are brief. Bytes cannot hold infinity or NaN, so the factor of a row that has one is NaN.
+3. In float32, for weights that may ignore a row's loud blocks and so depend on those that no factor can save.
 """
 
 import functools
@@ -21,66 +22,99 @@ from ggml_py.core.quantize import QUANTIZED_TYPES
 from ggml_py.plan.quantized import Blocks, narrow_weights_of
 from ggml_py.plan.rewriting import Rule, rewrite
 from ggml_py.plan.simplify import FLOAT32
+from ggml_py.plan.solid_blocks import BLOCK, block_starts, solid_blocks
+from ggml_py.plan.target import Arithmetic
 from ggml_py.trace import ops
-from ggml_py.trace.node import Node, ancestors, emit
+from ggml_py.trace.node import Node, ancestors, constant, emit
 from ggml_py.trace.sizes import Shape, same, total
 
-_LOWEST_MEAN_SQUARE = 2.0**-18  # of a row: below it, a block's scale keeps fewer than 8 bits in float16
-_HIGHEST_SQUARES = 65_000**2 / 32  # of a row: below it, no 32 elements add up to more than float16 holds
+# Sums of a block's absolute values.
+_QUIET = 2.0**-4  # below it, the block's scale may keep fewer than 8 bits in float16
+_TOO_LOUD = 65_000  # for the block's sum in float16
 _MOST_MEASURED = 1 << 23  # elements of all the operands: with more, scaling costs less than keeping them
 _SHARE = 2.0**-9  # of a row's peak: its elements stay below 1,024, and a block's sum below float16's 65,504
 _INT32, _EXPONENT_BITS = np.dtype(np.int32), 0x7F800000
+_LARGEST_PIECE = 1 << 22  # weights that are decoded at once
 
 
 class Measure(NamedTuple):
-    squares: Node
-    width: int
+    sums: Node  # of each block's absolute values, for one operand after another
+    solid: np.ndarray  # [operands, 1, blocks]
+    highest: float
 
-    def is_in_range(self, squares: np.ndarray) -> bool:
-        """A row of zeros is not, since the squares of tiny numbers are zero too."""
-        return all(_LOWEST_MEAN_SQUARE * self.width <= each <= _HIGHEST_SQUARES for each in squares.ravel().tolist())
+    def is_in_range(self, sums: np.ndarray) -> bool:
+        """What quiet blocks lose does not show if the solid ones alone lift their row's mean above quiet."""
+        if not sums.max(initial=0) <= self.highest:
+            return False
+        if sums.min(initial=_QUIET) >= _QUIET:
+            return True
+        sums = sums.reshape(len(self.solid), -1, self.solid.shape[-1])
+        is_faint = np.where(self.solid, sums, 0).mean(-1) < _QUIET
+        doubtful = sums[is_faint]
+        return not ((doubtful > 0) & (doubtful < _QUIET)).any()
 
 
 class _Product(NamedTuple):
     rows: Node  # the weights, transposed
-    type: Type
+    blocks: Blocks
     scales: Node | None  # of their rows
 
 
 def keep_in_range(
-    outputs: Sequence[Node], frozen: Collection[Node], where: str, *, may_repeat: bool
+    outputs: Sequence[Node], frozen: Collection[Node], where: str, arithmetic: Arithmetic
 ) -> tuple[list[Node], list[Measure]]:
     """The outputs rewritten, and what else must be computed to know that they are right."""
     nodes = [node for node in ancestors(outputs, stop_at=lambda node: node.is_constant) if not node.is_constant]
-    operands = dict.fromkeys(node.inputs[0] for node in nodes if node not in frozen and _rounding_product(node))
-    if not operands and not any(node.op == "take" and _without_scales(node.inputs[0])[1] for node in nodes):
+    solid: dict[Node, np.ndarray] = {}  # for each operand, in all the weights that it meets
+    for node in nodes:
+        if node not in frozen and (product := _rounding_product(node)):
+            solid[node.inputs[0]] = solid_blocks(product.blocks) & solid.get(node.inputs[0], True)
+    if not solid and not any(node.op == "take" and _without_scales(node.inputs[0])[1] for node in nodes):
         return list(outputs), []
-    is_small = may_repeat and total(x.size for x in operands) <= _MOST_MEASURED
+    is_small = arithmetic in ("half", "split") and total(x.size for x in solid) <= _MOST_MEASURED
     rules: list[Rule] = [_scaled_lookup, functools.partial(_scaled_product, scales_rows=not is_small)]
-    matrices = _side_by_side(operands) if is_small else []
-    new = rewrite([*outputs, *(_squares(x, where) for x in matrices)], rules, frozen)
-    return new[: len(outputs)], [Measure(each, int(x.shape[1])) for each, x in zip(new[len(outputs) :], matrices)]
+    if arithmetic == "decoded":
+        rules, measures = [_decoded_product, *rules], []
+    elif is_small:
+        measures = _side_by_side(solid, where)
+    else:  # a scaled row has a loud block, which is enough if all are solid
+        measures = [_scaled_measure(x, each, where) for x, each in solid.items() if not each.all()]
+    new = rewrite([*outputs, *(each.sums for each in measures)], rules, frozen)
+    return new[: len(outputs)], [each._replace(sums=sums) for each, sums in zip(measures, new[len(outputs) :])]
 
 
-def _side_by_side(operands: Collection[Node]) -> list[Node]:
-    """Matrices of all their rows. The nodes that compute them are joined as they are, so that nothing is copied."""
+def _side_by_side(solid: dict[Node, np.ndarray], where: str) -> list[Measure]:
+    """The nodes that compute the operands are joined as they are, so that nothing is copied."""
     alike: dict[tuple[int, Shape], list[Node]] = defaultdict(list)
-    for x in operands:
-        source = _in_same_order(x)
-        alike[int(x.shape[-1]), source.shape].append(source)
-    matrices = []
-    for (width, (length, *rest)), sources in alike.items():
+    for x in solid:
+        alike[int(x.shape[-1]), _in_same_order(x).shape].append(x)
+    measures = []
+    for (width, (length, *rest)), operands in alike.items():
+        sources = [_in_same_order(x) for x in operands]
         joined = emit("concat", sources, (length * len(sources), *rest), sources[0].dtype, axis=0, in_place=True)
-        matrices.append(ops.reshape(joined, (joined.size // width, width)))
-    return matrices
+        sums = _block_sums(joined, width, where)
+        measures.append(Measure(sums, np.stack([solid[x] for x in operands])[:, None], _TOO_LOUD))
+    return measures
 
 
-def _squares(matrix: Node, where: str) -> Node:
-    """Their sum for each row. The CPU is fastest at it as products, whose operands a GPU may keep in 16 bits."""
-    if where == "gpu":
-        return ops.reduce(ops.elementwise("multiply", matrix, matrix), "sum", (1,))
-    rows = ops.reshape(matrix, (matrix.shape[0], 1, matrix.shape[1]))
-    return ops.matmul(rows, ops.swap_last_axes(rows))
+def _scaled_measure(x: Node, solid: np.ndarray, where: str) -> Measure:
+    sums = _block_sums(x, int(x.shape[-1]), where)
+    scaled = ops.elementwise("divide", sums, ops.reshape(_factors(x, _number(1)), (sums.shape[0], 1)))
+    nonzero = ops.elementwise("maximum", scaled, _number(_QUIET / 2))  # the quotient may have underflowed
+    sums = ops.elementwise("where", ops.elementwise("less", _number(0), sums), nonzero, _number(0))
+    return Measure(sums, solid[None, None], math.inf)
+
+
+def _block_sums(x: Node, width: int, where: str) -> Node:
+    """[rows, blocks]. The CPU is fastest at it as a product, whose operands a GPU may keep in 16 bits."""
+    rows, length, starts = x.size // width, min(width, BLOCK), block_starts(width)
+    sizes = ops.reshape(ops.elementwise("abs", x), (rows, width))
+    if width % length:
+        sizes = ops.concat([ops.narrow(sizes, 1, 0, starts[-2] + length), ops.narrow(sizes, 1, starts[-1], length)], 1)
+    blocks = ops.reshape(sizes, (rows * len(starts), length))
+    ones = constant(np.ones((length, 1), FLOAT32))
+    sums = ops.reduce(blocks, "sum", (1,)) if where == "gpu" else ops.matmul(blocks, ones)
+    return ops.reshape(sums, (rows, len(starts)))
 
 
 def _in_same_order(x: Node) -> Node:
@@ -98,32 +132,45 @@ def _rounding_product(node: Node) -> _Product | None:
         return None
     rows, scales = _without_scales(ops.swap_last_axes(node.inputs[1]))
     blocks = rows.attrs.get("function")
-    return _Product(rows, blocks.type, scales) if isinstance(blocks, Blocks) and blocks.type != Type.BF16 else None
+    return _Product(rows, blocks, scales) if isinstance(blocks, Blocks) and blocks.type != Type.BF16 else None
 
 
 def _scaled_product(node: Node, *, scales_rows: bool) -> Node | None:
     if not (product := _rounding_product(node)):
         return None
-    x, (rows, kind, weight_scales) = node.inputs[0], product
-    factors = _factors(x, kind) if scales_rows else None
+    x, (rows, blocks, weight_scales) = node.inputs[0], product
+    factors = _factors(x, _number(math.nan if blocks.type in QUANTIZED_TYPES else 2.0**120)) if scales_rows else None
     y = ops.matmul(ops.elementwise("divide", x, factors) if factors else x, ops.swap_last_axes(rows))
     if weight_scales:  # first, since huge activations may meet tiny weights
         y = ops.elementwise("multiply", y, ops.reshape(weight_scales, rows.shape[:1]))
     return ops.elementwise("multiply", y, factors) if factors else y
 
 
-def _factors(x: Node, kind: Type) -> Node:
-    """A column of powers of two."""
+def _decoded_product(node: Node) -> Node | None:
+    if not (product := _rounding_product(node)) or solid_blocks(product.blocks).all():
+        return None
+    count, width = map(int, product.rows.shape)
+    parts = []
+    for ids in np.array_split(np.arange(count, dtype=_INT32), min(count, math.ceil(count * width / _LARGEST_PIECE))):
+        # Marked so that it is not folded into a constant.
+        piece = emit("take", (product.rows, constant(ids)), (len(ids), width), FLOAT32, axis=0, varies=True)
+        if product.scales:
+            piece = ops.elementwise("multiply", piece, ops.take(product.scales, constant(ids), 0))
+        parts.append(ops.matmul(node.inputs[0], ops.swap_last_axes(piece)))
+    return ops.concat(parts, node.ndim - 1)
 
-    def number(value: float) -> Node:
-        return ops.scalar(value, FLOAT32)
 
+def _number(value: float) -> Node:
+    return ops.scalar(value, FLOAT32)
+
+
+def _factors(x: Node, otherwise: Node) -> Node:
+    """A column of powers of two, and `otherwise` for a row that is not finite."""
     peak = ops.reduce(ops.elementwise("abs", x), "max", (x.ndim - 1,))
     exponent = ops.elementwise("bitwise_and", ops.bitcast(peak, _INT32), ops.scalar(_EXPONENT_BITS, _INT32))
-    power = ops.elementwise("maximum", ops.bitcast(exponent, FLOAT32), number(2.0**-126 / _SHARE))
-    is_finite = ops.elementwise("less", peak, number(math.inf))
-    otherwise = number(math.nan if kind in QUANTIZED_TYPES else 2.0**120)
-    return ops.elementwise("where", is_finite, ops.elementwise("multiply", power, number(_SHARE)), otherwise)
+    power = ops.elementwise("maximum", ops.bitcast(exponent, FLOAT32), _number(2.0**-126 / _SHARE))
+    is_finite = ops.elementwise("less", peak, _number(math.inf))
+    return ops.elementwise("where", is_finite, ops.elementwise("multiply", power, _number(_SHARE)), otherwise)
 
 
 def _scaled_lookup(node: Node) -> Node | None:

@@ -15,10 +15,11 @@ from ggml_py.plan.steps import Step
 from ggml_py.trace.node import Node
 
 # How much a program leaves to chance. "half": 16-bit operands. "split": on a GPU each float32 as two float16 parts;
-# on the CPU float32, with kernels that may lose a NaN. "plain": float32 and no such kernels. The first two notice a
-# value that they cannot carry, and the run is then repeated with the next.
-Arithmetic = Literal["half", "split", "plain"]
-SAFER: dict[Arithmetic, Arithmetic] = {"half": "split", "split": "plain"}
+# on the CPU float32, with kernels that may lose a NaN. "plain": float32 and no such kernels. "decoded": the same, and
+# narrow weights that need it are decoded to float32. All but the last notice a value that they cannot carry, and the
+# run is then repeated with the next.
+Arithmetic = Literal["half", "split", "plain", "decoded"]
+SAFER: dict[Arithmetic, Arithmetic] = {"half": "split", "split": "plain", "plain": "decoded"}
 Launch = Callable[[], object]
 
 

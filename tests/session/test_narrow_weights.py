@@ -320,3 +320,38 @@ def test_zero_points_that_are_all_in_the_middle_take_no_fifth_bit():
     session = gg.InferenceSession(proto, device="cpu")
     assert_near(session.run(None, {"x": x})[0], x @ w + bias, 1e-2)
     assert ggml_steps(session, {"x": x}) == ["ggml mul_mat q4_0"]
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("is_long", [False, True])
+def test_quiet_blocks_count_where_weights_ignore_the_loud_one(monkeypatch, device, has_zeros, is_long):
+    if is_long:
+        monkeypatch.setattr("ggml_py.plan.row_scaling._MOST_MEASURED", 0)
+    monkeypatch.setattr("ggml_py.plan.row_scaling._LARGEST_PIECE", 5000)
+    proto, w, _ = four_bit_model(32, has_zeros, 4, 1e-9 if is_long else 1, bias_factor=0, pruned=32)
+    session = gg.InferenceSession(proto, device=device, host="forbid")
+    for quiet, loud in *((10.0**-power, 1) for power in range(13)), (1e-20, 1e35), (1, 1e12):
+        x = normal(1, 2, 192) * np.float32(quiet)
+        x[0, 1, 5] = loud
+        for each in x, normal(1, 2, 192):
+            assert_rows_near(session.run(None, {"x": each})[0], each @ w, 2e-2)
+
+
+@pytest.mark.parametrize(("device", "weights"), SOME_TYPES, indirect=["device"])
+@pytest.mark.parametrize("pruned", ["a block", "an element", "for half the outputs"])
+def test_quiet_blocks_count_with_every_type(device, weights, pruned):
+    w = normal(500 if weights == "f16" else 512, 128)
+    w[{"a block": np.s_[:256], "an element": 5, "for half the outputs": np.s_[:256, ::2]}[pruned]] = 0
+    session = gg.InferenceSession(product_model(w), device=device, weights=weights)
+    w = decoded(w.T, weights).T.astype(float)
+    for quiet in 1e-6, 1e-9, 1e-30:
+        x = normal(2, len(w), seed=1) * np.float32(quiet)
+        x[:, :256] = np.arange(256) == 5
+        assert_rows_near(session.run(None, {"x": x})[0][:, ::2], x @ w[:, ::2])
+
+
+def test_zeros_and_quiet_blocks_that_do_not_count_cause_no_repeat(device):
+    session, x = gg.InferenceSession(product_model(UP), device=device, weights="q8_0"), normal(3, 256)
+    x[0], x[1, 32:], x[2, 64:] = 0, 0, 1e-9
+    assert_rows_near(session.run(None, {"x": x})[0], x @ UP.astype(float))
+    assert not any("bitcast" in step.what for step in session.explain({"x": x}))
