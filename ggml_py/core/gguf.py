@@ -3,7 +3,9 @@
 import mmap
 import os
 import sys
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,6 +14,7 @@ import numpy as np
 from ggml_py.core import transfer
 from ggml_py.core.backend import Backend
 from ggml_py.core.context import Context, natural_type
+from ggml_py.core.enums import Type
 from ggml_py.core.gguf_header import ALIGNMENT, TensorInfo, packed_header, read_header
 from ggml_py.core.quantize import QUANTIZED_TYPES, Quantized, as_numbers
 from ggml_py.core.tensor import Tensor
@@ -23,11 +26,24 @@ _CPU_ALIGNMENT = 32
 _SPLIT_KEYS = _NUMBER, _COUNT, _TENSOR_COUNT = "split.no", "split.count", "split.tensors.count"
 
 
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise FileNotFound(f"there is no file {path}") from None
+    except (OSError, ValueError) as error:
+        raise InvalidModel(f"cannot read {path}: {error}") from None
+
+
 class _Part:
     """One file on the disk."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        with _reading(path):
+            self._file = path.open("rb")  # It stays open, since the path may come to name another file.
+        weakref.finalize(self, self._file.close)
         mapped = self._map(mmap.ACCESS_READ)
         self.metadata, infos, header_size = read_header(mapped, str(path))
         self.tensors: dict[str, np.ndarray | Quantized] = {}
@@ -44,13 +60,8 @@ class _Part:
             )
 
     def _map(self, access: int) -> mmap.mmap:
-        try:
-            with self.path.open("rb") as file:
-                return mmap.mmap(file.fileno(), 0, access=access)
-        except FileNotFoundError:
-            raise FileNotFound(f"there is no file {self.path}") from None
-        except (OSError, ValueError) as error:
-            raise InvalidModel(f"cannot read {self.path}: {error}") from None
+        with _reading(self.path):
+            return mmap.mmap(self._file.fileno(), 0, access=access)
 
     def integer(self, key: str, default: int) -> int:
         if not isinstance(value := self.metadata.get(key, default), int | np.integer):
@@ -141,6 +152,8 @@ def dump_gguf(
     for name, values in tensors.items():
         kind = values.type if isinstance(values, Tensor) else natural_type(values)
         shape = values.shape if isinstance(values, Tensor | Quantized) else as_numbers(values).shape
+        if kind == Type.BF16 and not shape:  # The gguf package would fail to open the whole file.
+            shape = (1,)
         layouts[name], infos[name] = described.new_tensor(kind, *shape[::-1]), TensorInfo(kind, shape, offset)
         offset += layouts[name].nbytes + -layouts[name].nbytes % ALIGNMENT
     header = packed_header(metadata or {}, infos)

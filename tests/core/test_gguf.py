@@ -175,3 +175,18 @@ def test_a_later_part_with_all_the_tensors_gets_the_metadata_of_the_first(tmp_pa
     gg.write_gguf(tmp_path / "m-00001-of-00002.gguf", {}, {"title": "whole", "split.no": 0, **keys})
     gg.write_gguf(second := tmp_path / "m-00002-of-00002.gguf", PLAIN, {"split.no": 1, **keys})
     assert gg.GGUF(second).metadata == {"title": "whole"}
+
+
+def test_an_open_file_loads_its_own_values_once_replaced_or_deleted(tmp_path, device):
+    gg.write_gguf(path := tmp_path / "m.gguf", {"a": [1.0, 2.0], "b": [3.0, 4.0]})
+    file, backend = gg.GGUF(path), gg.Backend(device)
+    gg.write_gguf(path, {"b": [30.0, 40.0], "a": [10.0, 20.0]})
+    assert file.load(backend)["a"].numpy().tolist() == [1, 2]
+    path.unlink()
+    assert file.load(backend)["b"].numpy().tolist() == [3, 4]
+
+
+def test_the_gguf_package_opens_a_bfloat16_scalar(tmp_path):
+    gg.write_gguf(tmp_path / "m.gguf", {"s": np.array(2, ml_dtypes.bfloat16)})
+    (tensor,) = gguf.GGUFReader(tmp_path / "m.gguf").tensors
+    assert gguf.dequantize(tensor.data, tensor.tensor_type).tolist() == [2]
