@@ -67,14 +67,14 @@ class Backend:
             self._alloc(context.tensors)
 
     def _alloc(self, tensors: Iterable[Tensor]) -> None:
-        by_owner = defaultdict(list)
+        """A context gets one buffer, and its children share another, since a GPU allows few."""
+        groups = defaultdict(list)
         for tensor in tensors:
-            by_owner[tensor.owner].append(tensor)
-        for owner, owned in by_owner.items():
-            owner.is_in_use = True
-            self._alloc_in(owner, owned)
+            groups[tensor.context, tensor.owner is tensor.context].append(tensor)
+        for group in groups.values():
+            self._alloc_together(group)
 
-    def _alloc_in(self, context: Context, tensors: Sequence[Tensor]) -> None:
+    def _alloc_together(self, tensors: Sequence[Tensor]) -> None:
         kind = lib.ggml_backend_get_default_buffer_type(self.handle)
         wanting = [t for t in tensors if not t.handle.view_src and not t.handle.buffer and t.nbytes]
         if not wanting:
@@ -90,11 +90,13 @@ class Backend:
                 handle.buffer = handle.data = ffi.NULL
             largest = max(wanting, key=lambda tensor: tensor.nbytes)
             raise OutOfMemory(f"{self.device.name} has no room for {size:,} bytes, led by {largest!r}") from None
-        context.memory.append(self.device.own(buffer, "ggml_backend_buffer_free"))
+        memory = self.device.own(buffer, "ggml_backend_buffer_free")
+        for owner in {tensor.owner for tensor in wanting}:
+            owner.memory.append(memory)
         checked.ggml_backend_buffer_clear(buffer, 0)
-        for handle in handles:
-            if handle in context.initial_values:
-                transfer.write(handle, context.initial_values.pop(handle))
+        for tensor in wanting:
+            if tensor.handle in tensor.owner.initial_values:
+                transfer.write(tensor.handle, tensor.owner.initial_values.pop(tensor.handle))
 
     def compute(self, graph: Graph) -> None:
         """Compute a graph whose tensors all have memory on this device, and wait for it."""

@@ -19,7 +19,7 @@ from ggml_py.raw import ffi
 from ggml_py.raw.guard import failure, guarded
 
 _MOST_TENSORS_PER_CALL = 16
-_FIRST_ARENA, _LARGEST_ARENA = 128, 65536
+_FIRST_ARENA, _LARGEST_ARENA = 32, 65536
 _ABSENT: Any = SimpleNamespace(owner=None, handle=ffi.NULL)
 _serials = itertools.count()
 

@@ -43,23 +43,20 @@ class Context(Operators):
         """By handle, what computes each custom node."""
         self.is_in_use = False
         """Whether it has been allocated, or a graph has been made of its tensors."""
-        self._newest_child: Callable[[], Context | None] = lambda: None
 
     def for_arithmetic(self) -> "Context":
-        """Where `+ - * /` put their nodes.
+        """Where one `+ - * /` puts its nodes.
 
-        A context in use may hold weights, and must not grow with each step. So they go to a child, which lives only as
-        long as its tensors do, and is allocated and closed with its parent.
+        A context in use may hold weights, and must not grow with each step. So they go to a new child, which lives only
+        as long as its tensors do, and is allocated and closed with its parent.
         """
         if not self.is_in_use:
             return self
         with busy(), self._lock:
             self.require_open()
-            child = self._newest_child()
-            if child is None or child.is_in_use:
-                child = Context()
-                child.parent, self._newest_child = ref(self), ref(child)
-                self._children.add(child)
+            child = Context()
+            child.parent = ref(self)
+            self._children.add(child)
             return child
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from ggml_py.busy import busy
@@ -88,6 +89,7 @@ class Execution:
         alignments = (lib.ggml_backend_get_alignment(backend.handle) for backend in backends if backend.device.is_gpu)
         self._program = program = Program(graph, max(alignments, default=1))
         self._contexts = graph.contexts
+        self._owners = list({node.tensor.owner: None for node in graph.nodes})
         self._locks = sorted((backend.lock for backend in backends), key=id)
         self.placement = _place(program.steps, backends)
         roots = [step for step in program.steps if step.base is None and not step.is_added]
@@ -156,7 +158,7 @@ class Execution:
             for lock in self._locks:
                 held.enter_context(lock)
             # Holding the memory makes it safe for another thread, or a custom function, to close a context.
-            held.callback(list.clear, [list(context.memory) for context in self._contexts])
+            held.callback(list.clear, list(chain.from_iterable(owner.memory for owner in self._owners)))
             if self.is_running or self.is_stale or any(context.closed for context in self._contexts):
                 raise InvalidState("the graph is already being computed, or has just lost its memory")
             self.pool.device.check_process()

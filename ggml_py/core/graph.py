@@ -45,7 +45,7 @@ class Graph:
         self.precision = precision
         self.nodes = list(nodes.values())
         self.outputs = [nodes[output.handle] for output in outputs]
-        self.contexts = {node.tensor.owner for node in self.nodes}
+        self.contexts = {node.tensor.context for node in self.nodes}
         self.require_open()
         for node in self.nodes:
             check(node)

@@ -259,6 +259,16 @@ def no_collector():
     gc.enable()
 
 
+def test_arithmetic_that_reaches_no_graph_does_not_pile_up(no_collector, ctx):
+    w = ctx.tensor([1.0, 2.0])
+    (backend := gg.Backend()).alloc(ctx)
+    kept, sizes = w + 1, set()
+    for _ in range(50):
+        y = (w + np.ones(2)) * (kept - np.ones(2))
+        sizes.add(len(ctx.tensors))
+    assert len(sizes) == 1 and backend.evaluate(y).tolist() == [2, 6]
+
+
 @pytest.mark.parametrize("last", ["sum", "arithmetic", "another context"])
 def test_a_context_that_uses_its_later_arithmetic_goes_with_its_last_tensor(no_collector, last):
     backend, ctx = gg.Backend(), gg.Context()
