@@ -92,6 +92,7 @@ def test_gradients_match_finite_differences(device, seeds):
     scheduler, differentiated = gg.Scheduler(*map(gg.Backend, dict.fromkeys([device, "cpu"]))), 0
     for seed in seeds:
         drawn = DrawnGraph(seed, in_place=0.05 * (seed % 2), chains=DIFFERENTIABLE)
+        drawn.in_place = 0  # or the last product might be refused
         loss = drawn.node("sum", [drawn.step("mul", drawn.cont(drawn.values[-1]))], np.sum)
         first = {leaf: array.copy() for leaf, array in drawn.leaves.items()}
         arrays = computed([loss])
