@@ -13,7 +13,7 @@ from benchmarks.refusals import refusals
 def test_tiny_files_that_ask_for_terabytes(device):
     """By a check, and not because the capped memory ran out."""
     for name, _, _, error in refusals(device):
-        assert isinstance(error, gg.Error), name
+        assert isinstance(error, gg.Error) and not isinstance(error, gg.InternalError), name
         assert "the limit is" in str(error) or not isinstance(error, MemoryError), name
 
 
