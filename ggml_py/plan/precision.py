@@ -21,6 +21,7 @@ LAYERS = ("matmul", "conv", "attention")
 
 # Fitted to the errors of trained models on real inputs: see docs/precision.md.
 _GAIN_BUDGET = 0.06  # roundoff · gain²
+_TERMS_BUDGET = 0.03  # roundoff · a result's gain
 _DEPTH_BUDGET = 0.025  # roundoff · √layers
 _CONVOLUTION = 16  # layers that one counts for: neighbours are alike, so the terms under a window cancel
 _OUTLIER = 4  # a neuron's gain. Past it, a token on its threshold amplifies too much even for float16.
@@ -53,7 +54,7 @@ def amplifiers(
 class _Judge:
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node], roundoff: float) -> None:
         self._powers, self._largest_gain = Powers(), math.sqrt(_GAIN_BUDGET / roundoff)
-        self._outputs = set(outputs)
+        self._outputs, self._largest_terms = set(outputs), _TERMS_BUDGET / roundoff
         self.rounded: set[Node] = set()  # what may carry a layer's rounding
         for node in nodes:
             if not node.is_constant and (node.op in LAYERS or not self.rounded.isdisjoint(node.inputs)):
@@ -87,6 +88,8 @@ class _Judge:
         """Whether the result may be far smaller than the terms of its sums."""
         if product(result.shape[result.ndim > 1 :]) < _FEWEST_VALUES:
             return True
+        if (power := self._powers[result]).is_normalized and not power.gain <= self._largest_terms:
+            return True  # as in a language model's logits
         if (last := unmoved(result)).op not in ("add", "subtract"):
             return False
         x, bias = sorted(last.inputs, key=lambda each: each.is_constant)

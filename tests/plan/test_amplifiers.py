@@ -68,6 +68,7 @@ CASES = {
     "a rounding": (lambda n, x: n.ceil(x @ A) @ B, 1),
     "a difference": (lambda n, x: (x + 30) @ A - (x * 0 + 30) @ A, 0),
     "an offset that a bias takes away": (lambda n, x: (x + 30) @ A - 30 * A.sum(0), 0),
+    "large logits": (lambda n, x: normed(n, x @ A) @ (B * 200), 0),
     "two logits": (lambda n, x: n.maximum(x @ A, 0) @ B[:, :2], 0),
     "probabilities": (lambda n, x: softmax(n, x @ A), 0),
 }
