@@ -10,8 +10,8 @@ from ggml_py.array import trees
 from ggml_py.array.base import Array, from_foreign_array, is_foreign_array
 from ggml_py.array.snapshots import Snapshot, snapshot
 from ggml_py.errors import InvalidType
+from ggml_py.plan.compiler import Result
 from ggml_py.plan.function import Function
-from ggml_py.plan.program import Result
 from ggml_py.plan.runtime import Runtime
 from ggml_py.trace.node import Node
 
@@ -59,9 +59,7 @@ class Jitted:
 
     def explain(self, *args: Any, **kwargs: Any) -> Any:
         """Run once, and say where each step ran and how long it took."""
-        with self._runtime.explaining() as explanation:
-            self(*args, **kwargs)
-        return explanation
+        return self._runtime.explain(lambda: self(*args, **kwargs))
 
 
 class _Signature:

@@ -23,10 +23,10 @@ from ggml_py.onnx.graph import Constants, Graph, Node, forwarding
 from ggml_py.onnx.grouping import GROUP, grouped
 from ggml_py.onnx.options import RunOptions
 from ggml_py.onnx.values import FORMS, TENSOR_TYPES, Values, concrete, each_tensor, is_tensor, owned, symbolic, to_numpy
+from ggml_py.plan.compiler import Result
 from ggml_py.plan.explanation import ExplainedStep
 from ggml_py.plan.function import AxisNames, Function
 from ggml_py.plan.memory import DeviceArray
-from ggml_py.plan.program import Result
 from ggml_py.plan.runtime import Runtime
 from ggml_py.trace import node as traced
 from ggml_py.trace.sizes import Dim, Size, hint
@@ -211,18 +211,9 @@ class _Segment:
         if runtime.forbids_host and _computes_on_host(node) and DeviceArray in map(type, inputs):
             raise Unsupported('host="forbid", but it needs values from the GPU on the host')
         _store(values, node, _call(node, inputs, Site(node, self.routine, values, options)))
-        if runtime.explanation is not None and _computes_on_host(node):
-            with runtime.lock:  # free only if the explanation is this thread's, or has ended
-                if runtime.explanation is not None:
-                    runtime.explanation.append(
-                        ExplainedStep(
-                            "host",
-                            node.function.__name__.strip("_"),
-                            node.label,
-                            "the operator works on values, between two plans",
-                            time.perf_counter() - start,
-                        )
-                    )
+        if _computes_on_host(node) and (explanation := runtime.explanation) is not None:
+            what, reason = node.function.__name__.strip("_"), "the operator works on values, between two plans"
+            explanation.append(ExplainedStep("host", what, node.label, reason, time.perf_counter() - start))
 
     def function_for(self, values: Values) -> tuple[Function[_Ending], list[Any]]:
         """An outline has a number for each tensor, and a pair of number and outline for any other value."""

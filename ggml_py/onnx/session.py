@@ -124,9 +124,7 @@ class InferenceSession:
     def explain(self, input_feed: Mapping[str, Any], output_names: Sequence[str] | None = None) -> Any:
         """Run once, and say where each step ran, why any ran on the host, and how long it took."""
         self._open()
-        with self._runtime.explaining() as explanation:
-            self.run(output_names, input_feed)
-        return explanation
+        return self._runtime.explain(lambda: self.run(output_names, input_feed))
 
     @property
     def device(self) -> Device:

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,14 @@ _SHORT_STEP = 1e-3  # seconds
 
 
 class Executable:
-    def __init__(self, target: Target, stages: Sequence[Stage]) -> None:
+    def __init__(self, target: Target, stages: Sequence[Stage], lock: AbstractContextManager[object]) -> None:
+        """`lock` guards the weights, which a step may rearrange for a new shape."""
         steps = [step for stage in stages for step in stage.steps]
         nodes = [step for step in steps if isinstance(step, GraphStep)]
         tensors = sum(len(step.reads) + 4 for step in nodes)
         graphs = 1 + len(steps) - len(nodes) + len(stages)
         self.binding = Binding((tensors + len(nodes) + graphs) * (lib.ggml_tensor_overhead() + 256))
-        self.stages = [_DeviceStage(target, self.binding, stage) for stage in stages]
+        self.stages = [_DeviceStage(target, self.binding, stage, lock) for stage in stages]
         # A buffer that the host reads when a stage ends must outlive the stage's steps.
         uses = [
             buffers
@@ -37,8 +39,8 @@ class Executable:
 
 
 class _DeviceStage:
-    def __init__(self, target: Target, binding: Binding, stage: Stage) -> None:
-        self._target, self._binding, self._steps = target, binding, stage.steps
+    def __init__(self, target: Target, binding: Binding, stage: Stage, lock: AbstractContextManager[object]) -> None:
+        self._target, self._binding, self._steps, self._lock = target, binding, stage.steps, lock
         self._given = [
             (node, binding.buffer(view.buffer)) for node, view in stage.uploads if view.buffer.home == "given"
         ]
@@ -98,7 +100,8 @@ class _DeviceStage:
             values[node] = target.copy(np.empty_like(array), array)
 
     def _refresh(self) -> None:
-        self._calls.refresh()
+        with self._lock:
+            self._calls.refresh()
         self._launches = self._target.merged([part.launch if isinstance(part, _Call) else part for part in self._parts])
         self._written_arrays, self._read_arrays = (
             [(node, view.array()) for node, view in transfers] for transfers in (self._written, self._read)

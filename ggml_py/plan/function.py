@@ -1,5 +1,6 @@
 """A traced function: it keeps a program for each family of input shapes, and traces again when none fits."""
 
+import functools
 import traceback
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +10,14 @@ import numpy as np
 
 from ggml_py.busy import busy
 from ggml_py.errors import Error, blamed
+from ggml_py.plan.compiler import Plan, Result, compile_plan
+from ggml_py.plan.contexts import ExecutionContext
 from ggml_py.plan.memory import Tensor
-from ggml_py.plan.program import Program, Result
+from ggml_py.plan.program import Program
 from ggml_py.plan.runtime import Runtime
 from ggml_py.plan.target import SAFER, Arithmetic
 from ggml_py.trace.node import Node, Trace, ancestors, emit
-from ggml_py.trace.sizes import Dim, Scope, agree, hint
+from ggml_py.trace.sizes import Dim, agree, hint
 
 MAX_PROGRAMS = 32
 MAX_REMEMBERED_CALLS = 512
@@ -32,8 +35,8 @@ Tracer: TypeAlias = Callable[[Callable[[int], Node]], tuple[list[Result], Note]]
 @dataclass
 class _Variant(Generic[Note]):
     kinds: tuple[Any, ...]
-    scope: Scope
-    program: Program
+    plan: Plan
+    programs: dict[ExecutionContext, Program]
     note: Note
     steering: list[int]  # the arguments whose values the tracing read
     calls: dict[tuple[Any, ...], list[int]] = field(default_factory=dict)
@@ -56,26 +59,27 @@ class Function(Generic[Note]):
         self._varying: set[tuple[int, int]] = set()
 
     def __call__(self, arguments: Sequence[Tensor]) -> tuple[list[Tensor], Note]:
-        with busy(), self._runtime.lock:
-            try:
-                return self._run(arguments)
-            except MemoryError:
-                self._runtime.release_memory()  # and with it the room that was left for growth
-            try:
-                return self._run(arguments)
-            except MemoryError as error:
-                self._runtime.release_memory()
-                # A program made for this call may hold memory that the earlier ones need.
+        runtime, work = self._runtime, functools.partial(self._run, arguments)
+        try:
+            return runtime.in_context(work, arguments)
+        except MemoryError as error:
+            traceback.clear_frames(error.__traceback__)
+        runtime.release_memory()  # and with it the room that was left for growth
+        try:
+            return runtime.in_context(work, arguments, in_turn=True)
+        except MemoryError as error:
+            runtime.release_memory()
+            with busy(), runtime.lock:  # a program made for this call may hold memory that the earlier ones need
                 self._variants = [each for each in self._variants if each.has_run] or self._variants
-                traceback.clear_frames(error.__traceback__)  # the handler may want their memory for a smaller run
-                raise blamed("", error) from error
+            traceback.clear_frames(error.__traceback__)  # the handler may want their memory for a smaller run
+            raise blamed("", error) from error
 
-    def _run(self, arguments: Sequence[Tensor]) -> tuple[list[Tensor], Note]:
+    def _run(self, arguments: Sequence[Tensor], context: ExecutionContext) -> tuple[list[Tensor], Note]:
         first = arithmetic = self._safer if self._detour else self._runtime.arithmetic
         while True:
-            variant, atoms = self._find(arguments, arithmetic)
+            variant, atoms = self._find(arguments, arithmetic, context)
             try:
-                results = variant.program.run(arguments, atoms)
+                results = variant.programs[context].run(arguments, atoms, context.explanation)
             except Error:
                 raise
             except BaseException:  # Ctrl-C strikes anywhere, and may have left the program half updated
@@ -85,8 +89,8 @@ class Function(Generic[Note]):
             if results is not None:
                 break
             arithmetic = SAFER[arithmetic]
-        if self._detour:
-            self._safer, self._detour = arithmetic, self._detour - 1
+        if detour := self._detour:
+            self._safer, self._detour = arithmetic, detour - 1
         elif arithmetic == first:
             self._misses = 0
         else:
@@ -96,34 +100,41 @@ class Function(Generic[Note]):
 
     def prepare(self, arguments: Sequence[Tensor]) -> None:
         """Trace and plan for such arguments, without running."""
-        with busy(), self._runtime.lock:
-            self._find(arguments, self._runtime.arithmetic)
+        self._runtime.in_context(functools.partial(self._find, arguments, self._runtime.arithmetic), arguments)
 
-    def _find(self, arguments: Sequence[Tensor], arithmetic: Arithmetic) -> tuple[_Variant[Note], list[int]]:
-        self._runtime.check_open()
+    def _find(
+        self, arguments: Sequence[Tensor], arithmetic: Arithmetic, context: ExecutionContext
+    ) -> tuple[_Variant[Note], list[int]]:
+        """A variant that fits the arguments and has a program for this context, and the values of its atoms."""
         shapes = tuple([argument.shape for argument in arguments])
         threads = self._runtime.usable_threads()
         kinds = (arithmetic, threads, *[(argument.dtype, argument.ndim, type(argument)) for argument in arguments])
-        for position, variant in enumerate(self._variants):
-            if variant.kinds == kinds and (atoms := self._bind(variant, shapes, arguments)) is not None:
+        with self._runtime.lock:
+            for position, variant in enumerate(self._variants):
+                if variant.kinds != kinds or (atoms := self._bind(variant, shapes, arguments)) is None:
+                    continue
+                if context not in variant.programs:
+                    variant.calls.clear()  # lowering may leave more guards
+                    variant.programs[context] = Program(variant.plan, context, self._runtime.lock)
+                    return self._find(arguments, arithmetic, context)
                 self._variants.insert(0, self._variants.pop(position))
                 return variant, atoms
-        variant = self._trace(kinds, arguments)
-        self._variants = [variant, *self._variants[: MAX_PROGRAMS - 1]]
-        return variant, variant.scope.hints
+            variant = self._trace(kinds, arguments, context)
+            self._variants = [variant, *self._variants[: MAX_PROGRAMS - 1]]
+            return variant, variant.plan.scope.hints.copy()
 
     @staticmethod
     def _bind(variant: _Variant[Note], shapes: tuple[Any, ...], arguments: Sequence[Tensor]) -> list[int] | None:
         values = [_as_key(arguments[position]) for position in variant.steering]
         if (atoms := variant.calls.get(key := (shapes, *values))) is None:
-            atoms = variant.scope.bind([size for shape in shapes for size in shape], arguments)
+            atoms = variant.plan.scope.bind([size for shape in shapes for size in shape], arguments)
             if atoms is not None and None not in values:
                 if len(variant.calls) >= MAX_REMEMBERED_CALLS:
                     variant.calls.clear()
                 variant.calls[key] = atoms
         return atoms
 
-    def _trace(self, kinds: tuple[Any, ...], arguments: Sequence[Tensor]) -> _Variant[Note]:
+    def _trace(self, kinds: tuple[Any, ...], arguments: Sequence[Tensor], context: ExecutionContext) -> _Variant[Note]:
         trace = Trace(arguments)
         first_atoms = [0]
         for argument in arguments:
@@ -145,7 +156,8 @@ class Function(Generic[Note]):
         with trace.recording():
             results, note = self._tracer(node_of)
             steering = [node.attrs["position"] for node in ancestors(trace.read) if node.op == "input"]
-            return _Variant(kinds, trace.scope, Program(self._runtime, trace, results, kinds[0]), note, steering)
+            plan = compile_plan(self._runtime, context.targets, trace, results, kinds[0])
+            return _Variant(kinds, plan, {context: Program(plan, context, self._runtime.lock)}, note, steering)
 
     def _name_of(self, position: int, axis: int, size: int) -> Hashable | None:
         if position in self._axis_names and (name := self._axis_names[position][axis]) is not None:

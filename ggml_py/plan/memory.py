@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,7 +30,7 @@ class Allocation:
 
 
 class Arena:
-    """One allocation that every program of a runtime uses in turn. It grows geometrically."""
+    """One allocation that every program of an execution context uses in turn. It grows geometrically."""
 
     def __init__(self, allocate: Callable[[int], Allocation]) -> None:
         self._allocate = allocate
@@ -82,8 +83,8 @@ class Pool:
             nbytes *= size
         step = 1 << max(nbytes.bit_length() - (3 if nbytes > 1 << 22 else 1), 16)
         nbytes = (nbytes // step + 1) * step
-        if idle := self._idle[nbytes]:
-            return DeviceArray(self, idle.pop(), shape, dtype)
+        with suppress(IndexError):
+            return DeviceArray(self, self._idle[nbytes].pop(), shape, dtype)
         spare = [allocation for each in list(self._idle.values()) for allocation in each]
         if len(spare) > self.MAX_IDLE or sum(allocation.nbytes for allocation in spare) > self.MAX_IDLE_BYTES:
             self.clear()

@@ -3,27 +3,40 @@
 import functools
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ggml_py.busy import busy
 from ggml_py.core.backend import Backend
-from ggml_py.core.device import Device, devices, find_device
+from ggml_py.core.device import Device, default_threads, devices, find_device
 from ggml_py.errors import InvalidArgument, InvalidState
+from ggml_py.plan.contexts import ContextPool, ExecutionContext
 from ggml_py.plan.costs import gains_from_gpu
-from ggml_py.plan.cpu.target import CpuTarget
+from ggml_py.plan.cpu.target import CpuTarget, SharedCpu
 from ggml_py.plan.explanation import Explanation
 from ggml_py.plan.gpu.device import why_unusable
-from ggml_py.plan.gpu.target import GpuTarget
+from ggml_py.plan.gpu.target import GpuTarget, SharedGpu
 from ggml_py.plan.memory import Tensor
-from ggml_py.plan.target import Arithmetic, Target
+from ggml_py.plan.target import Arithmetic
 from ggml_py.trace.node import Node
+
+_GPU_RUNS = 2  # at once: one copies its arrays while the other computes
+
+Value = TypeVar("Value")
+
+
+class _Shared(NamedTuple):
+    """All that `close` lets go of."""
+
+    cpu: SharedCpu
+    gpu: SharedGpu | None
+    contexts: ContextPool
 
 
 class Runtime:
-    """Activations belong to one run at a time: hold `busy()` and then `lock` to trace or to run."""
+    """A run holds an execution context. Within that, it takes `lock` to touch what all share: plans and weights."""
 
     def __init__(
         self,
@@ -41,59 +54,82 @@ class Runtime:
         self.arithmetic: Arithmetic = "half" if precision == "fast" else "split"
         self.forbids_host, self.rewrites = host == "forbid", rewrites
         self.lock = threading.RLock()
-        self.explanation: Explanation | None = None
         self._is_closed = False
         with busy():
             self.device = best_device() if self.chooses else find_device(device)
             self.device.check_process()
-            self._cpu: CpuTarget | None = CpuTarget(Backend("cpu", threads=threads))
-            self._gpu = GpuTarget(self.device, self._cpu.threads) if self.device.is_gpu else None
+            cpu = SharedCpu(Backend("cpu", threads=threads))
+            gpu = SharedGpu(self.device) if self.device.is_gpu else None
+            width = _GPU_RUNS if gpu else max(default_threads() // cpu.threads, 1)
+            self._shared: _Shared | None = _Shared(
+                cpu, gpu, ContextPool(width, functools.partial(_new_context, cpu, gpu))
+            )
 
-    def check_open(self) -> None:
-        if self._is_closed:
+    def _open(self) -> _Shared:
+        if (shared := self._shared) is None or self._is_closed:
             raise InvalidState("it has been closed")
         self.device.check_process()
+        return shared
 
     def usable_threads(self) -> int:
-        assert self._cpu
-        return self._cpu.usable_threads()
+        return self._open().cpu.usable_threads()
 
-    def target_for(self, nodes: Sequence[Node], *, has_resident_inputs: bool) -> Target:
-        assert self._cpu
-        if self._gpu and (not self.chooses or has_resident_inputs or gains_from_gpu(nodes, self._cpu.threads)):
-            return self._gpu
-        return self._cpu
+    def place_for(self, nodes: Sequence[Node], *, has_resident_inputs: bool) -> str:
+        cpu, gpu, _ = self._open()
+        uses_gpu = gpu and (not self.chooses or has_resident_inputs or gains_from_gpu(nodes, cpu.threads))
+        return "gpu" if uses_gpu else "cpu"
+
+    def in_context(
+        self, work: Callable[[ExecutionContext], Value], arguments: Sequence[Tensor] = (), *, in_turn: bool = False
+    ) -> Value:
+        """Do work on these arguments in a context that no other thread has. Those who go `in_turn` share one."""
+        with busy():
+            contexts = self._open().contexts
+            return (contexts.first() if in_turn else contexts.choose(arguments)).do(work, arguments)
 
     def to_device(self, array: np.ndarray) -> Tensor:
         """A copy that stays where this runtime computes."""
-        with busy(), self.lock:
+        with busy():
             self.device.check_process()
-            return self._gpu.put(array) if self._gpu else np.array(array)
+            return gpu.put(array) if (gpu := self._shared and self._shared.gpu) else np.array(array)
 
-    @contextmanager
-    def explaining(self) -> Iterator[Explanation]:
-        """Runs made inside are timed step by step."""
-        with busy(), self.lock:
-            self.explanation = Explanation()
-            try:
-                yield self.explanation
-            finally:
-                self.explanation = None
+    def explain(self, run: Callable[[], object]) -> Explanation:
+        """Time each step of the runs that this makes. No other thread starts one meanwhile."""
+
+        def work(context: ExecutionContext) -> Explanation:
+            with self.lock:
+                context.explanation = Explanation()
+                try:
+                    run()
+                    return context.explanation
+                finally:
+                    context.explanation = None
+
+        return self.in_context(work)
+
+    @property
+    def explanation(self) -> Explanation | None:
+        """The one that this thread is making."""
+        context = self._shared and self._shared.contexts.current()
+        return context.explanation if context else None
 
     def release_memory(self) -> None:
-        """Free what is only kept for the next run. Hold `lock`."""
-        for target in filter(None, (self._cpu, self._gpu)):
-            for arena in target.arenas.values():
-                arena.allocation = None
-        if self._gpu:
-            self._gpu.pool.clear()
+        """Free what is only kept for the next run."""
+        if shared := self._shared:
+            with busy():
+                shared.contexts.release_memory()
+                if shared.gpu:
+                    shared.gpu.pool.clear()
 
     def close(self) -> None:
         """Weights go with the last function that uses them."""
-        self._is_closed = True  # first, or a loop might never give up the lock
-        with busy(), self.lock:
-            self.release_memory()
-            self._cpu = self._gpu = None
+        self._is_closed = True  # first, or a loop might never give up its context
+        self.release_memory()
+        self._shared = None
+
+
+def _new_context(cpu: SharedCpu, gpu: SharedGpu | None) -> ExecutionContext:
+    return ExecutionContext([CpuTarget(cpu), GpuTarget(gpu, cpu.threads)] if gpu else [CpuTarget(cpu)])
 
 
 @functools.cache

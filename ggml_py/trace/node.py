@@ -65,6 +65,13 @@ class Trace:
         self.reads_anything = True  # or only what costs the host little
         self.nodes: dict[tuple[Any, ...], Node] = {}
 
+    @classmethod
+    def resuming(cls, scope: Scope) -> Trace:
+        """For making more nodes from those of a call that was traced earlier."""
+        trace = cls()
+        trace.scope, trace.first_number = scope, 0
+        return trace
+
     @contextmanager
     def recording(self) -> Iterator[Trace]:
         outer, _active.trace = _active.trace, self

@@ -3,6 +3,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,11 @@ from fault_trials import alone, assert_right, assert_works
 
 import ggml_py as gg
 from benchmarks.load import NETWORK, feeds_for, model
+from ggml_py import array as xp
+from ggml_py.plan import runtime
+from ggml_py.plan.cpu.onednn.packing import Packer
+from ggml_py.plan.program import Program
+from ggml_py.plan.weights import Weights
 
 THREADS = 8
 SHAPES = [(1, 1), (2, 5), (3, 7), (8, 40)]
@@ -24,6 +30,12 @@ def eager_switching():
     sys.setswitchinterval(1e-5)
     yield
     sys.setswitchinterval(before)
+
+
+@pytest.fixture(autouse=True)
+def cores_to_spare(monkeypatch):
+    """So that runs overlap on any machine."""
+    monkeypatch.setattr(runtime, "default_threads", lambda: 1024)
 
 
 def together(work):
@@ -52,6 +64,93 @@ def test_eight_threads_on_one_session(device):
     np.testing.assert_equal(sent, [requests(number) for number in range(THREADS)])
     for outputs, feeds in zip(itertools.chain(*while_tracing), itertools.chain(*sent)):
         assert_right(outputs, feeds)
+
+
+W = np.random.default_rng(0).standard_normal((256, 256), np.float32) / 16
+
+
+def two_layers(device, between, **settings):
+    """`between` sees the hidden values on the host, in mid-run."""
+
+    def network(x):
+        hidden = xp.tanh(x @ W)
+        return xp.on_host(lambda h: (between(h), h)[1], hidden, shape=hidden.shape, dtype=hidden.dtype) @ W + hidden
+
+    return gg.jit(network, device=device, **settings)
+
+
+def assert_two_layers(actual, x):
+    hidden = np.tanh(x.astype(float) @ W)
+    np.testing.assert_allclose(actual, hidden @ W + hidden, atol=1e-4)
+
+
+def test_runs_overlap_on_one_copy_of_the_weights_and_give_a_lone_run_s_bits(device):
+    meeting = [threading.Barrier(1)]
+    network = two_layers(device, lambda _: meeting[0].wait(60))
+    inputs = [np.random.default_rng(rows).standard_normal((rows, 256), np.float32) for rows in (40, 33, 50, 60)]
+    for _ in range(2):  # the second time, the rows are known to vary
+        one_by_one = [network(x) for x in inputs]
+    meeting[0] = threading.Barrier(2)
+    with (
+        mock.patch.object(Weights, "_new", side_effect=AssertionError),
+        mock.patch.object(Packer, "_pack", side_effect=AssertionError),
+        ThreadPoolExecutor(1) as pool,
+    ):
+        for first, second in itertools.permutations(range(len(inputs)), 2):
+            other = pool.submit(network, inputs[second])
+            np.testing.assert_equal([network(inputs[first]), other.result()], [one_by_one[first], one_by_one[second]])
+    for pair in zip(one_by_one, inputs):
+        assert_two_layers(*pair)
+
+
+def test_only_a_small_call_overtakes_when_the_cores_are_taken(monkeypatch):
+    monkeypatch.setattr(runtime, "default_threads", lambda: 2)
+    started, may_end = threading.Event(), threading.Event()
+    network = two_layers("cpu", lambda h: len(h) == 100 and (started.set(), may_end.wait(60)), threads=2)
+    large, alike, small = (np.ones((rows, 256), np.float32) for rows in (100, 90, 2))
+    with ThreadPoolExecutor(2) as pool:
+        running = pool.submit(network, large)
+        assert started.wait(60)
+        waiting = pool.submit(network, alike)
+        assert_two_layers(network(small), small)
+        assert not running.done() and not waiting.done()
+        may_end.set()
+        assert_two_layers(running.result(), large)
+        assert_two_layers(waiting.result(), alike)
+
+
+def test_runs_that_do_not_fit_together_take_turns(device, monkeypatch):
+    session, run, room = gg.InferenceSession(NETWORK, device=device), Program.run, threading.Lock()
+    meeting, met = threading.Barrier(2), set()
+
+    def run_in_little_memory(*arguments):
+        fits = room.acquire(blocking=False)
+        if threading.get_ident() not in met:
+            met.add(threading.get_ident())
+            meeting.wait(60)
+        if not fits:
+            raise gg.OutOfMemory("there is room for one run")
+        try:
+            return run(*arguments)
+        finally:
+            room.release()
+
+    monkeypatch.setattr(Program, "run", run_in_little_memory)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda seed: assert_works(session, feeds_for(2, 5, seed)), range(2)))
+
+
+def test_an_explanation_has_only_its_own_thread_s_steps(device):
+    session, feeds = gg.InferenceSession(NETWORK, device=device), feeds_for(2, 5)
+    expected = [step.what for step in session.explain(feeds)]
+
+    def work(number):
+        for _ in range(3):
+            if number % 2:
+                assert [step.what for step in session.explain(feeds)] == expected
+            assert_works(session, feeds)
+
+    together(work)
 
 
 def eight_sessions(device):

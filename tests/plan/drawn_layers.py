@@ -320,7 +320,7 @@ def check(seed):
 @np.errstate(all="ignore")
 @mock.patch("ggml_py.trace.node.SMALL", 1)  # or small weights would be dequantised while tracing
 @mock.patch("ggml_py.plan.placement.LARGEST_PREPARED", -1)  # or small integer work would stay on the host
-@mock.patch("ggml_py.plan.program.amplifiers", lambda *_: [])  # or few layers would be tried in bfloat16
+@mock.patch("ggml_py.plan.compiler.amplifiers", lambda *_: [])  # or few layers would be tried in bfloat16
 @mock.patch("ggml_py.plan.cpu.onednn.layers.SMALLEST_NARROWED", 2)
 def main(first, stop):
     for seed in range(first, stop):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from ggml_py import array as xp
 from ggml_py.plan import placement
+from ggml_py.plan.compiler import Result
 from ggml_py.plan.function import Function
-from ggml_py.plan.program import Result
 from ggml_py.plan.runtime import Runtime
 
 erf = np.vectorize(math.erf, otypes=[float])

@@ -6,7 +6,7 @@ import pytest
 
 import ggml_py as gg
 from ggml_py import array as xp
-from ggml_py.plan import gains, precision, program
+from ggml_py.plan import compiler, gains, precision
 from ggml_py.plan.cpu.target import CpuTarget
 from ggml_py.trace.node import ancestors
 
@@ -84,7 +84,7 @@ def narrow_layers(monkeypatch):
         found.append([node for node in nodes if node.op in precision.LAYERS and node not in wide])
         return result
 
-    monkeypatch.setattr(program, "amplifiers", amplifiers)
+    monkeypatch.setattr(compiler, "amplifiers", amplifiers)
     monkeypatch.setattr(CpuTarget, "half_roundoff", lambda _: precision.BFLOAT16_ROUNDOFF)
     return found
 

@@ -8,7 +8,7 @@ from plan_trials import assert_matches, run, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
-from ggml_py.plan import program
+from ggml_py.plan import compiler
 from ggml_py.plan.cpu.onednn import layers
 from ggml_py.plan.cpu.onednn.library import find_library
 from ggml_py.testing import strategies as gs
@@ -23,7 +23,7 @@ def all_narrow(monkeypatch):
     """Every layer is tried in bfloat16."""
     monkeypatch.setattr(LIBRARY, "has_bfloat16", True)
     monkeypatch.setattr(layers, "SMALLEST_NARROWED", 2)
-    monkeypatch.setattr(program, "amplifiers", lambda *_: [])
+    monkeypatch.setattr(compiler, "amplifiers", lambda *_: [])
 
 
 def block(n, x):

@@ -10,7 +10,7 @@ from plan_trials import assert_matches, run, steps_of, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
-from ggml_py.plan import program
+from ggml_py.plan import compiler
 from ggml_py.plan.gpu import tilings
 from ggml_py.plan.gpu.device import gpu_for
 from ggml_py.testing import strategies as gs
@@ -32,7 +32,7 @@ def precision(request, device):
         if changes and (gpu := gpu_for(gg.find_device(device))).limits.matrix:
             patch.setattr(gpu, "limits", gpu.limits._replace(**changes))
             patch.setattr(tilings, "SMALLEST_SPLIT_WORK", 0)
-        patch.setattr(program, "amplifiers", lambda *_: [])  # so that "fast" reaches every 16-bit kernel
+        patch.setattr(compiler, "amplifiers", lambda *_: [])  # so that "fast" reaches every 16-bit kernel
         yield "fast" if request.param in ("fast", "without matrices") else "exact"
 
 

@@ -30,22 +30,29 @@ _WORK_FOR_THREADS = 1 << 17  # elements that a graph touches: with fewer, waking
 _WORK_FOR_BARRIER = 1 << 11  # and this many more for each node
 
 
-class CpuTarget(Target):
-    where = "cpu"
+class SharedCpu:
+    """The weights, in each of their forms, that all of a runtime's execution contexts read."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self.threads = backend, backend.threads
-        self.arenas = {"arena": Arena(memory.allocate), "mapped": Arena(memory.allocate)}
-        self._weights = Weights(lambda array: (memory.holding(array), 0), shares_host_memory=True)
-        self._one_thread = Backend("cpu", threads=1)
-        self._repacker = Repacker(backend)
-        self._library = find_library()
-        self._packers: dict[int, Packer] = {}  # by their number of threads
-        self._recent = Recent()
+        self.threads, self.library = backend.threads, find_library()
+        self.weights = Weights(lambda array: (memory.holding(array), 0), shares_host_memory=True)
+        self.repacker = Repacker(backend)
+        self.packers: dict[int, Packer] = {}  # by their number of threads
 
     def usable_threads(self) -> int:
         """Those that OpenMP will grant this caller. A program serves only callers with the same number."""
-        return min(self.threads, self._library.openmp.most_threads()) if self._library else self.threads
+        return min(self.threads, self.library.openmp.most_threads()) if self.library else self.threads
+
+
+class CpuTarget(Target):
+    where = "cpu"
+
+    def __init__(self, shared: SharedCpu) -> None:
+        self._shared, self._library = shared, shared.library
+        self._backend, self._one_thread = Backend("cpu", threads=shared.threads), Backend("cpu", threads=1)
+        self.arenas = {"arena": Arena(memory.allocate), "mapped": Arena(memory.allocate)}
+        self._engines: dict[int, Engine] = {}  # by their number of threads
+        self._recent = Recent()
 
     def half_roundoff(self) -> float | None:
         return BFLOAT16_ROUNDOFF if self._library and self._library.has_bfloat16 else None
@@ -67,12 +74,15 @@ class CpuTarget(Target):
         arithmetic: Arithmetic,
         wide: Collection[Node],
     ) -> CpuLowering:
+        shared, threads = self._shared, self._shared.usable_threads()
         if not self._library:
-            return CpuLowering(self._repacker, self._weights, nodes, placement, kept)
-        if (threads := self.usable_threads()) not in self._packers:
-            self._packers[threads] = Packer(Engine(self._library, threads))
-        makers = Makers(self._packers[threads], self._recent)
-        return OneDnnLowering(makers, self._repacker, self._weights, nodes, placement, kept, arithmetic, wide)
+            return CpuLowering(shared.repacker, shared.weights, nodes, placement, kept)
+        if threads not in shared.packers:
+            shared.packers[threads] = Packer(Engine(self._library, threads))
+        if threads not in self._engines:
+            self._engines[threads] = Engine(self._library, threads)
+        makers = Makers(self._engines[threads], shared.packers[threads], self._recent)
+        return OneDnnLowering(makers, shared.repacker, shared.weights, nodes, placement, kept, arithmetic, wide)
 
     def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Launch:
         touched = sum(view.size for step in steps for view in (*step.reads, step.write))

@@ -30,19 +30,33 @@ MOST_RECORDINGS = 64  # a back end holds several open files on NVIDIA's driver
 _LONGEST_SORT = 1 << 14
 
 
+class SharedGpu:
+    """The memory that outlasts a run, and so serves all of a runtime's execution contexts."""
+
+    def __init__(self, device: Device) -> None:
+        self.gpu = gpu_for(device)
+        self.pool = Pool(self.gpu)
+        self.weights = Weights(_Slabs(self.gpu).store, shares_host_memory=False)
+
+    def put(self, array: np.ndarray) -> Tensor:
+        if not has_type(array.dtype):
+            return np.array(array)
+        result = self.pool.empty(array.shape, array.dtype)
+        self.gpu.write(result.allocation, array)
+        return result
+
+
 class GpuTarget(Target):
     where = "gpu"
 
-    def __init__(self, device: Device, threads: int) -> None:
-        self._gpu = gpu_for(device)
+    def __init__(self, shared: SharedGpu, threads: int) -> None:
+        self._shared, self._gpu = shared, shared.gpu
         self.arenas = {"arena": Arena(self._gpu.allocate), "mapped": Arena(self._gpu.allocate_mapped)}
-        self.pool = Pool(self._gpu)
-        self._weights = Weights(_Slabs(self._gpu).store, shares_host_memory=False)
         self._copier = Copier(threads)
         self._recordings: WeakSet[_Recording] = WeakSet()  # those that have a back end
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
-        return self.pool.empty(shape, dtype)
+        return self._shared.pool.empty(shape, dtype)
 
     def copy(self, target: np.ndarray, source: np.ndarray) -> np.ndarray:
         return self._copier(target, source)
@@ -79,20 +93,14 @@ class GpuTarget(Target):
         wide: Collection[Node],
     ) -> GpuLowering:
         steps = (*simple_steps.STEPS, *product_steps.STEPS)
-        return GpuLowering(self._gpu, self._weights, nodes, placement, kept, arithmetic, wide, steps)
+        return GpuLowering(self._gpu, self._shared.weights, nodes, placement, kept, arithmetic, wide, steps)
 
     def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Callable[[], object]:
         return _Recording(self._gpu.device, self._recordings, graph, binding)
 
-    def put(self, array: np.ndarray) -> Tensor:
-        if not has_type(array.dtype):
-            return np.array(array)
-        result = self.empty(array.shape, array.dtype)
-        self._gpu.write(result.allocation, array)
-        return result
-
     def attach(self, binding: Binding, buffer: int, value: Tensor) -> Tensor:
-        here = value if isinstance(value, DeviceArray) and value.is_on(self._gpu) else self.put(np.asarray(value))
+        is_here = isinstance(value, DeviceArray) and value.is_on(self._gpu)
+        here = value if is_here else self._shared.put(np.asarray(value))
         assert isinstance(here, DeviceArray)
         binding.attach(buffer, here.allocation)
         return here

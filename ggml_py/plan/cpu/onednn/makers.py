@@ -9,7 +9,7 @@ from ggml_py.plan.cpu.onednn import products, signals
 from ggml_py.plan.cpu.onednn.layouts import Layout
 from ggml_py.plan.cpu.onednn.library import Unimplemented
 from ggml_py.plan.cpu.onednn.packing import Packer
-from ggml_py.plan.cpu.onednn.primitives import Made, Primitive, Recipe
+from ggml_py.plan.cpu.onednn.primitives import Engine, Made, Primitive, Recipe
 from ggml_py.trace.sizes import Size, hint
 from ggml_py.trace.values import substitute
 
@@ -20,7 +20,7 @@ Maker = Callable[[tuple[int, ...]], Made]
 
 
 class Recent:
-    """The primitives that a runtime's programs used last."""
+    """The primitives that an execution context's programs used last."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, Made] = OrderedDict()
@@ -41,8 +41,8 @@ class Recent:
 class Makers:
     """For each recipe of a program, what gives its primitive for the values of its symbols."""
 
-    def __init__(self, packer: Packer, recent: Recent) -> None:
-        self.packer, self.engine, self._recent = packer, packer.engine, recent
+    def __init__(self, engine: Engine, packer: Packer, recent: Recent) -> None:
+        self.engine, self.packer, self._recent = engine, packer, recent
         self._shared: dict[Hashable, Any] = {}
 
     def shared(self, key: Hashable, candidate: Shared) -> Shared:
@@ -53,10 +53,10 @@ class Makers:
         """None if oneDNN has no kernel for it at today's sizes."""
         if not all(each.nests() for each in recipe.arguments if isinstance(each, Layout)):
             return None
-        packer, recent, name = self.packer, self._recent, object()
+        engine, packer, recent, name = self.engine, self.packer, self._recent, object()
 
         def make_part(part: Recipe) -> Made:
-            return recent.get((packer, part), functools.partial(packer.primitive, part))
+            return recent.get((engine, part), functools.partial(packer.primitive, engine, part))
 
         def new(sizes: tuple[int, ...]) -> Made:
             concrete = Recipe(*substitute(recipe, dict(zip(symbols, sizes)).__getitem__))
@@ -64,7 +64,7 @@ class Makers:
                 return signals.in_stretches(concrete, make_part)
             if packs and products.is_uneven(concrete):
                 return products.in_two_parts(concrete, make_part)
-            return packer.primitive(concrete) if packs else (Primitive(packer.engine, concrete), None)
+            return packer.primitive(engine, concrete) if packs else (Primitive(engine, concrete), None)
 
         def make(sizes: tuple[int, ...]) -> Made:
             return recent.get((name, sizes), functools.partial(new, sizes))

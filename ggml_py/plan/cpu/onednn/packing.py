@@ -30,29 +30,30 @@ class _Layouts(list[Handle]):
 
 class Packer:
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+        """`engine` is its own, since it packs while other threads run."""
+        self._engine = engine
         self._layouts: WeakValueDictionary[object, _Layouts] = WeakValueDictionary()
         self._packed: WeakKeyDictionary[Node, dict[int | None, tuple[Handle, Allocation]]] = WeakKeyDictionary()
         self._packings: dict[object, tuple[Primitive, Handle, Handle]] = {}
         self._slabs = Slabs()
 
-    def primitive(self, recipe: Recipe) -> tuple[Runnable, Handle]:
+    def primitive(self, engine: Engine, recipe: Recipe) -> tuple[Runnable, Handle]:
         """With the layout of its weights: one that is in use already, unless that would be slow for these sizes."""
         open_layout = next(each for each in recipe.arguments if isinstance(each, tuple) and each[-1] is None)
         known = self._layouts.setdefault((recipe.kind, open_layout, _window(recipe)), _Layouts())
         if recipe.kind == "inner_product_forward":
             with suppress(Unimplemented):
-                layout = known[0] if known else known.add(products.layout_for(self.engine, recipe))
-                if (product := products.best_for(self.engine, recipe, layout)).is_fast:
+                layout = known[0] if known else known.add(products.layout_for(engine, recipe))
+                if (product := products.best_for(engine, recipe, layout)).is_fast:
                     return product, layout
         for layout in known:
             with suppress(Unimplemented):
-                if (primitive := Primitive(self.engine, recipe, layout)).is_fast:
+                if (primitive := Primitive(engine, recipe, layout)).is_fast:
                     return primitive, layout
-        primitive = Primitive(self.engine, recipe)
+        primitive = Primitive(engine, recipe)
         chosen = primitive.weights_layout()
         for layout in known:
-            if self.engine.library.c.dnnl_memory_desc_equal(layout, chosen):
+            if engine.library.c.dnnl_memory_desc_equal(layout, chosen):
                 return primitive, layout
         return primitive, known.add(chosen)
 
@@ -68,11 +69,11 @@ class Packer:
         if (key := (source.value, target.value)) not in self._packings:
             if len(self._packings) == _REMEMBERED_PACKINGS:
                 self._packings.clear()
-            self._packings[key] = _reorder(self.engine, source, target), source, target  # so no address comes back
+            self._packings[key] = _reorder(self._engine, source, target), source, target  # so no address comes back
         return self._packings[key][0]
 
     def _pack(self, weights: Node, layout: Handle) -> Allocation:
-        engine, value = self.engine, constant_value(weights)
+        engine, value = self._engine, constant_value(weights)
         if not value.flags.aligned or not value.T.flags.c_contiguous:
             value = np.require(value, requirements=["C", "A"])
         packed, shape, dtype = holding(self._slabs.take(engine.nbytes(layout))), value.shape, value.dtype

@@ -84,7 +84,7 @@ class _Scratchpad:
 
 
 class Engine:
-    """One runtime's use of oneDNN. The primitives of a lane run one at a time, and share a scratchpad."""
+    """One execution context's use of oneDNN. The primitives of a lane run one at a time, and share a scratchpad."""
 
     def __init__(self, library: Library, threads: int) -> None:
         self.threads, self.library, self.stream = threads, library, library.new_stream()
