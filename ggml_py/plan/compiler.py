@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from ggml_py.errors import Unsupported
 from ggml_py.plan import patterns, simplify
+from ggml_py.plan.arithmetic import Arithmetic
 from ggml_py.plan.memory import DeviceArray
 from ggml_py.plan.placement import Placement
+from ggml_py.plan.plans import Plan
 from ggml_py.plan.precision import amplifiers
 from ggml_py.plan.rewriting import rewrite
-from ggml_py.plan.row_scaling import Measure, keep_in_range
+from ggml_py.plan.row_scaling import keep_in_range
 from ggml_py.plan.runtime import Runtime
-from ggml_py.plan.target import Arithmetic, Target
+from ggml_py.plan.target import Target
 from ggml_py.trace.node import Node, Trace, ancestors
-from ggml_py.trace.sizes import Scope
 from ggml_py.trace.values import check_memory
 
 
@@ -22,21 +23,6 @@ class Result(NamedTuple):
     to_host: bool = True  # or else it may stay on the GPU
     reader: str = ""  # what needs it on the host in mid-graph, if anything does
     is_final: bool = True  # or else a later trace or an eager operator goes on from it
-
-
-class Plan(NamedTuple):
-    """Every execution context lowers the same plan, and so gives the same results."""
-
-    where: str
-    arithmetic: Arithmetic
-    scope: Scope
-    nodes: list[Node]
-    outputs: list[Node]  # the results, then those of the measures
-    measures: list[Measure]
-    placement: Placement
-    wide: set[Node]  # these keep their bits even in half arithmetic
-    kept: set[Node]  # on the device, and wanted beyond their stage
-    on_host: set[Node]  # wanted there
 
 
 def _live(nodes: Sequence[Node]) -> list[Node]:
@@ -74,7 +60,10 @@ def compile_plan(
     on_host = {source for node in placement.reasons for source in node.inputs}
     on_host.update(output for output, result in zip(outputs, results) if result.to_host)
     kept = {node for node in (*on_host, *outputs) if node in placement.on_device}
-    return Plan(target.where, arithmetic, trace.scope, nodes, outputs, measures, placement, set(wide), kept, on_host)
+    unfused = kept if runtime.rewrites else placement.on_device
+    return Plan(
+        target.where, arithmetic, trace.scope, nodes, outputs, measures, placement, set(wide), kept, on_host, unfused
+    )
 
 
 def _refuse_host_steps(placement: Placement, results: Sequence[Result], outputs: Sequence[Node]) -> None:

@@ -10,12 +10,13 @@ import numpy as np
 
 from ggml_py.busy import busy
 from ggml_py.errors import Error, blamed
-from ggml_py.plan.compiler import Plan, Result, compile_plan
+from ggml_py.plan.arithmetic import SAFER, Arithmetic
+from ggml_py.plan.compiler import Result, compile_plan
 from ggml_py.plan.contexts import ExecutionContext
 from ggml_py.plan.memory import Tensor
+from ggml_py.plan.plans import Plan
 from ggml_py.plan.program import Program
 from ggml_py.plan.runtime import Runtime
-from ggml_py.plan.target import SAFER, Arithmetic
 from ggml_py.trace.node import Node, Trace, ancestors, emit
 from ggml_py.trace.sizes import Dim, agree, hint
 

@@ -1,11 +1,11 @@
 """From nodes to steps: the part that every target shares."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from ggml_py.plan.placement import Placement
+from ggml_py.plan.plans import Plan
 from ggml_py.plan.steps import Stage, Step
 from ggml_py.plan.views import Home, Order, View, new_view
 from ggml_py.plan.weights import Weights
@@ -25,12 +25,11 @@ class Faults:
 class Lowering:
     """Walks the device's nodes in order. Each gets a view, and those that compute get steps."""
 
-    def __init__(self, weights: Weights, nodes: Sequence[Node], placement: Placement, kept: Collection[Node]) -> None:
-        self.weights, self.nodes, self.placement = weights, nodes, placement
-        self.kept = kept  # the nodes that the host or the caller reads
+    def __init__(self, weights: Weights, plan: Plan) -> None:
+        self.weights, self.nodes, self.placement, self.kept = weights, plan.nodes, plan.placement, plan.kept
         self.views: dict[Node, View] = {}
         self.readers: dict[Node, list[Node]] = defaultdict(list)
-        for node in nodes:
+        for node in plan.nodes:
             for source in dict.fromkeys(node.inputs):
                 self.readers[source].append(node)
         self.stage = Stage()

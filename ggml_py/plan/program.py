@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ggml_py.errors import BAD_VALUES, blamed
-from ggml_py.plan.compiler import Plan
 from ggml_py.plan.contexts import ExecutionContext
 from ggml_py.plan.executable import Executable
 from ggml_py.plan.explanation import ExplainedStep, Explanation
 from ggml_py.plan.memory import DeviceArray, Tensor
+from ggml_py.plan.plans import Plan
 from ggml_py.plan.steps import Stage
 from ggml_py.plan.target import Target
 from ggml_py.trace.meaning import MEANINGS, MOVEMENT
@@ -32,7 +32,7 @@ class Program:
         self._plan_host(plan.nodes)
 
     def _lower(self, plan: Plan, target: Target) -> None:
-        lowering = target.lowering(plan.nodes, plan.placement, plan.kept, plan.arithmetic, plan.wide)
+        lowering = target.lowering(plan)
         with target.running():
             for node in plan.placement.schedule:
                 lowering.stage, lowering.origin = self._stages[plan.placement.stages[node]], node.origin

@@ -19,39 +19,22 @@ import numpy as np
 
 from ggml_py.core.enums import Type
 from ggml_py.core.quantize import QUANTIZED_TYPES
+from ggml_py.plan.arithmetic import Arithmetic
+from ggml_py.plan.measures import QUIET, Measure
 from ggml_py.plan.quantized import Blocks, narrow_weights_of
 from ggml_py.plan.rewriting import Rule, rewrite
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.solid_blocks import BLOCK, block_starts, solid_blocks
-from ggml_py.plan.target import Arithmetic
 from ggml_py.trace import ops
 from ggml_py.trace.node import Node, ancestors, constant, emit
 from ggml_py.trace.sizes import Shape, same, total
 
 # Sums of a block's absolute values.
-_QUIET = 2.0**-4  # below it, the block's scale may keep fewer than 8 bits in float16
 _TOO_LOUD = 65_000  # for the block's sum in float16
 _MOST_MEASURED = 1 << 23  # elements of all the operands: with more, scaling costs less than keeping them
 _SHARE = 2.0**-9  # of a row's peak: its elements stay below 1,024, and a block's sum below float16's 65,504
 _INT32, _EXPONENT_BITS = np.dtype(np.int32), 0x7F800000
 _LARGEST_PIECE = 1 << 22  # weights that are decoded at once
-
-
-class Measure(NamedTuple):
-    sums: Node  # of each block's absolute values, for one operand after another
-    solid: np.ndarray  # [operands, 1, blocks]
-    highest: float
-
-    def is_in_range(self, sums: np.ndarray) -> bool:
-        """What quiet blocks lose does not show if the solid ones alone lift their row's mean above quiet."""
-        if not sums.max(initial=0) <= self.highest:
-            return False
-        if sums.min(initial=_QUIET) >= _QUIET:
-            return True
-        sums = sums.reshape(len(self.solid), -1, self.solid.shape[-1])
-        is_faint = np.where(self.solid, sums, 0).mean(-1) < _QUIET
-        doubtful = sums[is_faint]
-        return not ((doubtful > 0) & (doubtful < _QUIET)).any()
 
 
 class _Product(NamedTuple):
@@ -100,7 +83,7 @@ def _side_by_side(solid: dict[Node, np.ndarray], where: str) -> list[Measure]:
 def _scaled_measure(x: Node, solid: np.ndarray, where: str) -> Measure:
     sums = _block_sums(x, int(x.shape[-1]), where)
     scaled = ops.elementwise("divide", sums, ops.reshape(_factors(x, _number(1)), (sums.shape[0], 1)))
-    nonzero = ops.elementwise("maximum", scaled, _number(_QUIET / 2))  # the quotient may have underflowed
+    nonzero = ops.elementwise("maximum", scaled, _number(QUIET / 2))  # the quotient may have underflowed
     sums = ops.elementwise("where", ops.elementwise("less", _number(0), sums), nonzero, _number(0))
     return Measure(sums, solid[None, None], math.inf)
 

@@ -12,6 +12,7 @@ from ggml_py.busy import busy
 from ggml_py.core.backend import Backend
 from ggml_py.core.device import Device, default_threads, devices, find_device
 from ggml_py.errors import InvalidArgument, InvalidState
+from ggml_py.plan.arithmetic import Arithmetic
 from ggml_py.plan.contexts import ContextPool, ExecutionContext
 from ggml_py.plan.costs import gains_from_gpu
 from ggml_py.plan.cpu.target import CpuTarget, SharedCpu
@@ -19,7 +20,6 @@ from ggml_py.plan.explanation import Explanation
 from ggml_py.plan.gpu.device import why_unusable
 from ggml_py.plan.gpu.target import GpuTarget, SharedGpu
 from ggml_py.plan.memory import Tensor
-from ggml_py.plan.target import Arithmetic
 from ggml_py.trace.node import Node
 
 _GPU_RUNS = 2  # at once: one copies its arrays while the other computes

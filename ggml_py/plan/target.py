@@ -1,25 +1,20 @@
 """What a program needs from a device."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from ggml_py.plan.arithmetic import Arithmetic
 from ggml_py.plan.binding import Binding
 from ggml_py.plan.lowering import Lowering
 from ggml_py.plan.memory import Arena, Tensor
-from ggml_py.plan.placement import Placement
+from ggml_py.plan.plans import Plan
 from ggml_py.plan.rewriting import Rule
 from ggml_py.plan.steps import Step
 from ggml_py.trace.node import Node
 
-# How much a program leaves to chance. "half": 16-bit operands. "split": on a GPU each float32 as two float16 parts;
-# on the CPU float32, with kernels that may lose a NaN. "plain": float32 and no such kernels. "decoded": the same, and
-# narrow weights that need it are decoded to float32. All but the last notice a value that they cannot carry, and the
-# run is then repeated with the next.
-Arithmetic = Literal["half", "split", "plain", "decoded"]
-SAFER: dict[Arithmetic, Arithmetic] = {"half": "split", "split": "plain", "plain": "decoded"}
 Launch = Callable[[], object]
 
 
@@ -36,15 +31,7 @@ class Target(Protocol):
     def declines(self, node: Node) -> str | None:
         """Why the node must run on the host, if it must."""
 
-    def lowering(
-        self,
-        nodes: Sequence[Node],
-        placement: Placement,
-        kept: Collection[Node],
-        arithmetic: Arithmetic,
-        wide: Collection[Node],
-    ) -> Lowering:
-        """The `wide` nodes keep their bits even in half arithmetic."""
+    def lowering(self, plan: Plan) -> Lowering: ...
 
     def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Launch:
         """What runs the ggml graph of these steps with the binding's current sizes and addresses."""

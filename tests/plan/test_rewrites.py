@@ -9,6 +9,7 @@ from plan_trials import assert_matches, steps_of, wide
 import ggml_py as gg
 from ggml_py import array as xp
 from ggml_py.plan import patterns
+from ggml_py.plan.cpu.onednn.library import find_library
 from ggml_py.plan.gpu import rules
 from ggml_py.plan.rewriting import rewrite
 from ggml_py.trace.meaning import MOVEMENT
@@ -197,3 +198,12 @@ def test_a_computed_part_is_written_into_its_concatenation(gpu, part, copies):
     function = gg.jit(lambda x: xp.concat([xp.abs(x), part(x)], axis=1), device=gpu)
     assert steps_of(function, X).count("copy") == copies
     assert_matches(function(X), np.concatenate([abs(X), part(X)], 1))
+
+
+@pytest.mark.parametrize("rewrites", [True, False])
+def test_without_rewrites_nothing_is_fused(device, rewrites):
+    x, w = RANDOM.standard_normal((2, 128, 128), np.float32)
+    layer = gg.jit(lambda x: xp.tanh(xp.maximum(x @ w + w[0], 0) * 0.1), device=device, rewrites=rewrites)
+    assert_matches(layer(x), np.tanh(np.maximum(wide(x) @ w + w[0], 0) * 0.1), scale=1)
+    if device == "gpu" or find_library():
+        assert any(" + " in step for step in steps_of(layer, x)) == rewrites

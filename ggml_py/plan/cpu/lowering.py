@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ggml_py.plan.cpu.growing import extended, room_for
 from ggml_py.plan.cpu.numpy_steps import IN_PLACE
 from ggml_py.plan.cpu.repacking import Repacker
 from ggml_py.plan.lowering import Lowering, order_like, slot_in
-from ggml_py.plan.placement import Placement
+from ggml_py.plan.plans import Plan
 from ggml_py.plan.quantized import add_narrow_step, narrow_weights_of
 from ggml_py.plan.rewriting import scalar_value
 from ggml_py.plan.simplify import FLOAT32
@@ -36,10 +36,8 @@ _SHORTEST_ROW = 8  # ggml's loops start afresh on each row
 
 
 class CpuLowering(Lowering):
-    def __init__(
-        self, repacker: Repacker, weights: Weights, nodes: Sequence[Node], placement: Placement, kept: Collection[Node]
-    ) -> None:
-        super().__init__(weights, nodes, placement, kept)
+    def __init__(self, repacker: Repacker, weights: Weights, plan: Plan) -> None:
+        super().__init__(weights, plan)
         self._repacker = repacker
 
     def compute(self, node: Node) -> None:

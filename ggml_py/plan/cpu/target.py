@@ -1,12 +1,13 @@
 """The CPU as a program's device. Arguments, results and weights are numpy arrays, used where they lie."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from ggml_py.core.backend import Backend
+from ggml_py.plan.arithmetic import Arithmetic
 from ggml_py.plan.binding import Binding
 from ggml_py.plan.cpu import calls, memory, rules
 from ggml_py.plan.cpu.lowering import CpuLowering
@@ -18,11 +19,11 @@ from ggml_py.plan.cpu.onednn.packing import Packer
 from ggml_py.plan.cpu.onednn.primitives import Engine
 from ggml_py.plan.cpu.repacking import Repacker
 from ggml_py.plan.memory import Arena, Tensor
-from ggml_py.plan.placement import Placement
+from ggml_py.plan.plans import Plan
 from ggml_py.plan.precision import BFLOAT16_ROUNDOFF
 from ggml_py.plan.rewriting import Rule
 from ggml_py.plan.steps import Step
-from ggml_py.plan.target import Arithmetic, Launch, Target
+from ggml_py.plan.target import Launch, Target
 from ggml_py.plan.weights import Weights
 from ggml_py.trace.node import Node
 
@@ -66,23 +67,16 @@ class CpuTarget(Target):
         odd = [each.dtype for each in (node, *node.inputs) if each.dtype.kind in "OSUT"]
         return f"ggml has no {odd[0]}" if odd else None
 
-    def lowering(
-        self,
-        nodes: Sequence[Node],
-        placement: Placement,
-        kept: Collection[Node],
-        arithmetic: Arithmetic,
-        wide: Collection[Node],
-    ) -> CpuLowering:
+    def lowering(self, plan: Plan) -> CpuLowering:
         shared, threads = self._shared, self._shared.usable_threads()
         if not self._library:
-            return CpuLowering(shared.repacker, shared.weights, nodes, placement, kept)
+            return CpuLowering(shared.repacker, shared.weights, plan)
         if threads not in shared.packers:
             shared.packers[threads] = Packer(Engine(self._library, threads))
         if threads not in self._engines:
             self._engines[threads] = Engine(self._library, threads)
         makers = Makers(self._engines[threads], shared.packers[threads], self._recent)
-        return OneDnnLowering(makers, shared.repacker, shared.weights, nodes, placement, kept, arithmetic, wide)
+        return OneDnnLowering(makers, shared.repacker, shared.weights, plan)
 
     def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Launch:
         touched = sum(view.size for step in steps for view in (*step.reads, step.write))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ggml_py.plan.arithmetic import Arithmetic
 from ggml_py.plan.gpu import transcendental as real
 from ggml_py.plan.gpu.formula import Formula
 from ggml_py.plan.gpu.kernel import Fault, Kernel, Limits, is_aligned
@@ -13,7 +14,6 @@ from ggml_py.plan.gpu.repair import FLOOR_PER_NORM, Floors, Repairs
 from ggml_py.plan.gpu.spirv import Shared, Variable
 from ggml_py.plan.gpu.tiles import Fetched, Matrix, Tile, element, to_planes
 from ggml_py.plan.gpu.values import F32, U32, Value
-from ggml_py.plan.target import Arithmetic
 from ggml_py.plan.views import View
 from ggml_py.trace.sizes import ceil_div, divides, product
 

@@ -47,7 +47,7 @@ class Group:
 def fuse(
     nodes: Sequence[Node],
     readers: Mapping[Node, Sequence[Node]],
-    kept: Collection[Node],
+    unfused: Collection[Node],
     on_device: Callable[[Node], bool],
 ) -> dict[Node, Group]:
     """A node joins a group when that group's elementwise nodes are its only readers."""
@@ -55,7 +55,7 @@ def fuse(
     for node in reversed(nodes):
         if not on_device(node) or not (node.op in ELEMENTWISE or node.op in ROOTS):
             continue
-        group = groups.get(readers[node][0]) if readers[node] and node not in kept else None
+        group = groups.get(readers[node][0]) if readers[node] and node not in unfused else None
         if not (
             group
             and all(groups.get(each) is group and each.op in ELEMENTWISE for each in readers[node])

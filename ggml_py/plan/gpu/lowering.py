@@ -1,10 +1,11 @@
 """What all kernels share: where results go and in which type, the fused formula, and the launch."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
 
+from ggml_py.plan.arithmetic import Arithmetic
 from ggml_py.plan.gpu import pointwise
 from ggml_py.plan.gpu.device import Gpu
 from ggml_py.plan.gpu.faults import GpuFaults
@@ -15,9 +16,8 @@ from ggml_py.plan.gpu.kernel import THREADS
 from ggml_py.plan.gpu.launches import launch
 from ggml_py.plan.gpu.storage import FLOAT16
 from ggml_py.plan.lowering import Lowering, order_like, slot_in
-from ggml_py.plan.placement import Placement
+from ggml_py.plan.plans import Plan
 from ggml_py.plan.simplify import FLOAT32, was_float16
-from ggml_py.plan.target import Arithmetic
 from ggml_py.plan.views import Order, View, channels_last, new_view
 from ggml_py.plan.weights import Weights
 from ggml_py.trace.meaning import MOVEMENT
@@ -26,24 +26,14 @@ from ggml_py.trace.sizes import Dim, ceil_div, divides, same
 
 
 class GpuLowering(Lowering):
-    def __init__(
-        self,
-        gpu: Gpu,
-        weights: Weights,
-        nodes: Sequence[Node],
-        placement: Placement,
-        kept: Collection[Node],
-        arithmetic: Arithmetic,
-        wide: Collection[Node],
-        steps: Iterable[Callable[..., None]],
-    ) -> None:
+    def __init__(self, gpu: Gpu, weights: Weights, plan: Plan, steps: Iterable[Callable[..., None]]) -> None:
         """`steps` are functions of a lowering and a node, each named after its primitive."""
-        super().__init__(weights, nodes, placement, kept)
-        self.gpu, self.limits, self.arithmetic = gpu, gpu.limits, arithmetic
+        super().__init__(weights, plan)
+        self.gpu, self.limits, self.arithmetic = gpu, gpu.limits, plan.arithmetic
         self._steps = {step.__name__: step for step in steps}
         self._faults = GpuFaults(gpu)
-        self._groups = fuse(nodes, self.readers, kept, placement.on_device.__contains__)
-        self._wide = wide
+        self._groups = fuse(plan.nodes, self.readers, plan.unfused, plan.placement.on_device.__contains__)
+        self._wide = plan.wide
         self._halved = self._product_operands()
         self._group: Group | None = None
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ggml_py.plan.arithmetic import Arithmetic
 from ggml_py.plan.gpu.formula import Formula
 from ggml_py.plan.gpu.kernel import Kernel, Limits
 from ggml_py.plan.gpu.repair import ProductRepair
@@ -11,7 +12,6 @@ from ggml_py.plan.gpu.spirv import Shared, Variable
 from ggml_py.plan.gpu.storage import register_type
 from ggml_py.plan.gpu.tiles import LOW_PART_SCALE, Source, Tile
 from ggml_py.plan.gpu.values import F16, F32, U32, Type, Value
-from ggml_py.plan.target import Arithmetic
 from ggml_py.trace.sizes import Dim, ceil_div, product
 
 _MOST_IN_FLIGHT = 16  # results whose other operands a thread loads at once

@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from ggml_py.plan.arithmetic import Arithmetic
 from ggml_py.plan.costs import multiply_adds
 from ggml_py.plan.gpu.attention import Blocks, choose_blocks
 from ggml_py.plan.gpu.kernel import Limits
@@ -12,7 +13,6 @@ from ggml_py.plan.patterns import unfused_attention
 from ggml_py.plan.quantized import narrow_weights_of
 from ggml_py.plan.rewriting import Rule, either_order
 from ggml_py.plan.simplify import FLOAT32
-from ggml_py.plan.target import Arithmetic
 from ggml_py.trace import ops
 from ggml_py.trace.node import Node
 from ggml_py.trace.sizes import Dim, divides, product, same

@@ -1,7 +1,7 @@
 """A Vulkan GPU as a program's device."""
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from ggml_py.core.backend import Backend
 from ggml_py.core.device import Device
+from ggml_py.plan.arithmetic import Arithmetic
 from ggml_py.plan.binding import Binding
 from ggml_py.plan.gpu import product_steps, rules, simple_steps
 from ggml_py.plan.gpu.device import gpu_for
@@ -16,11 +17,11 @@ from ggml_py.plan.gpu.lowering import GpuLowering
 from ggml_py.plan.gpu.storage import has_type
 from ggml_py.plan.gpu.transfers import Copier
 from ggml_py.plan.memory import Allocation, Arena, DeviceArray, Pool, Tensor, aligned
-from ggml_py.plan.placement import Placement
+from ggml_py.plan.plans import Plan
 from ggml_py.plan.precision import FLOAT16_ROUNDOFF
 from ggml_py.plan.rewriting import Rule
 from ggml_py.plan.steps import Step
-from ggml_py.plan.target import Arithmetic, Target
+from ggml_py.plan.target import Target
 from ggml_py.plan.weights import Weights
 from ggml_py.raw import checked
 from ggml_py.trace.node import Node
@@ -84,16 +85,9 @@ class GpuTarget(Target):
             return "too many updates to combine in order on the GPU"
         return None
 
-    def lowering(
-        self,
-        nodes: Sequence[Node],
-        placement: Placement,
-        kept: Collection[Node],
-        arithmetic: Arithmetic,
-        wide: Collection[Node],
-    ) -> GpuLowering:
+    def lowering(self, plan: Plan) -> GpuLowering:
         steps = (*simple_steps.STEPS, *product_steps.STEPS)
-        return GpuLowering(self._gpu, self._shared.weights, nodes, placement, kept, arithmetic, wide, steps)
+        return GpuLowering(self._gpu, self._shared.weights, plan, steps)
 
     def launcher(self, graph: Any, binding: Binding, steps: Sequence[Step]) -> Callable[[], object]:
         return _Recording(self._gpu.device, self._recordings, graph, binding)

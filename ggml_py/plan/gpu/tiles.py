@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ggml_py.plan.arithmetic import Arithmetic
 from ggml_py.plan.gpu import storage
 from ggml_py.plan.gpu.kernel import Kernel, is_aligned
 from ggml_py.plan.gpu.pointwise import Windows, inside, is_padded
 from ggml_py.plan.gpu.spirv import Shared, Variable
 from ggml_py.plan.gpu.values import F32, U32, Value
-from ggml_py.plan.target import Arithmetic
 from ggml_py.plan.views import View
 from ggml_py.trace.sizes import Dim, Shape, divides, product, same
 

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ggml_py.plan.arithmetic import Arithmetic
 from ggml_py.plan.gpu.kernel import Limits
 from ggml_py.plan.gpu.products import Tiling
-from ggml_py.plan.target import Arithmetic
 from ggml_py.trace.sizes import Dim, Size, hint
 
 MOST_THIN_ROWS = 4  # with no more, a product is a reduction for each result

@@ -150,7 +150,7 @@ class Chains:
         self,
         nodes: Sequence[Node],
         readers: Mapping[Node, Sequence[Node]],
-        kept: Collection[Node],
+        unfused: Collection[Node],
         library: Library,
         *,
         takes_risks: bool,
@@ -160,7 +160,7 @@ class Chains:
         self._after: dict[Node, Link] = {}  # for a node that nothing else reads
 
         def only_feeds(node: Node, link: Link) -> bool:
-            return node not in kept and all(reader in link.nodes for reader in readers[node])
+            return node not in unfused and all(reader in link.nodes for reader in readers[node])
 
         links = (link for node in reversed(nodes) for link in _links_ending_at(node, library))
         for link in (link for link in links if takes_risks or not link.risky):

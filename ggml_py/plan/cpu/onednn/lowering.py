@@ -1,7 +1,7 @@
 """The nodes that oneDNN runs better than ggml, each with the chain of elementwise nodes that follows it."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,9 @@ from ggml_py.plan.cpu.onednn.primitives import Recipe
 from ggml_py.plan.cpu.onednn.watch import Watch
 from ggml_py.plan.cpu.repacking import Repacker
 from ggml_py.plan.lowering import Faults
-from ggml_py.plan.placement import Placement
+from ggml_py.plan.plans import Plan
 from ggml_py.plan.simplify import FLOAT32
 from ggml_py.plan.steps import AddressStep, CallStep
-from ggml_py.plan.target import Arithmetic
 from ggml_py.plan.views import Order, View, merge_views, new_view
 from ggml_py.plan.weights import Weights
 from ggml_py.trace import ops
@@ -41,26 +40,16 @@ _COST_OF_VARYING = 32  # times as many, if their number varies
 
 
 class OneDnnLowering(CpuLowering):
-    def __init__(
-        self,
-        makers: Makers,
-        repacker: Repacker,
-        weights: Weights,
-        nodes: Sequence[Node],
-        placement: Placement,
-        kept: Collection[Node],
-        arithmetic: Arithmetic,
-        wide: Collection[Node],
-    ) -> None:
-        super().__init__(repacker, weights, nodes, placement, kept)
+    def __init__(self, makers: Makers, repacker: Repacker, weights: Weights, plan: Plan) -> None:
+        super().__init__(repacker, weights, plan)
         self._makers, library = makers, makers.engine.library
-        own = [node for node in nodes if node in placement.on_device]
-        self.takes_risks = arithmetic != "plain"
-        self._chains = Chains(own, self.readers, kept, library, takes_risks=self.takes_risks)
+        own = [node for node in plan.nodes if node in plan.placement.on_device]
+        self.takes_risks = plan.arithmetic != "plain"
+        self._chains = Chains(own, self.readers, plan.unfused, library, takes_risks=self.takes_risks)
         self._watch = Watch(library)
         self._pending: dict[Node, tuple[list[Node], Callable[[], bool]]] = {}  # by the chain's last node
-        narrows = arithmetic == "half" and library.has_bfloat16
-        self._layers = Layers(self, set(own).difference(wide) if narrows else ())
+        narrows = plan.arithmetic == "half" and library.has_bfloat16
+        self._layers = Layers(self, set(own).difference(plan.wide) if narrows else ())
         self._converted: dict[View, View] = {}
         self._copies: dict[tuple[View, Order], View] = {}
 
