@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange, Unsupported
 from ggml_py.trace import ops
+from ggml_py.trace.constants import copied
 from ggml_py.trace.meaning import is_float
 from ggml_py.trace.node import Node, constant, from_sizes
 from ggml_py.trace.sizes import Dim, Shape, Size, ceil_div
@@ -214,7 +215,7 @@ def asarray(value: Any, /, *, dtype: DTypeLike | None = None) -> Array:
         return value if dtype is None else value.astype(dtype)
     value = from_foreign_array(value) if is_foreign_array(value) else value
     if isinstance(value, (np.ndarray, np.generic)):
-        return Array(constant(np.array(value, dtype)))
+        return Array(copied(np.asarray(value, dtype)))
     objects = np.array(value, object)
     if any(isinstance(element, Size) for element in objects.flat):
         return asarray(Array(from_sizes(objects, ops.INT64)), dtype=dtype)

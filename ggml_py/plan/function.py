@@ -137,6 +137,7 @@ class Function(Generic[Note]):
 
     def _trace(self, kinds: tuple[Any, ...], arguments: Sequence[Tensor], context: ExecutionContext) -> _Variant[Note]:
         trace = Trace(arguments)
+        trace.copies = self._runtime.copies
         first_atoms = [0]
         for argument in arguments:
             first_atoms.append(first_atoms[-1] + argument.ndim)

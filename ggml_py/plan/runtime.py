@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from ggml_py.plan.explanation import Explanation
 from ggml_py.plan.gpu.device import why_unusable
 from ggml_py.plan.gpu.target import GpuTarget, SharedGpu
 from ggml_py.plan.memory import Tensor
-from ggml_py.trace.node import Node
+from ggml_py.trace.node import Copies, Node
 
 _GPU_RUNS = 2  # at once: one copies its arrays while the other computes
 
@@ -54,6 +55,7 @@ class Runtime:
         self.arithmetic: Arithmetic = "half" if precision == "fast" else "split"
         self.forbids_host, self.rewrites = host == "forbid", rewrites
         self.lock = threading.RLock()
+        self.copies: Copies = WeakValueDictionary()  # of the arrays that its functions close over
         self._is_closed = False
         with busy():
             self.device = best_device() if self.chooses else find_device(device)

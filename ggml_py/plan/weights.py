@@ -8,11 +8,11 @@ import numpy as np
 
 from ggml_py.plan.memory import Allocation
 from ggml_py.plan.views import Buffer, View, dense_strides
+from ggml_py.trace.constants import bands, fingerprint, same_bits
 from ggml_py.trace.node import SMALL, Node
 from ggml_py.trace.sizes import Shape
 from ggml_py.trace.values import constant_value
 
-_BAND = 128
 _SAMPLE = 4096
 
 
@@ -81,24 +81,11 @@ def _sampled(value: np.ndarray) -> Sample:
     return Sample(float(sizes.max(initial=0)), np.count_nonzero(sizes) / max(sizes.size, 1))
 
 
-def fingerprint(value: np.ndarray) -> tuple[object, ...]:
-    return value.dtype, value.shape, value.flat[np.linspace(0, value.size - 1, 64, dtype=np.int64)].tobytes()
-
-
-def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
-    bits = np.dtype(f"u{a.itemsize}")
-    return all(np.array_equal(x.view(bits), y.view(bits)) for x, y in zip(_bands(a), _bands(b)))
-
-
-def _bands(value: np.ndarray) -> list[np.ndarray]:
-    return [value[start : start + _BAND] for start in range(0, len(value), _BAND)]
-
-
 def row_major(value: np.ndarray) -> np.ndarray:
     if value.ndim != 2 or value.flags.c_contiguous:
         return np.require(value, requirements=["C", "A"])
     result = np.empty(value.shape, value.dtype)
-    for source, target in zip(_bands(value.T), _bands(result.T)):  # a band stays in cache while it is transposed
+    for source, target in zip(bands(value.T), bands(result.T)):
         target[...] = source
     return result
 

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -53,6 +53,9 @@ class Node:
         return f"{self.op} -> {self.dtype}{list(self.shape)}"
 
 
+Copies: TypeAlias = "weakref.WeakValueDictionary[tuple[object, ...], Node]"
+
+
 class Trace:
     """The recording of one call."""
 
@@ -63,6 +66,7 @@ class Trace:
         self.first_number = next(_numbers)
         self.read: list[Node] = []  # nodes whose values steered the tracing
         self.reads_anything = True  # or only what costs the host little
+        self.copies: Copies = weakref.WeakValueDictionary()  # of arrays, which other traces may share
         self.nodes: dict[tuple[Any, ...], Node] = {}
 
     @classmethod
@@ -88,6 +92,10 @@ class _Active(threading.local):
 _active = _Active()
 # Constants outlive traces, so that every trace of a model finds the same weights on the device.
 _constants: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+
+
+def active_trace() -> Trace | None:
+    return _active.trace
 
 
 def current_trace() -> Trace:

@@ -196,6 +196,17 @@ def test_an_object_s_earlier_weights_are_let_go():
     assert [copy() is not None for copy in copies] == [False, False, True]
 
 
+def test_traces_share_a_copy_of_weights_that_have_not_changed(device):
+    w, nodes = np.ones((128, 128), np.float32), []
+    layer = gg.jit(lambda x: nodes.append((weights := xp.asarray(w)).node) or x @ weights, device=device)
+    for shape in (20, 128), (2, 3, 128), (128,):
+        assert (layer(np.ones(shape, np.float32)) == 128).all()
+    w[1, 1] = 2  # which no sample of its elements meets
+    assert layer(np.ones((1, 1, 1, 128), np.float32))[0, 0, 0, :2].tolist() == [128, 129]
+    assert [node is nodes[0] for node in nodes] == [True, True, True, False]
+    assert (layer(np.ones((20, 128), np.float32)) == 128).all()
+
+
 def test_named_tuples_and_ordered_dicts_hold_arrays():
     pair, traced = namedtuple("Pair", "first second"), []
     swap = gg.jit(lambda p: traced.append(1) or OrderedDict(out=pair(p.second * 2, p.first)), device="cpu")

@@ -15,8 +15,9 @@ from ggml_py.onnx.loading.tensors import Held, TensorReader
 from ggml_py.onnx.loading.weight_scales import LARGEST_WEIGHT, factors_for, multiply_by
 from ggml_py.plan.cpu.memory import Slabs
 from ggml_py.plan.quantized import SMALLEST_NARROW, WEIGHT_TYPES
-from ggml_py.plan.weights import fingerprint, row_major, same_bits
+from ggml_py.plan.weights import row_major
 from ggml_py.raw import lib
+from ggml_py.trace.constants import fingerprint, same_bits
 
 Progress = Callable[[list[Any]], Iterable[Any]]  # such as tqdm
 _LOWEST_PEAK, _HIGHEST_PEAK = 2.0**-6, 2.0**15  # of a row that float16, as a value or a block's scale, serves well

@@ -3,7 +3,7 @@
 from ggml_py.onnx.loading.narrowing import is_large_matrix, matrices_read
 from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.tensors import TensorReader
-from ggml_py.plan.weights import same_bits
+from ggml_py.trace.constants import same_bits
 
 
 def tie_weights(graph: pb.GraphProto, tensors: TensorReader) -> None:
