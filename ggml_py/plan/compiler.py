@@ -9,7 +9,7 @@ from ggml_py.plan.arithmetic import Arithmetic
 from ggml_py.plan.memory import DeviceArray
 from ggml_py.plan.placement import Placement
 from ggml_py.plan.plans import Plan
-from ggml_py.plan.precision import amplifiers
+from ggml_py.plan.precision import amplifiers, unscaled_arguments
 from ggml_py.plan.rewriting import rewrite
 from ggml_py.plan.row_scaling import keep_in_range
 from ggml_py.plan.runtime import Runtime
@@ -60,9 +60,22 @@ def compile_plan(
     on_host = {source for node in placement.reasons for source in node.inputs}
     on_host.update(output for output, result in zip(outputs, results) if result.to_host)
     kept = {node for node in (*on_host, *outputs) if node in placement.on_device}
+    uses_float16 = arithmetic == "half" and target.where == "gpu"
+    unscaled = [at for at in unscaled_arguments(nodes) if at not in resident] if uses_float16 else []
     unfused = kept if runtime.rewrites else placement.on_device
     return Plan(
-        target.where, arithmetic, trace.scope, nodes, outputs, measures, placement, set(wide), kept, on_host, unfused
+        target.where,
+        arithmetic,
+        trace.scope,
+        nodes,
+        outputs,
+        measures,
+        unscaled,
+        placement,
+        set(wide),
+        kept,
+        on_host,
+        unfused,
     )
 
 

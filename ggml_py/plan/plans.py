@@ -16,6 +16,7 @@ class Plan(NamedTuple):
     nodes: list[Node]
     outputs: list[Node]  # the results, then those of the measures
     measures: list[Measure]
+    unscaled: list[int]  # the arguments that must not be too faint for float16
     placement: Placement
     wide: set[Node]  # these keep their bits even in half arithmetic
     kept: set[Node]  # on the device, and read by the host or the caller

@@ -1,7 +1,7 @@
 """Which layers keep float32 under precision="fast": all that come before a node that amplifies their rounding.
 
 One layer's rounding is small, and hundreds add up slowly. What breaks the bound is an amplifier further on, and often
-only on rare inputs. So the rule reads the graph and its weights, never values, and what it does not know amplifies.
+only on rare inputs. So the rule reads the graph and its weights, and not values, and what it does not know amplifies.
 """
 
 import math
@@ -13,7 +13,7 @@ from ggml_py.plan.gains import Powers, has_weights, is_leaky_relu
 from ggml_py.plan.quantized import narrow_weights_of
 from ggml_py.plan.rewriting import factors, scalar_value, unmoved
 from ggml_py.trace.meaning import MOVEMENT, is_float
-from ggml_py.trace.node import Node
+from ggml_py.trace.node import Node, ancestors
 from ggml_py.trace.sizes import product, same
 
 FLOAT16_ROUNDOFF, BFLOAT16_ROUNDOFF = 2.0**-11, 2.0**-8
@@ -30,6 +30,8 @@ _FEWEST_VALUES = 16  # of one sample's result. Fewer may all be near 0, where th
 
 _HARMLESS = {*MOVEMENT, "add", "negative", "concat", "pad", "take", "scatter", "pool", "normalize", "multiply", "where"}
 _ACTIVATIONS = {"maximum", "minimum", "abs", "tanh", "erf", "silu", "gelu", "gelu_tanh", "sigmoid", "softmax"}
+_SATURATING = {"tanh", "erf", "sigmoid", "softmax"}
+_SMALLEST_PEAK = 2.0**-10  # of an argument. Below it, what the layers make of it may underflow float16.
 
 
 def amplifiers(
@@ -51,6 +53,31 @@ def amplifiers(
     return found
 
 
+def unscaled_arguments(nodes: Sequence[Node]) -> list[int]:
+    """The positions of those that a layer reads with no norm before it."""
+    unscaled = _of_unknown_size(nodes)
+    operands = [each for node in nodes if node.op in LAYERS for each in node.inputs[:3] if each in unscaled]
+    sources = ancestors(operands, stop_at=lambda node: node not in unscaled)
+    return [node.attrs["position"] for node in sources if node.op == "input" and node in unscaled]
+
+
+def is_too_faint(argument: np.ndarray) -> bool:
+    """For float16. A few elements usually settle it."""
+    if (abs(argument.flat[:: argument.size // 16 | 1]) >= _SMALLEST_PEAK).any():
+        return False
+    return bool(0 < abs(argument).max(initial=0) < _SMALLEST_PEAK)
+
+
+def _of_unknown_size(nodes: Sequence[Node]) -> set[Node]:
+    """Float arguments, and what grows with them."""
+    found = {node for node in nodes if node.op == "input" and is_float(node.dtype)}
+    for node in nodes:
+        sources = node.inputs[2:3] if node.op == "attention" else node.inputs
+        if is_float(node.dtype) and node.op not in ("normalize", *_SATURATING) and not found.isdisjoint(sources):
+            found.add(node)
+    return found
+
+
 class _Judge:
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node], roundoff: float) -> None:
         self._powers, self._largest_gain = Powers(), math.sqrt(_GAIN_BUDGET / roundoff)
@@ -59,6 +86,9 @@ class _Judge:
         for node in nodes:
             if not node.is_constant and (node.op in LAYERS or not self.rounded.isdisjoint(node.inputs)):
                 self.rounded.add(node)
+        # A lone layer is all that there is to make fast, and its operands are the caller's to judge.
+        is_lone = sum(node.op in (*LAYERS, "normalize", *_SATURATING) for node in self.rounded) == 1
+        self._unscaled = set() if is_lone else _of_unknown_size(nodes)
         self._last = set(outputs)  # what reaches a result through no layer
         self._decisive = set(outputs)  # what does more than to pick a side of a leaky ReLU
         for node in reversed(nodes):
@@ -69,6 +99,8 @@ class _Judge:
     def amplifies(self, node: Node) -> bool:
         if node in self._outputs and self._may_cancel(node):
             return True
+        if self._meets_raw_input(node):
+            return True
         if node.op in ("sigmoid", "softmax") and node in self._last:  # the error of a large logit becomes a factor
             return True
         is_gate = node.op == "multiply" and self.rounded.issuperset(node.inputs)
@@ -77,6 +109,12 @@ class _Judge:
         if node.op == "attention":
             return not self._powers.of_scores(node) <= self._largest_gain
         return not self._is_harmless(node)
+
+    def _meets_raw_input(self, node: Node) -> bool:
+        """An argument may be of any size, which saturates, and have any offset, which the first layer takes away."""
+        if has_weights(node):
+            return node.inputs[0] in self._unscaled and node.inputs[0] not in self.rounded
+        return node.op in ("attention", *_SATURATING) and not self._unscaled.isdisjoint(node.inputs[:2])
 
     def _is_moderate(self, node: Node) -> bool:
         power = self._powers[node]

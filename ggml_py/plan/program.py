@@ -13,6 +13,7 @@ from ggml_py.plan.executable import Executable
 from ggml_py.plan.explanation import ExplainedStep, Explanation
 from ggml_py.plan.memory import DeviceArray, Tensor
 from ggml_py.plan.plans import Plan
+from ggml_py.plan.precision import is_too_faint
 from ggml_py.plan.steps import Stage
 from ggml_py.plan.target import Target
 from ggml_py.trace.meaning import MEANINGS, MOVEMENT
@@ -24,6 +25,7 @@ class Program:
     def __init__(self, plan: Plan, context: ExecutionContext, lock: AbstractContextManager[object]) -> None:
         """`lock` guards the plan and the weights. The caller holds it."""
         self._outputs, self._measures, self._placement = plan.outputs, plan.measures, plan.placement
+        self._unscaled = plan.unscaled
         self._stages = [Stage() for _ in range(1 + max(plan.placement.stages.values(), default=0))]
         target = context.targets[plan.where]
         with Trace.resuming(plan.scope).recording():
@@ -69,6 +71,8 @@ class Program:
     ) -> list[Tensor] | None:
         """None if the program's arithmetic could not carry a value."""
         with np.errstate(all="ignore"):
+            if any(is_too_faint(np.asarray(arguments[position])) for position in self._unscaled):
+                return None
             if atoms != self._atoms:
                 self._resize(atoms)
             self._executable.binding.resize(atoms)

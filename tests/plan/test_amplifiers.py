@@ -92,10 +92,41 @@ def narrow_layers(monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_only_layers_after_the_last_amplifier_round(device, narrow_layers, case):
     function, count = CASES[case]
-    actual = gg.jit(lambda x: function(xp, x), device=device, precision="fast")(X)
-    expected = function(np, X.astype(float))
+    actual = gg.jit(lambda x: function(xp, xp.tanh(x)), device=device, precision="fast")(X)
+    expected = function(np, np.tanh(X.astype(float)))
     assert [len(each) for each in narrow_layers] == [count]
     assert abs(actual - expected).max() <= (1e-2 if count else 1e-4) * abs(expected).max()
+
+
+EDGES = A - A.mean(0)
+# With their input, and the number of layers that may round.
+RAW_CASES = {
+    "one layer": (lambda n, x: n.maximum(x @ A, 0), X, 1),
+    "low contrast": (lambda n, x: n.maximum(x @ EDGES, 0) @ B, 0.8 + X / 100, 1),
+    "an offset that a norm takes away": (lambda n, x: normed(n, x @ (A + 0.5)), X + 3, 0),
+    "opposite products": (lambda n, x: x @ A + x @ (B / 200 - A), X, 0),
+    "pixels that saturate": (lambda n, x: n.tanh(n.maximum(x @ A, 0) @ C) @ B, abs(X) * 100, 1),
+    "attention on large values": (lambda n, x: attended(n, x, 1) @ C, X * 5, 1),
+    "a norm first": (lambda n, x: n.tanh(normed(n, x) @ A) @ B, X * 100 + 300, 2),
+}
+
+
+@pytest.mark.parametrize("case", RAW_CASES)
+def test_an_argument_may_have_any_size_and_offset(device, narrow_layers, case):
+    function, x, count = RAW_CASES[case]
+    actual, expected = (
+        gg.jit(lambda x: function(xp, x), device=device, precision="fast")(x),
+        function(np, x.astype(float)),
+    )
+    assert [len(each) for each in narrow_layers] == [count]
+    assert abs(actual - expected).max() <= 1e-2 * abs(expected).max()
+
+
+def test_arguments_below_the_range_of_float16(device):
+    layers = gg.jit(lambda x: xp.maximum(x @ A, 0) @ B, device=device, precision="fast")
+    for size in (1, 1e-3, 1e-6, 1e-9, 0, 1):
+        expected = np.maximum(X.astype(float) * size @ A, 0) @ B
+        assert abs(layers(X * np.float32(size)) - expected).max() <= 1e-2 * abs(expected).max()
 
 
 def test_what_a_wide_layer_reads_is_not_stored_in_16_bits(device):
@@ -114,13 +145,13 @@ def test_bfloat16_is_left_to_the_last_layers_of_a_deep_network(device, narrow_la
         return x
 
     actual, expected = gg.jit(lambda x: deep(xp, x), device=device, precision="fast")(X), deep(np, X.astype(float))
-    assert len(narrow_layers[0]) == (40 if device == "cpu" else 60)
+    assert len(narrow_layers[0]) == (40 if device == "cpu" else 59)
     assert abs(actual - expected).max() <= 1e-2 * abs(expected).max()
 
 
 def test_a_later_trace_does_not_read_the_weights_again(narrow_layers, monkeypatch):
     first, second = xp.asarray(A), xp.asarray(B)
-    jitted = gg.jit(lambda x: xp.tanh(x @ first) @ second, device="cpu", precision="fast")
+    jitted = gg.jit(lambda x: xp.tanh(xp.tanh(x) @ first) @ second, device="cpu", precision="fast")
     jitted(X)
     monkeypatch.setattr(gains, "constant_value", None)
     jitted(X[:40])
