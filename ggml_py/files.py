@@ -69,7 +69,8 @@ def _drafted(path: Path) -> Iterator[BinaryIO]:
         raise FileNotFound(f"there is no folder {path.parent} for {path.name}")
     mode = target.stat().st_mode if target.exists() else None
     # One name for each target, so that the next writer finds what a killed one left. The target's own may be too long.
-    draft = target.with_name(f".ggml_py-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}.partial")
+    digest = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]
+    draft = target.with_name(f".ggml_py-{os.geteuid()}-{digest}.partial")  # another user's could not be opened
     with _claimed(draft) as descriptor, open(descriptor, "wb", closefd=False) as file:
         if mode is not None:
             os.fchmod(descriptor, mode | stat.S_IWUSR)  # the next writer must be able to open it
