@@ -58,7 +58,7 @@ def unscaled_arguments(nodes: Sequence[Node]) -> list[int]:
     unscaled = _of_unknown_size(nodes)
     operands = [each for node in nodes if node.op in LAYERS for each in node.inputs[:3] if each in unscaled]
     sources = ancestors(operands, stop_at=lambda node: node not in unscaled)
-    return [node.attrs["position"] for node in sources if node.op == "input" and node in unscaled]
+    return [node.attrs["position"] for node in sources if node.op == "input" and is_float(node.dtype)]
 
 
 def is_too_faint(argument: np.ndarray) -> bool:
@@ -68,12 +68,16 @@ def is_too_faint(argument: np.ndarray) -> bool:
     return bool(0 < abs(argument).max(initial=0) < _SMALLEST_PEAK)
 
 
+def _holds_measurements(dtype: np.dtype) -> bool:
+    return is_float(dtype) or (dtype.kind in "iu" and dtype.itemsize <= 2)  # pixels, or samples of sound
+
+
 def _of_unknown_size(nodes: Sequence[Node]) -> set[Node]:
-    """Float arguments, and what grows with them."""
-    found = {node for node in nodes if node.op == "input" and is_float(node.dtype)}
+    """Arguments that hold measurements, and what grows with them. Longer integers are taken for ids and masks."""
+    found = {node for node in nodes if node.op == "input" and _holds_measurements(node.dtype)}
     for node in nodes:
-        sources = node.inputs[2:3] if node.op == "attention" else node.inputs
-        if is_float(node.dtype) and node.op not in ("normalize", *_SATURATING) and not found.isdisjoint(sources):
+        sources = {"attention": node.inputs[2:3], "take": node.inputs[:1]}.get(node.op, node.inputs)
+        if node.dtype.kind != "b" and node.op not in ("normalize", *_SATURATING) and not found.isdisjoint(sources):
             found.add(node)
     return found
 

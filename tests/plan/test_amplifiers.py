@@ -103,6 +103,7 @@ EDGES = A - A.mean(0)
 RAW_CASES = {
     "one layer": (lambda n, x: n.maximum(x @ A, 0), X, 1),
     "low contrast": (lambda n, x: n.maximum(x @ EDGES, 0) @ B, 0.8 + X / 100, 1),
+    "hazy bytes": (lambda n, x: n.maximum(x / 255 @ EDGES, 0) @ B, np.uint8(200 + 2 * X), 1),
     "an offset that a norm takes away": (lambda n, x: normed(n, x @ (A + 0.5)), X + 3, 0),
     "opposite products": (lambda n, x: x @ A + x @ (B / 200 - A), X, 0),
     "pixels that saturate": (lambda n, x: n.tanh(n.maximum(x @ A, 0) @ C) @ B, abs(X) * 100, 1),
