@@ -59,6 +59,7 @@ class Site:
     routine: Routine
     values: Values
     options: RunOptions | None = None
+    _captured: Values | None = None
 
     @property
     def opset(self) -> int:
@@ -72,10 +73,11 @@ class Site:
         """Run a subgraph from an eager operator. Large results stay on the device."""
         if len(inputs) != len(body.inputs):
             raise InvalidModel(f"its body takes {len(body.inputs)} inputs, and gets {len(inputs)}")
+        if self._captured is None:  # not by cached_property, whose lock a forked child may find taken
+            self._captured = self._capture()
         return self.routine.subroutine(body).run(self._captured | dict(zip(body.inputs, inputs)), self.options)
 
-    @functools.cached_property
-    def _captured(self) -> Values:
+    def _capture(self) -> Values:
         """The outer values that subgraphs read. Large feeds go to the GPU once, and not on each iteration."""
         runtime = self.routine.context.runtime
         captured = {value: self.values[value] for value in self.node.captures if value in self.values}

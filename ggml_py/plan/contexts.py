@@ -2,7 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from ggml_py.plan.explanation import Explanation
@@ -20,23 +21,23 @@ class ExecutionContext:
 
     def __init__(self, targets: Sequence[Target]) -> None:
         self.targets = {target.where: target for target in targets}
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self.callers: dict[int, Sequence[Tensor]] = {}  # the arguments of each thread that is here, or waits to be
         self.explanation: Explanation | None = None
 
     def do(self, work: Callable[["ExecutionContext"], Value], arguments: Sequence[Tensor]) -> Value:
         thread = threading.get_ident()
-        if self._lock._is_owned():  # type: ignore[attr-defined]
+        if thread in self.callers and self.lock._is_owned():  # type: ignore[attr-defined]
             return work(self)
         try:
             self.callers[thread] = arguments
-            with self._lock:
+            with self.lock:
                 return work(self)
         finally:
             self.callers.pop(thread, None)
 
     def release_memory(self) -> None:
-        with self._lock:
+        with self.lock:
             for target in self.targets.values():
                 for arena in target.arenas.values():
                     arena.allocation = None
@@ -60,9 +61,6 @@ class ContextPool:
                 return context
         return None
 
-    def first(self) -> ExecutionContext:
-        return self.current() or self._slots[0]
-
     def choose(self, arguments: Sequence[Tensor]) -> ExecutionContext:
         """The first that is free, so that a lone caller needs only one."""
         if context := self.current():
@@ -76,10 +74,22 @@ class ContextPool:
             return self._at(self._width)
         return min(taken, key=lambda context: len(context.callers))
 
+    @contextmanager
+    def exclusively(self) -> Iterator[ExecutionContext]:
+        """Keeps other threads out of every context, and gives one to work in."""
+        contexts = self._safe_to_wait_for()
+        with ExitStack() as held:
+            for context in contexts:
+                held.enter_context(context.lock)
+            yield contexts[0]
+
     def release_memory(self) -> None:
-        """It waits for other threads' runs, unless this thread has a context, for which they might be waiting."""
-        for context in [own] if (own := self.current()) else list(self._slots.values()):
+        for context in self._safe_to_wait_for():
             context.release_memory()
+
+    def _safe_to_wait_for(self) -> list[ExecutionContext]:
+        """All, in one order for everyone. But a thread that has a context may itself be waited for."""
+        return [own] if (own := self.current()) else [context for _, context in sorted(self._slots.copy().items())]
 
     def _at(self, slot: int) -> ExecutionContext:
         return self._slots.get(slot) or self._slots.setdefault(slot, self._make())

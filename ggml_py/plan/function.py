@@ -65,9 +65,8 @@ class Function(Generic[Note]):
             return runtime.in_context(work, arguments)
         except MemoryError as error:
             traceback.clear_frames(error.__traceback__)
-        runtime.release_memory()  # and with it the room that was left for growth
         try:
-            return runtime.in_context(work, arguments, in_turn=True)
+            return runtime.with_all_memory(work, arguments)
         except MemoryError as error:
             runtime.release_memory()
             with busy(), runtime.lock:  # a program made for this call may hold memory that the earlier ones need

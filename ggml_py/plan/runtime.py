@@ -81,13 +81,17 @@ class Runtime:
         uses_gpu = gpu and (not self.chooses or has_resident_inputs or gains_from_gpu(nodes, cpu.threads))
         return "gpu" if uses_gpu else "cpu"
 
-    def in_context(
-        self, work: Callable[[ExecutionContext], Value], arguments: Sequence[Tensor] = (), *, in_turn: bool = False
-    ) -> Value:
-        """Do work on these arguments in a context that no other thread has. Those who go `in_turn` share one."""
+    def in_context(self, work: Callable[[ExecutionContext], Value], arguments: Sequence[Tensor] = ()) -> Value:
+        """Do work on these arguments in a context that no other thread has."""
         with busy():
-            contexts = self._open().contexts
-            return (contexts.first() if in_turn else contexts.choose(arguments)).do(work, arguments)
+            return self._open().contexts.choose(arguments).do(work, arguments)
+
+    def with_all_memory(self, work: Callable[[ExecutionContext], Value], arguments: Sequence[Tensor]) -> Value:
+        """The same, once all that was kept for other runs is freed, and with none of those under way."""
+        with busy(), self._open().contexts.exclusively() as context:
+            self.release_memory()
+            with self.lock:  # which holds up those in contexts that are made meanwhile
+                return context.do(work, arguments)
 
     def to_device(self, array: np.ndarray) -> Tensor:
         """A copy that stays where this runtime computes."""

@@ -24,7 +24,8 @@ def bands(value: np.ndarray) -> list[np.ndarray]:
 
 def copied(value: np.ndarray) -> Node:
     """A constant that holds a copy of the array, unless an earlier trace of the same function made one."""
-    if (trace := active_trace()) is None or value.size <= SMALL or value.dtype.kind in "OSUTc" or value.itemsize > 8:
+    is_plain_data = not value.dtype.hasobject and value.itemsize in (1, 2, 4, 8)
+    if (trace := active_trace()) is None or value.size <= SMALL or not is_plain_data:
         return constant(np.array(value))
     twin = trace.copies.get(key := fingerprint(value))
     if twin is None or not same_bits(value, constant_value(twin)):

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
+from ggml_py.busy import busy
 from ggml_py.plan.cpu.memory import Slabs, holding
 from ggml_py.plan.cpu.onednn import products
 from ggml_py.plan.cpu.onednn.library import DST, SRC, Handle, Unimplemented
@@ -81,9 +82,10 @@ class Packer:
             self._packing(_described(engine, value), layout).at(packed.address, value.ctypes.data)()
 
         def unpack() -> np.ndarray:
-            plain = np.empty(shape, dtype)
-            with FullTeams(engine.library.openmp):
-                _reorder(engine, layout, _described(engine, plain)).at(plain.ctypes.data, packed.address)()
+            plain, library = np.empty(shape, dtype), engine.library
+            with busy(), FullTeams(library.openmp):
+                own = Engine(library, min(engine.threads, library.openmp.most_threads()))  # any thread may ask
+                _reorder(own, layout, _described(own, plain)).at(plain.ctypes.data, packed.address)()
             return plain
 
         if engine.library.holds(layout, dtype):
