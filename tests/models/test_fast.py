@@ -6,7 +6,7 @@ import time
 import ml_dtypes
 import numpy as np
 import pytest
-from cut_models import KOKORO, KOKORO_TONE, cuts, exposed, pinned, pins
+from cut_models import KOKORO, cuts, exposed, pinned, pins
 
 import ggml_py as gg
 from benchmarks import zoo
@@ -55,10 +55,7 @@ def errors_of(name, device):
         for feeds in itertools.islice(SERIES[name](), MOST_INPUTS):
             actual = session.run(None, feeds)
             ours = dict(zip(tensors, actual[len(actual) - len(tensors) :]))
-            if any(np.isnan(ours[each]).any() for each in given):  # Kokoro's phase is atan(0 / 0) for an empty bin
-                assert name in KOKORO and np.isnan(ours[KOKORO_TONE]).sum() < 4
-                print("\nan input was left out: its source tone has an empty bin")
-                continue
+            assert not any(np.isnan(each).any() for each in actual)
             reference = reference or reference_session(pinned(model, ours) if ours else model, optimise=not ours)
             expected, count = reference.run(None, feeds | pins(ours)), len(actual) - len(given)
             yield model_error(name, actual[:count], expected[:count])
@@ -76,5 +73,8 @@ def test_real_inputs(name, device, narrow_layers, request):
     narrow = f"{sum(narrow_layers.values())} of {len(narrow_layers)} layers narrow"
     print(f"\n{name} on {device}: {len(errors)} inputs, worst error {max(errors):.1e}, {narrow}")
     assert max(errors) <= TOLERANCE["fast"]
-    if name == "minilm" or (name, device) == ("resnet50", "gpu"):
-        assert set(narrow_layers.values()) == {True}
+    wide = list(narrow_layers.values()).count(False)
+    if name == "minilm":
+        assert wide == 0
+    if (name, device) == ("resnet50", "gpu"):
+        assert wide == 1  # which reads the pixels

@@ -3,6 +3,9 @@
 import numpy as np
 from node_trials import f32, i64, trials
 
+import ggml_py as gg
+from benchmarks.load import model
+
 
 @trials(60)
 def test_recurrent_layers(t):
@@ -129,3 +132,17 @@ def test_spectrograms(t):
     t.check(
         "MelWeightMatrix", i64(t.int(2, 20)), i64(8 * length), i64(16000), f32(t.int(0, 300)), f32(t.int(4000, 8000))
     )
+
+
+def test_the_phase_of_an_empty_bin_is_a_number(device):
+    """As torch exports atan2. Each signal's first or middle bin is exactly 0."""
+    phase = model("""g (float[2, 4, 1] x) => (float[2, 3, 1] y) {
+        bins = DFT<onesided = 1>(x)
+        real, imaginary = Split<axis = 2, num_outputs = 2>(bins)
+        ratio = Div(imaginary, real)
+        y = Atan(ratio)
+    }""")
+    x = np.float32([[1, 2, 4, 3], [1, 2, 4, -7]])[..., None]
+    (y,) = gg.InferenceSession(phase, device=device).run(None, {"x": x})
+    assert np.isfinite(y).all()
+    np.testing.assert_allclose(y[:, 1, 0], np.arctan([-1 / 3, 3]), rtol=1e-6)

@@ -16,6 +16,7 @@ from ggml_py.trace.ops import require
 from ggml_py.trace.sizes import Dim
 
 LONGEST_PRODUCT = 2048  # samples: a longer transform is numpy's FFT, since its matrix would be too large
+_TRACE = 2.0**-60  # below the rounding of float64
 
 
 def _fft(inverse: int, onesided: int, x: np.ndarray, length: int) -> np.ndarray:
@@ -31,7 +32,11 @@ def _fft(inverse: int, onesided: int, x: np.ndarray, length: int) -> np.ndarray:
 def _matrix(inverse: int, onesided: int, samples: int, parts: int, length: int, dtype: np.dtype) -> Array:
     """The transform is linear, so its matrix is the transform of the identity."""
     rows = _fft(inverse, onesided, np.eye(samples * parts).reshape(samples * parts, samples, parts), length)
-    return xp.asarray(np.where(abs(rows) < 1e-14, 0, rows), dtype=dtype)
+    rows = np.where(abs(rows) < 1e-14, 0, rows)
+    # A real signal's first and middle bins are real. Exported vocoders take a phase as atan(imaginary / real), and only
+    # ONNX Runtime's rounding keeps that from 0 / 0. So these get a trace of the signal too.
+    rows[:, ~rows.any(0)] = _TRACE * np.arange(1, len(rows) + 1)[:, None] / len(rows)
+    return xp.asarray(rows, dtype=dtype)
 
 
 def _transform(x: Array, length: Dim, inverse: int, onesided: int) -> Array:
