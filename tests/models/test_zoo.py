@@ -49,7 +49,7 @@ def outputs(model, feeds, device, **settings):
 
 def expected_of(name, size):
     feeds = zoo.feeds(name, size)
-    if (name, size) != ("whisper-encoder", "large"):
+    if name != "whisper-encoder":
         return reference_session(zoo.path(name)).run(None, feeds)
     # On these inputs ONNX Runtime itself can be 1.4e-4 from the truth, so the reference is PyTorch in float64.
     import torch

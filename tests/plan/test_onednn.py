@@ -433,3 +433,10 @@ def test_long_rows_are_interleaved():
     x = np.arange(53148, dtype=np.float32)
     stacked = gg.jit(lambda x: xp.stack([x + shift for shift in range(8)], axis=-1), device="cpu")
     np.testing.assert_array_equal(stacked(x), x[:, None] + np.arange(8))
+
+
+def test_attention_over_many_keys_adds_them_in_blocks():
+    q, k = normal(128, 64) / 8, normal(4096, 64) / 8
+    v, weights = abs(normal(4096, 64)), np.exp(wide(q) @ k.T / 8)
+    errors = gg.jit(xp.attention, device="cpu")(q, k, v) / (weights / weights.sum(-1, keepdims=True) @ v) - 1
+    assert np.sqrt(np.mean(errors**2)) < 1.6e-7

@@ -23,6 +23,7 @@ from ggml_py.trace.values import substitute, symbols_in
 
 FEWEST_SCORES = 1 << 10  # of all heads together
 WORK_FOR_THREADS = 1 << 13  # scores
+_LONGEST_SUM = 512  # keys: brg_matmul adds them all in one run, whose rounding grows, and gemm in blocks
 BLOCK = 128  # queries
 _OUT, _QUERIES, _KEYS, _VALUES, _MASK, _SCORES = 0, 1, 2, 3, 4, -1  # where a step has their addresses
 
@@ -56,10 +57,11 @@ def _recipes(node: Node, views: Sequence[View], rows: Dim) -> tuple[Recipe, ...]
     zeroing = (("relu", 0.0, 0.0),) * node.attrs["zero_nan"]
     softmax, factors = (dnnl.INFERENCE, dnnl.ACCURATE, scores, scores, 1), (dnnl.DST, dnnl.SRC, dnnl.WEIGHTS)
     varies = bool(symbols_in((rows, keys)))  # so that each length adds kernels
+    is_long = varies or keys > _LONGEST_SUM
     return (
         Recipe("matmul", (queries, strided_layout(k), None, scores), factors, scaling, alone=True, compact=varies),
         Recipe("softmax_forward", softmax, (dnnl.DST, dnnl.SRC), zeroing, alone=True),
-        Recipe("matmul", (scores, strided_layout(v), None, result), factors, alone=True, compact=varies),
+        Recipe("matmul", (scores, strided_layout(v), None, result), factors, alone=True, compact=is_long),
     )
 
 
