@@ -1,10 +1,10 @@
 """Recurrent layers, attention and Fourier transforms."""
 
 import numpy as np
+import onnx
 from node_trials import f32, i64, trials
 
 import ggml_py as gg
-from benchmarks.load import model
 
 
 @trials(60)
@@ -136,7 +136,8 @@ def test_spectrograms(t):
 
 def test_the_phase_of_an_empty_bin_is_a_number(device):
     """As torch exports atan2. Each signal's first or middle bin is exactly 0."""
-    phase = model("""g (float[2, 4, 1] x) => (float[2, 3, 1] y) {
+    phase = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+    g (float[2, 4, 1] x) => (float[2, 3, 1] y) {
         bins = DFT<onesided = 1>(x)
         real, imaginary = Split<axis = 2, num_outputs = 2>(bins)
         ratio = Div(imaginary, real)
