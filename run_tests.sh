@@ -58,9 +58,11 @@ if [ -n "$mode$*" ]; then
     exit
 fi
 
-# lavapipe also takes a real GPU's paths. Those kernels are slow to compile, so that runs beside the other tests.
+# lavapipe also takes a real GPU's paths. Those kernels are slow to compile, so that runs beside the other tests,
+# and leaves out the two networks that have dozens.
 mkdir -p build
-GGML_PY_GPU_PROFILE=hardware .venv/bin/pytest -q -k gpu tests/operators tests/models >build/hardware.log 2>&1 &
+GGML_PY_GPU_PROFILE=hardware .venv/bin/pytest -q -k "gpu and not squeezenet and not yolov8n" \
+    tests/operators tests/models >build/hardware.log 2>&1 &
 trap 'kill $!; exit 130' INT TERM # a background job ignores Ctrl-C
 status=0
 .venv/bin/pytest || status=$?
