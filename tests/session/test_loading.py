@@ -407,12 +407,18 @@ def test_external_data_that_is_not_there(tmp_path):
         run(external(tmp_path, "weights").read_bytes())
 
 
-@pytest.mark.parametrize("converted", [False, True])
-def test_a_mapped_file_may_be_replaced_and_not_written_to(tmp_path, device, converted):
+def with_mapped_weights(tmp_path, converted):
+    """A model's path, and that of the file that holds its weights."""
     W.tofile(mapped := tmp_path / "weights")
     path = external(tmp_path, "weights")
     if converted:
         gg.convert(path, path := (mapped := tmp_path / "model.gguf"))
+    return path, mapped
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_mapped_file_may_be_replaced_and_not_written_to(tmp_path, device, converted):
+    path, mapped = with_mapped_weights(tmp_path, converted)
     first = gg.InferenceSession(path, device=device)
     shutil.copy(mapped, tmp_path / "copy").replace(mapped)
     second = gg.InferenceSession(path, device=device)
@@ -424,10 +430,7 @@ def test_a_mapped_file_may_be_replaced_and_not_written_to(tmp_path, device, conv
 
 @pytest.mark.parametrize("converted", [False, True])
 def test_a_write_to_a_mapped_file_during_a_run_is_noticed(tmp_path, device, converted):
-    W.tofile(mapped := tmp_path / "weights")
-    path = external(tmp_path, "weights")
-    if converted:
-        gg.convert(path, path := (mapped := tmp_path / "model.gguf"))
+    path, mapped = with_mapped_weights(tmp_path, converted)
     os.utime(mapped, (0, 0))  # the clock may not tick before the write
 
     class Overwriting:

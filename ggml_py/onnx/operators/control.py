@@ -15,9 +15,8 @@ from ggml_py.onnx.interpreter import Inline, Site
 from ggml_py.onnx.registry import operator
 from ggml_py.onnx.value_types import TensorType
 from ggml_py.onnx.values import is_tensor
-from ggml_py.plan.memory import DeviceArray
+from ggml_py.plan.memory import Tensor
 
-Tensor = np.ndarray | DeviceArray
 JOINED_AT_ONCE = 16  # so that a few traces serve loops of any length
 
 
