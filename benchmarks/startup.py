@@ -30,8 +30,8 @@ class Starter:
         return time.perf_counter() - start
 
     def memory(self, name: str, size: str) -> float:
-        from ggml_py.plan import binding
-        from ggml_py.plan.gpu.device import Gpu
+        from ggml_py.backends import binding
+        from ggml_py.backends.vulkan.device import Gpu
 
         with (
             mock.patch.object(Gpu, "allocate", autospec=True, side_effect=Gpu.allocate) as allocate,
@@ -43,7 +43,7 @@ class Starter:
 
 
 def _largest_live_set(steps: list[list[Any]]) -> int:
-    from ggml_py.trace.sizes import hint
+    from ggml_py.ir.sizes import hint
 
     last = {buffer: at for at, buffers in enumerate(steps) for buffer in buffers}
     live: set[Any] = set()

@@ -26,7 +26,7 @@ def main() -> None:
     picture = Image.open(arguments.picture).convert("RGB")
     found = rapidocr.RapidOCR(params=paths)(picture)
     for at, text in enumerate(found.txts or ()):
-        ImageDraw.Draw(picture).polygon(found.boxes[at].ravel().tolist(), outline="red", width=3)
+        ImageDraw.Draw(picture).polygon(found.boxes[at].ravel().tolist(), treedef="red", width=3)
         print(text)
     picture.save(arguments.output)
 

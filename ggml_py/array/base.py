@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange, Unsupported
-from ggml_py.trace import ops
-from ggml_py.trace.constants import copied
-from ggml_py.trace.meaning import is_float
-from ggml_py.trace.node import Node, constant, from_sizes
-from ggml_py.trace.sizes import Dim, Shape, Size, ceil_div
-from ggml_py.trace.values import read_sizes, read_value
+from ggml_py.ir import ops
+from ggml_py.ir.constants import copied
+from ggml_py.ir.node import Node, constant, from_sizes
+from ggml_py.ir.reference import is_float
+from ggml_py.ir.sizes import Dim, Shape, Size, ceil_div
+from ggml_py.ir.values import read_sizes, read_value
 
 Axes: TypeAlias = int | Sequence[int] | None
 _WEAK = (bool, int, float, Size)  # these take the dtype of the arrays beside them

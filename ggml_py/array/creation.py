@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 from ggml_py.array.base import Array, ArrayLike, as_shape, asarray
 from ggml_py.array.elements import where
 from ggml_py.errors import BAD_VALUES, Error, InvalidArgument
-from ggml_py.trace import ops
-from ggml_py.trace.sizes import Dim, Size, ceil_div, same
+from ggml_py.ir import ops
+from ggml_py.ir.sizes import Dim, Size, ceil_div, same
 
 
 def full(shape: Dim | Sequence[Dim], fill_value: ArrayLike, *, dtype: DTypeLike | None = None) -> Array:

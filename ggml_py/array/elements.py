@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ggml_py.array.base import Array, ArrayLike, asarray, elementwise, promote
-from ggml_py.trace import ops
-from ggml_py.trace.meaning import is_float
+from ggml_py.ir import ops
+from ggml_py.ir.reference import is_float
 
 
 def _unary(op: str, *, floating: bool = True) -> Callable[[ArrayLike], Array]:

@@ -6,8 +6,8 @@ from ggml_py.array.base import Array, ArrayLike, asarray, normalize_axis
 from ggml_py.array.creation import arange
 from ggml_py.array.shaping import broadcast_to, expand_dims, flatten, reshape
 from ggml_py.errors import InvalidType
-from ggml_py.trace import ops
-from ggml_py.trace.sizes import Dim, Shape, product, same
+from ggml_py.ir import ops
+from ggml_py.ir.sizes import Dim, Shape, product, same
 
 Combine = Literal["replace", "sum", "prod", "max", "min"]
 

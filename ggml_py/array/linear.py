@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ggml_py.array.base import Array, normalize_axes
 from ggml_py.array.shaping import flatten, moveaxis, reshape
-from ggml_py.trace import ops
+from ggml_py.ir import ops
 
 
 def tensordot(x1: Array, x2: Array, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2) -> Array:

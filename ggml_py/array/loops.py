@@ -8,11 +8,11 @@ import numpy as np
 from ggml_py.array.base import Array
 from ggml_py.array.creation import on_host
 from ggml_py.array.shaping import stack
-from ggml_py.trace import ops
-from ggml_py.trace.meaning import MEANINGS
-from ggml_py.trace.node import Node, ancestors, current_trace, emit
-from ggml_py.trace.sizes import Size, evaluate
-from ggml_py.trace.values import resolve_attrs
+from ggml_py.ir import ops
+from ggml_py.ir.node import Node, ancestors, current_trace, emit
+from ggml_py.ir.reference import REFERENCES
+from ggml_py.ir.sizes import Size, evaluate
+from ggml_py.ir.values import resolve_attrs
 
 Arrays = tuple[Array, ...]
 Step = Callable[..., tuple[Sequence[Array], Sequence[Array]]]
@@ -49,7 +49,7 @@ def scan(step: Step, carry: Sequence[Array], xs: Sequence[Array], *shared: Any) 
         *map(Array, loop.invariants),
         shape=(),
         dtype=object,
-        sizes=[scope.atom(number) for number in range(len(scope.hints))],
+        sizes=[scope.symbol(number) for number in range(len(scope.hints))],
     )
     kinds = [(x.shape, x.dtype) for x in carry] + [((length, *y.shape), y.dtype) for y in ys]
     parts = tuple(
@@ -75,10 +75,10 @@ class _Loop:
 
     def __call__(self, *arguments: Any) -> np.ndarray:
         given = [*self._state, *self._row, *self.invariants]
-        values, atoms = dict(zip(given, arguments)), arguments[len(given) :]
+        values, symbols = dict(zip(given, arguments)), arguments[len(given) :]
         xs = [values[node] for node in self._row]
-        body = [(node, MEANINGS[node.op], resolve_attrs(node, atoms)) for node in self._body]
-        ys = [np.empty((len(xs[0]), *(evaluate(size, atoms) for size in y.shape)), y.dtype) for y in self._ys]
+        body = [(node, REFERENCES[node.op], resolve_attrs(node, symbols)) for node in self._body]
+        ys = [np.empty((len(xs[0]), *(evaluate(size, symbols) for size in y.shape)), y.dtype) for y in self._ys]
         for at in range(len(xs[0])):
             values.update((node, x[at, ...]) for node, x in zip(self._row, xs))
             for node, function, attrs in body:

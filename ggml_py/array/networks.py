@@ -11,9 +11,9 @@ from ggml_py.array.elements import exp, log1p, where
 from ggml_py.array.indexing import put_nd
 from ggml_py.array.shaping import concat, flatten, flip, moveaxis, pad, permute_dims, reshape, slice_axis
 from ggml_py.errors import InvalidType
-from ggml_py.trace import ops
-from ggml_py.trace.meaning import is_float
-from ggml_py.trace.sizes import Dim
+from ggml_py.ir import ops
+from ggml_py.ir.reference import is_float
+from ggml_py.ir.sizes import Dim
 
 Ints = Sequence[int] | None
 Pads = Sequence[tuple[Dim, Dim]] | None

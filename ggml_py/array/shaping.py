@@ -7,8 +7,8 @@ from typing import Literal
 from ggml_py.array.base import Array, ArrayLike, Axes, as_shape, asarray, normalize_axes, normalize_axis, promote
 from ggml_py.array.creation import arange
 from ggml_py.array.elements import clip
-from ggml_py.trace import ops
-from ggml_py.trace.sizes import Dim, product, same
+from ggml_py.ir import ops
+from ggml_py.ir.sizes import Dim, product, same
 
 
 def reshape(x: Array, /, shape: Dim | Sequence[Dim]) -> Array:
@@ -89,7 +89,7 @@ def split(x: Array, sizes: int | Sequence[Dim], /, *, axis: int = 0) -> list[Arr
         f"cannot split an axis of size {x.shape[axis]} into {list(sizes)}",
     )
     starts = itertools.accumulate(sizes, initial=0)
-    return [Array(ops.narrow(x.node, axis, start, size)) for start, size in zip(starts, sizes)]
+    return [Array(ops.slice_axis(x.node, axis, start, size)) for start, size in zip(starts, sizes)]
 
 
 def unstack(x: Array, /, *, axis: int = 0) -> tuple[Array, ...]:
@@ -143,7 +143,7 @@ def pad(
     for axis, (before, after) in enumerate(map(as_shape, pads)):
         kept = x.shape[axis] + min(before, 0) + min(after, 0)
         ops.require(kept >= 0, f"pads {(before, after)} cut more than axis {axis} of {list(x.shape)} has")
-        x = Array(ops.narrow(x.node, axis, -min(before, 0), kept))
+        x = Array(ops.slice_axis(x.node, axis, -min(before, 0), kept))
         grown.append((max(before, 0), max(after, 0)))
     if mode == "constant":
         return Array(ops.pad(x.node, reshape(asarray(value, dtype=x.dtype), ()).node, tuple(grown)))

@@ -7,7 +7,7 @@ from ggml_py.array.base import Array, Axes, normalize_axes, normalize_axis, prom
 from ggml_py.array.elements import sqrt, square
 from ggml_py.array.indexing import take_along_axis
 from ggml_py.array.shaping import flatten, moveaxis, reshape, squeeze
-from ggml_py.trace import ops
+from ggml_py.ir import ops
 
 
 def _reduce(kind: str, x: Array, axis: Axes, keepdims: bool) -> Array:

@@ -9,11 +9,11 @@ import numpy as np
 from ggml_py.array import trees
 from ggml_py.array.base import Array, from_foreign_array, is_foreign_array
 from ggml_py.array.snapshots import Snapshot, snapshot
+from ggml_py.compiler.pipeline import Result
 from ggml_py.errors import InvalidType
-from ggml_py.plan.compiler import Result
-from ggml_py.plan.function import Function
-from ggml_py.plan.runtime import Runtime
-from ggml_py.trace.node import Node
+from ggml_py.ir.node import Node
+from ggml_py.runtime.function import Function
+from ggml_py.runtime.runtime import Runtime
 
 MAX_SIGNATURES = 64
 _ARRAYS = (np.ndarray, np.generic, Array)
@@ -41,21 +41,21 @@ class Jitted:
                 return False
             if isinstance(value, _ARRAYS) or is_foreign_array(value):
                 return True
-            if not trees.is_container(type(value)):  # whose parts are in the outline
+            if not trees.is_container(type(value)):  # whose parts are in the treedef
                 objects.append(value)
             return False
 
-        outline = trees.flatten((args, kwargs), is_array, arrays)
+        treedef = trees.flatten((args, kwargs), is_array, arrays)
         if any(isinstance(x, Array) for x in arrays):  # called by a function that is being traced
             return self._function(*args, **kwargs)
         arrays = [x if isinstance(x, _ARRAYS) else from_foreign_array(x) for x in arrays]
         try:
-            signature = self._signature(outline, len(arrays))
+            signature = self._signature(treedef, len(arrays))
         except TypeError as error:
             raise InvalidType(f"an argument must be an array or a hashable constant: {error}") from error
         function = signature.function_for(snapshot(objects) if objects else None)
-        results, result_outline = function([np.asarray(x, x.dtype.newbyteorder("=")) for x in arrays])
-        return trees.unflatten(result_outline, iter(results))
+        results, result_treedef = function([np.asarray(x, x.dtype.newbyteorder("=")) for x in arrays])
+        return trees.unflatten(result_treedef, iter(results))
 
     def explain(self, *args: Any, **kwargs: Any) -> Any:
         """Run once, and say where each step ran and how long it took."""
@@ -63,10 +63,10 @@ class Jitted:
 
 
 class _Signature:
-    """The calls whose arguments have one outline."""
+    """The calls whose arguments have one treedef."""
 
-    def __init__(self, function: Callable[..., Any], runtime: Runtime, outline: Hashable, count: int) -> None:
-        self._runtime, self._tracer = runtime, functools.partial(_trace, function, outline, count)
+    def __init__(self, function: Callable[..., Any], runtime: Runtime, treedef: Hashable, count: int) -> None:
+        self._runtime, self._tracer = runtime, functools.partial(_trace, function, treedef, count)
         self._latest: tuple[Snapshot | None, Function[Hashable]] | None = None
 
     def function_for(self, contents: Snapshot | None) -> Function[Hashable]:
@@ -78,12 +78,12 @@ class _Signature:
 
 
 def _trace(
-    function: Callable[..., Any], outline: Hashable, count: int, argument: Callable[[int], Node]
+    function: Callable[..., Any], treedef: Hashable, count: int, argument: Callable[[int], Node]
 ) -> tuple[list[Result], Hashable]:
-    args, kwargs = trees.unflatten(outline, (Array(argument(position)) for position in range(count)))
+    args, kwargs = trees.unflatten(treedef, (Array(argument(position)) for position in range(count)))
     arrays: list[Array] = []
-    result_outline = trees.flatten(function(*args, **kwargs), lambda value: isinstance(value, Array), arrays)
-    return [Result(array.node) for array in arrays], result_outline
+    result_treedef = trees.flatten(function(*args, **kwargs), lambda value: isinstance(value, Array), arrays)
+    return [Result(array.node) for array in arrays], result_treedef
 
 
 @overload

@@ -1,4 +1,4 @@
-"""Nested lists, tuples and dicts of arrays, taken apart into their arrays and a hashable outline, and put together."""
+"""Nested lists, tuples and dicts of arrays, taken apart into their arrays and a hashable treedef, and put together."""
 
 import math
 from collections import OrderedDict
@@ -13,7 +13,7 @@ def is_container(kind: type) -> bool:
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Any:
-    """Append the leaves to `leaves`. Whatever is neither a leaf nor a container becomes part of the outline."""
+    """Append the leaves to `leaves`. Whatever is neither a leaf nor a container becomes part of the treedef."""
     if is_leaf(tree):
         leaves.append(tree)
         return _LEAF
@@ -26,10 +26,10 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Any
     return type(tree), tree
 
 
-def unflatten(outline: Any, leaves: Iterator[Any]) -> Any:
-    if outline is _LEAF:
+def unflatten(treedef: Any, leaves: Iterator[Any]) -> Any:
+    if treedef is _LEAF:
         return next(leaves)
-    kind, content = outline
+    kind, content = treedef
     if kind in (dict, OrderedDict):
         return kind({key: unflatten(part, leaves) for key, part in content})
     if kind in (list, tuple):

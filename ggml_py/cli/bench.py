@@ -16,7 +16,7 @@ from ggml_py.cli.reference import Reference, ReferenceFailed
 from ggml_py.cli.report import Report, one_line, progress, table
 from ggml_py.cli.targets import check_target
 from ggml_py.files import replacing
-from ggml_py.plan.explanation import Explanation
+from ggml_py.runtime.explanation import Explanation
 
 NODES_SHOWN = 10
 

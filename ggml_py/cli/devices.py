@@ -7,7 +7,7 @@ from typing import Any
 
 from ggml_py.cli.report import Report, table
 from ggml_py.core.device import Device, devices
-from ggml_py.plan.runtime import choose_device
+from ggml_py.runtime.runtime import choose_device
 
 _DRIVERS = (
     "install the GPU's Vulkan driver: mesa-vulkan-drivers for AMD and Intel, or NVIDIA's own "

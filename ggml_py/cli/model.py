@@ -13,9 +13,9 @@ import numpy as np
 from ggml_py.cli.report import waiting
 from ggml_py.deferred import onnx
 from ggml_py.errors import InvalidArgument, OutOfRange
+from ggml_py.ir.reference import is_float
 from ggml_py.onnx.session import InferenceSession, NodeArg
 from ggml_py.ort.transformers.io_binding_helper import TypeHelper
-from ggml_py.trace.meaning import is_float
 
 Feeds = dict[str, Any]
 

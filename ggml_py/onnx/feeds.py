@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from ggml_py.backends.memory import DeviceArray
 from ggml_py.deferred import ml_dtypes
 from ggml_py.errors import InvalidArgument, InvalidType, MissingFeed
+from ggml_py.ir.reference import is_float
 from ggml_py.onnx.dtypes import type_number
 from ggml_py.onnx.graph import Model
 from ggml_py.onnx.ortvalue import OrtValue
 from ggml_py.onnx.value_types import MapType, OptionalType, SequenceType, TensorType, ValueType
 from ggml_py.onnx.values import TENSOR_TYPES, Values
-from ggml_py.plan.memory import DeviceArray
-from ggml_py.trace.meaning import is_float
 
 
 class Feeder:

@@ -23,7 +23,7 @@ class Accepted(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class OnnxNode:
     label: str  # how errors name it
     function: Callable[..., Any]
     inputs: list[int | None]  # None where an optional one is absent
@@ -45,7 +45,7 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
-    nodes: list[Node]  # each after those that it reads
+    nodes: list[OnnxNode]  # each after those that it reads
     inputs: list[int]
     outputs: list[int]
     types: dict[int, ValueType | None] = field(default_factory=dict)  # of those, as far as they are declared
@@ -71,7 +71,7 @@ class ModelMetadata:
 
 @dataclass
 class Model:
-    nodes: list[Node]
+    nodes: list[OnnxNode]
     constants: Constants  # of the subgraphs too
     inputs: dict[str, Port]  # one that is among the constants needs no feed
     outputs: list[tuple[str, Port]]
@@ -80,9 +80,9 @@ class Model:
     mapped_files: list[MappedFile]
 
 
-def forwarding(label: str, inputs: Sequence[int | None], outputs: Sequence[int | None]) -> Node:
+def forwarding(label: str, inputs: Sequence[int | None], outputs: Sequence[int | None]) -> OnnxNode:
     """A node that gives values other numbers."""
-    return Node(label, _forward, list(inputs), list(outputs), structural=True)
+    return OnnxNode(label, _forward, list(inputs), list(outputs), structural=True)
 
 
 def _forward(*values: Any) -> tuple[Any, ...]:

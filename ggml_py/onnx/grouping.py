@@ -3,12 +3,12 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ggml_py.onnx.graph import Graph, Node
+from ggml_py.onnx.graph import Graph, OnnxNode
 
 GROUP = 128  # nodes
 
 
-def grouped(nodes: Sequence[Node], outputs: Collection[int]) -> list[Node]:
+def grouped(nodes: Sequence[OnnxNode], outputs: Collection[int]) -> list[OnnxNode]:
     """Eager nodes that give the same `outputs`."""
     wanted, groups = set(outputs), []
     for start in reversed(range(0, len(nodes), GROUP)):
@@ -16,7 +16,7 @@ def grouped(nodes: Sequence[Node], outputs: Collection[int]) -> list[Node]:
         made = {value for node in body for value in node.outputs if value is not None}
         reads = {value for node in body for value in node.reads} - made
         graph = Graph(body, [], sorted(made & wanted))
-        group = Node("", _run, [], list(graph.outputs), {"body": graph}, captures=sorted(reads))
+        group = OnnxNode("", _run, [], list(graph.outputs), {"body": graph}, captures=sorted(reads))
         group.eager = group.wants_site = True
         groups.append(group)
         wanted |= reads

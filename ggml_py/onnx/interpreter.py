@@ -17,20 +17,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggml_py.array import Array, trees
+from ggml_py.backends.memory import DeviceArray
+from ggml_py.compiler.pipeline import Result
 from ggml_py.errors import BAD_VALUES, Error, InvalidModel, InvalidState, InvalidType, Unsupported, blamed
+from ggml_py.ir import node as traced
+from ggml_py.ir.sizes import Dim, Size, hint
+from ggml_py.ir.values import CHEAP, NeedsValue
 from ggml_py.onnx.dtypes import type_name
-from ggml_py.onnx.graph import Constants, Graph, Node, forwarding
+from ggml_py.onnx.graph import Constants, Graph, OnnxNode, forwarding
 from ggml_py.onnx.grouping import GROUP, grouped
 from ggml_py.onnx.options import RunOptions
 from ggml_py.onnx.values import FORMS, TENSOR_TYPES, Values, concrete, each_tensor, is_tensor, owned, symbolic, to_numpy
-from ggml_py.plan.compiler import Result
-from ggml_py.plan.explanation import ExplainedStep
-from ggml_py.plan.function import AxisNames, Function
-from ggml_py.plan.memory import DeviceArray
-from ggml_py.plan.runtime import Runtime
-from ggml_py.trace import node as traced
-from ggml_py.trace.sizes import Dim, Size, hint
-from ggml_py.trace.values import CHEAP, NeedsValue
+from ggml_py.runtime.explanation import ExplainedStep
+from ggml_py.runtime.function import AxisNames, Function
+from ggml_py.runtime.runtime import Runtime
 
 MAX_SIGNATURES = 64
 MAX_SEGMENTS = 1024
@@ -55,7 +55,7 @@ class Context(NamedTuple):
 class Site:
     """Where an operator is being applied. It gets one by having the keyword `site`."""
 
-    node: Node
+    node: OnnxNode
     routine: Routine
     values: Values
     options: RunOptions | None = None
@@ -113,7 +113,7 @@ class Routine:
     def __init__(
         self,
         context: Context,
-        nodes: Sequence[Node],
+        nodes: Sequence[OnnxNode],
         outputs: Sequence[int],
         to_host: Collection[int] | None = None,
         axis_names: dict[int, AxisNames] | None = None,
@@ -167,18 +167,18 @@ class _Ending(NamedTuple):
     """What follows one trace of a segment."""
 
     tensors: list[int]  # the values that the first results are
-    others: Hashable  # an outline of the other new values: sequences, optionals and constants
-    eager: list[Node]
+    others: Hashable  # a treedef of the other new values: sequences, optionals and constants
+    eager: list[OnnxNode]
     rest: _Segment | None
 
 
 _MOST_AXES = 64
-_SEALED = "sealed"  # in an outline: a sequence or map that the trace does not look into
+_SEALED = "sealed"  # in a treedef: a sequence or map that the trace does not look into
 
 
 class _Segment:
     def __init__(
-        self, routine: Routine, nodes: Sequence[Node], earlier: int, axis_names: Iterable[tuple[int, AxisNames]]
+        self, routine: Routine, nodes: Sequence[OnnxNode], earlier: int, axis_names: Iterable[tuple[int, AxisNames]]
     ) -> None:
         if earlier >= LONGEST_SERIES and len(nodes) > GROUP:
             nodes, earlier = grouped(nodes, routine.outputs), 0
@@ -207,7 +207,7 @@ class _Segment:
             del values[value]
         return ending.rest
 
-    def run_eagerly(self, node: Node, values: Values, options: RunOptions | None) -> None:
+    def run_eagerly(self, node: OnnxNode, values: Values, options: RunOptions | None) -> None:
         runtime, start = self.routine.context.runtime, time.perf_counter()
         inputs = [None if value is None else concrete(self.routine.lookup(values, value)) for value in node.inputs]
         if runtime.forbids_host and _computes_on_host(node) and DeviceArray in map(type, inputs):
@@ -218,38 +218,38 @@ class _Segment:
             explanation.append(ExplainedStep("host", what, node.label, reason, time.perf_counter() - start))
 
     def function_for(self, values: Values) -> tuple[Function[_Ending], list[Any]]:
-        """An outline has a number for each tensor, and a pair of number and outline for any other value."""
+        """A treedef has a number for each tensor, and a pair of number and treedef for any other value."""
         tensors: list[Any] = []
-        outline: list[Hashable] = []
+        treedef: list[Hashable] = []
         reads = self.reads
         for value, content in values.items():
             if value not in reads:
                 continue
             if type(content) in TENSOR_TYPES:
                 tensors.append(content)
-                outline.append(value)
+                treedef.append(value)
             elif type(content) is dict or (type(content) is list and value not in self.opens):
-                outline.append((value, _SEALED))
+                treedef.append((value, _SEALED))
             else:
-                outline.append((value, trees.flatten(content, is_tensor, tensors)))
-        return self._function(tuple(outline)), tensors
+                treedef.append((value, trees.flatten(content, is_tensor, tensors)))
+        return self._function(tuple(treedef)), tensors
 
 
 def _new_function(
     routine: Routine,
-    nodes: Sequence[Node],
+    nodes: Sequence[OnnxNode],
     earlier: int,
     axis_names: dict[int, AxisNames],
-    outline: tuple[Any, ...],
+    treedef: tuple[Any, ...],
 ) -> Function[_Ending]:
     positions = itertools.count()
     given: Values = {}  # with the position of an argument in place of each tensor
-    for entry in outline:
+    for entry in treedef:
         if isinstance(entry, int):
             given[entry] = next(positions)
         else:
             given[entry[0]] = _SEALED if entry[1] is _SEALED else trees.unflatten(entry[1], positions)
-    names = {given[value]: axis_names[value] for value in outline if value in axis_names}
+    names = {given[value]: axis_names[value] for value in treedef if value in axis_names}
     return Function(
         routine.context.runtime,
         lambda argument: _Tracing(routine, given, argument).trace(nodes, earlier, axis_names),
@@ -264,12 +264,12 @@ class _Tracing:
         self.routine, self.given, self.recording = routine, given, traced.current_trace()
         self.fill_in = each_tensor(lambda leaf: Array(argument(leaf) if isinstance(leaf, int) else leaf))
         self.values: Values = {}
-        self.eager: list[Node] = []
-        self.blocked: list[Node] = []
-        self.rest: list[Node] = []
+        self.eager: list[OnnxNode] = []
+        self.blocked: list[OnnxNode] = []
+        self.rest: list[OnnxNode] = []
 
     def trace(
-        self, nodes: Sequence[Node], earlier: int, axis_names: dict[int, AxisNames]
+        self, nodes: Sequence[OnnxNode], earlier: int, axis_names: dict[int, AxisNames]
     ) -> tuple[list[Result], _Ending]:
         try:
             self.walk(nodes)
@@ -277,7 +277,7 @@ class _Tracing:
             self.routine.has_read_values |= self.recording.scope.reads_values
         return self.finish(earlier, axis_names)
 
-    def walk(self, nodes: Sequence[Node]) -> None:
+    def walk(self, nodes: Sequence[OnnxNode]) -> None:
         constants = self.routine.constants
         for node in nodes:
             reads = node.reads
@@ -302,7 +302,7 @@ class _Tracing:
             self.values[value] = self.fill_in(self.given[value])
         return self.values[value] if value in self.values else self.routine.constants[value]
 
-    def apply(self, node: Node) -> Inline | None:
+    def apply(self, node: OnnxNode) -> Inline | None:
         inputs = [self.get(value) for value in node.inputs]
         # Waiting gains nothing if all that the node reads is already computed.
         self.recording.reads_anything = all(
@@ -319,7 +319,7 @@ class _Tracing:
         _store(self.values, node, symbolic(result) if node.structural else result)
         return None
 
-    def apply_eagerly(self, node: Node) -> None:
+    def apply_eagerly(self, node: OnnxNode) -> None:
         if node.wants_site or any(value in self.given or not _is_constant(self.get(value)) for value in node.reads):
             self.eager.append(node)
             return
@@ -356,10 +356,10 @@ class _Tracing:
                 value: tuple((value, axis) for axis in range(_MOST_AXES)) for value in node.outputs if value is not None
             }
         rest = self.routine.segment(tuple(self.rest), earlier + 1, tuple(names.items())) if self.rest else None
-        outline = trees.flatten(others, _is_computed, []) if others else None
-        return results, _Ending(list(tensors), outline, self.eager, rest)
+        treedef = trees.flatten(others, _is_computed, []) if others else None
+        return results, _Ending(list(tensors), treedef, self.eager, rest)
 
-    def result(self, value: int, leaf: traced.Node, reader: Node | None) -> Result:
+    def result(self, value: int, leaf: traced.Node, reader: OnnxNode | None) -> Result:
         """The host gets what it has to look at, and the outputs that it asked for."""
         steers = reader in self.blocked and value in reader.inputs  # and is not just read by one of its branches
         if reader and (_computes_on_host(reader) or (steers and hint(leaf.size) <= CHEAP)):
@@ -379,7 +379,7 @@ def _varying(tensors: dict[int, traced.Node]) -> dict[int, tuple[Hashable, ...]]
     }
 
 
-def _needed(nodes: Sequence[Node], outputs: Sequence[int]) -> list[Node]:
+def _needed(nodes: Sequence[OnnxNode], outputs: Sequence[int]) -> list[OnnxNode]:
     wanted: set[int | None] = set(outputs)
     kept = []
     for node in reversed(nodes):
@@ -389,11 +389,11 @@ def _needed(nodes: Sequence[Node], outputs: Sequence[int]) -> list[Node]:
     return kept[::-1]
 
 
-def _computes_on_host(node: Node) -> bool:
+def _computes_on_host(node: OnnxNode) -> bool:
     return node.eager and not node.wants_site
 
 
-def _opened_by(nodes: Sequence[Node]) -> Iterator[int | None]:
+def _opened_by(nodes: Sequence[OnnxNode]) -> Iterator[int | None]:
     for node in nodes:
         if not (node.eager or node.structural):
             yield from node.inputs
@@ -401,7 +401,7 @@ def _opened_by(nodes: Sequence[Node]) -> Iterator[int | None]:
                 yield from _opened_by(branch.nodes) if isinstance(branch, Graph) else ()
 
 
-def _passing_on(node: Node, graph: Graph) -> Node:
+def _passing_on(node: OnnxNode, graph: Graph) -> OnnxNode:
     """A node that passes an inlined graph's outputs on as `node`'s."""
     if graph not in node.state:
         if len(graph.outputs) < len(node.outputs):
@@ -411,14 +411,14 @@ def _passing_on(node: Node, graph: Graph) -> Node:
     return node.state[graph]  # type: ignore[no-any-return]
 
 
-def _call(node: Node, inputs: list[Any], site: Site) -> Any:
+def _call(node: OnnxNode, inputs: list[Any], site: Site) -> Any:
     _check_inputs(node, inputs)
     if node.wants_site:
         return node.function(*inputs, **node.attributes, site=site)
     return node.function(*(map(to_numpy, inputs) if node.eager else inputs), **node.attributes)
 
 
-def _check_inputs(node: Node, inputs: list[Any]) -> None:
+def _check_inputs(node: OnnxNode, inputs: list[Any]) -> None:
     for position, value in enumerate(inputs if node.accepts else ()):
         form, (allowed, refused_kinds) = FORMS[type(value)], node.accepts[min(position, len(node.accepts) - 1)]
         if form not in allowed:
@@ -427,7 +427,7 @@ def _check_inputs(node: Node, inputs: list[Any]) -> None:
             raise InvalidType(f"its input {position} cannot be of type {type_name(value.dtype)}")
 
 
-def _store(values: Values, node: Node, result: Any) -> None:
+def _store(values: Values, node: OnnxNode, result: Any) -> None:
     """An operator returns a tuple for several outputs, and may return more than the node takes."""
     results = result if isinstance(result, tuple) else (result,)
     if any(value is not None for value in node.outputs[len(results) :]):

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ggml_py.backends.memory import DeviceArray
 from ggml_py.errors import InvalidArgument, InvalidType, Unsupported
 from ggml_py.onnx.dtypes import to_dtype, type_number
 from ggml_py.onnx.value_types import SequenceType, TensorType
 from ggml_py.onnx.values import is_tensor
-from ggml_py.plan.memory import DeviceArray
 
 
 class OrtValue:

@@ -24,8 +24,8 @@ from ggml_py.onnx.interpreter import Context, Routine
 from ggml_py.onnx.options import RunOptions, config_entry
 from ggml_py.onnx.ortvalue import OrtValue
 from ggml_py.onnx.value_types import Axis, OptionalType, TensorType
-from ggml_py.plan.function import AxisNames
-from ggml_py.plan.runtime import Runtime
+from ggml_py.runtime.function import AxisNames
+from ggml_py.runtime.runtime import Runtime
 
 MAX_OUTPUT_CHOICES = 32
 EXTERNAL_DATA_KEY = "session.model_external_initializers_file_folder_path"

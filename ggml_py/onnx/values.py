@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ggml_py.array import Array
-from ggml_py.plan.memory import DeviceArray
-from ggml_py.trace.node import Node, constant
-from ggml_py.trace.values import constant_value
+from ggml_py.backends.memory import DeviceArray
+from ggml_py.ir.node import Node, constant
+from ggml_py.ir.values import constant_value
 
 Values = dict[int, Any]
 TENSOR_TYPES = frozenset({np.ndarray, DeviceArray})

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
+from ggml_py.backends.vulkan.device import why_unusable
 from ggml_py.core.device import Device, devices
-from ggml_py.plan.gpu.device import why_unusable
-from ggml_py.plan.runtime import best_device
+from ggml_py.runtime.runtime import best_device
 
 CPU, VULKAN = "CPUExecutionProvider", "VulkanExecutionProvider"
 # Never advertised: clients that see CUDA move their own tensors there.

@@ -6,10 +6,10 @@ import pytest
 
 import ggml_py as gg
 import ggml_py.onnx.operators
+from ggml_py.ir.reference import REFERENCES
 from ggml_py.onnx import registry
 from ggml_py.onnx.element_types import refused_kinds
 from ggml_py.onnx.loading.tensors import TensorReader
-from ggml_py.trace.meaning import MEANINGS
 
 BUGS = [AttributeError, TypeError, KeyError, IndexError, ValueError, ZeroDivisionError]
 X = np.float32([1, 2])
@@ -30,7 +30,7 @@ def test_our_own_bug_is_reported_as_ours(monkeypatch, bug, place):
     if place == "load":
         monkeypatch.setattr(TensorReader, "read", broken)
     elif place == "host":
-        monkeypatch.setitem(MEANINGS, "host", broken)
+        monkeypatch.setitem(REFERENCES, "host", broken)
     else:
         monkeypatch.setitem(
             registry.OPERATORS, ("", "Neg"), [registry.Operator("Neg", "", 1, broken, place != "trace", False)]

@@ -12,13 +12,13 @@ from fault_trials import Driver, alone, assert_works, unsanitized
 import ggml_py as gg
 from benchmarks import load
 from benchmarks.memory import bytes_of
+from ggml_py.backends.memory import Allocation
+from ggml_py.backends.onednn import makers
+from ggml_py.backends.vulkan import device as gpu_device
 from ggml_py.core import quotas
-from ggml_py.plan import function
-from ggml_py.plan.cpu.onednn import makers
-from ggml_py.plan.gpu import device as gpu_device
-from ggml_py.plan.memory import Allocation
-from ggml_py.plan.program import Program
-from ggml_py.trace.node import Node
+from ggml_py.ir.node import Node
+from ggml_py.runtime import function
+from ggml_py.runtime.program import Program
 
 
 def count(kind):

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import ggml_py as gg
 from benchmarks.load import NETWORK, feeds_for
-from ggml_py.plan.gpu import kernel_cache
-from ggml_py.plan.gpu.device import Gpu, gpu_for
+from ggml_py.backends.vulkan import kernel_cache
+from ggml_py.backends.vulkan.device import Gpu, gpu_for
 
 NOBODY = 65534
 
@@ -32,7 +32,7 @@ def start_afresh():
     gpu_for.cache_clear()
     with (
         mock.patch.object(Gpu, "compile", autospec=True, side_effect=Gpu.compile) as compiled,
-        mock.patch("ggml_py.plan.gpu.launches.Written", wraps=kernel_cache.Written) as written,
+        mock.patch("ggml_py.backends.vulkan.shaders.Written", wraps=kernel_cache.Written) as written,
     ):
         assert_works(gg.InferenceSession(NETWORK, device="gpu"), feeds_for(2, 5))
     return [call.args[2] for call in compiled.call_args_list], written.call_count

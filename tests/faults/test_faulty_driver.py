@@ -9,8 +9,8 @@ from fault_trials import Driver, alone, assert_right, assert_works
 import ggml_py as gg
 from benchmarks.load import NETWORK, feeds_for
 from ggml_py import ort
+from ggml_py.backends.vulkan.device import gpu_for
 from ggml_py.cli.__main__ import main
-from ggml_py.plan.gpu.device import gpu_for
 
 
 class Session:

@@ -11,7 +11,7 @@ from fault_trials import alone
 
 import ggml_py as gg
 from ggml_py import array as xp
-from ggml_py.plan.cpu.onednn.library import find_library
+from ggml_py.backends.onednn.library import find_library
 from ggml_py.testing.strategies import Convolution
 
 pytestmark = pytest.mark.skipif(not find_library(), reason="oneDNN is turned off")

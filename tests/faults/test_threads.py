@@ -12,10 +12,10 @@ from fault_trials import alone, assert_right, assert_works
 import ggml_py as gg
 from benchmarks.load import NETWORK, feeds_for, model
 from ggml_py import array as xp
-from ggml_py.plan import runtime
-from ggml_py.plan.cpu.onednn.packing import Packer
-from ggml_py.plan.program import Program
-from ggml_py.plan.weights import Weights
+from ggml_py.backends.onednn.packing import Packer
+from ggml_py.backends.weights import Weights
+from ggml_py.runtime import runtime
+from ggml_py.runtime.program import Program
 
 THREADS = 8
 SHAPES = [(1, 1), (2, 5), (3, 7), (8, 40)]

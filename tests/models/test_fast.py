@@ -11,12 +11,12 @@ from cut_models import KOKORO, cuts, exposed, pinned, pins
 import ggml_py as gg
 from benchmarks import zoo
 from benchmarks.accuracy import TOLERANCE, model_error, reference_session
-from ggml_py.plan import compiler, precision
-from ggml_py.plan.cpu.onednn.library import find_library
-from ggml_py.plan.cpu.target import CpuTarget
-from ggml_py.plan.gains import has_weights
-from ggml_py.trace import ops
-from ggml_py.trace.node import ancestors
+from ggml_py.backends.cpu import CpuTarget
+from ggml_py.backends.onednn.library import find_library
+from ggml_py.compiler import pipeline, precision
+from ggml_py.compiler.gains import has_weights
+from ggml_py.ir import ops
+from ggml_py.ir.node import ancestors
 
 pytestmark = pytest.mark.slow
 MOST_INPUTS = 250
@@ -38,7 +38,7 @@ def narrow_layers(device, monkeypatch):
         short = np.dtype(ml_dtypes.bfloat16)
         return ops.with_inputs(node, [ops.cast(ops.cast(each, short), each.dtype) for each in node.inputs])
 
-    monkeypatch.setattr(compiler, "amplifiers", amplifiers)
+    monkeypatch.setattr(pipeline, "amplifiers", amplifiers)
     if device == "cpu" and not ((library := find_library()) and library.has_bfloat16):
         monkeypatch.setattr(CpuTarget, "half_roundoff", lambda _: precision.BFLOAT16_ROUNDOFF)
         monkeypatch.setattr(CpuTarget, "rules", lambda *arguments: [*rules(*arguments), rounded])

@@ -6,7 +6,7 @@ import pytest
 
 import ggml_py as gg
 from benchmarks.accuracy import TOLERANCE, model_error, reference_session
-from ggml_py.plan.gpu.device import gpu_for
+from ggml_py.backends.vulkan.device import gpu_for
 
 RESIDUAL_BLOCK = """
 block (float[N, 32, H, W] x) => (float[N, 32, H, W] y) {

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from small_models import assert_agrees, assert_same, model, normal
 
 import ggml_py as gg
-from ggml_py.plan.memory import DeviceArray
+from ggml_py.backends.memory import DeviceArray
 
 ROW = "float[n,3]"
 RECURRENCE = model(

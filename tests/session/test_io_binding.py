@@ -6,7 +6,7 @@ import pytest
 from small_models import assert_same, model, normal
 
 import ggml_py as gg
-from ggml_py.plan.memory import DeviceArray
+from ggml_py.backends.memory import DeviceArray
 
 DECODER = model(
     """g (float[1,3] token, float[n,3] past) => (float[3] mean, float[?,3] present) {

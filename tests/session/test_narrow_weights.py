@@ -9,8 +9,8 @@ import pytest
 from small_models import model, normal
 
 import ggml_py as gg
+from ggml_py.compiler.quantized import WEIGHT_TYPES
 from ggml_py.onnx.operators import nibbles
-from ggml_py.plan.quantized import WEIGHT_TYPES
 
 TIED = """g (int64[b, n] ids) => (float[b, n, 256] rows, float[b, n, 40] y) {
     rows = Gather(table, ids)
@@ -116,9 +116,9 @@ def four_bit_model(block, has_zeros, level=0, factors=1, bias_factor=1, pruned=0
 def test_four_bit_weights_use_ggmls_kernels_where_that_is_allowed(tmp_path, block, has_zeros, level, weights):
     (proto, w, bias), x = four_bit_model(block, has_zeros, level), normal(2, 5, 192)
     gg.convert(proto, tmp_path / "m.gguf", weights)
-    session, is_narrow = gg.InferenceSession(tmp_path / "m.gguf", device="cpu"), bool(level or weights)
-    assert_near(session.run(None, {"x": x})[0], x @ w + bias, 1e-2 if is_narrow else 1e-5)
-    assert ggml_steps(session, {"x": x}) == [f"ggml mul_mat q{4 + has_zeros}_0"] * is_narrow
+    session, may_overflow = gg.InferenceSession(tmp_path / "m.gguf", device="cpu"), bool(level or weights)
+    assert_near(session.run(None, {"x": x})[0], x @ w + bias, 1e-2 if may_overflow else 1e-5)
+    assert ggml_steps(session, {"x": x}) == [f"ggml mul_mat q{4 + has_zeros}_0"] * may_overflow
     assert (tmp_path / "m.gguf").stat().st_size < w.size * 0.8
 
 
@@ -215,7 +215,7 @@ def test_only_a_run_that_leaves_the_range_pays_for_scaling(device, precision):
 
 
 def test_many_rows_are_scaled_without_being_measured(monkeypatch):
-    monkeypatch.setattr("ggml_py.plan.row_scaling._MOST_MEASURED", 1024)
+    monkeypatch.setattr("ggml_py.compiler.row_scaling._MOST_MEASURED", 1024)
     session, x = gg.InferenceSession(product_model(UP), device="cpu", weights="q8_0"), normal(12, 256) * MAGNITUDES
     assert_rows_near(session.run(None, {"x": x})[0], x @ UP.astype(float))
     assert ggml_steps(session, {"x": x}) == ["ggml mul_mat q8_0"]
@@ -268,17 +268,17 @@ def test_four_bit_weights_take_activations_of_any_size(device, has_zeros):
 
 
 @pytest.mark.parametrize(
-    ("factors", "is_narrow"),
+    ("factors", "may_overflow"),
     [(1e-12, True), (1e9, True), (np.logspace(-20, 20, 72)[:, None], True), (np.logspace(-15, 0, 6), False)],
     ids=["tiny", "huge", "by column", "within a column"],
 )
-def test_four_bit_weights_take_scales_of_any_size(device, factors, is_narrow):
+def test_four_bit_weights_take_scales_of_any_size(device, factors, may_overflow):
     proto, w, _ = four_bit_model(32, True, 4, factors, bias_factor=0)
     session, x = gg.InferenceSession(proto, device=device), normal(1, 4, 192)
     x[0, 0, 32:] = 0  # so that only the first block counts
     error, terms = np.abs(session.run(None, {"x": x})[0] - x @ w), np.abs(x) @ np.abs(w)
     assert (error <= 2e-2 * terms).all()
-    assert ggml_steps(session, {"x": x}) == ["ggml mul_mat q5_0"] * is_narrow
+    assert ggml_steps(session, {"x": x}) == ["ggml mul_mat q5_0"] * may_overflow
 
 
 @pytest.mark.parametrize("is_converted", [False, True])
@@ -326,8 +326,8 @@ def test_zero_points_that_are_all_in_the_middle_take_no_fifth_bit():
 @pytest.mark.parametrize("is_long", [False, True])
 def test_quiet_blocks_count_where_weights_ignore_the_loud_one(monkeypatch, device, has_zeros, is_long):
     if is_long:
-        monkeypatch.setattr("ggml_py.plan.row_scaling._MOST_MEASURED", 0)
-    monkeypatch.setattr("ggml_py.plan.row_scaling._LARGEST_PIECE", 5000)
+        monkeypatch.setattr("ggml_py.compiler.row_scaling._MOST_MEASURED", 0)
+    monkeypatch.setattr("ggml_py.compiler.row_scaling._LARGEST_PIECE", 5000)
     proto, w, _ = four_bit_model(32, has_zeros, 4, 1e-9 if is_long else 1, bias_factor=0, pruned=32)
     session = gg.InferenceSession(proto, device=device, host="forbid")
     for quiet, loud in *((10.0**-power, 1) for power in range(13)), (1e-20, 1e35), (1, 1e12):

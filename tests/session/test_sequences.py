@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from small_models import assert_agrees, assert_same, model, normal
 
 import ggml_py as gg
-from ggml_py.plan.function import Function
+from ggml_py.runtime.function import Function
 
 
 @given(st.data())

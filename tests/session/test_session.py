@@ -19,7 +19,7 @@ from small_models import assert_same, model, normal
 
 import ggml_py as gg
 from ggml_py.onnx import backend
-from ggml_py.plan.function import Function
+from ggml_py.runtime.function import Function
 
 W = normal(3, 2)
 LAYER = model(

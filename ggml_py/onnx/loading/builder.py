@@ -13,20 +13,20 @@ import numpy as np
 from ggml_py.array import Array
 from ggml_py.deferred import onnx
 from ggml_py.errors import InvalidModel, Unsupported, printable
+from ggml_py.ir.node import constant
 from ggml_py.onnx import operators  # noqa: F401  (registers them)
-from ggml_py.onnx.graph import Constants, Graph, Node, forwarding, new_value
+from ggml_py.onnx.graph import Constants, Graph, OnnxNode, forwarding, new_value
 from ggml_py.onnx.interpreter import Inline, Site
 from ggml_py.onnx.loading import functions
 from ggml_py.onnx.loading.functions import LocalFunctions, domain_of, find_schema
 from ggml_py.onnx.loading.order import in_order
 from ggml_py.onnx.loading.problems import Problems
 from ggml_py.onnx.loading.protos import pb
-from ggml_py.onnx.loading.scope import Attributes, Scope
+from ggml_py.onnx.loading.scope import Attributes, NameScope
 from ggml_py.onnx.loading.signatures import signature_of
 from ggml_py.onnx.loading.tensors import TensorReader, read_type, text
 from ggml_py.onnx.registry import NEWEST_OPSETS, OLDEST_OPSET, Operator, find_operator
 from ggml_py.onnx.value_types import TensorType
-from ggml_py.trace.node import constant
 
 _LONGEST_NAME = 200
 _ATTRIBUTE_FIELDS = {"float": "f", "int": "i", "string": "s", "tensor": "t", "graph": "g", "type_proto": "tp"}
@@ -51,7 +51,7 @@ class Builder:
         self._shared: dict[int, tuple[Any, Any]] = {}
         self._by_content: dict[bytes, Array] = {}  # exporters write the same few constants thousands of times
 
-    def graph(self, proto: pb.GraphProto, scope: Scope) -> Graph:
+    def graph(self, proto: pb.GraphProto, scope: NameScope) -> Graph:
         """`scope` is the graph's own. Inputs that have an initializer are left out of the result's."""
         inputs = {each.name: scope.define(each.name) for each in proto.input}
         sparse = ((each.values.name, each) for each in proto.sparse_initializer)
@@ -70,7 +70,7 @@ class Builder:
                     graph.types[scope.names[info.name]] = read_type(info.type)  # type: ignore[index]
         return graph
 
-    def nodes(self, protos: Sequence[pb.NodeProto], scope: Scope) -> list[Node]:
+    def nodes(self, protos: Sequence[pb.NodeProto], scope: NameScope) -> list[OnnxNode]:
         functions.check_depth(scope.depth)
         # All names first, since the nodes may come in any order.
         outputs = [[scope.define(name) if name else None for name in proto.output] for proto in protos]
@@ -78,14 +78,14 @@ class Builder:
         for proto, values in zip(protos, outputs):
             label = _label(proto) + scope.caller
             inputs = [scope.find(name, label) for name in proto.input]
-            nodes += self._node(proto, Node(label, _unresolved, inputs, values), scope)
+            nodes += self._node(proto, OnnxNode(label, _unresolved, inputs, values), scope)
         return nodes
 
-    def _node(self, proto: pb.NodeProto, node: Node, scope: Scope) -> list[Node]:
+    def _node(self, proto: pb.NodeProto, node: OnnxNode, scope: NameScope) -> list[OnnxNode]:
         """What runs for `proto`: `node` once it has been filled in, a function's body, or nothing."""
         domain, name, attributes = domain_of(proto), proto.op_type, scope.attributes_of(proto)
         if function := self.local_functions.called_by(proto):
-            defaults = {each.name: (each, Scope(scope.opsets)) for each in function.attribute_proto}
+            defaults = {each.name: (each, NameScope(scope.opsets)) for each in function.attribute_proto}
             return self.expand(function, node, defaults | attributes, scope)
         if (domain, name) == ("", "Constant"):
             return self._constant(node, attributes)
@@ -107,7 +107,7 @@ class Builder:
                 self._subgraph(attribute.g, node, home, scope)
         return [node]
 
-    def _bound(self, node: Node, operator: Operator, attributes: Attributes, scope: Scope) -> Node:
+    def _bound(self, node: OnnxNode, operator: Operator, attributes: Attributes, scope: NameScope) -> OnnxNode:
         signature = signature_of(operator)
         with self.problems.at(node.label):
             node.inputs = signature.inputs(node.inputs)
@@ -125,7 +125,7 @@ class Builder:
         node.wants_site, node.accepts = signature.wants_site, signature.accepts
         return node
 
-    def _subgraph(self, proto: pb.GraphProto, node: Node, home: Scope, scope: Scope) -> Graph:
+    def _subgraph(self, proto: pb.GraphProto, node: OnnxNode, home: NameScope, scope: NameScope) -> Graph:
         first_inner = new_value()
         graph = self.graph(proto, replace(home, names=home.names.new_child(), depth=scope.depth + 1))
         reads = (*graph.outputs, *(value for inner in graph.nodes for value in inner.reads))
@@ -146,7 +146,7 @@ class Builder:
         value = getattr(attribute, _ATTRIBUTE_FIELDS.get(kind, kind))
         return list(map(decoded, value)) if kind.endswith("s") else decoded(value)
 
-    def _constant(self, node: Node, attributes: Attributes) -> list[Node]:
+    def _constant(self, node: OnnxNode, attributes: Attributes) -> list[OnnxNode]:
         """As an initializer, so that no attribute keeps the array alive once a device has its own copy."""
         with self.problems.at(node.label):
             if len(attributes) != 1 or not attributes.keys() <= _CONSTANT_FORMS.keys():
@@ -174,14 +174,14 @@ class Builder:
         return self._shared[id(proto)][1]
 
     def _by_definition(
-        self, node: Node, schema: onnx.defs.OpSchema, attributes: Attributes, scope: Scope
-    ) -> list[Node]:
+        self, node: OnnxNode, schema: onnx.defs.OpSchema, attributes: Attributes, scope: NameScope
+    ) -> list[OnnxNode]:
         """An operator that we lack, through the function body that defines it."""
         for name in attributes.keys() - schema.attributes.keys():
             self.problems.add(f"attribute {name!r} of {schema.name}", node.label)
         with self.problems.at(node.label):
             _check_against(schema, node, attributes)
-        home = Scope(scope.opsets)
+        home = NameScope(scope.opsets)
         defaults = {
             name: (each.default_value, home) for name, each in schema.attributes.items() if each.default_value.type
         }
@@ -196,13 +196,15 @@ class Builder:
         node.function, node.wants_site = _LateExpansion(schema, call, defaults, scope.opsets, self.constants), True
         return [node]
 
-    def expand(self, function: pb.FunctionProto, call: Node, arguments: Attributes, scope: Scope) -> list[Node]:
+    def expand(
+        self, function: pb.FunctionProto, call: OnnxNode, arguments: Attributes, scope: NameScope
+    ) -> list[OnnxNode]:
         if any(
             value is not None for value in call.inputs[len(function.input) :] + call.outputs[len(function.output) :]
         ):
             raise InvalidModel(f"{call.label} has more inputs or outputs than its function")
         names = dict.fromkeys(function.input) | dict(zip(function.input, call.inputs))
-        inner = Scope(
+        inner = NameScope(
             scope.opsets | functions.opsets_of(function),
             ChainMap(names),
             arguments,
@@ -231,7 +233,7 @@ class _LateExpansion:
     def __call__(self, *inputs: Array | None, site: Site) -> Inline:
         node, kinds = site.node, tuple(None if each is None else _type_of(each) for each in inputs)
         if kinds not in node.state:
-            builder, scope = Builder(self.constants, TensorReader(), LocalFunctions()), Scope(self.opsets)
+            builder, scope = Builder(self.constants, TensorReader(), LocalFunctions()), NameScope(self.opsets)
             body = functions.body_for(self.schema, node.opset, self.call, kinds)
             outputs = [new_value() for _ in node.outputs]
             wanted = [None if value is None else output for value, output in zip(node.outputs, outputs)]
@@ -282,7 +284,7 @@ def _schema_with_body(domain: str, name: str, opset: int) -> onnx.defs.OpSchema 
     return schema if schema and functions.has_body(schema) else None
 
 
-def _check_against(schema: Any, node: Node, attributes: Attributes) -> None:
+def _check_against(schema: Any, node: OnnxNode, attributes: Attributes) -> None:
     if not schema.min_input <= len(node.inputs) <= schema.max_input:
         raise InvalidModel(
             f"it has {len(node.inputs)} inputs, and {schema.name} takes {schema.min_input} to {schema.max_input}"

@@ -47,7 +47,7 @@ def write_converted(path: str | os.PathLike[str], model: pb.ModelProto, tensors:
         raise InvalidArgument(f"the target {os.fspath(path)!r} is a file of the model that is being converted")
     stored: dict[str, Held] = {}
     for tensor in messages_in(model, pb.TensorProto):
-        if not tensors.narrowed_by(tensor) and tensors.lies_outside(tensor):
+        if not tensors.quantized_along(tensor) and tensors.lies_outside(tensor):
             tensors.hold(tensor, _natural(tensor, tensors.bytes_of(tensor)))
         if (name := tensors.name_of(tensor)) is not None:
             stored[name] = tensors.held[name]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ggml_py.compiler.quantized import SMALLEST_QUANTIZED
 from ggml_py.core.enums import Type
 from ggml_py.core.quantize import Quantized
 from ggml_py.onnx.loading.functions import opsets_of
@@ -9,7 +10,6 @@ from ggml_py.onnx.loading.protos import integer_attribute, messages_in, pb
 from ggml_py.onnx.loading.tensors import TensorReader
 from ggml_py.onnx.loading.weight_scales import LARGEST_WEIGHT, factors_for, multiply_by
 from ggml_py.onnx.registry import NEWEST_OPSETS
-from ggml_py.plan.quantized import SMALLEST_NARROW
 
 _BLOCK = 32  # elements of Q4_0 and Q5_0
 _Q4_ZERO, _Q5_ZERO = 8, 16  # their levels that stand for zero
@@ -50,7 +50,9 @@ def _make_plain_product(
     a, packed, scales, zeros, order, bias = (*node.input, *[""] * 6)[:6]
     given = [packed, scales, *[zeros] * bool(zeros)]
     is_plain = integer_attribute(node, "bits", 4) == 4 and {each.name for each in node.attribute} <= _ATTRIBUTES
-    has_blocks = block > 0 and block % _BLOCK == depth % block == 0 and depth > 0 and depth * width >= SMALLEST_NARROW
+    has_blocks = (
+        block > 0 and block % _BLOCK == depth % block == 0 and depth > 0 and depth * width >= SMALLEST_QUANTIZED
+    )
     if order or len(node.output) != 1 or not (is_plain and has_blocks and initializers.keys() >= set(given)):
         return
     stored = _four_bit_blocks(width, depth, block, *(tensors.read(initializers[name]) for name in given))

@@ -10,19 +10,19 @@ from google.protobuf.message import DecodeError
 
 from ggml_py.array import Array
 from ggml_py.errors import InvalidType
+from ggml_py.ir import ops
 from ggml_py.onnx.graph import Model, ModelMetadata, Port
 from ggml_py.onnx.loading import wire
 from ggml_py.onnx.loading.builder import Builder
 from ggml_py.onnx.loading.converted import MAGIC, read_converted, write_converted
 from ggml_py.onnx.loading.files import not_a_model, open_model
 from ggml_py.onnx.loading.functions import LocalFunctions, opsets_of
-from ggml_py.onnx.loading.narrowing import Progress, narrow_weights, weight_type
 from ggml_py.onnx.loading.protos import messages_in, pb
-from ggml_py.onnx.loading.scope import Scope
+from ggml_py.onnx.loading.quantizing import Progress, quantize_weights, weight_type
+from ggml_py.onnx.loading.scope import NameScope
 from ggml_py.onnx.loading.tensors import TensorReader, text
 from ggml_py.onnx.loading.tying import tie_weights
 from ggml_py.onnx.loading.weight_scales import operands_of, scaled_inputs
-from ggml_py.trace import ops
 
 
 def load(source: Any, weights: Any = None, external_data: Path | None = None, *, coarse: bool = True) -> Model:
@@ -67,7 +67,7 @@ def parsed(
             raise not_a_model(file, path, "it imports no opset")
         if not coarse:
             _clear_accuracy_levels(proto)
-        narrow_weights(proto, tensors, kind, progress)
+        quantize_weights(proto, tensors, kind, progress)
         yield proto, tensors
 
 
@@ -82,7 +82,7 @@ def _built(proto: pb.ModelProto, tensors: TensorReader) -> Model:
     local_functions = LocalFunctions(proto.functions)
     local_functions.check_expansion(proto.graph.node)
     builder = Builder({}, tensors, local_functions)
-    scope = Scope(opsets_of(proto) or {"": 1})
+    scope = NameScope(opsets_of(proto) or {"": 1})
     graph = builder.graph(proto.graph, scope)
     builder.problems.raise_any()
     for name in scaled_inputs(proto.graph):

@@ -1,13 +1,13 @@
 """Putting nodes in an order in which they can run."""
 
 from ggml_py.errors import InvalidModel
-from ggml_py.onnx.graph import Node
+from ggml_py.onnx.graph import OnnxNode
 
 
-def in_order(nodes: list[Node]) -> list[Node]:
+def in_order(nodes: list[OnnxNode]) -> list[OnnxNode]:
     """Each node after those that it reads. Nodes that are in order already stay as they are."""
     makers = {value: node for node in nodes for value in node.outputs}
-    placed: dict[Node, None] = {}
+    placed: dict[OnnxNode, None] = {}
     for start in nodes:
         path = {} if start in placed else {start: iter(start.reads)}
         while path:

@@ -10,11 +10,11 @@ from ggml_py.onnx.graph import new_value
 from ggml_py.onnx.loading.protos import pb
 
 # Each with the scope that it was written in, which differs from its node's if it was passed to a function.
-Attributes = dict[str, tuple[pb.AttributeProto, "Scope"]]
+Attributes = dict[str, tuple[pb.AttributeProto, "NameScope"]]
 
 
 @dataclass
-class Scope:
+class NameScope:
     opsets: dict[str, int]
     names: ChainMap[str, int | None] = field(default_factory=ChainMap)
     arguments: Attributes = field(default_factory=dict)  # of the function that is being expanded

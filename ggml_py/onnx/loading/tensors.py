@@ -12,19 +12,19 @@ from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
+from ggml_py.compiler.quantized import WEIGHT_TYPES, quantized_matrix
 from ggml_py.core.context import natural_type
 from ggml_py.core.quantize import Quantized
 from ggml_py.deferred import onnx
 from ggml_py.errors import InvalidModel, Unsupported
+from ggml_py.ir import ops
+from ggml_py.ir.node import Node, constant
 from ggml_py.onnx.dtypes import to_dtype
 from ggml_py.onnx.loading.files import external_path, open_file, refuse_stand_in
 from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.wire import LARGE, Span, Spans
 from ggml_py.onnx.mapped import MappedFile
 from ggml_py.onnx.value_types import Axis, MapType, OptionalType, SequenceType, TensorType, ValueType
-from ggml_py.plan.quantized import WEIGHT_TYPES, narrow_matrix
-from ggml_py.trace import ops
-from ggml_py.trace.node import Node, constant
 
 Held: TypeAlias = np.ndarray | Quantized
 
@@ -77,7 +77,7 @@ class TensorReader:
         return array
 
     def constant(self, tensor: pb.TensorProto | pb.SparseTensorProto) -> Node:
-        if not isinstance(tensor, pb.TensorProto) or not (along := self.narrowed_by(tensor)):
+        if not isinstance(tensor, pb.TensorProto) or not (along := self.quantized_along(tensor)):
             return constant(self.read(tensor))
         values, name, shape = self._held(tensor), self.name_of(tensor), tuple(tensor.dims)
         rows = shape if along == "rows" else shape[::-1]
@@ -86,10 +86,10 @@ class TensorReader:
         if (kind := natural_type(values)).name.lower() not in WEIGHT_TYPES:
             raise Unsupported(f"weights of type {kind.name}")
         if name not in self._matrices:
-            self._matrices[name] = narrow_matrix(kind, _bytes(values).reshape(rows[0], -1))
+            self._matrices[name] = quantized_matrix(kind, _bytes(values).reshape(rows[0], -1))
         return self._matrices[name] if along == "rows" else ops.swap_last_axes(self._matrices[name])
 
-    def hold(self, tensor: pb.TensorProto, values: Held, narrowed_by: str = "") -> None:
+    def hold(self, tensor: pb.TensorProto, values: Held, quantized_along: str = "") -> None:
         """Let the tensor refer to these values from now on."""
         label = re.sub(r"[^!-~]", "_", text(tensor.name)[-50:])  # GGUF's names have at most 63 bytes
         names = (f"{number}.{label}" for number in itertools.count(len(self.held)))
@@ -98,7 +98,7 @@ class TensorReader:
         for field in ("raw_data", "float_data", "external_data"):
             tensor.ClearField(field)  # type: ignore[arg-type]
         tensor.data_location = pb.TensorProto.EXTERNAL
-        for key, value in ("gguf", name), ("narrow", narrowed_by):
+        for key, value in ("gguf", name), ("narrow", quantized_along):
             tensor.external_data.add(key=key, value=value)
 
     @staticmethod
@@ -106,7 +106,7 @@ class TensorReader:
         return _entries(tensor).get("gguf")
 
     @staticmethod
-    def narrowed_by(tensor: pb.TensorProto) -> str | None:
+    def quantized_along(tensor: pb.TensorProto) -> str | None:
         return _entries(tensor).get("narrow")
 
     def lies_outside(self, tensor: pb.TensorProto) -> bool:

@@ -1,9 +1,9 @@
 """Exporters write tied weights twice: as an embedding, and transposed for the last product."""
 
-from ggml_py.onnx.loading.narrowing import is_large_matrix, matrices_read
+from ggml_py.ir.constants import same_bits
 from ggml_py.onnx.loading.protos import pb
+from ggml_py.onnx.loading.quantizing import is_large_matrix, matrices_read
 from ggml_py.onnx.loading.tensors import TensorReader
-from ggml_py.trace.constants import same_bits
 
 
 def tie_weights(graph: pb.GraphProto, tensors: TensorReader) -> None:

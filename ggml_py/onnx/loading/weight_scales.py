@@ -33,5 +33,5 @@ def scaled_inputs(graph: pb.GraphProto) -> list[str]:
     return [
         each.name
         for each in graph.input
-        if floats.keys() >= set(names := operands_of(each.name)) and TensorReader.narrowed_by(floats[names[0]])
+        if floats.keys() >= set(names := operands_of(each.name)) and TensorReader.quantized_along(floats[names[0]])
     ]

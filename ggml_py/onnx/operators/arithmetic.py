@@ -7,9 +7,9 @@ from typing import Literal
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.errors import InvalidType
+from ggml_py.ir.reference import is_float
 from ggml_py.onnx.operators.common import rounds_once, scalar, widen
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.meaning import is_float
 
 FLOAT32_MAX = 3.4028234663852886e38
 

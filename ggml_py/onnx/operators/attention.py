@@ -9,12 +9,12 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array, ArrayLike
 from ggml_py.array.base import FLOAT32
-from ggml_py.onnx.graph import Graph, Node, new_value
+from ggml_py.ir.ops import require
+from ggml_py.ir.sizes import Dim
+from ggml_py.onnx.graph import Graph, OnnxNode, new_value
 from ggml_py.onnx.interpreter import Inline, Site
 from ggml_py.onnx.operators.common import along, require_broadcast, require_shape, rounds_once, rows_of, widen
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim
 
 
 def split_heads(x: Array, heads: Dim) -> Array:
@@ -142,13 +142,13 @@ def flex_attention(
 
     def step(function: Callable[..., Array], inputs: list[int | None], modifier: Graph | None = None) -> int:
         result = modifier.inputs[0] if modifier else new_value()
-        nodes.extend([Node(site.node.label, function, inputs, [result]), *(modifier.nodes if modifier else ())])
+        nodes.extend([OnnxNode(site.node.label, function, inputs, [result]), *(modifier.nodes if modifier else ())])
         return modifier.outputs[0] if modifier else result
 
     require(q.ndim == k.ndim == v.ndim == 4, f"needs ranks of 4, not {q.ndim}, {k.ndim} and {v.ndim}")
     require_heads(q, k, v, None, None)
     if Graph not in site.node.state:
-        nodes: list[Node] = []
+        nodes: list[OnnxNode] = []
         weights = step(xp.softmax, [step(scores, site.node.inputs[:2], score_mod)], prob_mod)
         y = step(lambda w, v: (w @ share_heads(v, w.shape[1])).astype(v.dtype), [weights, site.node.inputs[2]])
         site.node.state[Graph] = Graph(nodes, [], [y])

@@ -9,9 +9,9 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.deferred import ml_dtypes
 from ggml_py.errors import InvalidArgument
+from ggml_py.ir.reference import is_float, is_numpys_own
 from ggml_py.onnx.operators.common import widen
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.meaning import is_float, is_numpys_own
 
 RoundMode = Literal["up", "down", "nearest"]
 

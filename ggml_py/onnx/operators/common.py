@@ -9,9 +9,9 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.errors import InvalidArgument, InvalidType
-from ggml_py.trace.meaning import is_float
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim, agree
+from ggml_py.ir.ops import require
+from ggml_py.ir.reference import is_float
+from ggml_py.ir.sizes import Dim, agree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -9,13 +9,13 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
+from ggml_py.backends.memory import Tensor
 from ggml_py.errors import InvalidArgument, InvalidModel, OutOfRange
-from ggml_py.onnx.graph import Graph, Node, new_value
+from ggml_py.onnx.graph import Graph, OnnxNode, new_value
 from ggml_py.onnx.interpreter import Inline, Site
 from ggml_py.onnx.registry import operator
 from ggml_py.onnx.value_types import TensorType
 from ggml_py.onnx.values import is_tensor
-from ggml_py.plan.memory import Tensor
 
 JOINED_AT_ONCE = 16  # so that a few traces serve loops of any length
 
@@ -198,6 +198,6 @@ def _computed(site: Site, function: Callable[..., Array], *inputs: Any, **attrib
     key = (function, *attributes.values())
     if key not in site.node.state:
         values, result = [new_value() for _ in inputs], new_value()
-        node = Node(site.node.label, function, list(values), [result], attributes)
+        node = OnnxNode(site.node.label, function, list(values), [result], attributes)
         site.node.state[key] = Graph([node], values, [result])
     return site.call(site.node.state[key], inputs)[0]

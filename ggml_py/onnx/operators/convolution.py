@@ -5,11 +5,11 @@ from typing import Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.ir.ops import require
+from ggml_py.ir.reference import window_count
+from ggml_py.ir.sizes import Dim, ceil_div, product
 from ggml_py.onnx.operators.common import along, pairs, require_lists, require_shape, sizes
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.meaning import window_count
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim, ceil_div, product
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]  # some exporters write "" for NOTSET
 Ints = Sequence[int] | None

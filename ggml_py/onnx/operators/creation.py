@@ -7,9 +7,9 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32
+from ggml_py.ir.ops import require
 from ggml_py.onnx.operators.common import along, as_index, scalar, size, sizes
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.ops import require
 
 
 @operator("ConstantOfShape", since=9)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.ir.ops import require
+from ggml_py.ir.sizes import product
 from ggml_py.onnx.operators.common import rounds_once
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import product
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 

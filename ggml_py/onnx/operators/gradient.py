@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.errors import Unsupported
+from ggml_py.ir.node import ancestors
+from ggml_py.ir.ops import require
+from ggml_py.ir.reference import is_float
 from ggml_py.onnx.operators.training import TRAINING
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.meaning import is_float
-from ggml_py.trace.node import ancestors
-from ggml_py.trace.ops import require
 
 # From a result's gradient, the result, and the primitive's operands: each operand's gradient, before unbroadcasting.
 _RULES: dict[str, Callable[..., Sequence[Array | None]]] = {

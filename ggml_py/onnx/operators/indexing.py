@@ -10,11 +10,11 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.array.indexing import Combine
+from ggml_py.ir.ops import require
+from ggml_py.ir.reference import is_float
+from ggml_py.ir.sizes import Dim
 from ggml_py.onnx.operators.common import along, require_shape, widen
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.meaning import is_float
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _COMBINE: dict[str, Combine] = {"none": "replace", "add": "sum", "mul": "prod", "max": "max", "min": "min"}

@@ -7,6 +7,8 @@ from typing import Literal
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.errors import InvalidModel
+from ggml_py.ir.ops import require
+from ggml_py.ir.sizes import Dim, Shape
 from ggml_py.onnx.operators.attention import (
     as_bias,
     merge_heads,
@@ -21,8 +23,6 @@ from ggml_py.onnx.operators.attention import (
 from ggml_py.onnx.operators.common import along, require_shape, rows_of, scalar, size, widen
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, plus
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim, Shape
 
 MASK_FILTER = -10000.0
 

@@ -7,15 +7,15 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
+from ggml_py.ir.ops import require
+from ggml_py.ir.reference import is_float
+from ggml_py.ir.sizes import ceil_div
 from ggml_py.onnx.operators.casts import convert
 from ggml_py.onnx.operators.common import along, require_shape, widen
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, plus
 from ggml_py.onnx.operators.nibbles import times_nibbles
 from ggml_py.onnx.operators.quantized import FLOAT32, UINT8, spread
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.meaning import is_float
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import ceil_div
 
 Bits = Literal[2, 4, 8]
 _MOST_EXPANDED = 1 << 12  # bytes of weights

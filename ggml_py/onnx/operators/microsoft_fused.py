@@ -9,13 +9,13 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
+from ggml_py.ir.ops import require
 from ggml_py.onnx.operators.common import require_shape, rounds_once, rows_of, widen
 from ggml_py.onnx.operators.convolution import AutoPad, Ints, conv
 from ggml_py.onnx.operators.normalization import rms_normalization
 from ggml_py.onnx.operators.products import gemm, scaled
 from ggml_py.onnx.operators.quantized import FLOAT32
 from ggml_py.onnx.registry import find_operator, operator
-from ggml_py.trace.ops import require
 
 MICROSOFT = "com.microsoft"
 Activation = Literal[

@@ -10,6 +10,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.errors import InvalidModel
+from ggml_py.ir.ops import require
 from ggml_py.onnx.operators.activations import leaky_relu
 from ggml_py.onnx.operators.common import require_broadcast, require_lists, require_shape, scalar, widen
 from ggml_py.onnx.operators.convolution import AutoPad, Ints
@@ -31,7 +32,6 @@ from ggml_py.onnx.operators.quantized import (
 )
 from ggml_py.onnx.operators.recurrent import Direction, Floats, Recurrence, State, run_lstm, with_biases
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.ops import require
 
 Zero = Array | None
 

@@ -9,11 +9,11 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.errors import InvalidArgument
+from ggml_py.ir.limits import check_array
+from ggml_py.ir.ops import require
 from ggml_py.onnx.dtypes import type_name
 from ggml_py.onnx.operators.common import as_index
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.limits import check_array
-from ggml_py.trace.ops import require
 
 ml_operator = functools.partial(operator, domain="ai.onnx.ml")
 Floats = Sequence[float]

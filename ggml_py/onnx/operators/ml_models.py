@@ -8,6 +8,7 @@ import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.ir.ops import require
 from ggml_py.onnx.operators.ml_features import (
     Floats,
     Ints,
@@ -18,7 +19,6 @@ from ggml_py.onnx.operators.ml_features import (
     per_column,
     require_same_length,
 )
-from ggml_py.trace.ops import require
 
 Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 Kernel = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]

@@ -9,6 +9,8 @@ import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.ir.limits import check_array
+from ggml_py.ir.ops import require
 from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.ml_features import (
     Floats,
@@ -21,8 +23,6 @@ from ggml_py.onnx.operators.ml_features import (
     require_same_length,
 )
 from ggml_py.onnx.operators.ml_models import Transform, transformed
-from ggml_py.trace.limits import check_array
-from ggml_py.trace.ops import require
 
 Aggregate = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 Mode = Literal["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "LEAF"]

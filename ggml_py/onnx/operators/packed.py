@@ -10,10 +10,10 @@ from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32
 from ggml_py.core.enums import Type
 from ggml_py.core.quantize import Quantized
+from ggml_py.ir.ops import require
+from ggml_py.ir.sizes import product
 from ggml_py.onnx.registry import operator
 from ggml_py.raw import lib
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import product
 
 Format = Literal[
     "gguf:q4_0",

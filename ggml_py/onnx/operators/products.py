@@ -4,9 +4,9 @@ import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.ir.ops import require
 from ggml_py.onnx.operators.common import require_broadcast, rounds_once
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.ops import require
 
 
 @operator("MatMul")

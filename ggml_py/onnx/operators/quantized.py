@@ -5,13 +5,13 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
+from ggml_py.ir.ops import require
+from ggml_py.ir.reference import integer_limits, is_float
+from ggml_py.ir.sizes import ceil_div
 from ggml_py.onnx.operators.casts import convert
 from ggml_py.onnx.operators.common import along, require_shape, scalar, widen
 from ggml_py.onnx.operators.convolution import AutoPad, Ints, add_bias, conv
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.meaning import integer_limits, is_float
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import ceil_div
 
 FLOAT32, INT32, UINT8 = map(np.dtype, (np.float32, np.int32, np.uint8))
 

@@ -9,11 +9,11 @@ from numpy.random import RandomState
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32
+from ggml_py.ir.ops import require
+from ggml_py.ir.sizes import Dim
 from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.common import rounds_once, scalar
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim
 
 INT32 = np.dtype(np.int32)
 

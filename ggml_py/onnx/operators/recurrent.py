@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.ir.ops import require
 from ggml_py.onnx.operators import activations as functions
 from ggml_py.onnx.operators.common import require_shape, widen
 from ggml_py.onnx.operators.indexing import checked_lengths, reverse_prefixes
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.ops import require
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Floats = Sequence[float]

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axes, normalize_axis
+from ggml_py.ir.ops import require
+from ggml_py.ir.reference import is_float
+from ggml_py.ir.sizes import Dim, product
 from ggml_py.onnx.operators.common import ints, require_lists, rounds_once, size, widen
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.meaning import is_float
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim, product
 
 Axes = tuple[int, ...]
 

@@ -10,12 +10,12 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axes
+from ggml_py.ir.ops import require
+from ggml_py.ir.reference import integer_limits, is_float
+from ggml_py.ir.sizes import Dim, agree, hint
 from ggml_py.onnx.operators import common
 from ggml_py.onnx.operators.common import along, require_shape
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.meaning import integer_limits, is_float
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim, agree, hint
 
 Mode = Literal["nearest", "linear", "cubic"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]

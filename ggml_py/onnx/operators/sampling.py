@@ -11,13 +11,13 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.errors import Unsupported
+from ggml_py.ir.ops import require
+from ggml_py.ir.reference import window_count
+from ggml_py.ir.sizes import Dim, ceil_div, product
 from ggml_py.onnx.operators.common import along, as_index, require_channels, require_shape, rounds_once, sizes
 from ggml_py.onnx.operators.convolution import Ints, add_bias, geometry, window_cells, window_of
 from ggml_py.onnx.operators.resize import Mode, cubic_weight
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.meaning import window_count
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim, ceil_div, product
 
 MAX_CORNERS = 256  # pixels that are blended into one: cubic sampling in four axes, or linear in eight
 MAX_PASSES = 32

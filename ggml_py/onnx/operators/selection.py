@@ -5,10 +5,10 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
+from ggml_py.ir.ops import require
+from ggml_py.ir.reference import is_numpys_own
 from ggml_py.onnx.operators.common import size
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.meaning import is_numpys_own
-from ggml_py.trace.ops import require
 
 
 @operator("NonZero", since=9, eager=True)

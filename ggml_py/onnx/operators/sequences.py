@@ -8,9 +8,9 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange, Unsupported
+from ggml_py.ir.sizes import Dim, ceil_div
 from ggml_py.onnx.operators.common import size, sizes
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.sizes import Dim, ceil_div
 
 MAX_PIECES = 65536
 

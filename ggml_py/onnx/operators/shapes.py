@@ -5,10 +5,10 @@ from typing import Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.ir.ops import require
+from ggml_py.ir.sizes import product
 from ggml_py.onnx.operators.common import ints, require_lists, require_shape, sizes
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import product
 
 
 @operator("Shape")

@@ -9,11 +9,11 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32, normalize_axis
+from ggml_py.ir.limits import check_array
+from ggml_py.ir.ops import require
+from ggml_py.ir.sizes import Dim
 from ggml_py.onnx.operators.common import rounds_once, size
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.limits import check_array
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim
 
 LONGEST_PRODUCT = 2048  # samples: a longer transform is numpy's FFT, since its matrix would be too large
 _TRACE = 2.0**-60  # below the rounding of float64

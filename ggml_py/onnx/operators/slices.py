@@ -6,11 +6,11 @@ from typing import Literal
 from ggml_py import array as xp
 from ggml_py.array import Array, ArrayLike
 from ggml_py.array.base import normalize_axes, normalize_axis
+from ggml_py.ir.ops import require
+from ggml_py.ir.sizes import Dim, agree, ceil_div
 from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.common import ints, pairs, require_lists, require_shape, scalar, sizes
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.ops import require
-from ggml_py.trace.sizes import Dim, agree, ceil_div
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
 

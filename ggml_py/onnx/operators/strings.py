@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 
 from ggml_py.errors import InvalidArgument, InvalidModel, InvalidType, Unsupported
+from ggml_py.ir.limits import check_array, check_bytes
+from ggml_py.ir.ops import broadcast_shapes, require
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.trace.limits import check_array, check_bytes
-from ggml_py.trace.ops import broadcast_shapes, require
 
 LONGEST_TEXT = 1 << 25
 

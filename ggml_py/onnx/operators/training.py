@@ -5,9 +5,9 @@ from typing import Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.ir.ops import require
 from ggml_py.onnx.operators.common import require_channels, require_shape, rounds_once, scalar, widen
 from ggml_py.onnx.registry import operator
-from ggml_py.trace.ops import require
 
 TRAINING = "ai.onnx.preview.training"
 Reduction = Literal["none", "sum", "mean"]

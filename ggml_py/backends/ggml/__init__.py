@@ -1,0 +1,1 @@
+"""ggml's own operators, where they are fast and exact."""

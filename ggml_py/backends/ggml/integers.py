@@ -1,0 +1,184 @@
+"""Quantised arithmetic as oneDNN's products of bytes where those are exact, and otherwise in floats."""
+
+import functools
+
+import numpy as np
+
+from ggml_py.compiler.rewriting import scalar_value, unmoved
+from ggml_py.compiler.simplify import FLOAT32
+from ggml_py.ir import ops
+from ggml_py.ir.node import Node, emit
+from ggml_py.ir.sizes import product, same
+from ggml_py.ir.values import constant_value
+
+_INT8, _UINT8, _INT32 = map(np.dtype, (np.int8, np.uint8, np.int32))
+_EXACT_IN_FLOAT32 = 1 << 24
+
+
+def _magnitude(node: Node) -> int | None:
+    """A bound on an integer node that was widened from 8 bits, and perhaps had a zero point taken off."""
+    node = unmoved(node)
+    if widens_bytes(node):
+        return 255
+    if node.value is not None:
+        return int(np.abs(node.value.astype(np.int64)).max(initial=1))
+    if node.op == "subtract":
+        a, b = map(_magnitude, node.inputs)
+        return a + b if a and b else None
+    return None
+
+
+def _summed_axes(op: str, w: Node) -> tuple[int, ...]:
+    return (w.ndim - 2,) if op == "matmul" else tuple(range(1, w.ndim))
+
+
+def _sums_are_exact(bound: int, w: Node, op: str) -> bool:
+    """Whether float32 holds every sum of these weights times numbers up to `bound`."""
+    axes = _summed_axes(op, w)
+    return (
+        w.is_constant
+        and bound * int(np.abs(constant_value(w), dtype=np.int32).sum(axes, np.int64).max()) <= _EXACT_IN_FLOAT32
+    )
+
+
+def _as_integers(whole: Node) -> Node:
+    return emit("cast", [whole], whole.shape, _INT32, dtype=_INT32, exact=True)
+
+
+def integer_product(node: Node) -> Node | None:
+    """numpy has no fast integer products. Floats are exact for sums short enough, so add up several of those."""
+    if node.op not in ("matmul", "conv") or node.dtype != np.int32:
+        return None
+    x, w = node.inputs
+    bounds = _magnitude(x), _magnitude(w)
+    if not (bounds[0] and bounds[1]):
+        return None
+    x_axis, w_axis, taps = (x.ndim - 1, w.ndim - 2, 1) if node.op == "matmul" else (1, 1, int(product(w.shape[2:])))
+    depth, run = int(w.shape[w_axis]), _EXACT_IN_FLOAT32 // (bounds[0] * bounds[1] * taps)
+    run = depth if _sums_are_exact(bounds[0], w, node.op) else run // 8 * 8 or run
+    if not run or (run < depth and node.attrs.get("groups", 1) > 1):
+        return None
+    x, w = ops.cast(x, FLOAT32), ops.cast(w, FLOAT32)
+    x = centred_in_floats(x) or x
+    parts = (
+        [(x, w)]
+        if run >= depth
+        else [
+            (ops.slice_axis(x, x_axis, at, min(run, depth - at)), ops.slice_axis(w, w_axis, at, min(run, depth - at)))
+            for at in range(0, depth, run)
+        ]
+    )
+    sums = (_as_integers(getattr(ops, node.op)(*part, **node.attrs)) for part in parts)
+    return functools.reduce(functools.partial(ops.elementwise, "add"), sums)
+
+
+def widens_bytes(node: Node) -> bool:
+    return node.op == "cast" and node.inputs[0].dtype in (_INT8, _UINT8)
+
+
+def _levels_and_zero(node: Node) -> tuple[Node, Node | None] | None:
+    """The bytes that this node widens, and the one zero point that it takes off."""
+    wide, zero = node.inputs if node.op == "subtract" else (node, None)
+    fits = widens_bytes(wide) and ops.same_shape(wide.shape, node.shape)
+    if not fits or (zero and not (same(zero.size, 1) and _is_level(zero, wide.inputs[0].dtype))):
+        return None
+    return wide.inputs[0], None if zero and scalar_value(zero) == 0 else zero
+
+
+def _is_level(number: Node, dtype: np.dtype) -> bool:
+    if (value := scalar_value(number)) is not None:
+        return value.is_integer() and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+    while (number := unmoved(number)).op == "cast" and number.dtype in (_INT32, FLOAT32):
+        number = number.inputs[0]
+    return number.dtype == dtype
+
+
+def _as_stored(w: Node) -> Node:
+    """The int8 weights that these widen, if no zero point moves them. Those can be freed once they are packed."""
+    wide = w.inputs[0] if w.op == "cast" and w.inputs[0].dtype == _INT32 else w
+    if wide.op == "subtract" and ops.same_shape(wide.inputs[0].shape, w.shape):
+        wide = w if constant_value(wide.inputs[1]).any() else wide.inputs[0]
+    return wide.inputs[0] if wide.op == "cast" and wide.inputs[0].dtype == _INT8 else w
+
+
+def _of_bytes(node: Node, x: Node, w: Node, largest_weight: int) -> Node | None:
+    """The product `node` of these whole numbers, as x · w - zero · sum(w), in float32."""
+    is_conv = node.op == "conv"
+    if not (w.is_constant and w.ndim in ((3, 4, 5) if is_conv else (2,)) and (found := _levels_and_zero(x))):
+        return None
+    (levels, zero), w = found, _as_stored(w)
+    if w.dtype.kind != "i" or (value := constant_value(w)).min() < -largest_weight:
+        return None
+    if value.max() > min(largest_weight, 127):
+        return None
+    zero, attrs = zero and ops.cast(zero, FLOAT32), node.attrs
+    if levels.dtype == _INT8:  # oneDNN wants them unsigned
+        shifted, zero = (
+            ops.elementwise("add", each, ops.scalar(128, FLOAT32))
+            for each in (ops.cast(levels, FLOAT32), zero or ops.scalar(0, FLOAT32))
+        )
+        levels = emit("cast", [shifted], x.shape, _UINT8, dtype=_UINT8, exact=True)
+        zero = None if scalar_value(zero) == 0 else zero
+    if is_conv and zero:  # the padding is the level that stands for 0
+        levels = ops.pad(levels, ops.reshape(ops.cast(zero, _UINT8), ()), ((0, 0), (0, 0), *attrs["pads"]))
+        attrs = {**attrs, "pads": ((0, 0),) * (node.ndim - 2)}
+    sums = emit(f"byte_{node.op}", (levels, ops.cast(w, _INT8)), node.shape, FLOAT32, **attrs)
+    if not zero:
+        return sums
+    totals = ops.cast(ops.reduce(ops.cast(w, _INT32), "sum", _summed_axes(node.op, w)), FLOAT32)
+    return ops.elementwise(
+        "subtract", sums, ops.elementwise("multiply", ops.reshape(zero, ()), _by_channel(totals, node))
+    )
+
+
+def _by_channel(numbers: Node, layer: Node) -> Node:
+    return ops.reshape(numbers, (numbers.size, *[1] * (layer.ndim - 2 if layer.op == "conv" else 0)))
+
+
+def byte_product(largest_weight: int, node: Node) -> Node | None:
+    """A product of integers, if float32 holds its result exactly."""
+    if node.op not in ("matmul", "conv") or node.dtype != _INT32:
+        return None
+    x, w = node.inputs
+    sums = _of_bytes(node, x, w, largest_weight)
+    return _as_integers(sums) if sums and _sums_are_exact(255, _as_stored(w), node.op) else None
+
+
+def dequantized_product(largest_weight: int, node: Node) -> Node | None:
+    """A product of floats that were bytes: one scale for the input, and one for each output channel's weights."""
+    if node.op not in ("matmul", "conv") or node.dtype != FLOAT32 or any(each.op != "multiply" for each in node.inputs):
+        return None
+    (x, x_scale), (w, w_scale) = (each.inputs for each in node.inputs)
+    if not (
+        w_scale.is_constant and ops.same_shape((*x.shape, *w.shape), (*node.inputs[0].shape, *node.inputs[1].shape))
+    ):
+        return None
+    spans = (1,) * (w.ndim - w_scale.ndim) + w_scale.shape
+    if x_scale.value is None or x_scale.size != 1 or any(spans[axis] != 1 for axis in _summed_axes(node.op, w)):
+        return None
+    scales = ops.elementwise("multiply", ops.reshape(x_scale, ()), _by_channel(w_scale, node))
+    sums = np.isfinite(constant_value(scales)).all() and _of_bytes(node, x, w, largest_weight)
+    return ops.elementwise("multiply", sums, scales) if isinstance(sums, Node) else None
+
+
+def centred_in_floats(node: Node) -> Node | None:
+    """Bytes less their zero point are exact in float32 too, where the steps can fuse."""
+    if node.op != "cast" or node.dtype != FLOAT32 or (whole := node.inputs[0]).dtype != _INT32:
+        return None
+    if not (found := _levels_and_zero(whole)):
+        return None
+    levels, zero = (each and ops.cast(each, FLOAT32) for each in found)
+    assert levels
+    return ops.elementwise("subtract", levels, zero) if zero else levels
+
+
+def skip_integers(node: Node) -> Node | None:
+    """Whole floats that are cast to integers and back."""
+    is_round_trip = node.op == "cast" and node.dtype == FLOAT32 and node.inputs[0].attrs.get("exact")
+    return node.inputs[0].inputs[0] if is_round_trip else None
+
+
+def in_floats(product: Node) -> list[Node]:
+    """For a product of bytes that oneDNN has no kernel for: the nodes that compute it in float32."""
+    x, w = (ops.cast(each, FLOAT32) for each in product.inputs)
+    return [x, emit(product.op.removeprefix("byte_"), (x, w), product.shape, FLOAT32, **product.attrs)]

@@ -1,0 +1,235 @@
+"""Each primitive as ggml nodes, where ggml has it; otherwise as its numpy meaning, written into the arena."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ggml_py.backends.binding import Binding
+from ggml_py.backends.ggml.convolution import convolve
+from ggml_py.backends.ggml.repacking import Repacker
+from ggml_py.backends.growing import extended, room_for
+from ggml_py.backends.numpy.kernels import IN_PLACE
+from ggml_py.backends.weights import Weights
+from ggml_py.compiler.lowering import Lowering, order_like, slot_in
+from ggml_py.compiler.plan import Plan
+from ggml_py.compiler.quantized import add_quantized_step, quantized_weights_of
+from ggml_py.compiler.rewriting import scalar_value
+from ggml_py.compiler.simplify import FLOAT32
+from ggml_py.compiler.steps import CallStep, GraphStep, Growth
+from ggml_py.compiler.views import Order, View, channels_last, merge_views, new_view, reshaped
+from ggml_py.errors import BAD_VALUES, blamed
+from ggml_py.ir import ops
+from ggml_py.ir.node import Node
+from ggml_py.ir.reference import ELEMENTWISE, REFERENCES
+from ggml_py.ir.sizes import Size, hint, product, same
+from ggml_py.ir.values import substitute, symbols_in
+from ggml_py.raw import checked, ffi
+
+_BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
+_UNARY = {"silu": "silu", "gelu": "gelu_erf", "negative": "neg"}  # numpy's vector code beats ggml's other ones
+_FEW_ROWS = 4
+_LARGEST_COPIED = 1 << 12  # elements
+_SHORTEST_ROW = 8  # ggml's loops start afresh on each row
+
+
+class CpuLowering(Lowering):
+    def __init__(self, repacker: Repacker, weights: Weights, plan: Plan) -> None:
+        super().__init__(weights, plan)
+        self._repacker = repacker
+
+    def compute(self, node: Node) -> None:
+        method = self.elementwise if node.op in ELEMENTWISE else getattr(self, node.op, None)
+        if quantized_weights_of(node):
+            add_quantized_step(self, node, self.output(node), self._repacker)
+        elif node.op in ("concat", "pad"):
+            getattr(self, node.op)(node)
+        elif not (method and node.dtype == node.inputs[0].dtype == FLOAT32 and method(node)):
+            self.in_numpy(node)
+
+    def output(self, node: Node, order: Order | None = None) -> View:
+        """A part of a concatenation that is marked `in_place` is written straight into it."""
+        whole = next((each for each in self.readers[node] if each.attrs.get("in_place")), None)
+        if whole is None or node in self.kept or self.placement.stages[whole] != self.placement.stages[node]:
+            return super().output(node, order)
+        slot = slot_in(whole, self.views.get(whole) or super().output(whole), whole.inputs.index(node))
+        if not slot.is_dense(order):
+            return super().output(node, order)
+        self.views[node] = slot
+        return slot
+
+    def grow(self, node: Node) -> bool:
+        if node.op != "concat" or (start := node.inputs[0]).op != "input":
+            return False
+        axis = node.attrs["axis"]
+        if not isinstance(start.shape[axis], Size):
+            return False
+        store = new_view(node.dtype, room_for(node.shape, axis), space="output")
+        whole = self.views[node] = store.slice_axis(axis, 0, node.shape[axis])
+        for position, part in enumerate(node.inputs[1:], 1):
+            self.copy(self.view(part), slot_in(node, whole, position))
+        self.stage.growths.append(Growth(node, store, extended))
+        return True
+
+    def is_copied(self, node: Node) -> bool:
+        """Copying a small array costs less than pointing the steps at it. A decoder's cache does not stay small."""
+        may_grow = isinstance(node.size, Size) and any(each.op == "concat" for each in (node, *self.readers[node]))
+        return hint(node.size) <= _LARGEST_COPIED and not may_grow
+
+    def ggml(self, name: str, reads: Sequence[View], write: View, *parameters: Any) -> bool:
+        def build(binding: Binding) -> Any:
+            tensors = map(binding.tensor, reads)
+            return binding.place(getattr(checked, f"ggml_{name}")(binding.context, *tensors, *parameters), write)
+
+        self.add(GraphStep(f"ggml {name}", list(reads), write, build))
+        return True
+
+    def in_numpy(self, node: Node) -> None:
+        reads = [self.view(source) for source in node.inputs]
+        order = order_like([view.broadcast(node.shape) for view in reads]) if node.op in ELEMENTWISE else None
+        if node.op in ("pool", "reduce") or (node.op == "take" and reads[1].ndim == 1):
+            order = reads[0].order
+        function, symbols = REFERENCES[node.op], symbols_in(tuple(node.attrs.values()))
+        op, attrs, origin = node.op, node.attrs, node.origin
+
+        def prepare(out: np.ndarray, *arguments: Any) -> Callable[[], object]:
+            arrays, sizes = arguments[: len(reads)], dict(zip(symbols, arguments[len(reads) :]))
+            if isinstance(function, np.ufunc):
+                return functools.partial(function, *arrays, out=out)
+            resolved = {name: substitute(value, sizes.__getitem__) for name, value in attrs.items()}
+            if op in IN_PLACE:
+                return IN_PLACE[op](out, *arrays, **resolved)
+            return functools.partial(_call, origin, out, function, arrays, resolved)
+
+        self.add(CallStep(f"numpy {op}", reads, self.output(node, order), prepare, symbols))
+
+    def copy(self, source: View, target: View) -> None:
+        views = in_rows([source, target], target)
+        if views and source.dtype.itemsize <= 8:
+            self.ggml("dup", views[:1], views[1])
+        else:
+            self.add(CallStep("numpy copy", [source], target, lambda out, x: functools.partial(np.copyto, out, x)))
+
+    def elementwise(self, node: Node) -> bool:
+        if node.op not in _BINARY and node.op not in _UNARY:
+            return False
+        reads = [self.view(source).broadcast(node.shape) for source in node.inputs]
+        out = self.output(node, order_like(reads))
+        name, parameters = _BINARY.get(node.op) or _UNARY[node.op], []
+        if node.op == "multiply" and (factors := [scalar_value(source) for source in node.inputs]) != [None, None]:
+            name, reads, parameters = "scale", [reads[factors.index(None)]], [f for f in factors if f is not None]
+        views = in_rows([*reads, out], out)
+        return bool(views) and self.ggml(name, views[:-1], views[-1], *parameters)
+
+    def reshapable(self, view: View, reshape: Node) -> View:
+        """An image that is being enlarged keeps its channels last."""
+        is_image = min(view.ndim, reshape.ndim) > 2 and same(view.strides[1], 1)
+        keeps_channels = is_image and ops.same_shape(view.shape[:2], reshape.shape[:2])
+        return self.dense(view, channels_last(view.ndim) if keeps_channels else None)
+
+    def rows(self, node: Node) -> tuple[View, View]:
+        """The input and the output as dense matrices."""
+        shape = (product(node.shape[:-1]), node.shape[-1])
+        return reshaped(self.dense(self.view(node.inputs[0])), shape), reshaped(self.output(node), shape)
+
+    def with_rows(self, view: View) -> View:
+        """The view, or a copy of it, with contiguous rows."""
+        return view if view.is_contiguous_along(-1) and not view.runs_backwards else self.dense(view)
+
+    def as_4d(self, view: View) -> View:
+        """With contiguous rows, and its inner batch axes merged."""
+        shape = (view.shape[0], product(view.shape[1:-2]), *view.shape[-2:]) if view.ndim > 4 else view.shape
+        view = self.with_rows(view)
+        return view.reshape(shape) or reshaped(self.dense(view), shape)
+
+    def softmax(self, node: Node) -> bool:
+        x, out = self.rows(node)
+        return self.ggml("soft_max", [x], out)
+
+    def normalize(self, node: Node) -> bool:
+        if not node.attrs["epsilon"] >= 0:
+            return False
+        x, out = self.rows(node)
+        return self.ggml("norm" if node.attrs["centre"] else "rms_norm", [x], out, node.attrs["epsilon"])
+
+    def matmul(self, node: Node) -> bool:
+        a, b = node.inputs
+        columns = ops.swap_last_axes(b)
+        b_rows = self.weights.dense(columns) if b.is_constant else self.view(b).swap_last_axes()
+        self.multiply(self.view(a), b_rows, self.output(node))
+        return True
+
+    def multiply(self, a: View, b: View, out: View) -> None:
+        """out = a @ bᵀ. ggml takes two batch axes and contiguous rows, and is fast when `a` has no gaps."""
+        batch, repeats_columns = out.shape[:-2], same(b.strides[-1], 0)
+        has_columns = same(b.strides[-2], 1) and not (b.is_contiguous_along(-1) or repeats_columns or b.runs_backwards)
+        if has_columns and out.ndim <= 5 and not isinstance(a.shape[-2], Size) and a.shape[-2] <= _FEW_ROWS:
+            return self.combine_rows(a, b.swap_last_axes(), out)
+        repeats_rows = same(b.strides[-2], 0) and not same(b.shape[-2], 1)
+        b = (self.dense(b) if repeats_rows else self.with_rows(b)).broadcast(batch + b.shape[-2:])
+        a = self.dense(a.broadcast(batch + a.shape[-2:]))
+        while batch and same(b.strides[len(batch) - 1], 0):  # batches that share `b` are more rows
+            batch = batch[:-1]
+        b = b._replace(shape=batch + b.shape[-2:], strides=b.strides[: len(batch)] + b.strides[-2:])
+        if len(batch) > 2:
+            shape = (product(batch[:-1]), *b.shape[-3:])
+            b = b.reshape(shape) or reshaped(self.dense(b), shape)
+        rows = product(out.shape[len(batch) : -1])
+        a, out = (reshaped(each, (*b.shape[:-2], rows, each.shape[-1])) for each in (a, out))
+        self.ggml("mul_mat", [b, a], out)
+
+    def combine_rows(self, a: View, b: View, out: View) -> None:
+        """out = a @ b as sums of b's rows, which for a few rows of `a` is faster than to transpose `b`."""
+        batch = out.shape[:-2]
+        a, b = self.dense(a.broadcast(batch + a.shape[-2:])), b.broadcast(batch + b.shape[-2:])
+        if out.ndim == 5 and same(b.strides[2], 0):  # heads that share `b` are more rows
+            b = b._replace(shape=b.shape[:2] + b.shape[3:], strides=b.strides[:2] + b.strides[3:])
+            a, out = (reshaped(each, (*batch[:2], product(each.shape[2:4]), each.shape[4])) for each in (a, out))
+        a, b, out = map(self.as_4d, (a, b, out))
+        self.ggml("out_prod", [b, a.swap_last_axes()], out)
+
+    def attention(self, node: Node) -> bool:
+        q, k, v, *mask = map(self.view, node.inputs)
+        scores, weights = (new_view(FLOAT32, (*node.shape[:-1], k.shape[-2])) for _ in range(2))
+        self.multiply(q, k, scores)
+        *operands, out = map(self.as_4d, [scores, *(each.broadcast(scores.shape) for each in mask), weights])
+        self.add(
+            GraphStep(
+                "ggml soft_max", operands, out, functools.partial(_masked_softmax, operands, out, node.attrs["scale"])
+            )
+        )
+        if node.attrs["zero_nan"]:  # no weight is negative, and ggml's relu makes NaN zero
+            self.ggml("relu", [out], out)
+        self.multiply(weights, v.swap_last_axes(), self.output(node))
+        return True
+
+    def conv(self, node: Node) -> bool:
+        return convolve(self, node)
+
+
+def _call(origin: str, out: np.ndarray, function: Callable[..., Any], arrays: Any, attrs: dict[str, Any]) -> None:
+    try:
+        out[...] = function(*arrays, **attrs)
+    except BAD_VALUES as error:
+        raise blamed(origin, error) from error
+
+
+def in_rows(views: Sequence[View], out: View) -> list[View]:
+    """The views with at most four axes and long contiguous rows, or nothing if they have no such form."""
+    merged = merge_views(views, out.order)
+    if merged[0].ndim == 1 and not isinstance(size := merged[0].shape[0], Size):  # threads share out whole rows
+        rows = math.gcd(size, 16) if size > 4096 else 1
+        merged = [reshaped(view, (rows, size // rows)) for view in merged]
+    fits = 0 < merged[0].ndim <= 4 and (merged[0].ndim == 1 or hint(merged[0].shape[-1]) >= _SHORTEST_ROW)
+    return merged if fits and all(same(view.strides[-1], 1) and not view.runs_backwards for view in merged) else []
+
+
+def _masked_softmax(operands: Sequence[View], out: View, scale: float, binding: Binding) -> Any:
+    scores, *mask = map(binding.tensor, operands)
+    # ggml's constructor insists on a dense mask, but the operator follows strides.
+    node = checked.ggml_soft_max_ext(binding.context, scores, ffi.NULL, scale, 0)
+    if mask:
+        node.src[1] = mask[0]
+    return binding.place(node, out)

@@ -1,0 +1,100 @@
+"""Memory on a device: allocations, the arena that activations share, and results that stay on the GPU."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import numpy as np
+
+ALIGNMENT = 256
+GROWTH = 1.25
+
+
+def aligned(nbytes: Any) -> Any:
+    return (nbytes + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+class Allocation:
+    """`handle` and `address` are what a ggml tensor takes as its buffer and data. The host sees `host_address`."""
+
+    _serials = itertools.count(1)
+
+    def __init__(self, owner: Any, nbytes: int, handle: int, address: int, host_address: int = 0) -> None:
+        self.owner, self.nbytes, self.handle, self.address = owner, nbytes, handle, address
+        self.host_address = host_address
+        self.serial = next(self._serials)  # addresses come back after a free; these do not
+
+
+class Arena:
+    """One allocation that every program of an execution context uses in turn. It grows geometrically."""
+
+    def __init__(self, allocate: Callable[[int], Allocation]) -> None:
+        self._allocate = allocate
+        self.allocation: Allocation | None = None
+
+    def reserve(self, nbytes: int) -> Allocation:
+        if self.allocation is None or self.allocation.nbytes < nbytes:
+            grown = int(self.allocation.nbytes * GROWTH) if self.allocation else ALIGNMENT
+            self.allocation = None  # first, so that the two never exist together
+            self.allocation = self._allocate(max(nbytes, grown))
+        return self.allocation
+
+
+class DeviceArray:
+    """A result that stays on the GPU. `np.asarray` fetches it."""
+
+    __slots__ = ("_pool", "allocation", "dtype", "ndim", "shape")
+
+    def __init__(self, pool: Any, allocation: Allocation, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._pool, self.allocation, self.shape, self.dtype, self.ndim = pool, allocation, shape, dtype, len(shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        result = np.empty(self.shape, self.dtype)
+        self._pool.device.read(self.allocation, result)
+        return result if dtype is None else result.astype(dtype)
+
+    def is_on(self, device: Any) -> bool:
+        return self._pool.device is device
+
+    def __del__(self) -> None:
+        self._pool.give_back(self.allocation)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self.dtype}{list(self.shape)})"
+
+
+class DevicePool:
+    """Memory for DeviceArrays. A decoder drops and makes dozens per token, and allocating is slow."""
+
+    MAX_IDLE = 512
+    MAX_IDLE_BYTES = 1 << 30
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self._idle: dict[int, list[Allocation]] = defaultdict(list)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
+        nbytes = dtype.itemsize
+        for size in shape:
+            nbytes *= size
+        step = 1 << max(nbytes.bit_length() - (3 if nbytes > 1 << 22 else 1), 16)
+        nbytes = (nbytes // step + 1) * step
+        with suppress(IndexError):
+            return DeviceArray(self, self._idle[nbytes].pop(), shape, dtype)
+        spare = [allocation for each in list(self._idle.values()) for allocation in each]
+        if len(spare) > self.MAX_IDLE or sum(allocation.nbytes for allocation in spare) > self.MAX_IDLE_BYTES:
+            self.clear()
+        return DeviceArray(self, self.device.allocate(nbytes), shape, dtype)
+
+    def clear(self) -> None:
+        self._idle.clear()
+
+    def give_back(self, allocation: Allocation) -> None:
+        self._idle[allocation.nbytes].append(allocation)
+
+
+Tensor: TypeAlias = np.ndarray | DeviceArray

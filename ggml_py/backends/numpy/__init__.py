@@ -1,0 +1,1 @@
+"""numpy, for what no other back end runs."""

@@ -1,0 +1,146 @@
+"""One Vulkan device, shared by every runtime in the process: its limits, memory and compiled kernels."""
+
+import functools
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ggml_py.backends.binding import address_of
+from ggml_py.backends.memory import Allocation
+from ggml_py.backends.vulkan.kernel import Limits
+from ggml_py.busy import Helpers, busy
+from ggml_py.core import quotas
+from ggml_py.core.device import Device, default_threads
+from ggml_py.errors import DeviceError, InvalidArgument, OutOfMemory
+from ggml_py.raw import checked, ffi, lib
+
+MAX_KERNELS = 4096
+_USUAL_CORE_COUNT = 32  # where the driver does not say
+
+
+class Pipeline(NamedTuple):
+    handle: Future[Any]
+    parameters: list[Any]  # the terms of each size that it takes
+
+
+def _reported_limits(device: Device) -> Any:
+    device.check_process()
+    limits = ffi.new("struct ggml_vk_kernel_limits *")
+    checked.ggml_backend_vk_get_kernel_limits(device.handle, limits)
+    return limits
+
+
+def why_unusable(device: Device) -> str:
+    """Why this GPU cannot run our kernels, or "" if it can."""
+    device.check_process()
+    try:
+        if _reported_limits(device).supported:
+            return ""
+        fault = "lacks buffer addresses, 64-bit integers, 8-bit storage or subgroup shuffles"
+    except (DeviceError, InvalidArgument) as error:  # ggml throws, or asserts, as it starts the device
+        fault = "lacks 16-bit storage" if "Unsupported device" in str(error) else f"does not start ({error})"
+    return f"{device.description} {fault}; a newer driver may help"
+
+
+def _takes_software_paths(device: Device) -> bool:
+    """A software device shares few kernels with real GPUs, unless it is told to."""
+    profile = os.environ.get("GGML_PY_GPU_PROFILE", "")
+    if profile not in ("", "hardware"):
+        raise InvalidArgument(f"GGML_PY_GPU_PROFILE is {profile!r}; it must be 'hardware' or unset")
+    return device.is_software and not profile
+
+
+class Gpu:
+    def __init__(self, device: Device) -> None:
+        if reason := why_unusable(device):
+            raise DeviceError(reason)
+        reported = _reported_limits(device)
+        self.device = device
+        matrix = (reported.matrix_m, reported.matrix_n, reported.matrix_k)
+        usable, is_software = all(size in (8, 16) for size in matrix), _takes_software_paths(device)
+        self.limits = Limits(
+            reported.subgroup_size,
+            reported.core_count or _USUAL_CORE_COUNT,
+            min(reported.shared_bytes, 48 << 10),
+            reported.push_bytes,
+            matrix if usable else None,
+            usable and not is_software,
+            is_software,
+        )
+        self._pipelines: OrderedDict[Hashable, Pipeline] = OrderedDict()
+        self._lock = threading.Lock()
+        self._compilers = Helpers(default_threads(), "compiler")
+
+    def allocate(self, nbytes: int) -> Allocation:
+        buffer_type = checked.ggml_backend_dev_buffer_type(self.device.handle)
+        try:
+            return self._owning(checked.ggml_backend_buft_alloc_buffer(buffer_type, nbytes), nbytes)
+        except OutOfMemory:
+            raise OutOfMemory(f"{self.device.name} has no room for {nbytes:,} bytes") from None
+
+    def allocate_mapped(self, nbytes: int) -> Allocation:
+        quotas.check_memory(nbytes)
+        memory = ffi.new("void **")
+        try:
+            buffer = checked.ggml_backend_vk_alloc_mapped_buffer(self.device.handle, nbytes, memory)
+        except OutOfMemory:
+            raise OutOfMemory(f"the host has no room for {nbytes:,} bytes that {self.device.name} can reach") from None
+        return self._owning(buffer, nbytes, address_of(memory[0]))
+
+    def _owning(self, buffer: Any, nbytes: int, host_address: int = 0) -> Allocation:
+        owner = self.device.own(buffer, "ggml_backend_buffer_free")
+        base = lib.ggml_backend_buffer_get_base(buffer)
+        return Allocation(owner, nbytes, address_of(buffer), address_of(base), host_address)
+
+    def write(self, allocation: Allocation, array: np.ndarray, start: int = 0) -> None:
+        self._transfer(checked.ggml_backend_tensor_set, allocation, np.asarray(array, order="C"), start)
+
+    def read(self, allocation: Allocation, array: np.ndarray) -> None:
+        self._transfer(checked.ggml_backend_tensor_get, allocation, array, 0)
+
+    def _transfer(self, function: Callable[..., None], allocation: Allocation, array: np.ndarray, start: int) -> None:
+        self.device.check_process()
+        tensor = ffi.new(
+            "struct ggml_tensor *",
+            {
+                "type": lib.GGML_TYPE_I8,
+                "buffer": allocation.owner,
+                "data": ffi.cast("void *", allocation.address),
+                "ne": [allocation.nbytes, 1, 1, 1],
+                "nb": [1, *[allocation.nbytes] * 3],
+            },
+        )
+        with busy():
+            function(tensor, ffi.cast("void *", array.ctypes.data), start, array.nbytes)
+
+    def pipeline(self, key: Hashable, make: Callable[[], Pipeline | None]) -> Pipeline | None:
+        with self._lock:
+            pipeline = self._pipelines.pop(key, None)
+        if not pipeline or (pipeline.handle.done() and pipeline.handle.exception()):
+            pipeline = make()
+        if pipeline:
+            with self._lock:
+                self._pipelines[key] = pipeline
+                if len(self._pipelines) > MAX_KERNELS:
+                    self._pipelines.popitem(last=False)
+        return pipeline
+
+    def compile(self, name: str, spirv: bytes, push_bytes: int) -> Future[Any]:
+        """The driver compiles on other cores while the next kernel is written."""
+
+        def in_driver() -> Any:
+            quotas.check_headroom()
+            kernel = checked.ggml_backend_vk_kernel_new(
+                self.device.handle, name.encode(), spirv, len(spirv), push_bytes
+            )
+            return self.device.own(kernel, "ggml_backend_vk_kernel_free")
+
+        return self._compilers.submit(in_driver)
+
+
+gpu_for = functools.cache(Gpu)

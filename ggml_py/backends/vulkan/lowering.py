@@ -1,0 +1,184 @@
+"""What all kernels share: where results go and in which type, the fused epilogue, and the launch."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from ggml_py.backends.vulkan import pointwise
+from ggml_py.backends.vulkan.device import Gpu
+from ggml_py.backends.vulkan.epilogue import Epilogue, Term
+from ggml_py.backends.vulkan.faults import GpuFaults
+from ggml_py.backends.vulkan.functions import DIVISIONS
+from ggml_py.backends.vulkan.fusion import Group, fuse
+from ggml_py.backends.vulkan.kernel import THREADS
+from ggml_py.backends.vulkan.shaders import launch
+from ggml_py.backends.vulkan.storage import FLOAT16
+from ggml_py.backends.weights import Weights
+from ggml_py.compiler.lowering import Lowering, order_like, slot_in
+from ggml_py.compiler.modes import Arithmetic
+from ggml_py.compiler.plan import Plan
+from ggml_py.compiler.simplify import FLOAT32, was_float16
+from ggml_py.compiler.views import Order, View, channels_last, new_view
+from ggml_py.ir.node import Node
+from ggml_py.ir.reference import MOVEMENT
+from ggml_py.ir.sizes import Dim, ceil_div, divides, same
+
+
+class GpuLowering(Lowering):
+    def __init__(self, gpu: Gpu, weights: Weights, plan: Plan, steps: Iterable[Callable[..., None]]) -> None:
+        """`steps` are functions of a lowering and a node, each named after its primitive."""
+        super().__init__(weights, plan)
+        self.gpu, self.limits, self.arithmetic = gpu, gpu.limits, plan.arithmetic
+        self._steps = {step.__name__: step for step in steps}
+        self._faults = GpuFaults(gpu)
+        self._groups = fuse(plan.nodes, self.readers, plan.unfused, plan.placement.on_device.__contains__)
+        self._wide = plan.wide
+        self._halved = self._product_operands()
+        self._group: Group | None = None
+
+    def arithmetic_of(self, product: Node) -> Arithmetic:
+        if product.dtype != FLOAT32 or self.arithmetic == "plain":
+            return "plain"
+        if product.inputs[1].is_constant and was_float16(product.inputs[1]):
+            return "half"
+        return "split" if product in self._wide else self.arithmetic
+
+    def _product_operands(self) -> set[Node]:
+        """The nodes worth keeping in 16 bits: a product would round them anyway, and nobody needs more of them."""
+        feeds, seen = set(), set(self.kept)
+        for node in reversed(self.nodes):
+            for reader in self.readers[node]:
+                passes_on = reader.op in (*MOVEMENT, "concat", "pad", "pool")
+                rounds = reader.op in ("matmul", "conv", "attention") and self.arithmetic_of(reader) == "half"
+                if (rounds and node in reader.inputs[:3]) or (passes_on and reader in feeds):
+                    feeds.add(node)
+                if reader in seen if passes_on else (reader in self._wide and not rounds):
+                    seen.add(node)
+        return {node for node in feeds - seen if node.dtype == FLOAT32}
+
+    def storage(self, node: Node) -> np.dtype:
+        return FLOAT16 if node in self._halved else node.dtype
+
+    def faults(self) -> GpuFaults:
+        self._faults.allocate()
+        return self._faults
+
+    def upload(self, node: Node) -> View:
+        if node in self.placement.on_device:
+            return super().upload(node)
+        mapped, view = new_view(node.dtype, node.shape, space="mapped"), new_view(node.dtype, node.shape)
+        self.stage.uploads.append((node, mapped))
+        self.copy(mapped, view)  # the bus is crossed once, however many kernels read it
+        return view
+
+    def download(self, node: Node, *, to_host: bool) -> None:
+        if not to_host:
+            return super().download(node, to_host=False)
+        mapped = new_view(node.dtype, node.shape, space="mapped")
+        self.copy(self.dense(self.view(node)), mapped)
+        self.stage.downloads.append((node, mapped))
+
+    def output(self, node: Node, order: Order | None = None) -> View:
+        """A part of a concatenation is written straight into it."""
+        order = self._order_for_readers(node) if order is None or node.op == "pad" else order
+        concats = (each for each in self.readers[node] if each.op == "concat" and each in self.placement.on_device)
+        whole = next((each for each in concats if self.placement.stages[each] == self.placement.stages[node]), None)
+        if whole is None or node in self.kept or self.storage(whole) != self.storage(node):
+            return super().output(node, order)
+        self.views[node] = slot_in(whole, self.views.get(whole) or self.output(whole, order), whole.inputs.index(node))
+        return self.views[node]
+
+    def _order_for_readers(self, node: Node) -> Order | None:
+        """Convolutions want channels last. Rows about to be shuffled, as attention's heads are, are written so."""
+        if any(
+            each.op == "conv" and each.inputs[0] is node and divides(4, node.shape[1]) for each in self.readers[node]
+        ):
+            return channels_last(node.ndim)
+        if len(readers := self.readers[node]) == 1 and readers[0].op == "transpose":
+            axes = readers[0].attrs["axes"]
+            return axes if axes[-1] == node.ndim - 1 else None
+        return None
+
+    def compute(self, node: Node) -> None:
+        self._group = group = self._groups.get(node)
+        if group is None:
+            self._steps[node.op](self, node)
+        elif group.last is node and group.root:
+            self.origin = group.root.origin
+            self._steps[group.root.op](self, group.root)
+        elif group.last is node:
+            loads = [
+                self.view(each).broadcast(node.shape) for each in sorted(group.loads, key=lambda each: each.number)
+            ]
+            self.pointwise(self.epilogue(order_like(loads) if loads else None))
+
+    def epilogue(self, order: Order | None = None) -> Epilogue:
+        """The current group's elementwise nodes, and the place for its result."""
+        assert self._group
+        group = self._group
+        terms: dict[Node, Term] = {}
+        for node in reversed(group.nodes):
+            for source in node.inputs if node is not group.root else ():
+                if source in group.loads:
+                    terms.setdefault(source, Term("load", source.dtype, detail=self.view(source).broadcast(node.shape)))
+                elif source not in terms:
+                    terms[source] = Term("number", source.dtype, detail=source.value.tobytes())  # type: ignore[union-attr]
+            inputs = () if node is group.root else tuple(map(list(terms).index, node.inputs))
+            bounds = (node.attrs["size"], node.attrs["from_end"]) if node.op == "check_index" else None
+            terms[node] = Term(node.op if inputs else "root", node.dtype, inputs, bounds)
+        return Epilogue(tuple(terms.values()), self.output(group.last, order))
+
+    def launch(
+        self,
+        generator: Callable[..., None],
+        first: Epilogue | View,
+        groups: Dim,
+        *arguments: Any,
+        may_overflow: bool = False,
+        matrices: bool = False,
+        what: str = "",
+    ) -> None:
+        """A kernel that `may_overflow` can meet a value that its arithmetic cannot carry."""
+        out, names, status = first, [what or generator.__name__], None
+        if isinstance(first, Epilogue):
+            out = first.out
+            names += [term.op for term in first.terms if term.inputs]
+            if self._group and first.can_raise:
+                status = self._faults.status(
+                    next(each.origin for each in self._group.nodes if each.op in ("check_index", *DIVISIONS))
+                )
+            may_overflow |= first.stores_half
+        status = status or (self._faults.status(None) if may_overflow else None)
+        assert isinstance(out, View)
+        what = " + ".join(name for name in names if name != "pointwise") or "copy"
+        self.add(launch(self.gpu, what, out, groups, generator, (first, *arguments), status, matrices))
+
+    def pointwise(
+        self,
+        epilogue: Epilogue,
+        root: Callable[..., Any] | None = None,
+        *operands: Any,
+        lane_axes: Collection[int] | None = None,
+        may_overflow: bool = False,
+    ) -> None:
+        """`lane_axes` are those along which the root can give several results at once."""
+        if root is None:
+            epilogue = epilogue.merged()
+        out = epilogue.out
+        order = tuple(axis for axis in out.order if not same(out.shape[axis], 1))
+        lanes = epilogue.lanes(order[-1]) if order and (lane_axes is None or order[-1] in lane_axes) else 1
+        self.launch(
+            pointwise.pointwise,
+            epilogue,
+            ceil_div(out.size, THREADS * lanes),
+            order,
+            lanes,
+            root,
+            *operands,
+            what=root.__name__ if root else "",
+            may_overflow=may_overflow,
+        )
+
+    def copy(self, source: View, target: View) -> None:
+        self.pointwise(Epilogue.copying(source, target))

@@ -1,0 +1,123 @@
+"""Rewrites into what the GPU's kernels do best."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ggml_py.backends.vulkan.attention import AttentionTiling, choose_blocks
+from ggml_py.backends.vulkan.kernel import Limits
+from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, arithmetic_for
+from ggml_py.compiler.costs import multiply_adds
+from ggml_py.compiler.modes import Arithmetic
+from ggml_py.compiler.patterns import unfused_attention
+from ggml_py.compiler.quantized import quantized_weights_of
+from ggml_py.compiler.rewriting import Rule, either_order
+from ggml_py.compiler.simplify import FLOAT32
+from ggml_py.ir import ops
+from ggml_py.ir.node import Node
+from ggml_py.ir.sizes import Dim, divides, product, same
+
+_MOST_JOINED = 4  # more would keep results alive long before they are read
+_LONG_ROW, _FEW_ROWS = 1 << 13, 1 << 9
+_LARGEST_HEAD = 128  # its queries and sums live in registers
+
+
+def flash_blocks(node: Node, arithmetic: Arithmetic, limits: Limits) -> AttentionTiling | None:
+    """None if separate products would serve this attention better."""
+    q, _, v, *_ = node.inputs
+    arithmetic = arithmetic_for(arithmetic, limits, multiply_adds(node))
+    if arithmetic == "plain" or q.shape[-2] <= MOST_THIN_ROWS:
+        return None
+    if arithmetic == "split" and abs(node.attrs["scale"]) > 1:  # it would magnify what tiny queries and keys lose
+        return None
+    if max(q.shape[-1], v.shape[-1]) > (16 if limits.is_software else _LARGEST_HEAD):
+        return None
+    return choose_blocks(arithmetic, limits, int(q.shape[-1]), int(v.shape[-1]))
+
+
+def _attention(arithmetic: Arithmetic, limits: Limits, node: Node) -> Node | None:
+    return unfused_attention(node) if node.op == "attention" and not flash_blocks(node, arithmetic, limits) else None
+
+
+def whole_channel_vectors(node: Node) -> Node | None:
+    """An image's three channels become four, which a convolution loads as one."""
+    if node.op != "conv" or node.attrs["groups"] > 1 or node.inputs[1].shape[0] < 4:
+        return None
+    channels = node.inputs[1].shape[1]
+    if channels < 3 or channels % 4 == 0:
+        return None
+    pads = ((0, 0), (0, -channels % 4), *[(0, 0)] * (node.ndim - 2))
+    x, w = (ops.pad(each, ops.scalar(0, node.dtype), pads) for each in node.inputs)
+    return ops.conv(x, w, **node.attrs)
+
+
+def reduction_in_two_steps(node: Node) -> Node | None:
+    """Few long rows would occupy few cores, so reduce stretches of them first."""
+    if node.op != "reduce" or node.attrs["kind"].startswith("arg"):
+        return None
+    (x,), kind = node.inputs, node.attrs["kind"]
+    outer, *inner = [axis for axis in node.attrs["axes"] if not same(x.shape[axis], 1)]
+    if product(x.shape[axis] for axis in (outer, *inner)) < _LONG_ROW or node.size > _FEW_ROWS:
+        return None
+    if not inner:
+        stretches = next((n for n in range(256, 15, -1) if divides(n, x.shape[outer])), None)
+        if not stretches:
+            return None
+        x, inner = (
+            ops.reshape(x, (*x.shape[:outer], stretches, x.shape[outer] // stretches, *x.shape[outer + 1 :])),
+            [outer + 1],
+        )
+    return ops.reshape(ops.reduce(ops.reduce(x, kind, tuple(inner)), kind, (outer,)), node.shape)
+
+
+def _weights_of(node: Node) -> Node | None:
+    return node.inputs[1] if node.op == "matmul" and node.inputs[1].is_constant and node.inputs[1].ndim == 2 else None
+
+
+def joined_projections(nodes: Sequence[Node]) -> Rule:
+    """Three or more products of one input with weights, such as Q, K and V, become one. So do their biases."""
+    readers, siblings = defaultdict(list), defaultdict(list)
+    for node in nodes:
+        for source in node.inputs:
+            readers[source].append(node)
+        if _weights_of(node) and node.dtype == FLOAT32 and not quantized_weights_of(node):
+            siblings[node.inputs[0]].append(node)
+    members: dict[tuple[Node, Node | None], tuple[Node, Node, Dim]] = {}
+    for family in (each for each in siblings.values() if 3 <= len(each) <= _MOST_JOINED):
+        biases = [
+            next(
+                (
+                    bias
+                    for reader in readers[node]
+                    for _, bias in either_order(reader, "add")
+                    if bias.is_constant and bias.shape == node.shape[-1:] and len(readers[node]) == 1
+                ),
+                None,
+            )
+            for node in family
+        ]
+        weights = ops.concat([node.inputs[1] for node in family], 1)
+        joined = ops.concat(
+            [bias or ops.broadcast(ops.scalar(0, FLOAT32), node.shape[-1:]) for node, bias in zip(family, biases)], 0
+        )
+        for at, (node, bias) in enumerate(zip(family, biases)):
+            members[node.inputs[1], bias] = (weights, joined, sum(each.shape[-1] for each in family[:at]))
+
+    def rule(node: Node) -> Node | None:
+        for matmul, bias in [(node, None), *either_order(node, "add")]:
+            if (own := _weights_of(matmul)) and (own, bias) in members and len(readers[own]) == 1:
+                weights, joined, start = members[own, bias]
+                whole = ops.elementwise("add", ops.matmul(matmul.inputs[0], weights), joined)
+                return ops.slice_axis(whole, node.ndim - 1, start, node.shape[-1])
+        return None
+
+    return rule
+
+
+def rules_for(nodes: Sequence[Node], arithmetic: Arithmetic, limits: Limits) -> list[Rule]:
+    return [
+        functools.partial(_attention, arithmetic, limits),
+        whole_channel_vectors,
+        reduction_in_two_steps,
+        joined_projections(nodes),
+    ]

@@ -1,0 +1,95 @@
+"""The kernel, and its operands, for each primitive that is not a product."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ggml_py.backends.vulkan import pointwise, row_reductions
+from ggml_py.backends.vulkan.epilogue import Epilogue
+from ggml_py.backends.vulkan.kernel import THREADS
+from ggml_py.backends.vulkan.lowering import GpuLowering
+from ggml_py.backends.vulkan.quantized_lowering import lower_quantized
+from ggml_py.compiler.quantized import quantized_weights_of
+from ggml_py.ir.node import Node
+from ggml_py.ir.sizes import ceil_div, product
+
+LARGEST_SEARCH = 1 << 24  # comparisons that a scatter may spend to apply repeated indices in order
+
+
+def iota(on: GpuLowering, node: Node) -> None:
+    on.pointwise(on.epilogue(), pointwise.iota)
+
+
+def take(on: GpuLowering, node: Node) -> None:
+    if quantized_weights_of(node):
+        return lower_quantized(on, node)
+    (x, indices), axis = map(on.view, node.inputs), node.attrs["axis"]
+    before, after = x.strides[:axis], x.strides[axis + 1 :]
+    table = x._replace(shape=node.shape, strides=(*before, *[0] * indices.ndim, *after))
+    indices = indices._replace(shape=node.shape, strides=(*[0] * axis, *indices.strides, *[0] * len(after)))
+    on.pointwise(on.epilogue(x.order if x.ndim == node.ndim else None), pointwise.take, table, indices, x.strides[axis])
+
+
+def pad(on: GpuLowering, node: Node) -> None:
+    (x, value), pads = map(on.view, node.inputs), node.attrs["pads"]
+    whole = [axis for axis, padded in enumerate(pointwise.is_padded(pads)) if not padded]
+    on.pointwise(on.epilogue(x.order), pointwise.pad, x, value, pads, lane_axes=whole)
+
+
+def pool(on: GpuLowering, node: Node) -> None:
+    x = on.view(node.inputs[0])
+    windows = pointwise.Windows(*(node.attrs[name] for name in pointwise.Windows._fields))
+    on.pointwise(on.epilogue(x.order), pointwise.pool, x, node.attrs["kind"], windows, lane_axes=(0, 1))
+
+
+def scatter(on: GpuLowering, node: Node) -> None:
+    x, indices, updates = map(on.view, node.inputs)
+    out = on.output(node)
+    if node.size * indices.size <= LARGEST_SEARCH:
+        on.pointwise(
+            Epilogue.storing(out, node.dtype),
+            pointwise.scatter_by_search,
+            x,
+            indices,
+            updates,
+            node.attrs["kind"],
+            lane_axes=(),
+        )
+    else:
+        on.copy(x, out)
+        on.launch(pointwise.scatter_rows, out, ceil_div(updates.size, THREADS), indices, updates)
+
+
+def cumsum(on: GpuLowering, node: Node) -> None:
+    x, axis = on.view(node.inputs[0]), node.attrs["axis"]
+    order = (*(each for each in x.order if each != axis), axis)
+    out = on.output(node, x.order).transpose(order)
+    on.launch(pointwise.cumsum, out, ceil_div(product(out.shape[:-1]), THREADS), x.transpose(order))
+
+
+def argsort(on: GpuLowering, node: Node) -> None:
+    x = on.view(node.inputs[0])
+    on.launch(pointwise.argsort, on.output(node), ceil_div(x.size, THREADS), x, node.attrs["descending"])
+
+
+def reduce(on: GpuLowering, node: Node) -> None:
+    x, kind = on.view(node.inputs[0]), node.attrs["kind"]
+    plan = row_reductions.RowReduction.choose([x], node.attrs["axes"], on.limits)
+    generator = row_reductions.find if kind.startswith("arg") else row_reductions.reduce
+    on.launch(generator, on.epilogue(x.order), plan.groups(x), plan, kind, x, what=kind)
+
+
+def softmax(on: GpuLowering, node: Node) -> None:
+    _along_rows(on, row_reductions.softmax, node)
+
+
+def normalize(on: GpuLowering, node: Node) -> None:
+    _along_rows(on, row_reductions.normalize, node, node.attrs["epsilon"], node.attrs["centre"])
+
+
+def _along_rows(on: GpuLowering, generator: Callable[..., None], node: Node, *settings: Any) -> None:
+    x = on.view(node.inputs[0])
+    plan = row_reductions.RowReduction.choose([x], [x.ndim - 1], on.limits)
+    on.launch(generator, on.epilogue(x.order), plan.groups(x), plan, x, *settings)
+
+
+STEPS = (iota, take, pad, pool, scatter, cumsum, argsort, reduce, softmax, normalize, GpuLowering.concat)

@@ -1,0 +1,212 @@
+"""Bringing tiles of a product's operands into shared memory, in the form that the arithmetic wants."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ggml_py.backends.vulkan import storage
+from ggml_py.backends.vulkan.kernel import Kernel, is_aligned
+from ggml_py.backends.vulkan.pointwise import Windows, inside, is_padded
+from ggml_py.backends.vulkan.spirv import Shared, Variable
+from ggml_py.backends.vulkan.values import F32, U32, Value
+from ggml_py.compiler.modes import Arithmetic
+from ggml_py.compiler.views import View
+from ggml_py.ir.sizes import Dim, Shape, divides, product, same
+
+LOW_PART_SCALE = 2048.0  # keeps a low part out of float16's subnormal range
+
+
+def _widest(view: View, axis: int) -> int:
+    return next((width for width in (8, 4, 2) if is_aligned(view, axis, width)), 1)
+
+
+class Matrix(NamedTuple):
+    """An operand [batch..., rows..., depth]."""
+
+    view: View
+    batch_rank: int
+    # For weights in split arithmetic, each of the same shape and with one value to a row:
+    scales: View | None = None  # powers of two, which bring the rows into float16's range
+    biases: View | None = None  # what will be added to the row's sums
+
+    @property
+    def rows(self) -> Dim:
+        return product(self.view.shape[self.batch_rank : -1])
+
+    @property
+    def depth(self) -> Dim:
+        return self.view.shape[-1]
+
+    @property
+    def along_depth(self) -> bool:
+        """Whether neighbours in memory are neighbours in depth, rather than in rows."""
+        return not same(self.view.strides[-2], 1)
+
+    @property
+    def width(self) -> int:
+        return _widest(self.view, -1 if self.along_depth else -2)
+
+    def start(self, kernel: Kernel, batch: Value, row: Value) -> Any:
+        axes = range(self.view.ndim)
+        return kernel.offset(self.view, axes[: self.batch_rank], batch) + kernel.offset(
+            self.view, axes[self.batch_rank : -1], row
+        )
+
+    def locate(self, kernel: Kernel, start: Any, depth: Value) -> tuple[Any, Value | None]:
+        return start + kernel.dot([depth], self.view.strides[-1:]), None
+
+    def of_row(self, kernel: Kernel, view: View, batch: Value, row: Value) -> Value:
+        """A row's scale or bias."""
+        return kernel.read(view, Matrix(view, self.batch_rank).start(kernel, batch, row))[0]
+
+
+class Patches(NamedTuple):
+    """A convolution's input [groups, batch, ..., channels], as a matrix with a row for each window."""
+
+    view: View
+    windows: Windows
+    counts: Shape
+
+    @property
+    def rows(self) -> Dim:
+        return self.view.shape[1] * product(self.counts)
+
+    @property
+    def depth(self) -> Dim:
+        return self.view.shape[-1] * math.prod(self.windows.window)
+
+    @property
+    def along_depth(self) -> bool:
+        return True
+
+    @property
+    def width(self) -> int:
+        return _widest(self.view, -1)
+
+    def start(self, kernel: Kernel, group: Value, row: Value) -> Any:
+        image, *position = kernel.unravel(row, (self.view.shape[1], *self.counts))
+        corner = self.windows.corner(kernel, position)
+        return kernel.dot([group, image, *corner], self.view.strides), corner
+
+    def locate(self, kernel: Kernel, start: Any, depth: Value) -> tuple[Any, Value | None]:
+        first, corner = start
+        *taps, channel = kernel.unravel(depth, (*self.windows.window, self.view.shape[-1]))
+        steps = [tap * dilation for tap, dilation in zip(taps, self.windows.dilations)]
+        cell = [at + step for at, step in zip(corner, steps)]
+        valid = inside(kernel, cell, self.view.shape[2:], is_padded(self.windows.pads))
+        return first + kernel.dot([*steps, channel], self.view.strides[2:]), valid
+
+
+Source = Matrix | Patches
+Fetched = list[list[tuple[list[Value], Value | None]]]  # for each chunk its pieces: words, and whether they count
+
+
+def element(kernel: Kernel, source: Source, batch: Value, row: Value, depth: Value) -> Value:
+    offset, valid = source.locate(kernel, source.start(kernel, batch, row), depth)
+    if valid is None:
+        return kernel.read(source.view, offset)[0]
+    return valid.select(kernel.read(source.view, valid.select(kernel.value(offset), 0))[0], 0)
+
+
+class Tile:
+    """`rows` × `depth` of an operand, in 16-byte chunks. Lines are one chunk apart, to spread them over the banks.
+
+    Split arithmetic keeps two planes of float16: the leading 11 bits of each value, and the next 11.
+    """
+
+    def __init__(self, source: Any, rows: int, depth: int, arithmetic: Arithmetic) -> None:
+        """`source` is a Source, or None for a tile that the kernel fills itself."""
+        self.source, self.rows, self.depth, self.arithmetic = source, rows, depth, arithmetic
+        self.per_chunk = 4 if arithmetic == "plain" else 8
+        self.by_rows = source is None or source.along_depth or arithmetic == "plain"  # whether a line is a row
+        self.pitch = (depth if self.by_rows else rows) // self.per_chunk + 1
+        self.plane = self.pitch * (rows if self.by_rows else depth)
+        self.chunks = self.plane * (2 if arithmetic == "split" else 1)
+        self.is_scaled = isinstance(source, Matrix) and source.scales is not None
+        self._norms: list[Variable] = []
+
+    def aim(self, kernel: Kernel, batch: Value, first_row: Any) -> None:
+        """Work out this thread's chunks. Rows past the end repeat the last ones; their results are dropped."""
+        self._kernel, source = kernel, self.source
+        self._width = min(source.width, self.per_chunk)
+        self._per_line = per_line = (self.depth if source.along_depth else self.rows) // self.per_chunk
+        count = self.rows * self.depth // self.per_chunk
+        self._mine, self._scales = [], []
+        for first in range(0, count, kernel.threads):
+            chunk = kernel.thread + first
+            chunk = chunk if first + kernel.threads <= count else chunk.at_most(count - 1)
+            line, along = chunk // per_line, chunk % per_line * self.per_chunk
+            row, depth = (line, along) if source.along_depth else (along, line)
+            last = kernel.size(source.rows - (1 if source.along_depth else self._width))
+            steps = [0] if source.along_depth else range(0, self.per_chunk, self._width)
+            self._mine.append(
+                (row, depth, [source.start(kernel, batch, (first_row + row + step).at_most(last)) for step in steps])
+            )
+            if self.is_scaled:
+                self._scales.append(source.of_row(kernel, source.scales, batch, (first_row + row).at_most(last)))
+
+    def fetch(self, first_depth: Any) -> Fetched:
+        """Start the loads. Nothing waits for them until `keep`."""
+        kernel, source = self._kernel, self.source
+        fetched: Fetched = []
+        for _, depth, starts in self._mine:
+            fetched.append([])
+            for piece in range(self.per_chunk // self._width):
+                at = first_depth + depth + (piece * self._width if source.along_depth else 0)
+                offset, valid = source.locate(kernel, starts[0 if source.along_depth else piece], at)
+                if not divides(self.depth, source.depth):
+                    valid = (
+                        at < kernel.size(source.depth) if valid is None else valid & (at < kernel.size(source.depth))
+                    )
+                offset = offset if valid is None else valid.select(kernel.value(offset), 0)
+                fetched[-1].append((kernel.read_words(source.view, offset, self._width), valid))
+        return fetched
+
+    def keep(self, fetched: Fetched, shared: Shared, first_chunk: Any) -> None:
+        dtype = self.source.view.dtype
+        for at, ((row, depth, _), loaded) in enumerate(zip(self._mine, fetched)):
+            pieces = [[word if valid is None else valid.select(word, 0) for word in words] for words, valid in loaded]
+            if self.arithmetic == "half" and dtype == storage.FLOAT16 and self._width > 1:
+                planes = [[word for words in pieces for word in words]]
+            else:
+                values = [value for words in pieces for value in storage.unpack(words, dtype, self._width)]
+                values = [(value * self._scales[at]).exactly() for value in values] if self.is_scaled else values
+                planes = to_planes(values, self.arithmetic)
+                if self._norms:
+                    combine = Value.__add__ if self.source.along_depth else Value.at_least
+                    self._norms[at].set(self._norms[at].get() + functools.reduce(combine, map(abs, values)))
+            if self.by_rows != self.source.along_depth:
+                for lane, word in enumerate(planes[0]):
+                    shared[first_chunk + (row + lane) * self.pitch + depth // 4, depth % 4] = word
+                continue
+            for plane, words in enumerate(planes):
+                shared[first_chunk + plane * self.plane + self.chunk_at(row, depth)] = self._kernel.vector(words)
+
+    def chunk_at(self, row: Any, depth: Any) -> Any:
+        line, along = (row, depth) if self.by_rows else (depth, row)
+        return line * self.pitch + along // self.per_chunk
+
+    def track_norms(self) -> None:
+        self._norms = [Variable(self._kernel.constant(0, F32)) for _ in self._mine]
+
+    def norms(self) -> Iterator[tuple[Value, Value]]:
+        """Rows, each with an estimate of its 1-norm. The largest that any thread has for a row is an upper bound."""
+        sharers, rows = (self._per_line, 1) if self.source.along_depth else (self.depth, self.per_chunk)
+        for (first, _, _), norm in zip(self._mine, self._norms):
+            for row in self._kernel.loop(first, first + rows, unroll=False) if rows > 1 else [first]:
+                yield row, norm.get() * float(sharers)
+
+
+def to_planes(values: Sequence[Value], arithmetic: Arithmetic) -> list[list[Value]]:
+    """The words of each plane."""
+    if arithmetic == "plain":
+        return [[value.bits_as(U32) for value in values]]
+    high = storage.pack(list(values), storage.FLOAT16)
+    if arithmetic == "half":
+        return [high]
+    kept = storage.unpack([word.opaque() for word in high], storage.FLOAT16, len(values))
+    return [
+        high,
+        storage.pack([(value - part).exactly() * LOW_PART_SCALE for value, part in zip(values, kept)], storage.FLOAT16),
+    ]

@@ -1,0 +1,101 @@
+"""Choosing how to compute a product, from its sizes and the device's properties."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ggml_py.backends.vulkan.kernel import Limits
+from ggml_py.backends.vulkan.tiled_matmul import Tiling
+from ggml_py.compiler.modes import Arithmetic
+from ggml_py.ir.sizes import Dim, Size, hint
+
+MOST_THIN_ROWS = 4  # with no more, a product is a reduction for each result
+SMALLEST_SPLIT_WORK = 1 << 21  # multiply-adds: smaller products gain nothing from the matrix units
+
+
+class _Costs(NamedTuple):
+    """One core's picoseconds, fitted to timings of 18 products in some 60 tilings. Only their ratios matter."""
+
+    multiply_add: float
+    operand: float  # an element brought into shared memory
+    step: float  # the wait for one tile, which workgroups on the same core spend together
+    result: float
+
+
+_COSTS = {
+    "half": _Costs(0.24, 30, 140e3, 210),
+    "split": _Costs(1.14, 48, 400e3, 270),
+    "plain": _Costs(6, 50, 400e3, 270),
+}
+_COMBINING, _COMBINED_ELEMENT = 2.5e6, 160
+
+# Rows, columns and depth of a tile; the grid of subgroups, or of threads; and how many share a core.
+_SHAPES = {
+    "half": [(128, 128, 64, (2, 2), 2), (128, 128, 64, (2, 4), 1), (128, 64, 64, (2, 2), 3), (128, 32, 32, (4, 1), 4),
+             (128, 16, 32, (4, 1), 6), (64, 64, 64, (2, 2), 4), (64, 32, 64, (2, 2), 6), (32, 32, 64, (2, 2), 8)],
+    "split": [(128, 128, 32, (2, 4), 1), (128, 64, 32, (2, 2), 2), (128, 32, 64, (4, 1), 2), (128, 16, 32, (4, 1), 4),
+              (64, 64, 64, (2, 2), 2), (32, 64, 64, (2, 2), 3), (32, 32, 64, (2, 2), 4)],
+    "plain": [(128, 128, 16, (16, 16), 1), (128, 64, 16, (16, 16), 2), (128, 32, 16, (16, 16), 3),
+              (64, 64, 32, (16, 16), 3), (64, 16, 32, (16, 16), 4), (32, 32, 32, (16, 16), 6)],
+}  # fmt: skip
+
+
+def arithmetic_for(wanted: Arithmetic, limits: Limits, work: Dim) -> Arithmetic:
+    """The device's nearest to what is wanted."""
+    if wanted == "half" and limits.matrix:
+        return "half"
+    return "split" if wanted != "plain" and limits.splits and work >= SMALLEST_SPLIT_WORK else "plain"
+
+
+def choose_tiling(arithmetic: Arithmetic, limits: Limits, *sizes: Dim) -> Tiling:
+    """For a batch, rows, columns and depth."""
+    if limits.is_software and limits.matrix and arithmetic != "plain":  # each matrix product takes long to compile
+        return Tiling(arithmetic, 2 * limits.matrix[0], 2 * limits.matrix[1], limits.matrix[2], (2, 2))
+    return _cheapest(arithmetic, limits, *map(_typical, sizes), can_part=not isinstance(sizes[-1], Size))
+
+
+def _typical(size: Dim) -> int:
+    """A symbolic size stands for all those between the same two powers of two, which the trace then serves."""
+    if not isinstance(size, Size):
+        return size
+    top = 1 << max(hint(size) - 1, 31).bit_length()
+    inside = size <= top and (top == 32 or size > top // 2)  # true today; asking leaves the guards
+    return top * 3 // 4 if inside else hint(size)
+
+
+@functools.lru_cache(1024)
+def _cheapest(
+    arithmetic: Arithmetic, limits: Limits, batch: int, rows: int, columns: int, depth: int, *, can_part: bool
+) -> Tiling:
+    costs = _COSTS[arithmetic]
+
+    def cost(option: tuple[Tiling, int]) -> float:
+        tile, together = option
+        turns = -(-hint(tile.groups(batch, rows, columns)) // limits.core_count)
+        steps, results = -(-depth // (tile.depth * tile.split_k)), tile.rows * tile.columns
+        work = tile.depth * (results * costs.multiply_add + (tile.rows + tile.columns) * costs.operand)
+        combining = _COMBINING + _COMBINED_ELEMENT * tile.split_k * batch * rows * columns / limits.core_count
+        waiting = -(-turns // together) * steps * costs.step
+        return turns * (steps * work + results * costs.result) + waiting + combining * (tile.split_k > 1)
+
+    return min(_options(arithmetic, limits, depth, can_part), key=cost)[0]
+
+
+def _options(arithmetic: Arithmetic, limits: Limits, depth: int, can_part: bool) -> Iterator[tuple[Tiling, int]]:
+    for rows, columns, step, (down, across), together in _SHAPES[arithmetic]:
+        if limits.is_software and rows * columns > 4096:
+            continue
+        if arithmetic != "plain":
+            assert limits.matrix
+            # Narrow subgroups have fewer registers each, so more of them share the tile.
+            down *= 2 if limits.subgroup_size < 32 and rows // down > limits.matrix[0] else 1
+            across *= 2 if limits.subgroup_size < 16 and columns // across > limits.matrix[1] else 1
+            if down * across * limits.subgroup_size > 512:
+                continue
+        step = 32 if step > 32 and depth <= 32 else step
+        line_bytes = {"half": 2 * step + 16, "split": 4 * step + 32, "plain": 4 * step + 16}[arithmetic]
+        tiling = Tiling(arithmetic, rows, columns, step, (down, across))
+        if (rows + columns) * line_bytes + tiling.floor_bytes <= limits.shared_bytes:
+            for parts in (1, 2, 4, 8, 16):
+                if parts == 1 or (can_part and depth >= 2 * step * parts):
+                    yield tiling._replace(split_k=parts), together

@@ -1,0 +1,1 @@
+"""From IR and a description of a device to a plan. Nothing here touches a device."""

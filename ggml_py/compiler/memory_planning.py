@@ -1,0 +1,80 @@
+"""Packing buffers into one arena, so that those whose lives do not overlap share memory.
+
+The packing is chosen once, by today's sizes. What it keeps is which buffer lies on which, so other sizes need only add.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from ggml_py.compiler.views import Buffer
+from ggml_py.ir.sizes import hint
+
+_ERA = 32  # steps: only buffers of the same era are compared
+_CROWD = 512  # buffers alive at once: comparing more would take too long, so those get room of their own
+
+
+class Row:
+    """Buffers side by side, sharing nothing."""
+
+    def __init__(self, steps: Sequence[Sequence[Buffer]]) -> None:
+        self.buffers = list(dict.fromkeys(buffer for buffers in steps for buffer in buffers))
+
+    def starts(self, sizes: np.ndarray) -> np.ndarray:
+        return np.cumsum(sizes) - sizes
+
+
+class Stack(Row):
+    """The largest first, each in the lowest gap that is free for its whole life."""
+
+    def __init__(self, steps: Sequence[Sequence[Buffer]]) -> None:
+        super().__init__(steps)
+        lives: dict[Buffer, slice] = {}
+        for at, buffers in enumerate(steps):
+            lives.update({buffer: slice(lives.get(buffer, slice(at, at)).start, at + 1) for buffer in buffers})
+        self._apart = _in_a_crowd(list(lives.values()), len(steps))
+        packed = np.flatnonzero(~self._apart)
+        buffers = [self.buffers[at] for at in packed]
+        places = _place([hint(each.size) * each.dtype.itemsize for each in buffers], [lives[each] for each in buffers])
+        tops, heights = np.full(len(steps), -1), {-1: -1}
+        layers: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for upper in packed[np.argsort(places)].tolist():
+            life = lives[self.buffers[upper]]
+            below = set(tops[life].tolist())
+            tops[life], heights[upper] = upper, 1 + max(heights[lower] for lower in below)
+            layers[heights[upper]] += [(upper, lower) for lower in below - {-1}]
+        self._layers = [np.array(layers[height]).T.copy() for height in range(1, len(layers))]
+
+    def starts(self, sizes: np.ndarray) -> np.ndarray:
+        starts = np.zeros_like(sizes)
+        for uppers, lowers in self._layers:
+            np.maximum.at(starts, uppers, starts[lowers] + sizes[lowers])
+        if self._apart.any():
+            starts[self._apart] = (starts + sizes)[~self._apart].max(initial=0) + super().starts(sizes[self._apart])
+        return starts
+
+
+def _in_a_crowd(lives: list[slice], steps: int) -> np.ndarray:
+    first, end = np.array([(life.start, life.stop) for life in lives], np.int64).reshape(-1, 2).T
+    alive = np.cumsum(np.bincount(first, minlength=steps + 1) - np.bincount(end, minlength=steps + 1))
+    crowds_before = np.cumsum([0, *(alive > _CROWD)])
+    return crowds_before[end] > crowds_before[first]
+
+
+def _place(sizes: list[int], lives: list[slice]) -> list[int]:
+    places = [0] * len(sizes)
+    eras: dict[int, list[int]] = defaultdict(list)
+    for buffer in sorted(range(len(sizes)), key=lambda buffer: -sizes[buffer]):
+        life = lives[buffer]
+        mine = [eras[era] for era in range(life.start // _ERA, (life.stop - 1) // _ERA + 1)]
+        rivals = {
+            other for era in mine for other in era if lives[other].start < life.stop and life.start < lives[other].stop
+        }
+        for other in sorted(rivals, key=places.__getitem__):
+            if places[other] - places[buffer] >= sizes[buffer]:
+                break
+            places[buffer] = max(places[buffer], places[other] + sizes[other])
+        for era in mine:
+            era.append(buffer)
+    return places

@@ -1,0 +1,208 @@
+"""Recognising the layers that exporters take apart. A rule looks at primitives and values, never at names."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from ggml_py.compiler.rewriting import either_order, factors, scalar_value
+from ggml_py.compiler.simplify import FLOAT32
+from ggml_py.ir import ops
+from ggml_py.ir.node import Node
+from ggml_py.ir.reference import is_float
+from ggml_py.ir.sizes import same
+
+
+def _near(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=2e-6)
+
+
+def _fits(new: Node, old: Node) -> Node | None:
+    """A constant operand of higher rank, or a larger mask, may have grown the original."""
+    return new if ops.same_shape(new.shape, old.shape) else None
+
+
+def drop_neutral(node: Node) -> Node | None:
+    for x, other in either_order(node, "multiply") + ([node.inputs] if node.op == "divide" else []):  # type: ignore[operator]
+        if not node.dtype.hasobject and scalar_value(other) == 1:
+            return _fits(x, node)
+    return None
+
+
+def _scaled(node: Node, by: float) -> Node:
+    return node if _near(by, 1) else ops.elementwise("multiply", node, ops.scalar(by, node.dtype))
+
+
+def _one_plus(node: Node, op: str) -> Node | None:
+    """The u of 1 + op(u)."""
+    return next((f.inputs[0] for f, one in either_order(node, "add") if f.op == op and scalar_value(one) == 1), None)
+
+
+def _is_tanh_gelu_argument(u: Node, x: Node) -> bool:
+    """Whether u is √(2/π)·(x + 0.044715·x³)."""
+    outer, inner = factors(u)
+    if inner.total() != 1 or not _near(outer, math.sqrt(2 / math.pi)):
+        return False
+    return any(
+        linear is x and factors(cubic)[1] == Counter({x: 3}) and _near(factors(cubic)[0], 0.044715)
+        for linear, cubic in either_order(next(iter(inner)), "add")
+    )
+
+
+def activation(node: Node) -> Node | None:
+    if node.op != "multiply" or node.dtype != FLOAT32:
+        return None
+    for x, gate in either_order(node, "multiply"):
+        if gate.op == "sigmoid" and gate.inputs[0] is x:
+            return ops.elementwise("silu", x)
+    coefficient, parts = factors(node)
+    if parts.total() == 1 and _near(coefficient, 1):  # the halving that follows a GELU found without it
+        return _fits(only, node) if (only := next(iter(parts))).op in ("gelu", "gelu_tanh") else None
+    if parts.total() != 2 or len(parts) != 2:
+        return None
+    for x, gate in (tuple(parts), tuple(parts)[::-1]):
+        if (u := _one_plus(gate, "erf")) and factors(u)[1] == Counter([x]) and _near(factors(u)[0], math.sqrt(0.5)):
+            return _fits(_scaled(ops.elementwise("gelu", x), 2 * coefficient), node)
+        if (u := _one_plus(gate, "tanh")) and _is_tanh_gelu_argument(u, x):
+            return _fits(_scaled(ops.elementwise("gelu_tanh", x), 2 * coefficient), node)
+    return None
+
+
+def _row_mean_of(node: Node) -> Node | None:
+    is_row_mean = node.op == "reduce" and node.attrs == {"kind": "mean", "axes": (node.ndim - 1,)}
+    return node.inputs[0] if is_row_mean else None
+
+
+def normalization(node: Node) -> Node | None:
+    """x / √(mean(x²) + ε), perhaps after subtracting the mean, and perhaps written with a reciprocal."""
+    quotients = (
+        [node.inputs]
+        if node.op == "divide"
+        else [
+            (x, inverse.inputs[1])
+            for x, inverse in either_order(node, "multiply")
+            if inverse.op == "divide" and scalar_value(inverse.inputs[0]) == 1
+        ]
+    )
+    for x, root in quotients:
+        for variance, small in either_order(root.inputs[0], "add") if root.op == "sqrt" else ():
+            squares, epsilon = _row_mean_of(variance), scalar_value(small)
+            if squares and epsilon is not None and factors(squares, 1) == (1, Counter({x: 2})):
+                centre = x.op == "subtract" and _row_mean_of(x.inputs[1]) is x.inputs[0]
+                return _fits(ops.normalize(x.inputs[0] if centre else x, epsilon, centre), node)
+    return None
+
+
+def _unscaled(node: Node) -> tuple[float, Node]:
+    if node.op in ("reshape", "transpose"):
+        scale, source = _unscaled(node.inputs[0])
+        return scale, ops.with_inputs(node, [source])
+    if node.op in ("multiply", "divide"):
+        coefficient, parts = factors(node, 1)
+        if parts.total() == 1 and node not in parts and ops.same_shape((only := next(iter(parts))).shape, node.shape):
+            scale, only = _unscaled(only)
+            return coefficient * scale, only
+    return 1.0, node
+
+
+def _ungrouped(node: Node) -> Node | None:
+    """Keys or values [batch, heads, length, size] before each head was repeated, as [batch, heads, 1, length, size]."""
+    if node.op != "reshape" or node.ndim != 4 or (copies := node.inputs[0]).op != "broadcast" or copies.ndim != 5:
+        return None
+    (source,) = copies.inputs
+    batch, heads, _, length, size = copies.shape
+    if source.shape == (batch, heads, 1, length, size) and (batch, length, size) == (node.shape[0], *node.shape[2:]):
+        return source
+    return None
+
+
+def _sums(node: Node) -> Iterator[tuple[Node, tuple[Node, ...]]]:
+    """Each way to read it as one term and up to two more, such as a mask and a bias for positions."""
+    yield node, ()
+    for inner, last in either_order(node, "add"):
+        yield inner, (last,)
+        yield from ((term, (other, last)) for term, other in either_order(inner, "add"))
+
+
+def attention(node: Node) -> Node | None:
+    """softmax(q @ kᵀ · scale + mask) @ v."""
+    if node.op != "matmul" or node.dtype != FLOAT32:
+        return None
+    weights, v = node.inputs
+    zero_nan = (
+        weights.op == "where"
+        and scalar_value(weights.inputs[1]) == 0
+        and weights.inputs[0].op == "not_equal"
+        and weights.inputs[0].inputs == (weights.inputs[2],) * 2
+    )
+    weights = weights.inputs[2] if zero_nan else weights
+    if weights.op != "softmax":
+        return None
+    for scores, masks in _sums(weights.inputs[0]):
+        scale, scores = _unscaled(scores)
+        if scores.op == "matmul" and ops.same_shape(scores.shape[-2:], weights.shape[-2:]):
+            (q_scale, q), (k_scale, keys) = map(_unscaled, scores.inputs)
+            mask = ops.elementwise("add", *masks) if len(masks) == 2 else next(iter(masks), None)
+            fused = _grouped_attention(q, ops.swap_last_axes(keys), v, mask, scale * q_scale * k_scale, zero_nan)
+            return ops.reshape(fused, node.shape)
+    return None
+
+
+def _grouped_attention(q: Node, k: Node, v: Node, mask: Node | None, scale: float, zero_nan: bool) -> Node:
+    """Where query heads share keys and values, those are not copied."""
+    keys, values = _ungrouped(k), _ungrouped(v)
+    if not (
+        keys
+        and values
+        and keys.shape[1] == values.shape[1]
+        and q.ndim == 4
+        and q.shape[1] == k.shape[1]
+        and (mask is None or mask.ndim <= 4)
+    ):
+        return ops.attention(q, k, v, mask, scale, zero_nan)
+
+    def grouped(x: Node) -> Node:
+        batch, heads, *rest = (1,) * (4 - x.ndim) + x.shape
+        return ops.reshape(x, (batch, *((1, 1) if same(heads, 1) else k.inputs[0].shape[1:3]), *rest))
+
+    return ops.attention(grouped(q), keys, values, mask and grouped(mask), scale, zero_nan)
+
+
+def padded_conv(node: Node) -> Node | None:
+    if node.op != "conv" or (padded := node.inputs[0]).op != "pad" or scalar_value(padded.inputs[1]) != 0:
+        return None
+    outer, inner = padded.attrs["pads"][:2], padded.attrs["pads"][2:]
+    if not all(same(size, 0) for pair in outer for size in pair):
+        return None
+    pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(inner, node.attrs["pads"]))
+    return ops.conv(padded.inputs[0], node.inputs[1], **{**node.attrs, "pads": pads})
+
+
+def reshape_last(node: Node) -> Node | None:
+    """Moves a product's reshape past the bias or activation that follows, so that the two can fuse."""
+    moved = [source for source in node.inputs if not source.is_constant]
+    if node.op not in ("add", "multiply", "maximum", "gelu", "gelu_tanh", "silu") or len(set(moved)) != 1:
+        return None
+    if moved[0].op != "reshape" or not is_float(node.dtype) or not ops.same_shape(moved[0].shape, node.shape):
+        return None
+    (source,) = moved[0].inputs
+    if source.op == "input" or not source.ndim or not node.ndim or not same(source.shape[-1], node.shape[-1]):
+        return None
+    if any(each.is_constant and not all(same(size, 1) for size in each.shape[:-1]) for each in node.inputs):
+        return None
+    inputs = [ops.reshape(each, each.shape[-1:]) if each.is_constant else source for each in node.inputs]
+    return ops.reshape(ops.elementwise(node.op, *inputs), node.shape)
+
+
+RULES = (drop_neutral, activation, normalization, attention, padded_conv)
+LATER_RULES = (reshape_last,)  # which would take a layer apart before it is whole
+
+
+def unfused_attention(node: Node) -> Node:
+    """For a target that has no kernel for this attention."""
+    q, k, v, *mask = node.inputs
+    scores = _scaled(ops.matmul(q, ops.swap_last_axes(k)), node.attrs["scale"])
+    weights = ops.softmax(ops.elementwise("add", scores, *mask) if mask else scores)
+    if node.attrs["zero_nan"]:
+        undefined = ops.elementwise("not_equal", weights, weights)
+        weights = ops.elementwise("where", undefined, ops.scalar(0, node.dtype), weights)
+    return ops.matmul(weights, v)

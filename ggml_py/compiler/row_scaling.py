@@ -1,0 +1,178 @@
+"""float32's range for products with quantised or float16 weights.
+
+ggml rounds the other operand to float16, or to blocks of bytes with a float16 scale and sum. So a block of it can be
+too loud, or so quiet that it is lost. A run that one of these ways fails is repeated in the next:
+
+1. As it is. The program keeps its operands side by side, and measures their blocks at its end.
+2. Each row is divided by a power of two first, and the result's row multiplied by it. Those steps would slow decoding,
+   whose products are brief. Bytes cannot hold infinity or NaN, so the factor of a row that has one is NaN.
+3. In float32, for weights that may ignore a row's loud blocks and so depend on those that no factor can save.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ggml_py.compiler.checks import QUIET, RangeCheck
+from ggml_py.compiler.modes import Arithmetic
+from ggml_py.compiler.quantized import Blocks, quantized_weights_of
+from ggml_py.compiler.rewriting import Rule, rewrite
+from ggml_py.compiler.simplify import FLOAT32
+from ggml_py.compiler.solid_blocks import BLOCK, block_starts, solid_blocks
+from ggml_py.core.enums import Type
+from ggml_py.core.quantize import QUANTIZED_TYPES
+from ggml_py.ir import ops
+from ggml_py.ir.node import Node, ancestors, constant, emit
+from ggml_py.ir.sizes import Shape, same, total
+
+# Sums of a block's absolute values.
+_TOO_LOUD = 65_000  # for the block's sum in float16
+_MOST_MEASURED = 1 << 23  # elements of all the operands: with more, scaling costs less than keeping them
+_SHARE = 2.0**-9  # of a row's peak: its elements stay below 1,024, and a block's sum below float16's 65,504
+_INT32, _EXPONENT_BITS = np.dtype(np.int32), 0x7F800000
+_LARGEST_PIECE = 1 << 22  # weights that are decoded at once
+
+
+class _Product(NamedTuple):
+    rows: Node  # the weights, transposed
+    blocks: Blocks
+    scales: Node | None  # of their rows
+
+
+def keep_in_range(
+    outputs: Sequence[Node], frozen: Collection[Node], where: str, arithmetic: Arithmetic
+) -> tuple[list[Node], list[RangeCheck]]:
+    """The outputs rewritten, and what else must be computed to know that they are right."""
+    nodes = [node for node in ancestors(outputs, stop_at=lambda node: node.is_constant) if not node.is_constant]
+    solid: dict[Node, np.ndarray] = {}  # for each operand, in all the weights that it meets
+    for node in nodes:
+        if node not in frozen and (product := _rounding_product(node)):
+            solid[node.inputs[0]] = solid_blocks(product.blocks) & solid.get(node.inputs[0], True)
+    if not solid and not any(node.op == "take" and _without_scales(node.inputs[0])[1] for node in nodes):
+        return list(outputs), []
+    is_small = arithmetic in ("half", "split") and total(x.size for x in solid) <= _MOST_MEASURED
+    rules: list[Rule] = [_scaled_lookup, functools.partial(_scaled_product, scales_rows=not is_small)]
+    if arithmetic == "decoded":
+        rules, measures = [_decoded_product, *rules], []
+    elif is_small:
+        measures = _side_by_side(solid, where)
+    else:  # a scaled row has a loud block, which is enough if all are solid
+        measures = [_scaled_measure(x, each, where) for x, each in solid.items() if not each.all()]
+    new = rewrite([*outputs, *(each.sums for each in measures)], rules, frozen)
+    return new[: len(outputs)], [each._replace(sums=sums) for each, sums in zip(measures, new[len(outputs) :])]
+
+
+def _side_by_side(solid: dict[Node, np.ndarray], where: str) -> list[RangeCheck]:
+    """The nodes that compute the operands are joined as they are, so that nothing is copied."""
+    alike: dict[tuple[int, Shape], list[Node]] = defaultdict(list)
+    for x in solid:
+        alike[int(x.shape[-1]), _in_same_order(x).shape].append(x)
+    measures = []
+    for (width, (length, *rest)), operands in alike.items():
+        sources = [_in_same_order(x) for x in operands]
+        joined = emit("concat", sources, (length * len(sources), *rest), sources[0].dtype, axis=0, in_place=True)
+        sums = _block_sums(joined, width, where)
+        measures.append(RangeCheck(sums, np.stack([solid[x] for x in operands])[:, None], _TOO_LOUD))
+    return measures
+
+
+def _scaled_measure(x: Node, solid: np.ndarray, where: str) -> RangeCheck:
+    sums = _block_sums(x, int(x.shape[-1]), where)
+    scaled = ops.elementwise("divide", sums, ops.reshape(_factors(x, _number(1)), (sums.shape[0], 1)))
+    nonzero = ops.elementwise("maximum", scaled, _number(QUIET / 2))  # the quotient may have underflowed
+    sums = ops.elementwise("where", ops.elementwise("less", _number(0), sums), nonzero, _number(0))
+    return RangeCheck(sums, solid[None, None], math.inf)
+
+
+def _block_sums(x: Node, width: int, where: str) -> Node:
+    """[rows, blocks]. The CPU is fastest at it as a product, whose operands a GPU may keep in 16 bits."""
+    rows, length, starts = x.size // width, min(width, BLOCK), block_starts(width)
+    sizes = ops.reshape(ops.elementwise("abs", x), (rows, width))
+    if width % length:
+        sizes = ops.concat(
+            [ops.slice_axis(sizes, 1, 0, starts[-2] + length), ops.slice_axis(sizes, 1, starts[-1], length)], 1
+        )
+    blocks = ops.reshape(sizes, (rows * len(starts), length))
+    ones = constant(np.ones((length, 1), FLOAT32))
+    sums = ops.reduce(blocks, "sum", (1,)) if where == "gpu" else ops.matmul(blocks, ones)
+    return ops.reshape(sums, (rows, len(starts)))
+
+
+def _in_same_order(x: Node) -> Node:
+    """Without the moves that leave its elements in their order."""
+    while x.op in ("reshape", "transpose") and x.inputs[0].ndim:
+        moved = [axis for axis in x.attrs.get("axes", ()) if not same(x.inputs[0].shape[axis], 1)]
+        if moved != sorted(moved):
+            break
+        (x,) = x.inputs
+    return x
+
+
+def _rounding_product(node: Node) -> _Product | None:
+    if node.op != "matmul" or not node.inputs[1].is_constant:
+        return None
+    rows, scales = _without_scales(ops.swap_last_axes(node.inputs[1]))
+    blocks = rows.attrs.get("function")
+    return _Product(rows, blocks, scales) if isinstance(blocks, Blocks) and blocks.type != Type.BF16 else None
+
+
+def _scaled_product(node: Node, *, scales_rows: bool) -> Node | None:
+    if not (product := _rounding_product(node)):
+        return None
+    x, (rows, blocks, weight_scales) = node.inputs[0], product
+    factors = _factors(x, _number(math.nan if blocks.type in QUANTIZED_TYPES else 2.0**120)) if scales_rows else None
+    y = ops.matmul(ops.elementwise("divide", x, factors) if factors else x, ops.swap_last_axes(rows))
+    if weight_scales:  # first, since huge activations may meet tiny weights
+        y = ops.elementwise("multiply", y, ops.reshape(weight_scales, rows.shape[:1]))
+    return ops.elementwise("multiply", y, factors) if factors else y
+
+
+def _decoded_product(node: Node) -> Node | None:
+    if not (product := _rounding_product(node)) or solid_blocks(product.blocks).all():
+        return None
+    count, width = map(int, product.rows.shape)
+    parts = []
+    for ids in np.array_split(np.arange(count, dtype=_INT32), min(count, math.ceil(count * width / _LARGEST_PIECE))):
+        # Marked so that it is not folded into a constant.
+        piece = emit("take", (product.rows, constant(ids)), (len(ids), width), FLOAT32, axis=0, varies=True)
+        if product.scales:
+            piece = ops.elementwise("multiply", piece, ops.take(product.scales, constant(ids), 0))
+        parts.append(ops.matmul(node.inputs[0], ops.swap_last_axes(piece)))
+    return ops.concat(parts, node.ndim - 1)
+
+
+def _number(value: float) -> Node:
+    return ops.scalar(value, FLOAT32)
+
+
+def _factors(x: Node, otherwise: Node) -> Node:
+    """A column of powers of two, and `otherwise` for a row that is not finite."""
+    peak = ops.reduce(ops.elementwise("abs", x), "max", (x.ndim - 1,))
+    exponent = ops.elementwise("bitwise_and", ops.bitcast(peak, _INT32), ops.scalar(_EXPONENT_BITS, _INT32))
+    power = ops.elementwise("maximum", ops.bitcast(exponent, FLOAT32), _number(2.0**-126 / _SHARE))
+    is_finite = ops.elementwise("less", peak, _number(math.inf))
+    return ops.elementwise("where", is_finite, ops.elementwise("multiply", power, _number(_SHARE)), otherwise)
+
+
+def _scaled_lookup(node: Node) -> Node | None:
+    if node.op != "take" or node.attrs["axis"] != 0:
+        return None
+    (rows, scales), ids = _without_scales(node.inputs[0]), node.inputs[1]
+    if scales and quantized_weights_of(picked := ops.take(rows, ids, 0)):
+        return ops.elementwise("multiply", picked, ops.take(scales, ids, 0))
+    return None
+
+
+def _without_scales(matrix: Node) -> tuple[Node, Node | None]:
+    """The loader gives weights beyond a type's range as a narrow matrix times a number for each of its rows."""
+    is_turned = matrix.op == "transpose"
+    product = matrix.inputs[0] if is_turned else matrix
+    if product.op != "multiply" or not product.is_constant or any(each.ndim != 2 for each in product.inputs):
+        return matrix, None
+    rows, scales = map(ops.swap_last_axes, product.inputs) if is_turned else product.inputs
+    may_overflow = isinstance(rows.attrs.get("function"), Blocks) and ops.same_shape(rows.shape, matrix.shape)
+    return (rows, scales) if may_overflow and ops.same_shape(scales.shape, (rows.shape[0], 1)) else (matrix, None)

@@ -1,0 +1,71 @@
+"""Rewrites that every target relies on: no step sees an empty array, or computes in 16 bits."""
+
+import math
+
+import numpy as np
+
+from ggml_py.compiler.rewriting import unmoved
+from ggml_py.ir import ops
+from ggml_py.ir.node import Node, emit
+from ggml_py.ir.reference import MOVEMENT, identity
+
+FLOAT32 = np.dtype(np.float32)
+
+
+def _is_empty(node: Node) -> bool:
+    return any(size == 0 for size in node.shape)
+
+
+def drop_empty(node: Node) -> Node | None:
+    if node.dtype.hasobject or node.op == "host":
+        return None
+    if _is_empty(node):
+        return ops.broadcast(ops.scalar(0, node.dtype), node.shape)
+    if not any(map(_is_empty, node.inputs)):
+        return None
+    match node.op:
+        case "concat":
+            return ops.concat([part for part in node.inputs if not _is_empty(part)], **node.attrs)
+        case "pad":
+            return ops.broadcast(node.inputs[1], node.shape)
+        case "scatter":
+            return None if _is_empty(node.inputs[0]) else node.inputs[0]
+        case "take":  # its indices are all out of range, and must say so
+            return ops.host(lambda _: None, [node.inputs[1]], node.shape, node.dtype, (), False)
+    kind = node.attrs.get("kind", "sum")
+    return ops.broadcast(ops.scalar(math.nan if kind == "mean" else identity(kind, node.dtype), node.dtype), node.shape)
+
+
+def _is_short(dtype: np.dtype) -> bool:
+    return dtype.name in ("float16", "bfloat16")
+
+
+def _widened(node: Node) -> Node:
+    if node.attrs.get("implicit"):
+        return node.inputs[0]
+    return emit("cast", [node], node.shape, FLOAT32, dtype=FLOAT32, widening=True) if _is_short(node.dtype) else node
+
+
+def was_float16(node: Node) -> bool:
+    """Whether the model itself computes with this operand in float16."""
+    node = unmoved(node, also=("concat", "pad"))
+    return "widening" in node.attrs and node.inputs[0].dtype == np.float16
+
+
+def compute_in_float32(node: Node) -> Node | None:
+    """A 16-bit result is rounded only where the model casts, or where it leaves the trace."""
+    moves = node.op in (*MOVEMENT, "take", "concat", "pad", "scatter")
+    if node.op in ("input", "bitcast", "host") or not any(_is_short(source.dtype) for source in node.inputs):
+        return None
+    if moves and not any(source.attrs.get("implicit") for source in node.inputs):
+        return None
+    inputs = [_widened(source) for source in node.inputs]
+    if node.op == "cast":
+        return ops.cast(inputs[0], node.dtype)
+    if not _is_short(node.dtype):
+        return emit(node.op, inputs, node.shape, node.dtype, **node.attrs)
+    wide = emit(node.op, inputs, node.shape, FLOAT32, **node.attrs)
+    return emit("cast", [wide], node.shape, node.dtype, dtype=node.dtype, implicit=True)
+
+
+RULES = (drop_empty, compute_in_float32)

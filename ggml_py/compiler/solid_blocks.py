@@ -1,0 +1,35 @@
+"""The blocks of an operand that a narrow matrix gives full weight to, as opposed to those that it prunes."""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ggml_py.compiler.quantized import Blocks
+from ggml_py.ir.node import Node
+from ggml_py.ir.values import constant_value
+
+BLOCK = 32  # elements of an operand that share a scale
+_SAMPLED_ROWS = 64  # decoding them all would take longer than the rest of planning
+_FAINT = 2.0**-4  # of the mean weight
+_found: WeakKeyDictionary[Node, np.ndarray] = WeakKeyDictionary()
+
+
+def block_starts(width: int) -> list[int]:
+    """Rows of float16 may have any width. Their last block then overlaps the one before."""
+    return [*range(0, width - BLOCK, BLOCK), max(width - BLOCK, 0)]
+
+
+def solid_blocks(matrix: Blocks) -> np.ndarray:
+    """For each block, that no output's weights for it are faint, nor all the weights for one of its elements."""
+    if matrix.data not in _found:
+        data = constant_value(matrix.data)
+        picked = np.random.default_rng(0).choice(len(data), min(len(data), _SAMPLED_ROWS), replace=False)
+        with np.errstate(all="ignore"):
+            sizes = np.abs(matrix(data[picked]))
+            sizes = sizes[sizes.any(1)]
+            sizes /= sizes.mean(1, keepdims=True)
+        elements = np.add.outer(block_starts(matrix.width), range(min(matrix.width, BLOCK)))
+        by_output = (sizes[:, elements].mean(2) >= _FAINT).all(0)
+        by_element = (sizes.sum(0)[elements] > _FAINT * len(sizes)).all(1)
+        _found[matrix.data] = by_output & by_element
+    return _found[matrix.data]

@@ -1,0 +1,271 @@
+"""Sizes as expressions of the input sizes.
+
+A `Size` behaves as the integer that it is on this call, so shape code reads as plain Python. Each decision that is
+taken on one (a comparison, `int()`, `range()`) leaves a guard in its `Scope`, and the trace serves every later call
+on which the guards hold.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+Monomial: TypeAlias = tuple[int, ...]  # symbol numbers, sorted; () is the constant term
+Terms: TypeAlias = dict[Monomial, int]
+Rule: TypeAlias = Callable[[list[int], Sequence[Any]], bool]  # may append symbols; False if the trace does not apply
+
+MAX_TERMS, MAX_DEGREE = 256, 16  # of a product: beyond these it becomes a symbol, or squaring could grow it without end
+
+
+class Scope:
+    """The symbols of one trace (input sizes, quotients, long products, values read from inputs) and their guards."""
+
+    def __init__(self, input_sizes: Iterable[int] = ()) -> None:
+        self.hints = list(input_sizes)
+        self.reads_values = False
+        self.products: dict[tuple[Size, Dim], Dim] = {}  # the same few are asked for at every layer
+        self._rules: list[Rule] = []
+        self._sizes: dict[frozenset[tuple[Monomial, int]], Size] = {}
+        self._quotients: dict[tuple[Dim, Dim], Dim] = {}
+        self._guarded: set[tuple[Size, object]] = set()
+
+    def bind(self, input_sizes: Iterable[int], arguments: Sequence[Any]) -> list[int] | None:
+        """The value of every symbol on another call, or None if a guard fails."""
+        symbols = list(input_sizes)
+        return symbols if all(rule(symbols, arguments) for rule in self._rules) else None
+
+    def symbol(self, number: int) -> Dim:
+        return self.polynomial({(number,): 1})
+
+    def polynomial(self, terms: Terms) -> Dim:
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
+        if terms.keys() <= {()}:
+            return terms.get((), 0)
+        key = frozenset(terms.items())
+        if key not in self._sizes:
+            self._sizes[key] = Size(self, terms)
+        return self._sizes[key]
+
+    def derive(self, hints: Sequence[int], rule: Rule) -> list[Dim]:
+        """New symbols, which `rule` appends on later calls."""
+        self._rules.append(rule)
+        self.hints += hints
+        return [self.symbol(number) for number in range(len(self.hints) - len(hints), len(self.hints))]
+
+    def quotient(self, dividend: Dim, divisor: Dim) -> Dim:
+        def divide(symbols: list[int], _: object) -> bool:
+            by = evaluate(divisor, symbols)
+            symbols.append(evaluate(dividend, symbols) // (by or 1))
+            return by != 0
+
+        if (dividend, divisor) not in self._quotients:
+            (self._quotients[dividend, divisor],) = self.derive([hint(dividend) // hint(divisor)], divide)
+        return self._quotients[dividend, divisor]
+
+    def opaque_product(self, a: Dim, b: Dim) -> Dim:
+        def multiply(symbols: list[int], _: object) -> bool:
+            symbols.append(evaluate(a, symbols) * evaluate(b, symbols))
+            return abs(symbols[-1]) <= bound
+
+        bound = max(abs(hint(a) * hint(b)), 1 << 63)
+        return self.derive([hint(a) * hint(b)], multiply)[0]
+
+    def decide(self, size: Size, relation: Callable[[int, int], bool]) -> bool:
+        """Whether `size` stands in `relation` to 0, now and on every call that reuses the trace."""
+        outcome = relation(size.hint, 0)
+        if (size, relation) not in self._guarded:
+            self._guarded.add((size, relation))
+            self._rules.append(lambda symbols, _: relation(size.evaluate(symbols), 0) == outcome)
+        return outcome
+
+
+class Size:
+    """A polynomial in a scope's symbols. Equal polynomials are one object."""
+
+    __slots__ = ("hint", "scope", "terms")
+
+    def __init__(self, scope: Scope, terms: Terms) -> None:
+        self.scope, self.terms = scope, terms
+        self.hint = self.evaluate(scope.hints)
+
+    def evaluate(self, symbols: Sequence[int]) -> int:
+        value = 0
+        for monomial, factor in self.terms.items():
+            for symbol in monomial:
+                factor *= symbols[symbol]
+            value += factor
+        return value
+
+    def __add__(self, other: Dim) -> Dim:
+        if type(other) is int and other == 0:
+            return self
+        if not _is_dim(other):
+            return NotImplemented
+        terms = dict(self.terms)
+        for monomial, factor in _terms(other).items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+        return self.scope.polynomial(terms)
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not _is_dim(other):
+            return NotImplemented
+        if (self, other) not in self.scope.products:
+            self.scope.products[self, other] = self._times(other)
+        return self.scope.products[self, other]
+
+    def _times(self, other: Dim) -> Dim:
+        if isinstance(other, Size) and (
+            len(self.terms) * len(other.terms) > MAX_TERMS
+            or max(map(len, self.terms)) + max(map(len, other.terms)) > MAX_DEGREE
+        ):
+            return self.scope.opaque_product(self, other)
+        return _expanded(self.scope, self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __abs__(self) -> Dim:
+        return -self if self < 0 else self
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other if _is_dim(other) else NotImplemented
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _divide(self.scope, self, other) if _is_dim(other) else NotImplemented
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _divide(self.scope, other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other if _is_dim(other) else NotImplemented
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
+    def _compare(self, other: Any, relation: Callable[[int, int], bool]) -> bool:
+        if not _is_dim(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        gap = self - other
+        return self.scope.decide(gap, relation) if isinstance(gap, Size) else relation(gap, 0)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or self._compare(other, operator.eq)
+
+    def __lt__(self, other: Dim) -> bool:
+        return self._compare(other, operator.lt)
+
+    def __le__(self, other: Dim) -> bool:
+        return self._compare(other, operator.le)
+
+    def __gt__(self, other: Dim) -> bool:
+        return self._compare(other, operator.gt)
+
+    def __ge__(self, other: Dim) -> bool:
+        return self._compare(other, operator.ge)
+
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __index__(self) -> int:
+        """Fix this size: the trace will serve only calls on which it has today's value."""
+        self._compare(self.hint, operator.eq)
+        return self.hint
+
+    def __repr__(self) -> str:
+        return str(self.hint)
+
+
+Dim: TypeAlias = int | Size
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def _is_dim(value: object) -> bool:
+    return isinstance(value, (int, Size)) or (hasattr(value, "__index__") and not hasattr(value, "__len__"))
+
+
+def _terms(size: Dim) -> Terms:
+    return size.terms if isinstance(size, Size) else {(): operator.index(size)}
+
+
+def _expanded(scope: Scope, first: Dim, second: Dim) -> Dim:
+    terms: Terms = {}
+    for left, a in _terms(first).items():
+        for right, b in _terms(second).items():
+            monomial = tuple(sorted(left + right))
+            terms[monomial] = terms.get(monomial, 0) + a * b
+    return scope.polynomial(terms)
+
+
+def _divide(scope: Scope, dividend: Dim, divisor: Dim) -> Dim:
+    """Long division, so that (2·b·s + 2·b) // (s + 1) is 2·b. What does not divide becomes a symbol."""
+    divisor = divisor if isinstance(divisor, Size) else operator.index(divisor)
+    if not divisor:
+        raise ZeroDivisionError("a size is divided by zero")
+    lead, lead_factor = max(_terms(divisor).items(), key=lambda term: (len(term[0]), term[0]))
+    whole: Dim = 0
+    for _ in range(MAX_TERMS):
+        for monomial, factor in _terms(dividend).items():
+            if factor and factor % lead_factor == 0 and all(monomial.count(a) >= lead.count(a) for a in lead):
+                rest = list(monomial)
+                for symbol in lead:
+                    rest.remove(symbol)
+                part = scope.polynomial({tuple(rest): factor // lead_factor})
+                whole, dividend = whole + part, dividend - _expanded(scope, part, divisor)
+                break
+        else:
+            break
+    if isinstance(dividend, Size) or (dividend and isinstance(divisor, Size)):
+        return whole + scope.quotient(dividend, divisor)
+    return whole + hint(dividend) // hint(divisor)
+
+
+def hint(size: Dim) -> int:
+    """The value on this call, with no guard: for choices that change speed and never the result."""
+    return size.hint if isinstance(size, Size) else size
+
+
+def evaluate(size: Dim, symbols: Sequence[int]) -> int:
+    return size.evaluate(symbols) if isinstance(size, Size) else size
+
+
+def same(a: Dim, b: Dim) -> bool:
+    """Whether two sizes are equal on every call. Leaves no guard."""
+    return a is b or (not isinstance(a, Size) and not isinstance(b, Size) and a == b)
+
+
+def agree(a: Dim, b: Dim) -> bool:
+    """Equality for a shortcut: taking it is guarded, and missing it is always safe."""
+    return hint(a) == hint(b) and a == b
+
+
+def divides(divisor: int, size: Dim) -> bool:
+    """Whether `size` is a multiple of `divisor` on every call. Leaves no guard."""
+    return all(factor % divisor == 0 for factor in _terms(size).values())
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    return math.prod(sizes)  # type: ignore[arg-type]
+
+
+def total(sizes: Iterable[Dim]) -> Dim:
+    """As `sum`, without making each partial sum."""
+    terms: Counter[Monomial] = Counter()
+    scope = None
+    for size in sizes:
+        terms.update(_terms(size))
+        scope = size.scope if isinstance(size, Size) else scope
+    return scope.polynomial(terms) if scope else terms[()]
+
+
+def ceil_div(size: Dim, by: Dim) -> Dim:
+    return (size + by - 1) // by

@@ -1,0 +1,139 @@
+"""Computing a node's value on the host: for constants, and for inputs whose values steer the tracing."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ggml_py.errors import Error, Unsupported
+from ggml_py.ir.limits import MAX_BYTES, MAX_SIZES, check_array, check_bytes
+from ggml_py.ir.node import Node, ancestors, apply, current_trace, to_sizes
+from ggml_py.ir.sizes import Dim, Size, evaluate, hint, product, total
+
+CHEAP = 4096  # elements: the host computes such nodes before each run, to choose a trace
+MOST_CHEAP_NODES = 512
+
+
+class NeedsValue(Exception):
+    """Tracing cannot go on until a device has computed a node."""
+
+
+def substitute(value: Any, value_of: Callable[[Size], int]) -> Any:
+    """An attribute with its sizes made integers."""
+    if isinstance(value, tuple):
+        return tuple([substitute(part, value_of) for part in value])
+    return value_of(value) if isinstance(value, Size) else value
+
+
+def symbols_in(value: Any) -> tuple[Size, ...]:
+    found: dict[Size, int] = {}
+    substitute(value, lambda size: found.setdefault(size, 0))
+    return tuple(found)
+
+
+def resolve_attrs(node: Node, symbols: Sequence[int]) -> dict[str, Any]:
+    return {name: substitute(value, lambda size: size.evaluate(symbols)) for name, value in node.attrs.items()}
+
+
+def compute(nodes: Sequence[Node], symbols: Sequence[int] = (), arguments: Sequence[Any] = ()) -> np.ndarray:
+    """The value of the last of `nodes`, which are its ancestors."""
+    for node in nodes:
+        if not node.is_constant:  # those were checked when they were made
+            check_array((evaluate(size, symbols) for size in node.shape), node.dtype)
+    values: dict[Node, np.ndarray] = {}
+    uses = Counter(source for node in nodes for source in node.inputs)
+    for node in nodes:
+        if node.op == "input":
+            values[node] = np.asarray(arguments[node.attrs["position"]])
+        elif node.value is not None:
+            values[node] = node.value
+        else:
+            values[node] = apply(node, [values[source] for source in node.inputs], resolve_attrs(node, symbols))
+        for source in node.inputs:
+            uses[source] -= 1
+            if not uses[source]:
+                del values[source]
+    return values[nodes[-1]]
+
+
+def check_memory(nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
+    """Refuse a plan that is far too large to run. A later call on which it grows that large is traced afresh."""
+    arrays = {(node.shape, node.dtype) for node in nodes}
+    nbytes = (product(size for size in shape if hint(size)) * dtype.itemsize for shape, dtype in arrays)
+    if total(nbytes) > MAX_BYTES:  # one guard, and not one for each shape
+        for node in nodes:
+            check_array(map(int, node.shape), node.dtype, node.origin)
+    held = {*outputs, *(node for node in nodes if node.is_constant and node.value is None)}
+    check_bytes(sum(hint(node.size) * node.dtype.itemsize for node in held), "the results and the folded constants")
+
+
+def constant_value(node: Node) -> np.ndarray:
+    return node.value if node.value is not None else compute(ancestors([node]))
+
+
+def read_value(node: Node) -> np.ndarray:
+    """The node's value on this call. The trace will serve only calls on which it is the same."""
+    if node.is_constant:
+        return constant_value(node)
+    if node.op == "sizes":
+        return np.array([int(size) for size in node.attrs["sizes"]], node.dtype).reshape(node.attrs["shape"])
+    nodes, value = _read(node)
+
+    def unchanged(symbols: list[int], arguments: Sequence[Any]) -> bool:
+        again = _compute_again(nodes, symbols, arguments)
+        return (
+            again is not None
+            and again.shape == value.shape
+            and (again.tolist() == value.tolist() if value.dtype.hasobject else again.tobytes() == value.tobytes())
+        )
+
+    current_trace().scope.derive([], unchanged)
+    return value
+
+
+def read_sizes(node: Node) -> list[Dim]:
+    """The elements of an integer node, as sizes: the trace will serve other values too."""
+    if hint(node.size) > MAX_SIZES:
+        raise Unsupported(f"a list of {node.size} sizes; the limit is {MAX_SIZES:,}")
+    if node.is_constant:
+        return [int(size) for size in constant_value(node).flat]
+    if (known := to_sizes(node)) is not None:
+        return list(known.flat)
+    nodes, value = _read(node)
+
+    def read_again(symbols: list[int], arguments: Sequence[Any]) -> bool:
+        again = _compute_again(nodes, symbols, arguments)
+        if again is None or again.shape != value.shape:
+            return False
+        symbols += again.ravel().tolist()
+        return True
+
+    return current_trace().scope.derive(value.ravel().tolist(), read_again)
+
+
+def _read(node: Node) -> tuple[list[Node], np.ndarray]:
+    trace = current_trace()
+    if not trace.reads_anything:
+        needed = ancestors([node], stop_at=lambda source: source.is_constant or _is_costly(source))
+        if len(needed) > MOST_CHEAP_NODES or any(map(_is_costly, needed)):
+            raise NeedsValue
+    nodes = ancestors([node])
+    if any(source.attrs.get("varies") for source in nodes):
+        raise Unsupported("a random value decides a shape or a branch")
+    trace.read.append(node)
+    trace.scope.reads_values |= any(source.op == "input" for source in nodes)
+    return nodes, compute(nodes, trace.scope.hints, trace.arguments).copy()
+
+
+def _is_costly(node: Node) -> bool:
+    if node.is_constant or node.op == "input":
+        return False
+    return hint(node.size) > CHEAP or node.op in ("matmul", "conv") or bool(node.attrs.get("varies"))
+
+
+def _compute_again(nodes: list[Node], symbols: list[int], arguments: Sequence[Any]) -> np.ndarray | None:
+    try:
+        return compute(nodes, symbols, arguments)
+    except Error:
+        return None  # tracing afresh meets the same fault, and can say where it is

@@ -1,0 +1,99 @@
+"""Execution contexts: what a run must have to itself, and how callers are dealt among them."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+from ggml_py.backends.memory import Tensor
+from ggml_py.backends.target import Target
+from ggml_py.runtime.explanation import Explanation
+
+MOST_CONTEXTS = 16
+_SMALL_SHARE = 1 / 16  # of every running call's elements: such a call does not wait for them
+
+Value = TypeVar("Value")
+
+
+class ExecutionContext:
+    """Arenas, back ends and recorded commands, which serve one thread at a time. Weights are shared."""
+
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self.targets = {target.where: target for target in targets}
+        self.lock = threading.RLock()
+        self.callers: dict[int, Sequence[Tensor]] = {}  # the arguments of each thread that is here, or waits to be
+        self.explanation: Explanation | None = None
+
+    def do(self, work: Callable[["ExecutionContext"], Value], arguments: Sequence[Tensor]) -> Value:
+        thread = threading.get_ident()
+        if thread in self.callers and self.lock._is_owned():  # type: ignore[attr-defined]
+            return work(self)
+        try:
+            self.callers[thread] = arguments
+            with self.lock:
+                return work(self)
+        finally:
+            self.callers.pop(thread, None)
+
+    def release_memory(self) -> None:
+        with self.lock:
+            for target in self.targets.values():
+                for arena in target.arenas.values():
+                    arena.allocation = None
+
+
+class ContextPool:
+    """Up to `width` runs go on at once, and one more if it is small. A context is made when it is first needed.
+
+    Only a context's lock keeps runs apart. If two threads choose at the same moment, one of them merely waits.
+    """
+
+    def __init__(self, width: int, make: Callable[[], ExecutionContext]) -> None:
+        self._width, self._make = min(width, MOST_CONTEXTS), make
+        self._slots = {0: make()}
+
+    def current(self) -> ExecutionContext | None:
+        """The one in which this thread is working."""
+        thread = threading.get_ident()
+        for context in list(self._slots.values()):
+            if thread in context.callers:
+                return context
+        return None
+
+    def choose(self, arguments: Sequence[Tensor]) -> ExecutionContext:
+        """The first that is free, so that a lone caller needs only one."""
+        if context := self.current():
+            return context
+        for slot in range(self._width):
+            if not (context := self._at(slot)).callers:
+                return context
+        taken = [self._at(slot) for slot in range(self._width)]
+        smallest = min((_elements(each) for context in taken for each in list(context.callers.values())), default=0)
+        if _elements(arguments) < _SMALL_SHARE * smallest:
+            return self._at(self._width)
+        return min(taken, key=lambda context: len(context.callers))
+
+    @contextmanager
+    def exclusively(self) -> Iterator[ExecutionContext]:
+        """Keeps other threads out of every context, and gives one to work in."""
+        contexts = self._safe_to_wait_for()
+        with ExitStack() as held:
+            for context in contexts:
+                held.enter_context(context.lock)
+            yield contexts[0]
+
+    def release_memory(self) -> None:
+        for context in self._safe_to_wait_for():
+            context.release_memory()
+
+    def _safe_to_wait_for(self) -> list[ExecutionContext]:
+        """All, in one order for everyone. But a thread that has a context may itself be waited for."""
+        return [own] if (own := self.current()) else [context for _, context in sorted(self._slots.copy().items())]
+
+    def _at(self, slot: int) -> ExecutionContext:
+        return self._slots.get(slot) or self._slots.setdefault(slot, self._make())
+
+
+def _elements(arguments: Sequence[Tensor]) -> int:
+    return sum(math.prod(argument.shape) for argument in arguments)

@@ -1,0 +1,137 @@
+"""Quantised layers on the CPU, against whole-number arithmetic in numpy."""
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from plan_trials import assert_matches, steps_of
+
+import ggml_py as gg
+from ggml_py import array as xp
+from ggml_py.backends.onednn.library import find_library
+from ggml_py.backends.onednn.makers import Makers
+from ggml_py.testing import strategies as gs
+
+BYTES = st.sampled_from([np.uint8, np.int8])
+RANDOM = np.random.default_rng(0)
+needs_onednn = pytest.mark.skipif(not find_library(), reason="oneDNN is turned off")
+
+
+def levels(dtype, *shape):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+def centred(x, zero):
+    return x.astype(np.int32) - zero.astype(np.int32)
+
+
+def quantized(n, x, dtype):
+    limits, whole = np.iinfo(dtype), n.round(x / 4) + 3
+    return n.where(whole > int(limits.min), n.minimum(whole, int(limits.max)), int(limits.min)).astype(dtype)
+
+
+@settings(max_examples=max(120, settings().max_examples), phases=[Phase.generate])
+@given(data=st.data(), conv=gs.convolutions() | gs.convolutions(depthwise=True), dtype=BYTES, result=BYTES)
+def test_a_convolution_of_bytes(data, conv, dtype, result):
+    """Scales that are powers of two leave nothing to round."""
+    geometry = {name: getattr(conv, name) for name in ("strides", "dilations", "pads", "groups")}
+    x, w = levels(dtype, *conv.input_shape), levels(np.int8, *conv.weight_shape) // data.draw(st.sampled_from([1, 2]))
+    zero = dtype(data.draw(st.sampled_from([0, 7, np.iinfo(dtype).min, np.iinfo(dtype).max])))
+    scales = np.exp2(-RANDOM.integers(2, 8, (len(w), *[1] * (w.ndim - 1)))).astype(np.float32)
+    sums = conv.reference(centred(x, zero), w)
+
+    def layers(x, fed_zero):
+        whole, weights = centred(x, fed_zero if is_fed else xp.asarray(zero)), xp.asarray(w).astype(np.int32)
+        y = xp.conv(whole.astype(np.float32) * 0.5, weights.astype(np.float32) * scales, **geometry)
+        return xp.conv(whole, weights, **geometry), quantized(xp, y, result)
+
+    is_fed = data.draw(st.booleans())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ggml_py.ir.node.SMALL", 1)  # or small weights would be dequantised while tracing
+        patch.setattr("ggml_py.compiler.placement.LARGEST_PREPARED", -1)
+        actual = gg.jit(layers, device="cpu")(x, zero)
+    assert_matches(actual[0], sums, np.int32)
+    assert_matches(actual[1], quantized(np, sums * 0.5 * scales[:, 0], result), result)
+
+
+KERNEL, MATRIX = levels(np.int8, 32, 32, 3, 3) // 2, levels(np.int8, 128, 64) // 2
+LAYERS = {
+    "conv": (lambda x, w: xp.conv(x, w, pads=[(1, 1)] * 2), KERNEL, (1, 32, 9, 9), (32, 1, 1, 1)),
+    "matmul": (lambda x, w: x @ w, MATRIX, (9, 128), (64,)),
+}
+
+
+def dequantized_layer(op, scales_shape=None):
+    layer, w, shape, per_output = LAYERS[op]
+    scales = np.exp2(-RANDOM.integers(6, 9, scales_shape or per_output)).astype(np.float32)
+
+    def function(x):
+        inputs = centred(quantized(xp, x, np.uint8), xp.asarray(np.uint8(3))).astype(np.float32) * 4
+        return layer(inputs, xp.asarray(w).astype(np.int32).astype(np.float32) * scales)
+
+    x = RANDOM.standard_normal(shape, np.float32) * 300
+    inputs, weights = centred(quantized(np, x, np.uint8), np.uint8(3)) * 4.0, w * scales
+    if op == "matmul":
+        return gg.jit(function, device="cpu"), x, inputs @ weights
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(inputs, [(0, 0)] * 2 + [(1, 1)] * 2), (3, 3), (2, 3))
+    return gg.jit(function, device="cpu"), x, np.einsum("nchwij,fcij->nfhw", windows, weights)
+
+
+@needs_onednn
+@pytest.mark.parametrize(
+    ("op", "scales", "fires"),
+    [("conv", None, True), ("matmul", None, True), ("conv", (32, 1, 1), False), ("matmul", (128, 1), False)],
+)
+def test_dequantised_operands_are_multiplied_as_bytes_unless_a_scale_varies_within_a_sum(op, scales, fires):
+    jitted, x, expected = dequantized_layer(op, scales)
+    assert_matches(jitted(x), expected, scale=np.abs(expected).max())
+    assert any(step.startswith(f"oneDNN byte_{op}") for step in steps_of(jitted, x)) == fires
+
+
+@needs_onednn
+@pytest.mark.parametrize("op", LAYERS)
+def test_bytes_that_onednn_declines_are_multiplied_as_floats(monkeypatch, op):
+    find = Makers.find
+    monkeypatch.setattr(
+        Makers,
+        "find",
+        lambda self, recipe, *more, **named: None if "'int8'" in str(recipe) else find(self, recipe, *more, **named),
+    )
+    jitted, x, expected = dequantized_layer(op)
+    assert_matches(jitted(x), expected, scale=np.abs(expected).max())
+    assert not any("byte" in step for step in steps_of(jitted, x))
+
+
+@needs_onednn
+def test_a_layer_stays_on_onednn_when_its_chain_cannot():
+    kernel = KERNEL.astype(np.float32)
+    jitted = gg.jit(lambda x: quantized(xp, xp.conv(x, xp.asarray(kernel)), np.uint8), device="cpu")
+    assert any(step.startswith("oneDNN conv") for step in steps_of(jitted, np.ones((1, 32, 9, 9), np.float32)))
+
+
+@pytest.mark.parametrize(
+    "conv",
+    [
+        # A depth of 1, under a deeper window.
+        gs.Convolution((1, 8, 1, 5, 7), (3, 2, 3), (1, 1, 1), (1, 1, 1), ((1, 1), (0, 0), (1, 1)), 8, 32),
+        gs.Convolution((1, 1, 1, 2, 3), (3, 3, 3), (3, 1, 1), (1, 1, 1), ((1, 1), (1, 1), (1, 2)), 1, 8),
+        # So small that oneDNN prefers an AVX2 kernel to those for AVX-512.
+        gs.Convolution((1, 4, 3), (3,), (3,), (1,), ((0, 0),), 4, 16),
+        gs.Convolution((2, 3, 3), (3,), (3,), (1,), ((1, 0),), 3, 36),
+        # The channels do not fill a last vector.
+        gs.Convolution((1, 40, 6, 6), (3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)), 40, 40),
+    ],
+)
+def test_convolutions_that_onednn_has_got_wrong(monkeypatch, conv):
+    monkeypatch.setattr("ggml_py.ir.node.SMALL", 1)
+    monkeypatch.setattr("ggml_py.compiler.placement.LARGEST_PREPARED", -1)
+    geometry = {name: getattr(conv, name) for name in ("strides", "dilations", "pads", "groups")}
+    x, w = levels(np.uint8, *conv.input_shape), levels(np.int8, *conv.weight_shape) // 2
+    scales = np.exp2(np.arange(len(w)) % 5, dtype=np.float32).reshape(-1, *[1] * (w.ndim - 1))
+
+    def layer(x):
+        inputs, weights = (each.astype(np.int32).astype(np.float32) for each in (x, xp.asarray(w)))
+        return xp.conv(inputs * 0.5, weights * scales, **geometry)
+
+    assert_matches(gg.jit(layer, device="cpu")(x), conv.reference(x, w) * 0.5 * scales[:, 0], rtol=0)
