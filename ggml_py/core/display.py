@@ -6,20 +6,20 @@ import subprocess
 from collections.abc import Sequence
 
 from ggml_py.core.enums import Op
-from ggml_py.core.node import Node
+from ggml_py.core.graph_node import GraphNode
 from ggml_py.core.tensor import summary
 
 
-def _role(node: Node) -> str:
+def _role(node: GraphNode) -> str:
     return "leaf" if node.op == Op.NONE else node.op_name
 
 
-def _name(node: Node) -> str:
+def _name(node: GraphNode) -> str:
     """Names come from files, so they must not carry control characters to a terminal."""
     return "".join(character if character.isprintable() else "?" for character in node.tensor.name.strip())
 
 
-def table(nodes: Sequence[Node], outputs: Sequence[Node]) -> str:
+def table(nodes: Sequence[GraphNode], outputs: Sequence[GraphNode]) -> str:
     numbers = {node: f"%{number}" for number, node in enumerate(nodes)}
     rows = [("node", "operator", "operands", "type[ne]", "name")]
     for node in nodes:
@@ -31,7 +31,7 @@ def table(nodes: Sequence[Node], outputs: Sequence[Node]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def dot(nodes: Sequence[Node], outputs: Sequence[Node]) -> str:
+def dot(nodes: Sequence[GraphNode], outputs: Sequence[GraphNode]) -> str:
     numbers = {node: number for number, node in enumerate(nodes)}
     lines = ["digraph {", '  node [shape=box, style="rounded,filled", fontname="sans-serif"];']
     for node, number in numbers.items():

@@ -12,8 +12,8 @@ from ggml_py.busy import busy
 from ggml_py.core.arena import NativeGraph
 from ggml_py.core.enums import Op, Type
 from ggml_py.core.graph import Graph
+from ggml_py.core.graph_node import VIEWS, GraphNode
 from ggml_py.core.layouts import window_may_overlap, window_places, writes_into
-from ggml_py.core.node import VIEWS, Node
 from ggml_py.core.tensor import Tensor
 from ggml_py.errors import Error, InvalidArgument, Unsupported
 from ggml_py.raw import checked, ffi, lib
@@ -52,7 +52,7 @@ def differentiate(context: Context, loss: Tensor, parameters: Sequence[Tensor]) 
     return _separate_gradients(context, graph, parameters)
 
 
-def _restate(context: Context, node: Node) -> None:
+def _restate(context: Context, node: GraphNode) -> None:
     """Where ggml would refuse the node's gradient or get it wrong, put the same function in another way."""
     handle = node.tensor.handle
     if node.op == Op.MUL_MAT and lib.ggml_is_transposed(handle.src[1]):
@@ -103,11 +103,11 @@ def _check_nothing_is_overwritten(graph: Graph) -> None:
 
     So every write to an operand's elements must be one that the operand was made from.
     """
-    writes: dict[Node, list[Node]] = defaultdict(list)
+    writes: dict[GraphNode, list[GraphNode]] = defaultdict(list)
     for node in graph.nodes:
         if node.computes and node.base:
             writes[node.base].append(node)
-    made_from: dict[Node, frozenset[Node]] = defaultdict(frozenset)
+    made_from: dict[GraphNode, frozenset[GraphNode]] = defaultdict(frozenset)
     for node in graph.nodes:
         if node.op in VIEWS:
             made_from[node] = made_from[node.sources[0]]

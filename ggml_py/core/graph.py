@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from ggml_py.core import display
-from ggml_py.core.node import Node
+from ggml_py.core.graph_node import GraphNode
 from ggml_py.core.rules import check
 from ggml_py.core.tensor import Tensor
 from ggml_py.errors import InvalidArgument, InvalidState, InvalidType
@@ -11,10 +11,10 @@ from ggml_py.errors import InvalidArgument, InvalidState, InvalidType
 Precision = Literal["exact", "fast"]
 
 
-def _in_order(outputs: tuple[Tensor, ...]) -> dict[Any, Node]:
+def _in_order(outputs: tuple[Tensor, ...]) -> dict[Any, GraphNode]:
     """By handle, in ggml's order: depth first, operands left to right. Not recursive, since graphs can be deep."""
-    done: dict[Any, Node] = {}
-    begun: dict[Any, Node] = {}
+    done: dict[Any, GraphNode] = {}
+    begun: dict[Any, GraphNode] = {}
     stack = list(reversed(outputs))
     while stack:
         tensor = stack[-1]
@@ -26,7 +26,7 @@ def _in_order(outputs: tuple[Tensor, ...]) -> dict[Any, Node]:
             node.sources = [done[source] if source else None for source in node.snapshot.src]
             node.base = done[handle.view_src] if handle.view_src else None
         else:
-            begun[handle] = Node(tensor)
+            begun[handle] = GraphNode(tensor)
             # A cast lists itself as its destination.
             needed = [source for source in (*handle.src, handle.view_src) if source and source != handle]
             if any(source in begun for source in needed):

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from ggml_py.core.enums import Op, Type
-from ggml_py.core.node import Node
+from ggml_py.core.graph_node import GraphNode
 from ggml_py.raw import lib
 
-Layout = Callable[[Node], bool]
+Layout = Callable[[GraphNode], bool]
 
 
 @cache
@@ -19,7 +19,7 @@ def block_of(kind: Type) -> tuple[int, int]:
     return lib.ggml_blck_size(kind), lib.ggml_type_size(kind)
 
 
-def _is_packed(node: Node, axes: tuple[int, ...]) -> bool:
+def _is_packed(node: GraphNode, axes: tuple[int, ...]) -> bool:
     elements, stride = block_of(node.type)
     strides = node.nb
     for axis in axes:
@@ -29,32 +29,32 @@ def _is_packed(node: Node, axes: tuple[int, ...]) -> bool:
     return True
 
 
-def strided(node: Node) -> bool:
+def strided(node: GraphNode) -> bool:
     return True
 
 
-def rows(node: Node) -> bool:
+def rows(node: GraphNode) -> bool:
     return _is_packed(node, (0,))
 
 
-def vector_rows(node: Node) -> bool:
+def vector_rows(node: GraphNode) -> bool:
     """Rows that can be loaded 16 bytes at a time."""
     return dense(node) or (rows(node) and (block_of(node.type)[0] > 1 or not any(step % 16 for step in node.nb[1:])))
 
 
-def dense(node: Node) -> bool:
+def dense(node: GraphNode) -> bool:
     """Stricter than ggml's "contiguous", since some kernels read the strides of axes of size 1."""
     return _is_packed(node, (0, 1, 2, 3))
 
 
-def channels_last(node: Node) -> bool:
+def channels_last(node: GraphNode) -> bool:
     """A depthwise convolution's image [W, H, C, N] or kernel [W, H, 1, C], stored with C innermost."""
     if node.ne[2] == 1:
         return _is_packed(node, (3, 0, 1)) and node.nb[2] <= node.nb[0]
     return _is_packed(node, (2, 0, 1, 3))
 
 
-def window_may_overlap(node: Node) -> bool:
+def window_may_overlap(node: GraphNode) -> bool:
     """Whether `acc` or `set` may write an element twice, in which case ggml's threads would race."""
     span = 4
     for stride, size in sorted(zip((4, *node.params[:3]), node.sources[1].ne)):
@@ -64,14 +64,14 @@ def window_may_overlap(node: Node) -> bool:
     return False
 
 
-def window_places(node: Node) -> np.ndarray:
+def window_places(node: GraphNode) -> np.ndarray:
     """The flat index in the result at which `acc` or `set` puts each element of its second operand."""
     *strides, offset = node.params[:4]
     grid = np.indices(node.sources[1].ne[::-1], sparse=True)
     return np.ravel(sum((axis * stride for axis, stride in zip(grid[::-1], (4, *strides))), offset)) // 4
 
 
-def _footprint(node: Node, ne: Sequence[int], nb: Sequence[int], offset: int = 0) -> np.ndarray:
+def _footprint(node: GraphNode, ne: Sequence[int], nb: Sequence[int], offset: int = 0) -> np.ndarray:
     """An array with no memory, which must not be read, laid out like these elements of the node."""
     elements, size = block_of(node.type)
     interface = {
@@ -83,7 +83,7 @@ def _footprint(node: Node, ne: Sequence[int], nb: Sequence[int], offset: int = 0
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def writes_into(write: Node, other: Node) -> bool:
+def writes_into(write: GraphNode, other: GraphNode) -> bool:
     """Whether a node that works in place may change an element of another view of the same tensor."""
     if write.op in (Op.ACC, Op.SET):
         *strides, offset = write.params[:4]

@@ -18,8 +18,8 @@ from ggml_py.core import transfer
 from ggml_py.core.arena import Arena
 from ggml_py.core.enums import Op, Prec, Type
 from ggml_py.core.graph import Graph
+from ggml_py.core.graph_node import GraphNode
 from ggml_py.core.layouts import channels_last, dense, rows, strided, window_may_overlap, window_places
-from ggml_py.core.node import Node
 from ggml_py.core.quantize import QUANTIZED_TYPES
 from ggml_py.core.rules import Indices, rule_for
 from ggml_py.errors import Error, OutOfRange, Unsupported
@@ -32,7 +32,7 @@ _ROUNDED_ON_GPU = (Op.MUL_MAT, Op.MUL_MAT_ID, Op.FLASH_ATTN_EXT, *_CONVOLUTIONS)
 @dataclass(eq=False, slots=True)
 class Step:
     handle: Any
-    node: Node
+    node: GraphNode
     """The node that this step computes, or prepares an operand for."""
     base: Step | None = None
     is_added: bool = False
@@ -40,14 +40,14 @@ class Step:
     """Whether a pause computes it. It is scheduled like any other step, but no back end may run it."""
 
 
-def _check_indices(handle: Any, node: Node, indices: Indices) -> None:
+def _check_indices(handle: Any, node: GraphNode, indices: Indices) -> None:
     values, limit = transfer.read(handle), indices.limit(node)
     outside = values[(values < indices.lowest) | (values >= limit)]
     if outside.size:
         raise OutOfRange(f"{node}: index {outside[0]} is not from {indices.lowest} to {limit - 1}")
 
 
-def _run_function(handle: Any, node: Node) -> None:
+def _run_function(handle: Any, node: GraphNode) -> None:
     sources = handle.src[0 : len(node.operands)]
     values = node.tensor.context.functions[node.tensor.handle](
         *(transfer.decode(source, transfer.read(source)) for source in sources)
@@ -58,14 +58,14 @@ def _run_function(handle: Any, node: Node) -> None:
         raise type(error)(f"{node}: the function's result does not fit: {error}") from None
 
 
-def _write_window(handle: Any, node: Node) -> None:
+def _write_window(handle: Any, node: GraphNode) -> None:
     """`acc` or `set`, one element after another."""
     result, window = (transfer.read(source) for source in handle.src[0:2])
     (np.add.at if node.op == Op.ACC else np.put)(result.reshape(-1), window_places(node), window.reshape(-1))
     transfer.write(handle, result)
 
 
-def _set_precision(handle: Any, node: Node, exact: bool) -> None:
+def _set_precision(handle: Any, node: GraphNode, exact: bool) -> None:
     """Settings that the user made on the node stay."""
     if lib.ggml_prec_get_acc(handle) == Prec.UNDEFINED:
         lib.ggml_prec_set_acc(handle, Prec.F32)
@@ -83,7 +83,7 @@ class Program:
         self.pauses: dict[Any, Callable[[], None]] = {}
         """By handle, what to call once that step is done."""
         self._alignment = alignment
-        self._of: dict[Node, Step] = {}
+        self._of: dict[GraphNode, Step] = {}
         self._overwritten = {node.base for node in graph.nodes if node.computes and node.base}
         self._arena = Arena(3 * sum(len(node.operands) for node in graph.nodes))
         for node in graph.nodes:
@@ -96,7 +96,7 @@ class Program:
             if step.node.op == Op.NONE:
                 lib.ggml_set_input(step.handle)
 
-    def _add(self, node: Node, exact: bool) -> None:
+    def _add(self, node: GraphNode, exact: bool) -> None:
         handle = ffi.new("struct ggml_tensor *", node.snapshot[0])
         base = self._of[node.base] if node.base else None
         step = self._of[node] = Step(handle, node, base)
@@ -128,12 +128,12 @@ class Program:
             self._compute_in_python(step, _write_window)
         self.steps.append(step)
 
-    def _compute_in_python(self, step: Step, function: Callable[[Any, Node], None]) -> None:
+    def _compute_in_python(self, step: Step, function: Callable[[Any, GraphNode], None]) -> None:
         step.handle.op = Op.SLEEP  # Any operator would do that the scheduler takes for a write, unlike a view.
         step.is_python = True
         self.pauses[step.handle] = partial(function, step.handle, step.node)
 
-    def _must_stay_apart(self, node: Node) -> bool:
+    def _must_stay_apart(self, node: GraphNode) -> bool:
         """Whether ggml might go wrong if it saw which nodes made this one's operands.
 
         Its fusions, Vulkan's reordering and the scheduler's copies between devices take it that memory is written
@@ -146,14 +146,14 @@ class Program:
             or node.op == Op.TOP_K
         )
 
-    def _private_view(self, node: Node, source: Node) -> Any:
+    def _private_view(self, node: GraphNode, source: GraphNode) -> Any:
         step = self._of[source]
         handle = checked.ggml_view_tensor(self._arena.handle, step.handle)
         handle.op, handle.src[0], handle.data = Op.RESHAPE, step.handle, ffi.NULL
         self.steps.append(Step(handle, node, step.base or step, is_added=True))
         return handle
 
-    def _operand(self, node: Node, slot: int) -> Any:
+    def _operand(self, node: GraphNode, slot: int) -> Any:
         source, rule = node.sources[slot], rule_for(node)
         handle = self._of[source].handle
         if not source.size:
@@ -173,7 +173,7 @@ class Program:
             raise Unsupported(f"{node}: operand {slot} is a view with {where}, which this device cannot use here")
         return self._dense_copy(node, source)
 
-    def _has_channels_last(self, node: Node) -> bool:
+    def _has_channels_last(self, node: GraphNode) -> bool:
         """Whether this is a depthwise convolution that can run with its channels innermost."""
         is_wanted = node.op == Op.CONV_2D_DW and not dense(node)
         return is_wanted and all(channels_last(each) and self._is_aligned(each) for each in node.operands)
@@ -185,17 +185,17 @@ class Program:
         self.steps.append(Step(handle, step.node, is_added=True))
         step.handle.op, step.handle.src = Op.CPY, [handle, step.handle]
 
-    def _is_aligned(self, node: Node) -> bool:
+    def _is_aligned(self, node: GraphNode) -> bool:
         return bool(node.snapshot.view_offs % self._alignment == 0)
 
-    def _dense_copy(self, node: Node, source: Node) -> Any:
+    def _dense_copy(self, node: GraphNode, source: GraphNode) -> Any:
         is_apart = source.root in self._overwritten  # or a copy on another device could be out of date
         operand = self._private_view(node, source) if is_apart else self._of[source].handle
         handle = checked.ggml_cont(self._arena.handle, operand)
         self.steps.append(Step(handle, node, is_added=True))
         return handle
 
-    def _checked_indices(self, node: Node, source: Node, indices: Indices) -> Any:
+    def _checked_indices(self, node: GraphNode, source: GraphNode, indices: Indices) -> Any:
         """Indices that the user sets are checked before the run; those that the graph computes, in mid-run."""
         given = source.root.op == Op.NONE and source.root not in self._overwritten
         if given and dense(source) and self._is_aligned(source):

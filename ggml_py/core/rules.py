@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from ggml_py.core import conditions as when
 from ggml_py.core.enums import Op, Type, UnaryOp
+from ggml_py.core.graph_node import GraphNode
 from ggml_py.core.layouts import Layout, block_of, dense, rows, strided, vector_rows
-from ggml_py.core.node import Node
 from ggml_py.core.quantize import ACTIVATION_BLOCKS, QUANTIZED_TYPES
 from ggml_py.errors import InvalidArgument, Unsupported
 
@@ -27,7 +27,7 @@ class Indices:
     """A source that selects from another tensor."""
 
     slot: int
-    limit: Callable[[Node], int]
+    limit: Callable[[GraphNode], int]
     lowest: int = 0
 
 
@@ -115,7 +115,7 @@ RULES = {
 _DEFAULT = Rule()
 
 
-def rule_for(node: Node) -> Rule:
+def rule_for(node: GraphNode) -> Rule:
     if node.op == Op.UNARY and node.params[0] == UnaryOp.XIELU:
         return _DENSE_FLOAT
     return RULES.get(node.op, _DEFAULT)
@@ -126,7 +126,7 @@ def _names(types: Set[Type]) -> str:
     return " or ".join(names + ["a quantised weight type"] * bool(types & QUANTIZED_TYPES))
 
 
-def check(node: Node) -> None:
+def check(node: GraphNode) -> None:
     """Raise unless some device could compute the node safely."""
     if not node.size:
         return

@@ -14,7 +14,7 @@ VIEWS = frozenset({Op.VIEW, Op.RESHAPE, Op.PERMUTE, Op.TRANSPOSE})
 _DESTINATION_SLOTS = {Op.CPY: 1, Op.SET_ROWS: 2}
 
 
-class Node:
+class GraphNode:
     """A snapshot, so that adjusting the tensor later cannot slip past the checks."""
 
     __slots__ = ("base", "ne", "op", "snapshot", "sources", "tensor", "type")
@@ -24,12 +24,12 @@ class Node:
         self.snapshot = ffi.new("struct ggml_tensor *", tensor.handle[0])
         self.op, self.type, self.ne = tensor.op, tensor.type, tensor.ne
         self.sources: list[Any] = []
-        """A `Node` or None for each of ggml's source slots."""
-        self.base: Node | None = None
+        """A `GraphNode` or None for each of ggml's source slots."""
+        self.base: GraphNode | None = None
         """The node whose memory a view uses."""
 
     @property
-    def root(self) -> Node:
+    def root(self) -> GraphNode:
         return self.base or self
 
     @property
@@ -42,7 +42,7 @@ class Node:
         return _DESTINATION_SLOTS.get(self.op, 0) if self.base and self.computes else None
 
     @property
-    def operands(self) -> list[Node]:
+    def operands(self) -> list[GraphNode]:
         return [source for source in self.sources if source is not None and source is not self]
 
     @property
