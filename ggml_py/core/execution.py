@@ -1,17 +1,16 @@
 """A graph placed on back ends, with memory for every step, ready to compute. ggml's scheduler does the work."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from threading import RLock
+from typing import Any, Protocol
 
 from ggml_py.busy import busy
 from ggml_py.core import transfer
 from ggml_py.core.arena import NativeGraph, address
-from ggml_py.core.device import find_device
+from ggml_py.core.device import Device, find_device
 from ggml_py.core.enums import Op, Type
 from ggml_py.core.graph import Graph
 from ggml_py.core.program import Program, Step, disarm
@@ -20,14 +19,21 @@ from ggml_py.core.tensor import is_scheduled
 from ggml_py.errors import Error, InvalidState, OutOfMemory, Unsupported
 from ggml_py.raw import checked, ffi, lib
 
-if TYPE_CHECKING:
-    from ggml_py.core.backend import Backend
+
+class DeviceQueue(Protocol):
+    """What an execution needs of a `Backend`."""
+
+    device: Device
+    lock: RLock
+
+    @property
+    def handle(self) -> Any: ...
 
 
 class Pool:
     """A `ggml_backend_sched`, which owns the memory that one execution after another uses."""
 
-    def __init__(self, backends: Sequence[Backend], steps: int) -> None:
+    def __init__(self, backends: Sequence[DeviceQueue], steps: int) -> None:
         self.capacity = 2 * steps + 16
         self.handles = handles = [backend.handle for backend in backends]
         if backends[-1].device.is_gpu:  # ggml insists on a CPU back end, even if it gets no work.
@@ -47,7 +53,7 @@ class Pool:
         checked.ggml_backend_sched_reserve(self.handle, empty.handle)
 
 
-def _objection(backend: Backend, step: Step) -> str | None:
+def _objection(backend: DeviceQueue, step: Step) -> str | None:
     if step.is_python:
         return None
     if not checked.ggml_backend_supports_op(backend.handle, step.handle):
@@ -60,7 +66,7 @@ def _objection(backend: Backend, step: Step) -> str | None:
     return next(condition(step.node), None) if condition and not step.is_added else None
 
 
-def _place(steps: Sequence[Step], backends: Sequence[Backend]) -> dict[Step, Backend]:
+def _place(steps: Sequence[Step], backends: Sequence[DeviceQueue]) -> dict[Step, DeviceQueue]:
     """A tensor and its views stay together: where its memory is, or on the first back end that can compute them all."""
     families: dict[Step, list[Step]] = {}
     for step in steps:
@@ -84,7 +90,7 @@ def _place(steps: Sequence[Step], backends: Sequence[Backend]) -> dict[Step, Bac
 
 
 class Execution:
-    def __init__(self, graph: Graph, backends: Sequence[Backend], pool: Pool | None = None) -> None:
+    def __init__(self, graph: Graph, backends: Sequence[DeviceQueue], pool: Pool | None = None) -> None:
         """Reuses `pool` if it is large enough, which ends the execution that had it."""
         alignments = (lib.ggml_backend_get_alignment(backend.handle) for backend in backends if backend.device.is_gpu)
         self._program = program = Program(graph, max(alignments, default=1))

@@ -1,25 +1,41 @@
 """`IOBinding`: saying ahead of a run where its inputs are and where its outputs go."""
 
-from __future__ import annotations
-
 import ctypes
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from ggml_py.errors import InvalidArgument, InvalidState, InvalidType
 from ggml_py.onnx.ortvalue import OrtValue, checked_shape, element_dtype, is_device
 from ggml_py.onnx.values import owned, to_numpy
+from ggml_py.runtime.runtime import Runtime
 
-if TYPE_CHECKING:
-    from ggml_py.onnx.session import InferenceSession
+
+class _Named(Protocol):
+    name: str
+
+
+class BindableSession(Protocol):
+    """What a binding needs of an `InferenceSession`."""
+
+    _runtime: Runtime
+
+    @property
+    def _inputs(self) -> Sequence[_Named]: ...
+
+    @property
+    def _overridable(self) -> Sequence[_Named]: ...
+
+    @property
+    def _outputs(self) -> Sequence[_Named]: ...
 
 
 class IOBinding:
     """As ONNX Runtime's. An output bound to the device stays there, and can be bound as the next run's input."""
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: BindableSession) -> None:
         self.inputs: dict[str, Any] = {}
         self._runtime = session._runtime
         self._input_names = {each.name for each in (*session._inputs, *session._overridable)}
