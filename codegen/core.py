@@ -116,14 +116,14 @@ def _method(function: Function) -> str:
     declared, passed = ["self"], ""
     for operand in operands:
         name, optional = _python_name(operand), _OPTIONAL.fullmatch(f"{_short(function)}.{operand.name}")
-        declared.append(f"{name}: Tensor | None" if optional else f"{name}: Tensor")
+        declared.append(f"{name}: TensorT | None" if optional else f"{name}: TensorT")
         passed += f"optional({name}), " if optional else f"{name}, "
     declared += [f"{scalar.name}: {_hint_and_domain(function, scalar)[0]}" for scalar in scalars]
     # A comma before a closing bracket would make the formatter give each item a line.
     passed = passed if len(operands) == 1 else passed.removesuffix(", ")
     arguments = ", ".join([f'"{_short(function)}"', f"({passed})", *(scalar.name for scalar in scalars)])
     action = "_build" if _builds_node(function) else "_adjust"
-    return f"    def {_short(function)}({', '.join(declared)}) -> Tensor:\n        return self.{action}({arguments})"
+    return f"    def {_short(function)}({', '.join(declared)}) -> TensorT:\n        return self.{action}({arguments})"
 
 
 def _import_enums() -> str:
@@ -134,10 +134,9 @@ def operators(include: Path) -> str:
     lines = [
         '"""ggml\'s operators, by their C names less the prefix. ggml.h documents them."""',
         "from collections.abc import Sequence",
-        "from ggml_py.core.builder import Builder, optional",
+        "from ggml_py.core.builder import Builder, TensorT, optional",
         _import_enums(),
-        "from ggml_py.core.tensor import Tensor",
-        "class Operators(Builder):",
+        "class Operators(Builder[TensorT]):",
     ]
     return _formatted("\n".join(lines + [_method(function) for function in _methods(include)]))
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ggml_py.busy import busy as _busy
 from ggml_py.core.backend import Backend
-from ggml_py.core.context import Context
+from ggml_py.core.context import Context, Tensor
 from ggml_py.core.device import Device, default_threads, devices, find_device
 from ggml_py.core.enums import (
     GluOp,
@@ -26,7 +26,6 @@ from ggml_py.core.graph import Graph
 from ggml_py.core.optimizers import SGD, AdamW
 from ggml_py.core.quantize import Quantized, quantize
 from ggml_py.core.scheduler import GraphAllocator, Scheduler
-from ggml_py.core.tensor import Tensor
 from ggml_py.errors import (
     DeviceError,
     Error,

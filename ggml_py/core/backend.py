@@ -10,12 +10,12 @@ import numpy as np
 
 from ggml_py.busy import busy
 from ggml_py.core import transfer
-from ggml_py.core.context import Context
+from ggml_py.core.context import Context, Tensor
 from ggml_py.core.device import Device, default_threads, find_device
 from ggml_py.core.enums import Op
 from ggml_py.core.execution import Execution
 from ggml_py.core.graph import Graph, Precision, require_graph
-from ggml_py.core.tensor import Tensor
+from ggml_py.core.tensor_base import TensorBase
 from ggml_py.errors import InvalidArgument, InvalidState, InvalidType, OutOfMemory
 from ggml_py.raw import checked, ffi, lib
 
@@ -66,7 +66,7 @@ class Backend:
             context.is_in_use = True
             self._alloc(context.tensors)
 
-    def _alloc(self, tensors: Iterable[Tensor]) -> None:
+    def _alloc(self, tensors: Iterable[TensorBase]) -> None:
         """A context gets one buffer, and its children share another, since a GPU allows few."""
         groups = defaultdict(list)
         for tensor in tensors:
@@ -74,7 +74,7 @@ class Backend:
         for group in groups.values():
             self._alloc_together(group)
 
-    def _alloc_together(self, tensors: Sequence[Tensor]) -> None:
+    def _alloc_together(self, tensors: Sequence[TensorBase]) -> None:
         kind = lib.ggml_backend_get_default_buffer_type(self.handle)
         wanting = [t for t in tensors if not t.handle.view_src and not t.handle.buffer and t.nbytes]
         if not wanting:

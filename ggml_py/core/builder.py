@@ -1,19 +1,18 @@
 """What every operator method of a `Context` does: check the arguments, find room, call ggml, explain a failure."""
 
-import itertools
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from operator import call
 from types import SimpleNamespace
-from typing import Any
-from weakref import WeakSet, ref
+from typing import Any, Generic, TypeVar
 
 from ggml_py.busy import busy
-from ggml_py.core.arena import Arena, address
+from ggml_py.core import transfer
+from ggml_py.core.arena import Arena
+from ggml_py.core.context_base import ContextBase
 from ggml_py.core.domains import Domain
 from ggml_py.core.signatures import SCALARS
-from ggml_py.core.tensor import Tensor, summary
+from ggml_py.core.tensor_base import TensorBase, summary
 from ggml_py.errors import Error, InvalidArgument, InvalidState, InvalidType, Unsupported
 from ggml_py.raw import ffi
 from ggml_py.raw.guard import failure, guarded
@@ -21,11 +20,24 @@ from ggml_py.raw.guard import failure, guarded
 _MOST_TENSORS_PER_CALL = 16
 _FIRST_ARENA, _LARGEST_ARENA = 32, 65536
 _ABSENT: Any = SimpleNamespace(owner=None, handle=ffi.NULL)
-_serials = itertools.count()
+
+TensorT = TypeVar("TensorT", bound=TensorBase)
 
 
-def optional(operand: Tensor | None) -> Any:
+def optional(operand: TensorBase | None) -> Any:
     return _ABSENT if operand is None else operand
+
+
+def borrow(borrower: ContextBase, operand: TensorBase) -> Any:
+    """The handle of a tensor that may be another context's, which then stays alive."""
+    if operand is not _ABSENT and operand.owner is not borrower:
+        if operand.context.closed:
+            raise InvalidState("an operand's context is closed")
+        if operand.context is not (borrower.parent() if borrower.parent else borrower):
+            borrower._lenders[operand.context] = None
+        if operand.owner is not operand.context:
+            borrower._lending_children[operand.handle] = operand.owner
+    return operand.handle
 
 
 @cache
@@ -34,7 +46,7 @@ def _native(name: str) -> tuple[Any, tuple[Domain, ...]]:
 
 
 def _shown(operand: object) -> str:
-    return summary(operand.handle) if isinstance(operand, Tensor) else repr(None if operand is _ABSENT else operand)
+    return summary(operand.handle) if isinstance(operand, TensorBase) else repr(None if operand is _ABSENT else operand)
 
 
 def _call_text(name: str, operands: Sequence[Any], scalars: Sequence[Any]) -> str:
@@ -50,7 +62,7 @@ def _explained(error: Exception, name: str, operands: Sequence[Any], scalars: Se
     if isinstance(error, Error):
         return type(error)(f"{call}: {error}")
     for operand in operands:
-        if operand is not _ABSENT and not isinstance(operand, Tensor):
+        if operand is not _ABSENT and not isinstance(operand, TensorBase):
             return InvalidType(f"{call}: expected a Tensor, not {type(operand).__name__}")
     for (key, domain), value in zip(SCALARS.get(name, {}).items(), scalars):
         try:
@@ -60,49 +72,28 @@ def _explained(error: Exception, name: str, operands: Sequence[Any], scalars: Se
     return InvalidArgument(f"{call}: {error}")
 
 
-class Builder:
-    """Holds the descriptions of tensors. They last as long as this object, so no pointer to one ever dangles."""
+class Builder(ContextBase, Generic[TensorT]):
+    """Makes tensors of the class that it is given, which is defined above the operators since it calls them."""
 
-    def __init__(self) -> None:
-        self.serial = next(_serials)
-        self.closed = False
-        self._arenas: list[Arena] = []
+    def __init__(self, tensor_class: type[TensorT]) -> None:
+        super().__init__()
+        self._tensor_class = tensor_class
         self._arena: Any = None
         self._calls_left = 0
-        self.parent: ref[Any] | None = None
-        """Of a child. It is weak, since the parent's nodes may hold the child: whoever holds a child holds both."""
-        self._children: WeakSet[Any] = WeakSet()
-        self._lenders: dict[Builder, None] = {}  # Other contexts whose tensors ours refer to.
-        self._lending_children: dict[Any, Builder] = {}  # By handle, since a loop may leave thousands.
-        self._lock = threading.RLock()
 
-    def require_open(self) -> None:
-        if self.closed:
-            raise InvalidState("the context is closed")
+    def close(self) -> None:
+        with busy(), self._lock:
+            self._calls_left = 0  # So that the next call goes through `_reserve`, which refuses it.
+            super().close()
 
-    def tensor_at(self, handle: Any) -> Tensor:
+    def tensor_at(self, handle: Any) -> TensorT:
         """Wrap a `ggml_tensor *` that belongs to this context, or to one that its tensors refer to."""
-        where = address(handle)
-        for context in self._known():
-            if handle in context._lending_children:
-                return Tensor(context._lending_children[handle], handle)  # type: ignore[arg-type]
-            for arena in context._arenas:
-                if where in arena.addresses:
-                    return Tensor(context, handle)  # type: ignore[arg-type]
-        raise InvalidArgument(f"the tensor at {where:#x} belongs to no context known to this one")
+        return self._tensor_class(self.owner_of(handle), handle)
 
-    def _known(self) -> Iterator["Builder"]:
-        """This context and those that it refers to. Children come last, so that a graph's operands never need them."""
-        contexts, seen = [self], {self}
-        for with_children in False, True:
-            for context in contexts:
-                yield context
-                near = [context.parent and context.parent(), *context._lenders]
-                if with_children:
-                    with busy(), context._lock:
-                        near += context._children
-                contexts += [each for each in near if each and each not in seen]
-                seen.update(contexts[len(seen) :])
+    def _start_with(self, tensor: TensorT, values: transfer.Values) -> TensorT:
+        """Have a new tensor hold a copy of the values as soon as it is given memory."""
+        self.initial_values[tensor.handle] = transfer.encode(tensor.handle, values).copy()
+        return tensor
 
     def _reserve(self, tensors: int) -> None:
         self.require_open()
@@ -112,23 +103,12 @@ class Builder:
             self._arena = self._arenas[-1].handle
         self._calls_left = self._arenas[-1].room // _MOST_TENSORS_PER_CALL
 
-    def _borrow(self, operand: Tensor) -> Any:
-        """The handle of a tensor that may be another context's, which then stays alive."""
-        if operand is not _ABSENT and operand.owner is not self:
-            if operand.context.closed:
-                raise InvalidState("an operand's context is closed")
-            if operand.context is not (self.parent() if self.parent else self):
-                self._lenders[operand.context] = None
-            if operand.owner is not operand.context:
-                self._lending_children[operand.handle] = operand.owner
-        return operand.handle
-
-    def _build(self, name: str, operands: Sequence[Any], *scalars: Any) -> Tensor:
+    def _build(self, name: str, operands: Sequence[Any], *scalars: Any) -> TensorT:
         function, domains = _native(name)
         try:
             arguments = []
             for operand in operands:
-                arguments.append(operand.handle if operand.owner is self else self._borrow(operand))
+                arguments.append(operand.handle if operand.owner is self else borrow(self, operand))
             if scalars:
                 arguments += map(call, domains, scalars)
             with busy(), self._lock:
@@ -140,15 +120,15 @@ class Builder:
             raise _explained(error, name, operands, scalars) from None
         if not handle:
             raise failure(_call_text(name, operands, scalars))
-        return Tensor(self, handle)  # type: ignore[arg-type]
+        return self._tensor_class(self, handle)
 
-    def _adjust(self, name: str, operands: Sequence[Any], *scalars: Any) -> Tensor:
+    def _adjust(self, name: str, operands: Sequence[Any], *scalars: Any) -> TensorT:
         """Change a setting of the node that is the first operand, and return that node."""
         function, domains = _native(name)
-        node: Tensor = operands[0]
+        node: TensorT = operands[0]
         try:
             node.context.require_open()
-            handles = [node.owner._borrow(operand) for operand in operands]
+            handles = [borrow(node.owner, operand) for operand in operands]
             result = function(*handles, *map(call, domains, scalars))
         except (AttributeError, TypeError, ValueError, OverflowError, InvalidState) as error:
             raise _explained(error, name, operands, scalars) from None

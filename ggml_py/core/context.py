@@ -1,19 +1,22 @@
-"""Where tensors are made."""
+"""`Context` and `Tensor`. They share a file, since a context makes tensors and their arithmetic calls it."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from numbers import Real
 from weakref import ref
 
 import numpy as np
 
 from ggml_py.busy import busy
 from ggml_py.core import transfer
+from ggml_py.core.builder import borrow
 from ggml_py.core.enums import Op, Type
 from ggml_py.core.gradients import differentiate
 from ggml_py.core.graph import Graph, Precision
 from ggml_py.core.operators import Operators
 from ggml_py.core.quantize import Quantized, as_numbers, as_type, type_of
-from ggml_py.core.tensor import Tensor
+from ggml_py.core.tensor_base import TensorBase
 from ggml_py.errors import InvalidArgument, InvalidType
 from ggml_py.raw import lib
 
@@ -27,24 +30,68 @@ def natural_type(values: transfer.Values) -> Type:
     return Type.F32 if as_numbers(values).dtype.kind == "f" else Type.I32
 
 
-class Context(Operators):
+class Tensor(TensorBase):
+    """Made by a `Context`, which it keeps alive."""
+
+    __slots__ = ()
+    __array_priority__ = 100  # So that `array * tensor` builds a node.
+
+    context: Context
+    owner: Context
+
+    def _combine(self, operator: str, other: Operand, *, reflected: bool = False) -> Tensor:
+        # The younger context gets the node, so that a context of weights does not grow with each graph.
+        if isinstance(other, Tensor):
+            context = (other.context if other.context.serial > self.context.serial else self.context).for_arithmetic()
+        elif isinstance(other, Real | np.ndarray):
+            context = self.context.for_arithmetic()
+            other = context.tensor(other, Type.F32)
+        else:
+            return NotImplemented
+        a, b = (other, self) if reflected else (self, other)
+        # ggml broadcasts only the second operand.
+        if not lib.ggml_can_repeat(b.handle, a.handle):
+            a = context.repeat_4d(a, *(second if first == 1 else first for first, second in zip(a.ne, b.ne)))
+        return context._build(operator, (a, b))
+
+    def __add__(self, other: Operand) -> Tensor:
+        return self._combine("add", other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return self._combine("sub", other)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return self._combine("mul", other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return self._combine("div", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return self._combine("sub", other, reflected=True)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return self._combine("div", other, reflected=True)
+
+    def __neg__(self) -> Tensor:
+        return self.context.for_arithmetic().neg(self)
+
+
+Operand = Tensor | float | np.ndarray
+
+
+class Context(Operators[Tensor]):
     """Makes tensors, and owns the memory that they are given. It grows as needed.
 
     Closing frees the memory at once. Otherwise it goes when the context and its tensors do.
     """
 
     def __init__(self) -> None:
-        super().__init__()
-        self.memory: list[object] = []
-        """Whatever keeps the tensors' memory alive."""
-        self.initial_values: dict[Any, np.ndarray] = {}
-        """By handle, what tensors are to hold once they have memory."""
-        self.functions: dict[Any, Callable[..., transfer.Values]] = {}
-        """By handle, what computes each custom node."""
-        self.is_in_use = False
-        """Whether it has been allocated, or a graph has been made of its tensors."""
+        super().__init__(Tensor)
 
-    def for_arithmetic(self) -> "Context":
+    def for_arithmetic(self) -> Context:
         """Where one `+ - * /` puts its nodes.
 
         A context in use may hold weights, and must not grow with each step. So they go to a new child, which lives only
@@ -58,20 +105,6 @@ class Context(Operators):
             child.parent = ref(self)
             self._children.add(child)
             return child
-
-    def close(self) -> None:
-        with busy(), self._lock:
-            self.closed, self.is_in_use, self._calls_left = True, True, 0
-            self.memory, self.initial_values, self.functions = [], {}, {}
-            for child in self._children:
-                child.close()
-
-    def __enter__(self) -> Self:
-        self.require_open()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -91,8 +124,7 @@ class Context(Operators):
         values = values if isinstance(values, Quantized) else as_numbers(values)
         tensor = self.new_tensor(kind, *values.shape[::-1])
         tensor.name = name
-        self.initial_values[tensor.handle] = transfer.encode(tensor.handle, values).copy()
-        return tensor
+        return self._start_with(tensor, values)
 
     def view_tensor(self, src: Tensor) -> Tensor:
         """A view of the whole tensor. ggml's own passes for a leaf, which hides it from gradients and from ordering."""
@@ -115,7 +147,7 @@ class Context(Operators):
             raise InvalidType(f"custom takes a function and then tensors, not {(function, *operands)!r}")
         if len(operands) > lib.GGML_MAX_SRC or (not operands and (type is None or ne is None)):
             raise InvalidArgument(f"custom takes 1 to {lib.GGML_MAX_SRC} operands, or none but a type and ne")
-        handles = [self._borrow(operand) for operand in operands]
+        handles = [borrow(self, operand) for operand in operands]
         node = self.new_tensor(operands[0].type if type is None else type, *(operands[0].ne if ne is None else ne))
         node.handle.op = Op.CUSTOM
         node.handle.src[0 : len(handles)] = handles

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ggml_py.core.enums import Op
 from ggml_py.core.graph_node import GraphNode
-from ggml_py.core.tensor import summary
+from ggml_py.core.tensor_base import summary
 
 
 def _role(node: GraphNode) -> str:

@@ -15,7 +15,7 @@ from ggml_py.core.enums import Op, Type
 from ggml_py.core.graph import Graph
 from ggml_py.core.program import Program, Step, disarm
 from ggml_py.core.rules import rule_for
-from ggml_py.core.tensor import is_scheduled
+from ggml_py.core.tensor_base import is_scheduled
 from ggml_py.errors import Error, InvalidState, OutOfMemory, Unsupported
 from ggml_py.raw import checked, ffi, lib
 

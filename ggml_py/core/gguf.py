@@ -13,11 +13,10 @@ import numpy as np
 
 from ggml_py.core import transfer
 from ggml_py.core.backend import Backend
-from ggml_py.core.context import Context, natural_type
+from ggml_py.core.context import Context, Tensor, natural_type
 from ggml_py.core.enums import Type
 from ggml_py.core.gguf_header import ALIGNMENT, TensorInfo, packed_header, read_header
 from ggml_py.core.quantize import QUANTIZED_TYPES, Quantized, as_numbers
-from ggml_py.core.tensor import Tensor
 from ggml_py.errors import FileNotFound, InvalidModel
 from ggml_py.files import replacing
 from ggml_py.raw import checked, ffi, lib

@@ -1,36 +1,33 @@
 """ggml's backward pass, and what it needs round it to be right."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ggml_py.busy import busy
 from ggml_py.core.arena import NativeGraph
+from ggml_py.core.builder import TensorT, borrow
 from ggml_py.core.enums import Op, Type
 from ggml_py.core.graph import Graph
 from ggml_py.core.graph_node import VIEWS, GraphNode
 from ggml_py.core.layouts import window_may_overlap, window_places, writes_into
-from ggml_py.core.tensor import Tensor
+from ggml_py.core.operators import Operators
+from ggml_py.core.tensor_base import TensorBase
 from ggml_py.errors import Error, InvalidArgument, Unsupported
 from ggml_py.raw import checked, ffi, lib
-
-if TYPE_CHECKING:
-    from ggml_py.core.context import Context
 
 _MOST_TENSORS_PER_NODE = 16
 
 
-def differentiate(context: Context, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+def differentiate(context: Operators[TensorT], loss: TensorT, parameters: Sequence[TensorT]) -> list[TensorT]:
     forward = Graph(loss)
     _check_differentiable(loss, parameters, {node.tensor for node in forward.nodes})
     _check_nothing_is_overwritten(forward)
-    handles = [context._borrow(node.tensor) for node in forward.nodes]
+    handles = [borrow(context, node.tensor) for node in forward.nodes]
     room = _MOST_TENSORS_PER_NODE * len(handles)
-    seed = context.tensor(1.0)
+    seed = context._start_with(context.new_tensor_1d(Type.F32, 1), 1.0)
     try:
         for node in forward.nodes:
             node.tensor.handle.flags = 0
@@ -52,7 +49,7 @@ def differentiate(context: Context, loss: Tensor, parameters: Sequence[Tensor]) 
     return _separate_gradients(context, graph, parameters)
 
 
-def _restate(context: Context, node: GraphNode) -> None:
+def _restate(context: Operators[TensorT], node: GraphNode) -> None:
     """Where ggml would refuse the node's gradient or get it wrong, put the same function in another way."""
     handle = node.tensor.handle
     if node.op == Op.MUL_MAT and lib.ggml_is_transposed(handle.src[1]):
@@ -64,12 +61,15 @@ def _restate(context: Context, node: GraphNode) -> None:
         np.put(last_writer, places, np.arange(window.size))
         survivors = last_writer < 0, last_writer[places] == np.arange(window.size)
         for slot, (operand, survives) in enumerate(zip(node.operands, survivors)):
-            mask = context.tensor(survives.reshape(operand.ne[::-1]).astype(np.float32))
-            handle.src[slot] = context.mul(operand.tensor, mask).handle
+            mask = context.new_tensor_4d(Type.F32, *operand.ne)
+            context._start_with(mask, survives.reshape(operand.ne[::-1]).astype(np.float32))
+            handle.src[slot] = context.mul(context.tensor_at(operand.tensor.handle), mask).handle
         handle.op = Op.ACC
 
 
-def _separate_gradients(context: Context, graph: NativeGraph, parameters: Sequence[Tensor]) -> list[Tensor]:
+def _separate_gradients(
+    context: Operators[TensorT], graph: NativeGraph, parameters: Sequence[TensorT]
+) -> list[TensorT]:
     """Each has memory that nothing else reads, so that it may be changed in place."""
     found = [lib.ggml_graph_get_grad(graph.handle, parameter.handle) for parameter in parameters]
     uses: Counter[Any] = Counter(found)
@@ -86,13 +86,13 @@ def _separate_gradients(context: Context, graph: NativeGraph, parameters: Sequen
     return gradients
 
 
-def _check_differentiable(loss: Tensor, parameters: Sequence[Tensor], nodes: set[Tensor]) -> None:
+def _check_differentiable(loss: TensorBase, parameters: Sequence[TensorBase], nodes: set[TensorBase]) -> None:
     if loss.shape != (1,) or loss.type != Type.F32:
         raise InvalidArgument(f"the loss must be one F32 value, not {loss!r}")
     if not isinstance(parameters, Sequence) or not parameters:
         raise InvalidArgument(f"expected a list of parameters, not {parameters!r}")
     for parameter in parameters:
-        if not isinstance(parameter, Tensor) or parameter.op != Op.NONE or parameter.type != Type.F32:
+        if not isinstance(parameter, TensorBase) or parameter.op != Op.NONE or parameter.type != Type.F32:
             raise InvalidArgument(f"a parameter must be an F32 leaf, not {parameter!r}")
         if parameter not in nodes:
             raise InvalidArgument(f"the loss does not depend on {parameter!r}")

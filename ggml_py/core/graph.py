@@ -5,13 +5,13 @@ from typing import Any, Literal
 from ggml_py.core import display
 from ggml_py.core.graph_node import GraphNode
 from ggml_py.core.rules import check
-from ggml_py.core.tensor import Tensor
+from ggml_py.core.tensor_base import TensorBase
 from ggml_py.errors import InvalidArgument, InvalidState, InvalidType
 
 Precision = Literal["exact", "fast"]
 
 
-def _in_order(outputs: tuple[Tensor, ...]) -> dict[Any, GraphNode]:
+def _in_order(outputs: tuple[TensorBase, ...]) -> dict[Any, GraphNode]:
     """By handle, in ggml's order: depth first, operands left to right. Not recursive, since graphs can be deep."""
     done: dict[Any, GraphNode] = {}
     begun: dict[Any, GraphNode] = {}
@@ -31,13 +31,15 @@ def _in_order(outputs: tuple[Tensor, ...]) -> dict[Any, GraphNode]:
             needed = [source for source in (*handle.src, handle.view_src) if source and source != handle]
             if any(source in begun for source in needed):
                 raise InvalidArgument(f"{tensor!r} depends on itself")
-            stack += [tensor.owner.tensor_at(source) for source in reversed(needed) if source not in done]
+            for source in reversed(needed):
+                if source not in done:
+                    stack.append(type(tensor)(tensor.owner.owner_of(source), source))
     return done
 
 
 class Graph:
-    def __init__(self, *outputs: Tensor, precision: Precision = "exact") -> None:
-        if not outputs or not all(isinstance(output, Tensor) for output in outputs):
+    def __init__(self, *outputs: TensorBase, precision: Precision = "exact") -> None:
+        if not outputs or not all(isinstance(output, TensorBase) for output in outputs):
             raise InvalidType(f"a graph is made from one or more tensors, not {outputs!r}")
         if precision not in ("exact", "fast"):
             raise InvalidArgument(f'precision must be "exact" or "fast", not {precision!r}')

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from ggml_py.core.enums import Op
-from ggml_py.core.tensor import Tensor, summary
+from ggml_py.core.tensor_base import TensorBase, summary
 from ggml_py.raw import ffi, lib
 
 VIEWS = frozenset({Op.VIEW, Op.RESHAPE, Op.PERMUTE, Op.TRANSPOSE})
@@ -19,7 +19,7 @@ class GraphNode:
 
     __slots__ = ("base", "ne", "op", "snapshot", "sources", "tensor", "type")
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: TensorBase) -> None:
         self.tensor = tensor
         self.snapshot = ffi.new("struct ggml_tensor *", tensor.handle[0])
         self.op, self.type, self.ne = tensor.op, tensor.type, tensor.ne

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ggml_py.core.backend import Backend
-from ggml_py.core.context import Context
+from ggml_py.core.context import Context, Tensor
 from ggml_py.core.enums import Op, Type
 from ggml_py.core.scheduler import Scheduler
-from ggml_py.core.tensor import Tensor
 from ggml_py.errors import InvalidArgument, InvalidState
 
 

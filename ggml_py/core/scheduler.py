@@ -1,12 +1,12 @@
 """Computing graphs in little memory, and across devices."""
 
-from typing import Self
+from typing import Self, cast
 
 from ggml_py.core.backend import Backend
+from ggml_py.core.context import Tensor
 from ggml_py.core.device import Device
 from ggml_py.core.execution import Execution
 from ggml_py.core.graph import Graph, require_graph
-from ggml_py.core.tensor import Tensor
 from ggml_py.errors import InvalidArgument, InvalidState, InvalidType
 
 _MOST_BACKENDS = 15
@@ -46,7 +46,7 @@ class Scheduler:
     def placement(self, graph: Graph) -> dict[Tensor, Device]:
         """Where each node of the allocated graph runs."""
         placed = self._execution_of(graph).placement
-        return {step.node.tensor: backend.device for step, backend in placed.items() if not step.is_added}
+        return {cast(Tensor, step.node.tensor): backend.device for step, backend in placed.items() if not step.is_added}
 
     @property
     def size(self) -> int:

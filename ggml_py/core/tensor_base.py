@@ -1,20 +1,17 @@
-"""A tensor: a node of a graph, and the way to its values."""
+"""A tensor's description, and the way to its values."""
 
 from __future__ import annotations
 
-from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 
 from ggml_py.core import transfer
+from ggml_py.core.context_base import ContextBase
 from ggml_py.core.enums import Op, Type
 from ggml_py.core.quantize import QUANTIZED_TYPES, Quantized, dtype_of
 from ggml_py.errors import Error, InvalidArgument, InvalidState, InvalidType, Unsupported
 from ggml_py.raw import checked, ffi, lib
-
-if TYPE_CHECKING:
-    from ggml_py.core.context import Context
 
 _DLPACK_CPU = (1, 0)
 
@@ -34,7 +31,7 @@ class _Access:
 
     __slots__ = ("action", "owners", "tensor")
 
-    def __init__(self, tensor: Tensor, action: str) -> None:
+    def __init__(self, tensor: TensorBase, action: str) -> None:
         self.tensor, self.action = tensor, action
 
     def __enter__(self) -> list[object]:
@@ -54,14 +51,13 @@ class _Access:
         return type(error)(f"cannot {self.action} {self.tensor!r}: {error}")
 
 
-class Tensor:
-    """Made by a `Context`, which it keeps alive."""
+class TensorBase:
+    """All of a `Tensor` but its arithmetic, which needs the operators."""
 
     __slots__ = ("context", "handle", "owner")
-    __array_priority__ = 100  # So that `array * tensor` builds a node.
 
-    def __init__(self, owner: Context, handle: Any) -> None:
-        self.context: Context = owner.parent() if owner.parent else owner  # type: ignore[assignment]
+    def __init__(self, owner: ContextBase, handle: Any) -> None:
+        self.context: ContextBase = (owner.parent and owner.parent()) or owner
         self.owner = owner
         """What holds its description and memory: the context, or the child that `for_arithmetic` gave."""
         self.handle = handle
@@ -99,9 +95,10 @@ class Tensor:
         return int(lib.ggml_nbytes(self.handle))
 
     @property
-    def base(self) -> Tensor:
+    def base(self) -> Self:
         """The tensor whose memory this one uses: itself, unless it is a view."""
-        return self.owner.tensor_at(self.handle.view_src) if self.handle.view_src else self
+        source = self.handle.view_src
+        return type(self)(self.owner.owner_of(source), source) if source else self
 
     @property
     def is_allocated(self) -> bool:
@@ -129,7 +126,7 @@ class Tensor:
         return f"<Tensor {self.name!r} {summary(self.handle)}>" if self.name else f"<Tensor {summary(self.handle)}>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tensor) and bool(self.handle == other.handle)
+        return isinstance(other, TensorBase) and bool(self.handle == other.handle)
 
     def __hash__(self) -> int:
         return hash(self.handle)
@@ -180,45 +177,3 @@ class Tensor:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU  # A GPU tensor is exported as a copy on the host.
-
-    def _combine(self, operator: str, other: Operand, *, reflected: bool = False) -> Tensor:
-        # The younger context gets the node, so that a context of weights does not grow with each graph.
-        if isinstance(other, Tensor):
-            context = (other.context if other.context.serial > self.context.serial else self.context).for_arithmetic()
-        elif isinstance(other, Real | np.ndarray):
-            context = self.context.for_arithmetic()
-            other = context.tensor(other, Type.F32)  # type: ignore[arg-type]
-        else:
-            return NotImplemented
-        a, b = (other, self) if reflected else (self, other)
-        # ggml broadcasts only the second operand.
-        if not lib.ggml_can_repeat(b.handle, a.handle):
-            a = context.repeat_4d(a, *(second if first == 1 else first for first, second in zip(a.ne, b.ne)))
-        return context._build(operator, (a, b))
-
-    def __add__(self, other: Operand) -> Tensor:
-        return self._combine("add", other)
-
-    def __sub__(self, other: Operand) -> Tensor:
-        return self._combine("sub", other)
-
-    def __mul__(self, other: Operand) -> Tensor:
-        return self._combine("mul", other)
-
-    def __truediv__(self, other: Operand) -> Tensor:
-        return self._combine("div", other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __rsub__(self, other: Operand) -> Tensor:
-        return self._combine("sub", other, reflected=True)
-
-    def __rtruediv__(self, other: Operand) -> Tensor:
-        return self._combine("div", other, reflected=True)
-
-    def __neg__(self) -> Tensor:
-        return self.context.for_arithmetic().neg(self)
-
-
-Operand = Tensor | float | np.ndarray
