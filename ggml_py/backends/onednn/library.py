@@ -1,4 +1,4 @@
-"""oneDNN 3's C API: finding the library, its constants, and objects that free themselves."""
+"""oneDNN 3's C API: finding the library, our names for its constants, and objects that free themselves."""
 
 import ctypes
 import functools
@@ -9,39 +9,61 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ggml_py.backends.onednn import constants
 from ggml_py.backends.onednn.openmp import OpenMp, function_address
 from ggml_py.errors import DeviceError, OutOfMemory
 from ggml_py.raw import libraries
 
 PACKAGED = libraries.LIBRARIES / "libdnnlpy.so"
-TYPES = {"bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
-SRC, SRC_1, DST, WEIGHTS, BIAS, SCALE, SHIFT, SCRATCHPAD = 1, 2, 17, 33, 41, 51, 52, 80
-ELTWISE = {
-    "relu": 0x20,
-    "tanh": 0x21,
-    "elu": 0x22,
-    "square": 0x23,
-    "abs": 0x24,
-    "sqrt": 0x25,
-    "linear": 0x26,
-    "sigmoid": 0x29,
-    "gelu_tanh": 0x2B,
-    "swish": 0x2C,
-    "clip": 0x2E,
-    "gelu": 0x31,
-    "round": 0x32,
-    "hardswish": 0x34,
+TYPES = {
+    "bfloat16": constants.dnnl_bf16,
+    "float32": constants.dnnl_f32,
+    "int32": constants.dnnl_s32,
+    "int8": constants.dnnl_s8,
+    "uint8": constants.dnnl_u8,
 }
-BINARY = {"add": 0x1FFF0, "multiply": 0x1FFF1, "divide": 0x1FFF4, "subtract": 0x1FFF5}
-INFERENCE, DIRECT, ACCURATE, SCALE_AND_SHIFT, ANY_LAYOUT, OWN_SCRATCHPAD = 96, 1, 0x30000, 6, 1, 1
-MAX_POOL, MEAN_POOL = 0x1FF, 0x2FF
-QUERY_IMPLEMENTATION, QUERY_ARGUMENT = 8, 255
+ELTWISE = {
+    "relu": constants.dnnl_eltwise_relu,
+    "tanh": constants.dnnl_eltwise_tanh,
+    "elu": constants.dnnl_eltwise_elu,
+    "square": constants.dnnl_eltwise_square,
+    "abs": constants.dnnl_eltwise_abs,
+    "sqrt": constants.dnnl_eltwise_sqrt,
+    "linear": constants.dnnl_eltwise_linear,
+    "sigmoid": constants.dnnl_eltwise_logistic,
+    "gelu_tanh": constants.dnnl_eltwise_gelu_tanh,
+    "swish": constants.dnnl_eltwise_swish,
+    "clip": constants.dnnl_eltwise_clip,
+    "gelu": constants.dnnl_eltwise_gelu_erf,
+    "round": constants.dnnl_eltwise_round,
+    "hardswish": constants.dnnl_eltwise_hardswish,
+}
+BINARY = {
+    "add": constants.dnnl_binary_add,
+    "multiply": constants.dnnl_binary_mul,
+    "divide": constants.dnnl_binary_div,
+    "subtract": constants.dnnl_binary_sub,
+}
 
-_CPU, _IN_ORDER, _OUT_OF_MEMORY, _UNIMPLEMENTED, _NO_OTHER = 1, 1, 1, 3, 4
-_QUERY_STRIDES, _QUERY_BLOCK_COUNT, _QUERY_BLOCKS, _QUERY_BLOCK_AXES = 14, 263, 264, 265
-_QUERY_TYPE = 258
-_AVX512, _BFLOAT16, _AMX = 0x27, 0xE7, 0xFEF
-_AVX2_VNNI, _AVX512_VNNI = 0xF, 0x67
+SRC = constants.DNNL_ARG_SRC
+SRC_1 = constants.DNNL_ARG_SRC_1
+DST = constants.DNNL_ARG_DST
+WEIGHTS = constants.DNNL_ARG_WEIGHTS
+BIAS = constants.DNNL_ARG_BIAS
+SCALE = constants.DNNL_ARG_SCALE
+SHIFT = constants.DNNL_ARG_SHIFT
+SCRATCHPAD = constants.DNNL_ARG_SCRATCHPAD
+
+INFERENCE = constants.dnnl_forward_inference
+DIRECT = constants.dnnl_convolution_direct
+ACCURATE = constants.dnnl_softmax_accurate
+SCALE_AND_SHIFT = constants.dnnl_use_scale | constants.dnnl_use_shift
+ANY_LAYOUT = constants.dnnl_format_tag_any
+OWN_SCRATCHPAD = constants.dnnl_scratchpad_mode_user
+MAX_POOL = constants.dnnl_pooling_max
+MEAN_POOL = constants.dnnl_pooling_avg_include_padding
+QUERY_IMPLEMENTATION = constants.dnnl_query_impl_info_str
+QUERY_ARGUMENT = constants.dnnl_query_exec_arg_md
 
 
 class Unimplemented(DeviceError):
@@ -49,16 +71,20 @@ class Unimplemented(DeviceError):
 
 
 def post_op_argument(position: int) -> int:
-    return (position + 1) << 15 | SRC_1
+    return (position + 1) * constants.DNNL_ARG_ATTR_MULTIPLE_POST_OP_BASE | SRC_1
 
 
 def dims(sizes: Iterable[int]) -> Any:
-    return (ctypes.c_int64 * 12)(*sizes)
+    return (ctypes.c_int64 * constants.DNNL_MAX_NDIMS)(*sizes)
 
 
 def check(status: int, what: str) -> None:
     if status:
-        kinds = {_OUT_OF_MEMORY: OutOfMemory, _UNIMPLEMENTED: Unimplemented, _NO_OTHER: Unimplemented}
+        kinds = {
+            constants.dnnl_out_of_memory: OutOfMemory,
+            constants.dnnl_unimplemented: Unimplemented,
+            constants.dnnl_last_impl_reached: Unimplemented,
+        }
         raise kinds.get(status, DeviceError)(f"oneDNN's {what} failed with status {status}")
 
 
@@ -90,13 +116,19 @@ class Library:
         self.entries = Entries(
             *map(function_address, (*threading, c.dnnl_memory_set_data_handle, c.dnnl_primitive_execute))
         )
-        self.engine = self.new("engine", "engine_create", _CPU, ctypes.c_size_t(0))
+        self.engine = self.new("engine", "engine_create", constants.dnnl_cpu, ctypes.c_size_t(0))
         self.engine.destroy = None  # everything else refers to it, until the process ends
         # Its cache would hold 1,024 primitives, of up to 340 kB, beyond their sessions. Those keep their own.
         self.call("set_primitive_cache_capacity", 0)
         isa = c.dnnl_get_effective_cpu_isa()
-        self.has_vnni = any(isa & bits == bits for bits in (_AVX2_VNNI, _AVX512_VNNI))
-        self.has_avx512, self.has_bfloat16, self.has_amx = (isa & bits == bits for bits in (_AVX512, _BFLOAT16, _AMX))
+
+        def has(bits: int) -> bool:
+            return isa & bits == bits
+
+        self.has_vnni = has(constants.dnnl_cpu_isa_avx2_vnni) or has(constants.dnnl_cpu_isa_avx512_core_vnni)
+        self.has_avx512 = has(constants.dnnl_cpu_isa_avx512_core)
+        self.has_bfloat16 = has(constants.dnnl_cpu_isa_avx512_core_bf16)
+        self.has_amx = has(constants.dnnl_cpu_isa_avx512_core_amx)
 
     def call(self, name: str, *arguments: Any) -> None:
         check(getattr(self.c, f"dnnl_{name}")(*arguments), name)
@@ -108,7 +140,7 @@ class Library:
         return handle
 
     def holds(self, layout: Handle, dtype: np.dtype) -> bool:
-        self.call("memory_desc_query", layout, _QUERY_TYPE, ctypes.byref(code := ctypes.c_int()))
+        self.call("memory_desc_query", layout, constants.dnnl_query_data_type, ctypes.byref(code := ctypes.c_int()))
         return code.value == TYPES[dtype.name]
 
     def arrangement(self, matrix: Handle) -> object:
@@ -118,15 +150,17 @@ class Library:
             self.call("memory_desc_query", matrix, what, ctypes.byref(found := ctypes.POINTER(ctypes.c_int64)()))
             return found[:count]
 
-        self.call("memory_desc_query", matrix, _QUERY_BLOCK_COUNT, ctypes.byref(count := ctypes.c_int()))
-        blocks = list(zip(query(_QUERY_BLOCK_AXES, count.value), query(_QUERY_BLOCKS, count.value)))
-        row_stride, column_stride = query(_QUERY_STRIDES, 2)
+        count = ctypes.c_int()
+        self.call("memory_desc_query", matrix, constants.dnnl_query_inner_nblks_s32, ctypes.byref(count))
+        axes = query(constants.dnnl_query_inner_idxs, count.value)
+        blocks = list(zip(axes, query(constants.dnnl_query_inner_blks, count.value)))
+        row_stride, column_stride = query(constants.dnnl_query_strides, 2)
         if blocks and blocks[0][0] == 1 and column_stride == math.prod(size for _, size in blocks):
             column_stride //= blocks.pop(0)[1]  # blocks of columns that follow one another are just columns
         return blocks, row_stride, column_stride, self.c.dnnl_memory_desc_get_size(matrix)
 
     def new_stream(self) -> Handle:
-        return self.new("stream", "stream_create", self.engine, _IN_ORDER)
+        return self.new("stream", "stream_create", self.engine, constants.dnnl_stream_in_order)
 
 
 def find_library() -> Library | None:
