@@ -16,7 +16,7 @@ _LEAVE_ALONE = "# ruff: noqa\n# fmt: off\n"  # ruff ignores its list of exclusio
 def cffi_module(include: Path) -> str:
     builder = cffi.FFI()
     builder.cdef(declarations(include), override=True)  # The headers repeat a few typedefs.
-    builder.set_source("_declarations", None)  # type: ignore[arg-type]
+    builder.set_source("_declarations", None)
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         path = Path(scratch) / "_declarations.py"
         builder.emit_python_code(str(path))

@@ -44,7 +44,7 @@ def busy() -> AbstractContextManager[object]:
     if _pauses and not lock._is_owned():
         with _gate:  # locks are not fair: a thread that runs without a break would never give its own up
             pass
-    return lock  # type: ignore[no-any-return]
+    return lock
 
 
 class Helpers:

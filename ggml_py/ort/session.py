@@ -138,7 +138,7 @@ class InferenceSession(session.InferenceSession):
             self._sess_options.free_dimensions.fix(model)
         return model
 
-    def _run(self, *arguments: Any) -> list[Any]:  # type: ignore[override]
+    def _run(self, *arguments: Any) -> list[Any]:
         try:
             if self._flushes_denormals:
                 with denormals_as_zero(self._threads):

@@ -112,7 +112,7 @@ class Window:
         """What the window sees, with shape (batch, channels, *output_sides, *kernel). A reference in one call."""
         padded = np.pad(values, ((0, 0), (0, 0), *self.pads), constant_values=fill)
         spans = tuple(gap * (size - 1) + 1 for size, gap in zip(self.kernel, self.dilations))
-        seen = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, values.ndim)))  # type: ignore[call-overload]
+        seen = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, values.ndim)))
         return _sliced(seen, [slice(None, None, step) for step in self.strides + self.dilations])
 
 
