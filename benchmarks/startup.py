@@ -8,6 +8,7 @@ model needs: its weights, and the largest set of activations that are alive toge
 
 import argparse
 import importlib.util
+import os
 import time
 from typing import Any
 from unittest import mock
@@ -30,12 +31,13 @@ class Starter:
         return time.perf_counter() - start
 
     def memory(self, name: str, size: str) -> float:
-        from ggml_py.backends import binding
         from ggml_py.backends.vulkan.device import Gpu
+        from ggml_py.compiler import assembly
 
         with (
             mock.patch.object(Gpu, "allocate", autospec=True, side_effect=Gpu.allocate) as allocate,
-            mock.patch.object(binding, "Stack", side_effect=binding.Stack) as stack,
+            mock.patch.object(assembly, "shared_layout", side_effect=assembly.shared_layout) as stack,
+            mock.patch.dict(os.environ, GGML_PY_CACHE="off"),
         ):
             self.start(name, size)
         live = max(_largest_live_set(call.args[0]) for call in stack.call_args_list)

@@ -1,9 +1,14 @@
 import os
+from contextlib import suppress
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import ggml_py as gg
+from ggml_py.ir.node import Node
+from ggml_py.runtime.runtime import Runtime
+from ggml_py.runtime.serialization import NotData, dumps, loads
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -16,6 +21,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--saved-plans", action="store_true", help="run each plan only after saving and reading it")
     parser.addoption("--model-seconds", type=float, default=10, help="the time that each model gets for real inputs")
 
 
@@ -46,3 +52,38 @@ def gpu():
 @pytest.fixture(scope="session", params=["cpu", "gpu"])
 def device(request):
     return request.getfixturevalue("gpu") if request.param == "gpu" else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def no_plans_from_disk(monkeypatch):
+    """Tests patch the compiler, so a plan that another test has saved is not the one that they mean."""
+    monkeypatch.setattr(Runtime, "identity", lambda _: None)
+
+
+class _LargeConstants(list):
+    def name_of(self, value):
+        if isinstance(value, Node) and value.op == "constant" and value.size > 1024:
+            self.append(value)
+            return len(self) - 1
+        return None
+
+    find = list.__getitem__
+
+    def __bool__(self):
+        return True
+
+
+@pytest.fixture(autouse=True, scope="session")
+def saved_plans(request):
+    compile_ = Runtime.compile
+
+    def through_bytes(*arguments):
+        plan, constants = compile_(*arguments), _LargeConstants()
+        with suppress(NotData):
+            return loads(dumps(plan, constants), constants)
+        return plan
+
+    with mock.patch.object(
+        Runtime, "compile", through_bytes if request.config.getoption("--saved-plans") else compile_
+    ):
+        yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -11,8 +12,7 @@ from numpy.typing import DTypeLike
 
 from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange, Unsupported
 from ggml_py.ir import ops
-from ggml_py.ir.constants import copied
-from ggml_py.ir.node import Node, constant, from_sizes
+from ggml_py.ir.node import Node, constant, copied, from_sizes
 from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import Dim, Shape, Size, ceil_div
 from ggml_py.ir.values import read_sizes, read_value
@@ -92,7 +92,7 @@ class Array:
         return f"Array({self.dtype}{list(self.shape)})"
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        from ggml_py import array
+        array = sys.modules[__package__]
 
         return array
 

@@ -84,9 +84,21 @@ def on_host(
     random draws.
     """
     shape, dtype = as_shape(shape), np.dtype(dtype)
-    if not str(getattr(getattr(function, "func", function), "__module__", "")).startswith("ggml_py."):
-        function, sizes = _Foreign(function, len(shape), dtype), (*sizes, *shape)
-    return Array(ops.host(function, [x.node for x in inputs], shape, dtype, tuple(sizes), varies))
+    return in_numpy(
+        _Foreign(function, len(shape), dtype), *inputs, shape=shape, dtype=dtype, sizes=(*sizes, *shape), varies=varies
+    )
+
+
+def in_numpy(
+    function: Callable[..., Any],
+    *inputs: Array,
+    shape: Sequence[Dim],
+    dtype: DTypeLike,
+    sizes: Sequence[Dim] = (),
+    varies: bool = False,
+) -> Array:
+    """`on_host` for this package's own functions. A plan can be saved only if they are no closures."""
+    return Array(ops.host(function, [x.node for x in inputs], as_shape(shape), np.dtype(dtype), tuple(sizes), varies))
 
 
 @dataclass(frozen=True)

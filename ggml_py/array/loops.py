@@ -1,17 +1,19 @@
 """Recurrences."""
 
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ggml_py.array.base import Array
-from ggml_py.array.creation import on_host
+from ggml_py.array.creation import in_numpy
 from ggml_py.array.shaping import stack
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node, ancestors, current_trace, emit
 from ggml_py.ir.reference import REFERENCES
-from ggml_py.ir.sizes import Size, evaluate
+from ggml_py.ir.sizes import Shape, Size, evaluate
 from ggml_py.ir.values import resolve_attrs
 
 Arrays = tuple[Array, ...]
@@ -40,52 +42,78 @@ def scan(step: Step, carry: Sequence[Array], xs: Sequence[Array], *shared: Any) 
         [(x.shape, x.dtype) for x in after] == [(x.shape, x.dtype) for x in carry],
         "a scan's carry must keep its shapes and dtypes",
     )
-    loop = _Loop(*([x.node for x in each] for each in (state, row, after, ys)))
+    loop, invariants = _loop(*([x.node for x in each] for each in (state, row, after, ys)))
     scope = current_trace().scope
-    results = on_host(
+    results = in_numpy(
         loop,
         *carry,
         *xs,
-        *map(Array, loop.invariants),
+        *map(Array, invariants),
         shape=(),
         dtype=object,
         sizes=[scope.symbol(number) for number in range(len(scope.hints))],
     )
     kinds = [(x.shape, x.dtype) for x in carry] + [((length, *y.shape), y.dtype) for y in ys]
     parts = tuple(
-        on_host(lambda held, at=at: held.item()[at], results, shape=shape, dtype=dtype)
+        in_numpy(functools.partial(_part, at), results, shape=shape, dtype=dtype)
         for at, (shape, dtype) in enumerate(kinds)
     )
     return parts[: len(carry)], parts[len(carry) :]
 
 
-class _Loop:
-    """One traced step, repeated in numpy. What does not change from step to step is computed outside."""
+def _part(at: int, held: np.ndarray) -> np.ndarray:
+    return held.item()[at]
 
-    def __init__(self, state: list[Node], row: list[Node], after: list[Node], ys: list[Node]) -> None:
-        self._state, self._row, self._after, self._ys = state, row, after, ys
-        changing = {*state, *row}
-        self._body, first = [], min(node.number for node in changing)
-        for node in ancestors([*after, *ys], stop_at=lambda node: node.number < first):
-            if not changing.isdisjoint(node.inputs):
-                changing.add(node)
-                self._body.append(node)
-        read = dict.fromkeys([*(source for node in self._body for source in node.inputs), *after, *ys])
-        self.invariants = [node for node in read if node not in changing]
+
+def _loop(state: list[Node], row: list[Node], after: list[Node], ys: list[Node]) -> tuple["_Loop", list[Node]]:
+    """And the nodes that do not change from step to step, which are computed outside."""
+    changing = {*state, *row}
+    body, first = [], min(node.number for node in changing)
+    for node in ancestors([*after, *ys], stop_at=lambda node: node.number < first):
+        if not changing.isdisjoint(node.inputs):
+            changing.add(node)
+            body.append(node)
+    read = dict.fromkeys([*(source for node in body for source in node.inputs), *after, *ys])
+    invariants = [node for node in read if node not in changing]
+    numbers = {node: at for at, node in enumerate((*state, *row, *invariants, *body))}
+    steps = [(node.op, [numbers[source] for source in node.inputs], node.attrs, node.dtype) for node in body]
+    results = [(numbers[y], y.shape, y.dtype) for y in ys]
+    return _Loop(
+        len(row), len(state) + len(row) + len(invariants), steps, [numbers[node] for node in after], results
+    ), invariants
+
+
+@dataclass(frozen=True, eq=False)
+class _Loop:
+    """One traced step, repeated in numpy. Its values are numbered: the carry, the rows, the invariants, and its own."""
+
+    row_count: int
+    input_count: int
+    steps: list[tuple[str, list[int], dict[str, Any], np.dtype]]
+    after: list[int]
+    ys: list[tuple[int, Shape, np.dtype]]
 
     def __call__(self, *arguments: Any) -> np.ndarray:
-        given = [*self._state, *self._row, *self.invariants]
-        values, symbols = dict(zip(given, arguments)), arguments[len(given) :]
-        xs = [values[node] for node in self._row]
-        body = [(node, REFERENCES[node.op], resolve_attrs(node, symbols)) for node in self._body]
-        ys = [np.empty((len(xs[0]), *(evaluate(size, symbols) for size in y.shape)), y.dtype) for y in self._ys]
+        given, symbols = list(arguments[: self.input_count]), arguments[self.input_count :]
+        carried = len(self.after)
+        state, xs, invariants = (
+            given[:carried],
+            given[carried : carried + self.row_count],
+            given[carried + self.row_count :],
+        )
+        steps = [
+            (REFERENCES[op], inputs, resolve_attrs(attrs, symbols), dtype) for op, inputs, attrs, dtype in self.steps
+        ]
+        ys = [
+            np.empty((len(xs[0]), *(evaluate(size, symbols) for size in shape)), dtype) for _, shape, dtype in self.ys
+        ]
         for at in range(len(xs[0])):
-            values.update((node, x[at, ...]) for node, x in zip(self._row, xs))
-            for node, function, attrs in body:
-                values[node] = np.asarray(function(*[values[source] for source in node.inputs], **attrs), node.dtype)
-            for y, node in zip(ys, self._ys):
-                y[at] = values[node]
-            values.update(zip(self._state, [values[node] for node in self._after]))
+            values = [*state, *[x[at, ...] for x in xs], *invariants]
+            for function, inputs, attrs, dtype in steps:
+                values.append(np.asarray(function(*[values[source] for source in inputs], **attrs), dtype))
+            for y, (value, _, _) in zip(ys, self.ys):
+                y[at] = values[value]
+            state = [values[value] for value in self.after]
         held = np.empty((), object)
-        held[()] = [*(values[node] for node in self._state), *ys]
+        held[()] = [*state, *ys]
         return held

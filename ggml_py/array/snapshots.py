@@ -9,9 +9,10 @@ from typing import Any
 
 from ggml_py.array.base import Array, from_foreign_array, is_foreign_array
 from ggml_py.errors import InvalidType
+from ggml_py.runtime.function import Function
 from ggml_py.runtime.runtime import Runtime
 
-_BY_IDENTITY = (type, FunctionType, ModuleType, Array, Runtime)
+_BY_IDENTITY = (type, FunctionType, ModuleType, Array, Runtime, Function)
 
 
 @dataclass(frozen=True)

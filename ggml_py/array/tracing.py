@@ -1,6 +1,7 @@
 """`jit`: run a function written on symbolic arrays."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, overload
 
@@ -8,14 +9,12 @@ import numpy as np
 
 from ggml_py.array import trees
 from ggml_py.array.base import Array, from_foreign_array, is_foreign_array
-from ggml_py.array.snapshots import Snapshot, snapshot
-from ggml_py.compiler.pipeline import Result
+from ggml_py.array.snapshots import snapshot
 from ggml_py.errors import InvalidType
-from ggml_py.ir.node import Node
-from ggml_py.runtime.function import Function
+from ggml_py.ir.node import Result
+from ggml_py.runtime.function import Argument, Function
 from ggml_py.runtime.runtime import Runtime
 
-MAX_SIGNATURES = 64
 _ARRAYS = (np.ndarray, np.generic, Array)
 _UNCHANGING = {bool, int, float, str, bytes, type(None)}
 
@@ -30,7 +29,7 @@ class Jitted:
     def __init__(self, function: Callable[..., Any], runtime: Runtime) -> None:
         functools.update_wrapper(self, function)
         self._function, self._runtime = function, runtime
-        self._signature = functools.lru_cache(MAX_SIGNATURES)(functools.partial(_Signature, function, runtime))
+        self._traced = Function(runtime, functools.partial(_trace, function))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays: list[Any] = []
@@ -50,11 +49,12 @@ class Jitted:
             return self._function(*args, **kwargs)
         arrays = [x if isinstance(x, _ARRAYS) else from_foreign_array(x) for x in arrays]
         try:
-            signature = self._signature(treedef, len(arrays))
+            hash(treedef)
         except TypeError as error:
             raise InvalidType(f"an argument must be an array or a hashable constant: {error}") from error
-        function = signature.function_for(snapshot(objects) if objects else None)
-        results, result_treedef = function([np.asarray(x, x.dtype.newbyteorder("=")) for x in arrays])
+        arrays = [np.asarray(x, x.dtype.newbyteorder("=")) for x in arrays]
+        # When an object has been changed in place, its earlier traces go, and their weights with them.
+        results, result_treedef = self._traced(treedef, arrays, snapshot(objects) if objects else None)
         return trees.unflatten(result_treedef, iter(results))
 
     def explain(self, *args: Any, **kwargs: Any) -> Any:
@@ -62,25 +62,8 @@ class Jitted:
         return self._runtime.explain(lambda: self(*args, **kwargs))
 
 
-class _Signature:
-    """The calls whose arguments have one treedef."""
-
-    def __init__(self, function: Callable[..., Any], runtime: Runtime, treedef: Hashable, count: int) -> None:
-        self._runtime, self._tracer = runtime, functools.partial(_trace, function, treedef, count)
-        self._latest: tuple[Snapshot | None, Function[Hashable]] | None = None
-
-    def function_for(self, contents: Snapshot | None) -> Function[Hashable]:
-        """When an object has been changed in place, its earlier traces go, and their weights with them."""
-        latest = self._latest
-        if latest is None or latest[0] != contents:
-            latest = self._latest = contents, Function(self._runtime, self._tracer)
-        return latest[1]
-
-
-def _trace(
-    function: Callable[..., Any], treedef: Hashable, count: int, argument: Callable[[int], Node]
-) -> tuple[list[Result], Hashable]:
-    args, kwargs = trees.unflatten(treedef, (Array(argument(position)) for position in range(count)))
+def _trace(function: Callable[..., Any], treedef: Hashable, argument: Argument) -> tuple[list[Result], Hashable]:
+    args, kwargs = trees.unflatten(treedef, (Array(argument(position)) for position in itertools.count()))
     arrays: list[Array] = []
     result_treedef = trees.flatten(function(*args, **kwargs), lambda value: isinstance(value, Array), arrays)
     return [Result(array.node) for array in arrays], result_treedef

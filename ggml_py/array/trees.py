@@ -1,11 +1,17 @@
 """Nested lists, tuples and dicts of arrays, taken apart into their arrays and a hashable treedef, and put together."""
 
+import enum
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_LEAF = object()
+
+class _Mark(enum.Enum):
+    LEAF = 0
+
+
+_LEAF = _Mark.LEAF
 
 
 def is_container(kind: type) -> bool:

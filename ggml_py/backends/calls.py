@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.backends.binding import address_of
+from ggml_py.backends.memory import address_of
 from ggml_py.backends.onednn.library import check
 from ggml_py.backends.onednn.openmp import function_address
-from ggml_py.backends.target import Launch
-from ggml_py.compiler.steps import AddressStep
+from ggml_py.compiler.lowering import Lowering
 from ggml_py.compiler.views import View
+from ggml_py.ir.sizes import Dim
 from ggml_py.raw import ffi, libraries
 from ggml_py.raw.guard import failure, guarded
 
@@ -23,6 +23,7 @@ UNCHECKED, RETURNS_STATUS, SETS_ERRNO = range(3)  # as in shim.h
 _ROW = struct.Struct("6q")  # the function, its check, and four arguments
 _WORDS, _SECOND_ARGUMENT = 6, 3
 row = _ROW.pack
+Launch = Callable[[], object]
 
 
 class Calls:
@@ -85,35 +86,37 @@ def side_by_side(lanes: Sequence[Calls], on_each_thread: int) -> Calls:
     return Calls(row(shim_function("ggml_py_call_side_by_side"), RETURNS_STATUS, *arguments), (lanes, lists))
 
 
-@dataclass(frozen=True)
-class Choice:
-    """Calls that depend on today's sizes."""
-
-    pick: Callable[[], Calls]
-
-    def __call__(self) -> None:
-        self.pick()()
-
-
 def merged(launches: Sequence[Launch]) -> list[Launch]:
     """The same work, with one launch for each run of tables."""
-    picked: list[Any] = [launch.pick() if isinstance(launch, Choice) else launch for launch in launches]
-    runs = [(kind, list(group)) for kind, group in itertools.groupby(picked, type)]
-    return [launch for kind, run in runs for launch in ([joined(run)] if kind is Calls else run)]
+    result: list[Launch] = []
+    for kind, group in itertools.groupby(launches, type):
+        run: list[Any] = list(group)
+        result += [joined(run)] if kind is Calls else run
+    return result
 
 
-def zeroing(view: View) -> AddressStep:
+# From the addresses of a dispatch's views, the written one first, and the values of its kernel's sizes.
+Prepare = Callable[[Sequence[int], tuple[int, ...]], Calls]
+
+
+@dataclass(frozen=True)
+class Memset:
+    sizes: tuple[Dim]  # in bytes
+
+    def bind(self, *_: object) -> Prepare:
+        memset = function_address(ctypes.memset)
+        return lambda addresses, sizes: Calls(row(memset, UNCHECKED, addresses[0], 0, sizes[0], 0))
+
+
+def add_zeroing(on: Lowering, view: View) -> None:
     """For a view without gaps."""
-    memset = function_address(ctypes.memset)
-
-    def prepare(addresses: Sequence[int], nbytes: tuple[int, ...]) -> Calls:
-        return Calls(row(memset, UNCHECKED, addresses[0], 0, nbytes[0], 0))
-
-    return AddressStep("memset", [], view, prepare, (view.size * view.dtype.itemsize,))
+    on.add(Memset((view.size * view.dtype.itemsize,)), [], view, "memset")
 
 
 def computing(backend: Any, graph: Any) -> Calls:
-    return Calls(row(_graph_compute(), SETS_ERRNO, address_of(backend.handle), address_of(graph), 0, 0), backend)
+    return Calls(
+        row(_graph_compute(), SETS_ERRNO, address_of(backend.handle), address_of(graph), 0, 0), (backend, graph)
+    )
 
 
 @functools.cache

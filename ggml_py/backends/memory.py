@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ggml_py.raw import ffi
+
 ALIGNMENT = 256
 GROWTH = 1.25
 
@@ -18,15 +20,32 @@ def aligned(nbytes: Any) -> Any:
     return (nbytes + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
+def address_of(pointer: Any) -> int:
+    return int(ffi.cast("uintptr_t", pointer))
+
+
 class Allocation:
-    """`handle` and `address` are what a ggml tensor takes as its buffer and data. The host sees `host_address`."""
+    """Kernels see it at `address`, and the host at `host_address`. The rest are fields of a ggml tensor in it."""
 
     _serials = itertools.count(1)
 
-    def __init__(self, owner: Any, nbytes: int, handle: int, address: int, host_address: int = 0) -> None:
-        self.owner, self.nbytes, self.handle, self.address = owner, nbytes, handle, address
-        self.host_address = host_address
+    def __init__(
+        self,
+        owner: Any,
+        nbytes: int,
+        address: int,
+        host_address: int,
+        tensor_data: int,
+        tensor_buffer: int = 0,
+        tensor_extra: Any = None,
+    ) -> None:
+        self.owner, self.nbytes, self.address, self.tensor_data = owner, nbytes, address, tensor_data
+        self.place, self.tensor_extra = (address, host_address, tensor_data, tensor_buffer), tensor_extra
         self.serial = next(self._serials)  # addresses come back after a free; these do not
+
+    def part(self, start: int, nbytes: int) -> Allocation:
+        address, host_address, tensor_data, tensor_buffer = self.place
+        return Allocation(self.owner, nbytes, address + start, host_address + start, tensor_data + start, tensor_buffer)
 
 
 class Arena:
@@ -97,4 +116,4 @@ class DevicePool:
         self._idle[allocation.nbytes].append(allocation)
 
 
-Tensor: TypeAlias = np.ndarray | DeviceArray
+AnyArray: TypeAlias = np.ndarray | DeviceArray

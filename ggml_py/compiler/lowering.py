@@ -1,42 +1,53 @@
-"""From nodes to steps: the part that every target shares."""
+"""From nodes to dispatches: the part that every back end shares."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
-from ggml_py.backends.weights import Weights
-from ggml_py.compiler.plan import Plan
-from ggml_py.compiler.steps import Stage, Step
-from ggml_py.compiler.views import MemorySpace, Order, View, new_view
+from ggml_py.compiler.checks import STATUS_WORDS
+from ggml_py.compiler.plan import Dispatch, Status
+from ggml_py.compiler.target import Lowered, LoweredStage, PlacedGraph
+from ggml_py.compiler.views import Buffer, MemorySpace, Order, View, dense_strides, new_view
 from ggml_py.ir.node import Node
+from ggml_py.ir.ops import INT64
 from ggml_py.ir.reference import MOVEMENT
-from ggml_py.ir.sizes import Dim, agree, hint, same
-
-
-class Faults:
-    """What a device could not raise by itself, looked at after it has run."""
-
-    def check(self) -> bool:
-        """Raises for bad values. False if the arithmetic could not carry one."""
-        return True
+from ggml_py.ir.sizes import Dim, Shape, agree, hint, same
 
 
 class Lowering:
-    """Walks the device's nodes in order. Each gets a view, and those that compute get steps."""
+    """Walks the device's nodes in order. Each gets a view, and those that compute get dispatches."""
 
-    def __init__(self, weights: Weights, plan: Plan) -> None:
-        self.weights, self.nodes, self.placement, self.kept = weights, plan.nodes, plan.placement, plan.kept
+    def __init__(self, graph: PlacedGraph) -> None:
+        self.graph, self.placement, self.kept = graph, graph.placement, graph.kept
         self.views: dict[Node, View] = {}
         self.readers: dict[Node, list[Node]] = defaultdict(list)
-        for node in plan.nodes:
+        for node in graph.nodes:
             for source in dict.fromkeys(node.inputs):
                 self.readers[source].append(node)
-        self.stage = Stage()
-        self.origin = ""
+        self.stage, self.origin = LoweredStage(), ""
+        self.weight_buffers: dict[tuple[Node, Hashable], Buffer] = {}
+        self._status = Buffer(INT64, 0, "mapped")
+        self._origins: list[str] = []  # of the reports in it
+        self._range_report: View | None = None
+
+    def lower(self) -> Lowered:
+        stages = [LoweredStage() for _ in range(1 + max(self.placement.stages.values(), default=0))]
+        for node in self.placement.schedule:
+            self.stage, self.origin = stages[self.placement.stages[node]], node.origin
+            to_host = node in self.graph.on_host
+            if node in self.kept and not to_host and self.extend_in_place(node):
+                continue
+            if node.op != "input" and node.op not in MOVEMENT:
+                self.compute(node)
+            if node in self.kept:
+                self.download(node, to_host=to_host)
+        status = Status(View(self._status, (self._status.size,), (1,)), tuple(self._origins))
+        return Lowered(stages, status if self._origins else None)
 
     def compute(self, node: Node) -> None:
-        """Add the node's steps and give it a view, unless a later node's step takes it in."""
+        """Add the node's dispatches and give it a view, unless a later node's dispatch takes it in."""
         raise NotImplementedError
 
     def copy(self, source: View, target: View) -> None:
@@ -60,7 +71,7 @@ class Lowering:
             self.copy(source, view)
         self.stage.downloads.append((node, view))
 
-    def grow(self, node: Node) -> bool:
+    def extend_in_place(self, node: Node) -> bool:
         """Instead of computing and downloading a result that the host does not read, append to an argument."""
         return False
 
@@ -68,12 +79,28 @@ class Lowering:
         """Whether an argument or a result passes through a buffer that stays where it is."""
         return False
 
-    def faults(self) -> Faults:
-        return Faults()
+    def add(
+        self, kernel: Any, reads: Sequence[View], write: View, label: str, shape: Shape | None = None, work: Dim = 0
+    ) -> None:
+        shape = write.shape if shape is None else shape
+        self.stage.dispatches.append(Dispatch(kernel, tuple(reads), write, label, shape, work, self.origin))
 
-    def add(self, step: Step) -> None:
-        step.origin = self.origin
-        self.stage.steps.append(step)
+    def weights(self, node: Node, layout: Hashable = None) -> View:
+        """A constant's elements in row-major order, or in a layout that only the back end knows."""
+        if (node, layout) not in self.weight_buffers:
+            self.weight_buffers[node, layout] = Buffer(node.dtype, int(node.size), "weight", node, layout)
+        return View(self.weight_buffers[node, layout], node.shape, dense_strides(node.shape))
+
+    def report(self, origin: str) -> View:
+        """Where one kernel reports a fault."""
+        self._origins.append(origin)
+        self._status.size += STATUS_WORDS
+        return View(self._status, (STATUS_WORDS,), (1,), self._status.size - STATUS_WORDS)
+
+    def range_report(self) -> View:
+        """Kernels that can only meet a value out of range share one."""
+        self._range_report = self._range_report or self.report("")
+        return self._range_report
 
     def view(self, node: Node) -> View:
         moves = []
@@ -81,11 +108,11 @@ class Lowering:
             moves.append(node)
             (node,) = node.inputs
         if node not in self.views:
-            self.views[node] = self.weights.dense(node) if node.is_constant else self.upload(node)
+            self.views[node] = self.weights(node) if node.is_constant else self.upload(node)
         view = self.views[node]
         for move in reversed(moves):
             moved = view.moved(move) or (
-                self.weights.dense(move) if move.is_constant else self.reshapable(view, move).moved(move)
+                self.weights(move) if move.is_constant else self.reshapable(view, move).moved(move)
             )
             assert moved
             view = self.views[move] = moved
@@ -96,8 +123,22 @@ class Lowering:
         return self.dense(view)
 
     def output(self, node: Node, order: Order | None = None) -> View:
-        self.views[node] = new_view(self.storage(node), node.shape, order)
+        """Where the node's result goes. A part of a concatenation may be written straight into it."""
+        self.views[node] = self._slot_for(node, order) or new_view(self.storage(node), node.shape, order)
         return self.views[node]
+
+    def _slot_for(self, node: Node, order: Order | None) -> View | None:
+        stages, on_device = self.placement.stages, self.placement.on_device
+        for whole in self.readers[node] if node not in self.kept else ():
+            is_beside = whole.op == "concat" and whole in on_device and stages[whole] == stages[node]
+            fits = is_beside and self.storage(whole) == self.storage(node)
+            if fits and (slot := self.slot_in(whole, whole.inputs.index(node), order)):
+                return slot
+        return None
+
+    def slot_in(self, concat: Node, position: int, order: Order | None) -> View | None:
+        """Its place in the concatenation, if kernels can write a result of this order there."""
+        return None
 
     def storage(self, node: Node) -> np.dtype:
         return node.dtype
@@ -114,7 +155,7 @@ class Lowering:
         parts = [self.view(part) for part in node.inputs]
         whole = self.views.get(node) or self.output(node, order_like(parts))
         for position, part in enumerate(parts):
-            slot = slot_in(node, whole, position)
+            slot = part_of(node, whole, position)
             if slot.buffer is not part.buffer or not same(slot.offset, part.offset):
                 self.copy(part, slot)
 
@@ -125,7 +166,7 @@ class Lowering:
         self.copy(x, whole.slice(tuple(before for before, _ in node.attrs["pads"]), (1,) * x.ndim, x.shape))
 
 
-def slot_in(concat: Node, whole: View, position: int) -> View:
+def part_of(concat: Node, whole: View, position: int) -> View:
     axis = concat.attrs["axis"]
     start: Dim = sum(part.shape[axis] for part in concat.inputs[:position])
     return whole.slice_axis(axis, start, concat.inputs[position].shape[axis])

@@ -5,6 +5,7 @@ The packing is chosen once, by today's sizes. What it keeps is which buffer lies
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,44 +16,42 @@ _ERA = 32  # steps: only buffers of the same era are compared
 _CROWD = 512  # buffers alive at once: comparing more would take too long, so those get room of their own
 
 
-class Row:
-    """Buffers side by side, sharing nothing."""
-
-    def __init__(self, steps: Sequence[Sequence[Buffer]]) -> None:
-        self.buffers = list(dict.fromkeys(buffer for buffers in steps for buffer in buffers))
-
-    def starts(self, sizes: np.ndarray) -> np.ndarray:
-        return np.cumsum(sizes) - sizes
-
-
-class Stack(Row):
-    """The largest first, each in the lowest gap that is free for its whole life."""
-
-    def __init__(self, steps: Sequence[Sequence[Buffer]]) -> None:
-        super().__init__(steps)
-        lives: dict[Buffer, slice] = {}
-        for at, buffers in enumerate(steps):
-            lives.update({buffer: slice(lives.get(buffer, slice(at, at)).start, at + 1) for buffer in buffers})
-        self._apart = _in_a_crowd(list(lives.values()), len(steps))
-        packed = np.flatnonzero(~self._apart)
-        buffers = [self.buffers[at] for at in packed]
-        places = _place([hint(each.size) * each.dtype.itemsize for each in buffers], [lives[each] for each in buffers])
-        tops, heights = np.full(len(steps), -1), {-1: -1}
-        layers: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for upper in packed[np.argsort(places)].tolist():
-            life = lives[self.buffers[upper]]
-            below = set(tops[life].tolist())
-            tops[life], heights[upper] = upper, 1 + max(heights[lower] for lower in below)
-            layers[heights[upper]] += [(upper, lower) for lower in below - {-1}]
-        self._layers = [np.array(layers[height]).T.copy() for height in range(1, len(layers))]
+class MemoryLayout(NamedTuple):
+    buffers: list[Buffer]
+    layers: list[np.ndarray]  # from the bottom up, each a row of upper buffers and a row of those that they lie on
+    apart: np.ndarray  # for each buffer, that it lies above all layers and shares nothing
 
     def starts(self, sizes: np.ndarray) -> np.ndarray:
         starts = np.zeros_like(sizes)
-        for uppers, lowers in self._layers:
+        for uppers, lowers in self.layers:
             np.maximum.at(starts, uppers, starts[lowers] + sizes[lowers])
-        if self._apart.any():
-            starts[self._apart] = (starts + sizes)[~self._apart].max(initial=0) + super().starts(sizes[self._apart])
+        own = sizes[self.apart]
+        starts[self.apart] = (starts + sizes)[~self.apart].max(initial=0) + np.cumsum(own) - own
         return starts
+
+
+def unshared_layout(steps: Sequence[Sequence[Buffer]]) -> MemoryLayout:
+    buffers = list(dict.fromkeys(buffer for buffers in steps for buffer in buffers))
+    return MemoryLayout(buffers, [], np.ones(len(buffers), bool))
+
+
+def shared_layout(steps: Sequence[Sequence[Buffer]]) -> MemoryLayout:
+    """The largest first, each in the lowest gap that is free for its whole life. `steps` has the buffers of each."""
+    lives: dict[Buffer, slice] = {}
+    for at, used in enumerate(steps):
+        lives.update({buffer: slice(lives.get(buffer, slice(at, at)).start, at + 1) for buffer in used})
+    buffers, apart = list(lives), _in_a_crowd(list(lives.values()), len(steps))
+    packed = np.flatnonzero(~apart)
+    sharing = [buffers[at] for at in packed]
+    places = _place([hint(each.size) * each.dtype.itemsize for each in sharing], [lives[each] for each in sharing])
+    tops, heights = np.full(len(steps), -1), {-1: -1}
+    layers: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for upper in packed[np.argsort(places)].tolist():
+        life = lives[buffers[upper]]
+        below = set(tops[life].tolist())
+        tops[life], heights[upper] = upper, 1 + max(heights[lower] for lower in below)
+        layers[heights[upper]] += [(upper, lower) for lower in below - {-1}]
+    return MemoryLayout(buffers, [np.array(layers[height]).T.copy() for height in range(1, len(layers))], apart)
 
 
 def _in_a_crowd(lives: list[slice], steps: int) -> np.ndarray:

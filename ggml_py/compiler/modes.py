@@ -1,10 +1,17 @@
-"""The kinds of arithmetic in which a plan may run."""
+"""How much a plan leaves to chance. A run that meets a value which its mode cannot carry is repeated in a safer one."""
 
-from typing import Literal
+import enum
 
-# How much a program leaves to chance. "half": 16-bit operands. "split": on a GPU each float32 as two float16 parts;
-# on the CPU float32, with kernels that may lose a NaN. "plain": float32 and no such kernels. "decoded": the same, and
-# narrow weights that need it are decoded to float32. All but the last notice a value that they cannot carry, and the
-# run is then repeated with the next.
-Arithmetic = Literal["half", "split", "plain", "decoded"]
-SAFER: dict[Arithmetic, Arithmetic] = {"half": "split", "split": "plain", "plain": "decoded"}
+
+class Mode(enum.IntEnum):
+    HALF = 0  # 16-bit operands where accuracy allows: precision="fast"
+    FULL = 1  # float32's accuracy, by kernels that cannot carry every value and notice when they meet one
+    SAFE = 2  # float32 and no such kernels; the operands of quantised matmuls are scaled into range
+    DEQUANTIZED = 3  # the same, and quantised weights that need it are decoded to float32
+
+
+class Retry(Exception):
+    """The run's results are not to be used."""
+
+    def __init__(self, mode: Mode) -> None:
+        self.mode = mode

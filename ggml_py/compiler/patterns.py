@@ -4,10 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.rewriting import either_order, factors, scalar_value
-from ggml_py.compiler.simplify import FLOAT32
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
+from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import same
 
@@ -193,8 +194,8 @@ def reshape_last(node: Node) -> Node | None:
     return ops.reshape(ops.elementwise(node.op, *inputs), node.shape)
 
 
-RULES = (drop_neutral, activation, normalization, attention, padded_conv)
-LATER_RULES = (reshape_last,)  # which would take a layer apart before it is whole
+PASSES = tuple(Pass(rule.__name__, rule) for rule in (drop_neutral, activation, normalization, attention, padded_conv))
+LATER_PASSES = (Pass("reshape_last", reshape_last),)  # which would take a layer apart before it is whole
 
 
 def unfused_attention(node: Node) -> Node:

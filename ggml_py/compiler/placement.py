@@ -19,7 +19,7 @@ class Placement:
         nodes: Sequence[Node],
         declines: Callable[[Node], str | None],
         resident: Collection[int],
-        pinned: Collection[Node],
+        frozen: Collection[Node],
     ) -> None:
         self.reasons: dict[Node, str] = {}  # for each node that the host computes
         self.on_device: set[Node] = set()  # the nodes whose elements lie there
@@ -27,7 +27,7 @@ class Placement:
         self._prepared: set[Node] = set()  # masks, positions and the like: made from integers and sizes alone
         for node in nodes:
             if not node.is_constant:
-                self._place(node, declines, resident, pinned)
+                self._place(node, declines, resident, frozen)
         self.schedule = self._scheduled(nodes)
 
     def _place(
@@ -35,7 +35,7 @@ class Placement:
         node: Node,
         declines: Callable[[Node], str | None],
         resident: Collection[int],
-        pinned: Collection[Node],
+        frozen: Collection[Node],
     ) -> None:
         inputs = [source for source in node.inputs if not source.is_constant]
         from_integers = all(source in self._prepared for source in inputs)
@@ -44,8 +44,8 @@ class Placement:
         elif node.op in MOVEMENT:
             on_device = any(source in self.on_device for source in inputs)
         else:
-            prepares = node in pinned or node.op == "sizes" or (from_integers and _is_light(node))
-            if reason := PREPARES if prepares else declines(node):
+            prepares = node in frozen or node.op == "sizes" or (from_integers and _is_light(node))
+            if reason := PREPARES if prepares else _only_in_numpy(node) or declines(node):
                 self.reasons[node] = reason
             on_device = not reason
         if on_device:
@@ -76,6 +76,10 @@ class Placement:
         return node in self.reasons and any(source in self.on_device for source in node.inputs)
 
 
+def _only_in_numpy(node: Node) -> str | None:
+    return "it is written in numpy" if node.op in ("host", "dequantize") else None
+
+
 def _is_weights(node: Node) -> bool:
     """Quantised ones too."""
     holds_numbers = is_float(node.dtype) or node.dtype.name in ("int8", "uint8")
@@ -86,7 +90,7 @@ def _is_light(node: Node) -> bool:
     reads_weights = any(map(_is_weights, node.inputs))
     looks_up_vectors = node.op == "take" and is_float(node.dtype) and node.ndim > node.inputs[1].ndim
     return (
-        node.op not in ("matmul", "byte_matmul", "conv", "byte_conv", "attention", "host")
+        node.op not in ("matmul", "byte_matmul", "conv", "byte_conv", "attention", "host", "dequantize")
         and not reads_weights
         and not looks_up_vectors
         and node.size <= LARGEST_PREPARED

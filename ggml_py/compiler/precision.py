@@ -31,7 +31,6 @@ _FEWEST_VALUES = 16  # of one sample's result. Fewer may all be near 0, where th
 _HARMLESS = {*MOVEMENT, "add", "negative", "concat", "pad", "take", "scatter", "pool", "normalize", "multiply", "where"}
 _ACTIVATIONS = {"maximum", "minimum", "abs", "tanh", "erf", "silu", "gelu", "gelu_tanh", "sigmoid", "softmax"}
 _SATURATING = {"tanh", "erf", "sigmoid", "softmax"}
-_SMALLEST_PEAK = 2.0**-10  # of an argument. Below it, what the layers make of it may underflow float16.
 
 
 def amplifiers(
@@ -59,13 +58,6 @@ def unscaled_arguments(nodes: Sequence[Node]) -> list[int]:
     operands = [each for node in nodes if node.op in LAYERS for each in node.inputs[:3] if each in unscaled]
     sources = ancestors(operands, stop_at=lambda node: node not in unscaled)
     return [node.attrs["position"] for node in sources if node.op == "input" and is_float(node.dtype)]
-
-
-def is_too_faint(argument: np.ndarray) -> bool:
-    """For float16. A few elements usually settle it."""
-    if (abs(argument.flat[:: argument.size // 16 | 1]) >= _SMALLEST_PEAK).any():
-        return False
-    return bool(0 < abs(argument).max(initial=0) < _SMALLEST_PEAK)
 
 
 def _holds_measurements(dtype: np.dtype) -> bool:

@@ -18,15 +18,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ggml_py.compiler.checks import QUIET, RangeCheck
-from ggml_py.compiler.modes import Arithmetic
-from ggml_py.compiler.quantized import Blocks, quantized_weights_of
-from ggml_py.compiler.rewriting import Rule, rewrite
-from ggml_py.compiler.simplify import FLOAT32
+from ggml_py.compiler.modes import Mode
+from ggml_py.compiler.passes import Pass
+from ggml_py.compiler.quantized import is_quantized_matrix, quantized_weights_of
 from ggml_py.compiler.solid_blocks import BLOCK, block_starts, solid_blocks
 from ggml_py.core.enums import Type
 from ggml_py.core.quantize import QUANTIZED_TYPES
 from ggml_py.ir import ops
-from ggml_py.ir.node import Node, ancestors, constant, emit
+from ggml_py.ir.node import Node, constant, emit
+from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import Shape, same, total
 
 # Sums of a block's absolute values.
@@ -37,55 +37,58 @@ _INT32, _EXPONENT_BITS = np.dtype(np.int32), 0x7F800000
 _LARGEST_PIECE = 1 << 22  # weights that are decoded at once
 
 
-class _Product(NamedTuple):
-    rows: Node  # the weights, transposed
-    blocks: Blocks
-    scales: Node | None  # of their rows
+class _Weights(NamedTuple):
+    rows: Node  # a quantised matrix, with a row for each output
+    scales: Node | None  # of those rows
 
 
-def keep_in_range(
-    outputs: Sequence[Node], frozen: Collection[Node], where: str, arithmetic: Arithmetic
-) -> tuple[list[Node], list[RangeCheck]]:
-    """The outputs rewritten, and what else must be computed to know that they are right."""
-    nodes = [node for node in ancestors(outputs, stop_at=lambda node: node.is_constant) if not node.is_constant]
+Checked = tuple[Node, RangeCheck]  # with the sums that it looks at
+
+
+def keeping_in_range(
+    nodes: Sequence[Node], frozen: Collection[Node], where: str, mode: Mode
+) -> tuple[list[Pass], list[Checked]]:
+    """The passes, and what else must be computed to know that the results are right."""
+    nodes = [node for node in nodes if not node.is_constant]
     solid: dict[Node, np.ndarray] = {}  # for each operand, in all the weights that it meets
     for node in nodes:
-        if node not in frozen and (product := _rounding_product(node)):
-            solid[node.inputs[0]] = solid_blocks(product.blocks) & solid.get(node.inputs[0], True)
+        if node not in frozen and (weights := _rounding_weights(node)):
+            solid[node.inputs[0]] = solid_blocks(weights.rows) & solid.get(node.inputs[0], True)
     if not solid and not any(node.op == "take" and _without_scales(node.inputs[0])[1] for node in nodes):
-        return list(outputs), []
-    is_small = arithmetic in ("half", "split") and total(x.size for x in solid) <= _MOST_MEASURED
-    rules: list[Rule] = [_scaled_lookup, functools.partial(_scaled_product, scales_rows=not is_small)]
-    if arithmetic == "decoded":
-        rules, measures = [_decoded_product, *rules], []
-    elif is_small:
-        measures = _side_by_side(solid, where)
-    else:  # a scaled row has a loud block, which is enough if all are solid
-        measures = [_scaled_measure(x, each, where) for x, each in solid.items() if not each.all()]
-    new = rewrite([*outputs, *(each.sums for each in measures)], rules, frozen)
-    return new[: len(outputs)], [each._replace(sums=sums) for each, sums in zip(measures, new[len(outputs) :])]
+        return [], []
+    is_small = mode < Mode.SAFE and total(x.size for x in solid) <= _MOST_MEASURED
+    passes = [
+        Pass("scaled_lookup", _scaled_lookup),
+        Pass("scaled_matmul", functools.partial(_scaled_matmul, scales_rows=not is_small)),
+    ]
+    if mode == Mode.DEQUANTIZED:
+        return [Pass("dequantized_matmul", _dequantized_matmul), *passes], []
+    if is_small:
+        return passes, _side_by_side(solid, where)
+    # A scaled row has a loud block, which is enough if all are solid.
+    return passes, [_scaled_check(x, each, where) for x, each in solid.items() if not each.all()]
 
 
-def _side_by_side(solid: dict[Node, np.ndarray], where: str) -> list[RangeCheck]:
+def _side_by_side(solid: dict[Node, np.ndarray], where: str) -> list[Checked]:
     """The nodes that compute the operands are joined as they are, so that nothing is copied."""
     alike: dict[tuple[int, Shape], list[Node]] = defaultdict(list)
     for x in solid:
         alike[int(x.shape[-1]), _in_same_order(x).shape].append(x)
-    measures = []
+    checks = []
     for (width, (length, *rest)), operands in alike.items():
         sources = [_in_same_order(x) for x in operands]
         joined = emit("concat", sources, (length * len(sources), *rest), sources[0].dtype, axis=0, in_place=True)
         sums = _block_sums(joined, width, where)
-        measures.append(RangeCheck(sums, np.stack([solid[x] for x in operands])[:, None], _TOO_LOUD))
-    return measures
+        checks.append((sums, RangeCheck(np.stack([solid[x] for x in operands])[:, None], _TOO_LOUD, Mode.SAFE)))
+    return checks
 
 
-def _scaled_measure(x: Node, solid: np.ndarray, where: str) -> RangeCheck:
+def _scaled_check(x: Node, solid: np.ndarray, where: str) -> Checked:
     sums = _block_sums(x, int(x.shape[-1]), where)
     scaled = ops.elementwise("divide", sums, ops.reshape(_factors(x, _number(1)), (sums.shape[0], 1)))
     nonzero = ops.elementwise("maximum", scaled, _number(QUIET / 2))  # the quotient may have underflowed
     sums = ops.elementwise("where", ops.elementwise("less", _number(0), sums), nonzero, _number(0))
-    return RangeCheck(sums, solid[None, None], math.inf)
+    return sums, RangeCheck(solid[None, None], math.inf, Mode.DEQUANTIZED)
 
 
 def _block_sums(x: Node, width: int, where: str) -> Node:
@@ -112,35 +115,36 @@ def _in_same_order(x: Node) -> Node:
     return x
 
 
-def _rounding_product(node: Node) -> _Product | None:
+def _rounding_weights(node: Node) -> _Weights | None:
+    """Those of a matmul that rounds its other operand."""
     if node.op != "matmul" or not node.inputs[1].is_constant:
         return None
     rows, scales = _without_scales(ops.swap_last_axes(node.inputs[1]))
-    blocks = rows.attrs.get("function")
-    return _Product(rows, blocks, scales) if isinstance(blocks, Blocks) and blocks.type != Type.BF16 else None
+    return _Weights(rows, scales) if is_quantized_matrix(rows) and rows.attrs["format"] != Type.BF16 else None
 
 
-def _scaled_product(node: Node, *, scales_rows: bool) -> Node | None:
-    if not (product := _rounding_product(node)):
+def _scaled_matmul(node: Node, *, scales_rows: bool) -> Node | None:
+    if not (weights := _rounding_weights(node)):
         return None
-    x, (rows, blocks, weight_scales) = node.inputs[0], product
-    factors = _factors(x, _number(math.nan if blocks.type in QUANTIZED_TYPES else 2.0**120)) if scales_rows else None
+    x, (rows, weight_scales) = node.inputs[0], weights
+    if_not_finite = math.nan if rows.attrs["format"] in QUANTIZED_TYPES else 2.0**120
+    factors = _factors(x, _number(if_not_finite)) if scales_rows else None
     y = ops.matmul(ops.elementwise("divide", x, factors) if factors else x, ops.swap_last_axes(rows))
     if weight_scales:  # first, since huge activations may meet tiny weights
         y = ops.elementwise("multiply", y, ops.reshape(weight_scales, rows.shape[:1]))
     return ops.elementwise("multiply", y, factors) if factors else y
 
 
-def _decoded_product(node: Node) -> Node | None:
-    if not (product := _rounding_product(node)) or solid_blocks(product.blocks).all():
+def _dequantized_matmul(node: Node) -> Node | None:
+    if not (weights := _rounding_weights(node)) or solid_blocks(weights.rows).all():
         return None
-    count, width = map(int, product.rows.shape)
+    count, width = map(int, weights.rows.shape)
     parts = []
     for ids in np.array_split(np.arange(count, dtype=_INT32), min(count, math.ceil(count * width / _LARGEST_PIECE))):
         # Marked so that it is not folded into a constant.
-        piece = emit("take", (product.rows, constant(ids)), (len(ids), width), FLOAT32, axis=0, varies=True)
-        if product.scales:
-            piece = ops.elementwise("multiply", piece, ops.take(product.scales, constant(ids), 0))
+        piece = emit("take", (weights.rows, constant(ids)), (len(ids), width), FLOAT32, axis=0, varies=True)
+        if weights.scales:
+            piece = ops.elementwise("multiply", piece, ops.take(weights.scales, constant(ids), 0))
         parts.append(ops.matmul(node.inputs[0], ops.swap_last_axes(piece)))
     return ops.concat(parts, node.ndim - 1)
 
@@ -168,11 +172,11 @@ def _scaled_lookup(node: Node) -> Node | None:
 
 
 def _without_scales(matrix: Node) -> tuple[Node, Node | None]:
-    """The loader gives weights beyond a type's range as a narrow matrix times a number for each of its rows."""
+    """The loader gives weights beyond a type's range as a quantised matrix times a number for each of its rows."""
     is_turned = matrix.op == "transpose"
     product = matrix.inputs[0] if is_turned else matrix
     if product.op != "multiply" or not product.is_constant or any(each.ndim != 2 for each in product.inputs):
         return matrix, None
     rows, scales = map(ops.swap_last_axes, product.inputs) if is_turned else product.inputs
-    may_overflow = isinstance(rows.attrs.get("function"), Blocks) and ops.same_shape(rows.shape, matrix.shape)
-    return (rows, scales) if may_overflow and ops.same_shape(scales.shape, (rows.shape[0], 1)) else (matrix, None)
+    is_quantized = is_quantized_matrix(rows) and ops.same_shape(rows.shape, matrix.shape)
+    return (rows, scales) if is_quantized and ops.same_shape(scales.shape, (rows.shape[0], 1)) else (matrix, None)

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
+from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.rewriting import unmoved
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node, emit
+from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.reference import MOVEMENT, identity
-
-FLOAT32 = np.dtype(np.float32)
 
 
 def _is_empty(node: Node) -> bool:
@@ -68,4 +68,4 @@ def compute_in_float32(node: Node) -> Node | None:
     return emit("cast", [wide], node.shape, node.dtype, dtype=node.dtype, implicit=True)
 
 
-RULES = (drop_empty, compute_in_float32)
+PASSES = (Pass("drop_empty", drop_empty), Pass("compute_in_float32", compute_in_float32))

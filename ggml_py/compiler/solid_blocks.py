@@ -1,11 +1,10 @@
-"""The blocks of an operand that a narrow matrix gives full weight to, as opposed to those that it prunes."""
+"""The blocks of an operand that a quantised matrix gives full weight to, as opposed to those that it prunes."""
 
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ggml_py.compiler.quantized import Blocks
-from ggml_py.ir.node import Node
+from ggml_py.ir.node import Node, apply
 from ggml_py.ir.values import constant_value
 
 BLOCK = 32  # elements of an operand that share a scale
@@ -19,17 +18,17 @@ def block_starts(width: int) -> list[int]:
     return [*range(0, width - BLOCK, BLOCK), max(width - BLOCK, 0)]
 
 
-def solid_blocks(matrix: Blocks) -> np.ndarray:
+def solid_blocks(matrix: Node) -> np.ndarray:
     """For each block, that no output's weights for it are faint, nor all the weights for one of its elements."""
-    if matrix.data not in _found:
-        data = constant_value(matrix.data)
+    if matrix not in _found:
+        data, width = constant_value(matrix.inputs[0]), int(matrix.shape[1])
         picked = np.random.default_rng(0).choice(len(data), min(len(data), _SAMPLED_ROWS), replace=False)
         with np.errstate(all="ignore"):
-            sizes = np.abs(matrix(data[picked]))
+            sizes = np.abs(apply(matrix, [data[picked]], matrix.attrs | {"shape": (len(picked), width)}))
             sizes = sizes[sizes.any(1)]
             sizes /= sizes.mean(1, keepdims=True)
-        elements = np.add.outer(block_starts(matrix.width), range(min(matrix.width, BLOCK)))
+        elements = np.add.outer(block_starts(width), range(min(width, BLOCK)))
         by_output = (sizes[:, elements].mean(2) >= _FAINT).all(0)
         by_element = (sizes.sum(0)[elements] > _FAINT * len(sizes)).all(1)
-        _found[matrix.data] = by_output & by_element
-    return _found[matrix.data]
+        _found[matrix] = by_output & by_element
+    return _found[matrix]

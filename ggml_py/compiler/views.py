@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -22,8 +22,8 @@ class Buffer:
     dtype: np.dtype
     size: Dim
     space: MemorySpace = "arena"
-    allocation: Any = None  # a weight's, and its first byte there
-    start: int = 0
+    weights: Node | None = None  # the constant that it holds, which says how it is made
+    layout: Hashable = None  # of those, where a back end has one other than row-major
     lead: int = 0  # elements to spare before it, in an arena
 
 

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,28 +53,27 @@ class Node:
         return f"{self.op} -> {self.dtype}{list(self.shape)}"
 
 
-Copies: TypeAlias = "weakref.WeakValueDictionary[tuple[object, ...], Node]"
+class Result(NamedTuple):
+    """One output of a trace."""
+
+    node: Node
+    to_host: bool = True  # or else it may stay on the GPU
+    reader: str = ""  # what needs it on the host in mid-graph, if anything does
+    is_final: bool = True  # or else a later trace or an eager operator goes on from it
 
 
 class Trace:
     """The recording of one call."""
 
-    def __init__(self, arguments: Sequence[Any] = ()) -> None:
-        self.arguments = arguments
+    def __init__(self, arguments: Sequence[Any] = (), copy: Callable[[np.ndarray], Node] | None = None) -> None:
+        """`copy` makes a constant of an array that its owner may change."""
+        self.arguments, self.copy = arguments, copy
         self.scope = Scope(size for argument in arguments for size in argument.shape)
         self.origin = ""
         self.first_number = next(_numbers)
         self.read: list[Node] = []  # nodes whose values steered the tracing
         self.reads_anything = True  # or only what costs the host little
-        self.copies: Copies = weakref.WeakValueDictionary()  # of arrays, which other traces may share
         self.nodes: dict[tuple[Any, ...], Node] = {}
-
-    @classmethod
-    def resuming(cls, scope: Scope) -> Trace:
-        """For making more nodes from those of a call that was traced earlier."""
-        trace = cls()
-        trace.scope, trace.first_number = scope, 0
-        return trace
 
     @contextmanager
     def recording(self) -> Iterator[Trace]:
@@ -113,6 +112,12 @@ def constant(value: np.ndarray) -> Node:
     return _constants.setdefault((value.dtype, value.shape, value.tobytes()), node)
 
 
+def copied(value: np.ndarray) -> Node:
+    """A constant that holds a copy of the array, which earlier traces of the same function may share."""
+    trace = active_trace()
+    return trace.copy(value) if trace and trace.copy else constant(np.array(value))
+
+
 def from_sizes(sizes: np.ndarray, dtype: np.dtype) -> Node:
     """A node for an array of objects, each an integer or a `Size`."""
     flat = tuple(size if isinstance(size, Size) else int(size) for size in sizes.flat)
@@ -139,7 +144,8 @@ def emit(op: str, inputs: Iterable[Node], shape: Shape, dtype: np.dtype, /, **at
         if size <= SMALL and all(source.value is not None for source in node.inputs):
             return constant(apply(node, [source.value for source in node.inputs], attrs).copy())
         sources = sum(hint(source.size) for source in node.inputs)
-        node.is_constant = op in MOVEMENT or size <= max(sources, LARGEST_GROWN_CONSTANT)
+        is_never_stored = op in MOVEMENT or op == "dequantize"  # devices read its input
+        node.is_constant = is_never_stored or size <= max(sources, LARGEST_GROWN_CONSTANT)
     elif size <= SMALL and op in _FOLDS_ON_SIZES and (folded := _fold_sizes(node)):
         return folded
     return _share(node)
@@ -171,15 +177,24 @@ def _fits(size: Size, dtype: np.dtype) -> bool:
     return -(half := 1 << 8 * dtype.itemsize - 1) * (dtype.kind == "i") <= size.hint < half
 
 
+def _key(node: Node) -> tuple[Any, ...]:
+    return node.op, node.inputs, node.shape, node.dtype, *node.attrs.items()
+
+
+def shared_constant(node: Node) -> Node:
+    """The first that was derived in the same way from the same constants."""
+    node.is_constant = True
+    return _constants.setdefault(_key(node), node)
+
+
 def _share(node: Node) -> Node:
-    key = (node.op, node.inputs, node.shape, node.dtype, *node.attrs.items())
     if node.is_constant:
-        return _constants.setdefault(key, node)
+        return shared_constant(node)
     trace = current_trace()
     if any(source.number < trace.first_number and not source.is_constant for source in node.inputs):
         raise InvalidState(_OUTSIDE)
     node.origin = trace.origin
-    return node if node.attrs.get("varies") else trace.nodes.setdefault(key, node)
+    return node if node.attrs.get("varies") else trace.nodes.setdefault(_key(node), node)
 
 
 def apply(node: Node, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> np.ndarray:

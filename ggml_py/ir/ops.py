@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from ggml_py.core.enums import Type
 from ggml_py.errors import InvalidArgument, Unsupported
 from ggml_py.ir.limits import MAX_WINDOW
 from ggml_py.ir.node import Node, constant, emit, from_sizes, to_sizes
 from ggml_py.ir.reference import is_integer, window_count
 from ggml_py.ir.sizes import Dim, Shape, Size, agree, hint, product, same, total
 
-BOOL, INT64 = np.dtype(np.bool_), np.dtype(np.int64)
+BOOL, INT64, FLOAT32 = np.dtype(np.bool_), np.dtype(np.int64), np.dtype(np.float32)
 COMPARISONS = {"equal", "not_equal", "less", "less_equal"}
 MOST_PARTS = 256  # of one concat: planning looks at the others for each
 Pads = tuple[tuple[Dim, Dim], ...]
@@ -80,6 +81,11 @@ def cast(x: Node, dtype: np.dtype) -> Node:
 def bitcast(x: Node, dtype: np.dtype) -> Node:
     require(x.dtype.itemsize == dtype.itemsize, f"{x.dtype} and {dtype} differ in width")
     return x if x.dtype == dtype else emit("bitcast", (x,), x.shape, dtype, dtype=dtype)
+
+
+def dequantize(data: Node, format: Type, shape: Shape) -> Node:
+    """Bytes that hold rows in one of ggml's types, as float32. A matmul or a lookup reads constant ones as they are."""
+    return emit("dequantize", (data,), shape, FLOAT32, format=format, shape=shape)
 
 
 def check_index(indices: Node, size: Dim, from_end: bool = True) -> Node:

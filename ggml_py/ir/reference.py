@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ggml_py.core.enums import Type
+from ggml_py.core.quantize import QUANTIZED_TYPES, Quantized, dtype_of
 from ggml_py.deferred import ml_dtypes
 from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange
 
@@ -219,10 +221,17 @@ def _attention(
     return (np.where(np.isnan(weights), 0, weights) if zero_nan else weights) @ v
 
 
+def _dequantize(data: np.ndarray, *, format: Type, shape: Ints) -> np.ndarray:
+    values = Quantized(format, data).dequantize() if format in QUANTIZED_TYPES else data.view(dtype_of(format))
+    return values.reshape(shape)
+
+
 REFERENCES: dict[str, Callable[..., np.ndarray]] = {
     **ELEMENTWISE,
     **MOVEMENT,
     "sizes": lambda *, sizes, shape: np.array(sizes, np.int64).reshape(shape),
+    "constant": lambda *, rebuild: rebuild(),  # one whose value was freed
+    "dequantize": _dequantize,
     "iota": lambda *, size: np.arange(size),
     "concat": lambda *parts, axis, **_marks: np.concatenate(parts, axis),
     "pad": _pad,

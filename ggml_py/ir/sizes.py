@@ -10,12 +10,11 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-Monomial: TypeAlias = tuple[int, ...]  # symbol numbers, sorted; () is the constant term
-Terms: TypeAlias = dict[Monomial, int]
-Rule: TypeAlias = Callable[[list[int], Sequence[Any]], bool]  # may append symbols; False if the trace does not apply
+from ggml_py.ir.guards import RELATIONS, Comparison, Guard, Product, Quotient
+from ggml_py.ir.polynomials import Monomial, Terms, value_of
 
 MAX_TERMS, MAX_DEGREE = 256, 16  # of a product: beyond these it becomes a symbol, or squaring could grow it without end
 
@@ -27,15 +26,10 @@ class Scope:
         self.hints = list(input_sizes)
         self.reads_values = False
         self.products: dict[tuple[Size, Dim], Dim] = {}  # the same few are asked for at every layer
-        self._rules: list[Rule] = []
+        self.guards: list[Guard] = []
         self._sizes: dict[frozenset[tuple[Monomial, int]], Size] = {}
         self._quotients: dict[tuple[Dim, Dim], Dim] = {}
-        self._guarded: set[tuple[Size, object]] = set()
-
-    def bind(self, input_sizes: Iterable[int], arguments: Sequence[Any]) -> list[int] | None:
-        """The value of every symbol on another call, or None if a guard fails."""
-        symbols = list(input_sizes)
-        return symbols if all(rule(symbols, arguments) for rule in self._rules) else None
+        self._guarded: set[tuple[Size, str]] = set()
 
     def symbol(self, number: int) -> Dim:
         return self.polynomial({(number,): 1})
@@ -49,36 +43,28 @@ class Scope:
             self._sizes[key] = Size(self, terms)
         return self._sizes[key]
 
-    def derive(self, hints: Sequence[int], rule: Rule) -> list[Dim]:
-        """New symbols, which `rule` appends on later calls."""
-        self._rules.append(rule)
+    def derive(self, hints: Sequence[int], guard: Guard) -> list[Dim]:
+        """New symbols, which `guard` defines on later calls."""
+        self.guards.append(guard)
         self.hints += hints
         return [self.symbol(number) for number in range(len(self.hints) - len(hints), len(self.hints))]
 
     def quotient(self, dividend: Dim, divisor: Dim) -> Dim:
-        def divide(symbols: list[int], _: object) -> bool:
-            by = evaluate(divisor, symbols)
-            symbols.append(evaluate(dividend, symbols) // (by or 1))
-            return by != 0
-
         if (dividend, divisor) not in self._quotients:
-            (self._quotients[dividend, divisor],) = self.derive([hint(dividend) // hint(divisor)], divide)
+            guard = Quotient(terms_of(dividend), terms_of(divisor))
+            (self._quotients[dividend, divisor],) = self.derive([hint(dividend) // hint(divisor)], guard)
         return self._quotients[dividend, divisor]
 
     def opaque_product(self, a: Dim, b: Dim) -> Dim:
-        def multiply(symbols: list[int], _: object) -> bool:
-            symbols.append(evaluate(a, symbols) * evaluate(b, symbols))
-            return abs(symbols[-1]) <= bound
+        value = hint(a) * hint(b)
+        return self.derive([value], Product(terms_of(a), terms_of(b), max(abs(value), 1 << 63)))[0]
 
-        bound = max(abs(hint(a) * hint(b)), 1 << 63)
-        return self.derive([hint(a) * hint(b)], multiply)[0]
-
-    def decide(self, size: Size, relation: Callable[[int, int], bool]) -> bool:
+    def decide(self, size: Size, relation: str) -> bool:
         """Whether `size` stands in `relation` to 0, now and on every call that reuses the trace."""
-        outcome = relation(size.hint, 0)
+        outcome = RELATIONS[relation](size.hint, 0)
         if (size, relation) not in self._guarded:
             self._guarded.add((size, relation))
-            self._rules.append(lambda symbols, _: relation(size.evaluate(symbols), 0) == outcome)
+            self.guards.append(Comparison(size.terms, relation, outcome))
         return outcome
 
 
@@ -92,12 +78,7 @@ class Size:
         self.hint = self.evaluate(scope.hints)
 
     def evaluate(self, symbols: Sequence[int]) -> int:
-        value = 0
-        for monomial, factor in self.terms.items():
-            for symbol in monomial:
-                factor *= symbols[symbol]
-            value += factor
-        return value
+        return value_of(self.terms, symbols)
 
     def __add__(self, other: Dim) -> Dim:
         if type(other) is int and other == 0:
@@ -105,7 +86,7 @@ class Size:
         if not _is_dim(other):
             return NotImplemented
         terms = dict(self.terms)
-        for monomial, factor in _terms(other).items():
+        for monomial, factor in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + factor
         return self.scope.polynomial(terms)
 
@@ -150,26 +131,26 @@ class Size:
     def __rmod__(self, other: Dim) -> Dim:
         return other - other // self * self
 
-    def _compare(self, other: Any, relation: Callable[[int, int], bool]) -> bool:
+    def _compare(self, other: Any, relation: str) -> bool:
         if not _is_dim(other):
             return NotImplemented  # type: ignore[no-any-return]
         gap = self - other
-        return self.scope.decide(gap, relation) if isinstance(gap, Size) else relation(gap, 0)
+        return self.scope.decide(gap, relation) if isinstance(gap, Size) else RELATIONS[relation](gap, 0)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or self._compare(other, operator.eq)
+        return self is other or self._compare(other, "==")
 
     def __lt__(self, other: Dim) -> bool:
-        return self._compare(other, operator.lt)
+        return self._compare(other, "<")
 
     def __le__(self, other: Dim) -> bool:
-        return self._compare(other, operator.le)
+        return self._compare(other, "<=")
 
     def __gt__(self, other: Dim) -> bool:
-        return self._compare(other, operator.gt)
+        return self._compare(other, ">")
 
     def __ge__(self, other: Dim) -> bool:
-        return self._compare(other, operator.ge)
+        return self._compare(other, ">=")
 
     __hash__ = object.__hash__
 
@@ -178,7 +159,7 @@ class Size:
 
     def __index__(self) -> int:
         """Fix this size: the trace will serve only calls on which it has today's value."""
-        self._compare(self.hint, operator.eq)
+        self._compare(self.hint, "==")
         return self.hint
 
     def __repr__(self) -> str:
@@ -193,14 +174,14 @@ def _is_dim(value: object) -> bool:
     return isinstance(value, (int, Size)) or (hasattr(value, "__index__") and not hasattr(value, "__len__"))
 
 
-def _terms(size: Dim) -> Terms:
+def terms_of(size: Dim) -> Terms:
     return size.terms if isinstance(size, Size) else {(): operator.index(size)}
 
 
 def _expanded(scope: Scope, first: Dim, second: Dim) -> Dim:
     terms: Terms = {}
-    for left, a in _terms(first).items():
-        for right, b in _terms(second).items():
+    for left, a in terms_of(first).items():
+        for right, b in terms_of(second).items():
             monomial = tuple(sorted(left + right))
             terms[monomial] = terms.get(monomial, 0) + a * b
     return scope.polynomial(terms)
@@ -211,10 +192,10 @@ def _divide(scope: Scope, dividend: Dim, divisor: Dim) -> Dim:
     divisor = divisor if isinstance(divisor, Size) else operator.index(divisor)
     if not divisor:
         raise ZeroDivisionError("a size is divided by zero")
-    lead, lead_factor = max(_terms(divisor).items(), key=lambda term: (len(term[0]), term[0]))
+    lead, lead_factor = max(terms_of(divisor).items(), key=lambda term: (len(term[0]), term[0]))
     whole: Dim = 0
     for _ in range(MAX_TERMS):
-        for monomial, factor in _terms(dividend).items():
+        for monomial, factor in terms_of(dividend).items():
             if factor and factor % lead_factor == 0 and all(monomial.count(a) >= lead.count(a) for a in lead):
                 rest = list(monomial)
                 for symbol in lead:
@@ -250,7 +231,7 @@ def agree(a: Dim, b: Dim) -> bool:
 
 def divides(divisor: int, size: Dim) -> bool:
     """Whether `size` is a multiple of `divisor` on every call. Leaves no guard."""
-    return all(factor % divisor == 0 for factor in _terms(size).values())
+    return all(factor % divisor == 0 for factor in terms_of(size).values())
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
@@ -262,7 +243,7 @@ def total(sizes: Iterable[Dim]) -> Dim:
     terms: Counter[Monomial] = Counter()
     scope = None
     for size in sizes:
-        terms.update(_terms(size))
+        terms.update(terms_of(size))
         scope = size.scope if isinstance(size, Size) else scope
     return scope.polynomial(terms) if scope else terms[()]
 

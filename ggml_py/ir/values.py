@@ -1,8 +1,9 @@
 """Computing a node's value on the host: for constants, and for inputs whose values steer the tracing."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,14 +27,14 @@ def substitute(value: Any, value_of: Callable[[Size], int]) -> Any:
     return value_of(value) if isinstance(value, Size) else value
 
 
-def symbols_in(value: Any) -> tuple[Size, ...]:
+def sizes_in(value: Any) -> tuple[Size, ...]:
     found: dict[Size, int] = {}
     substitute(value, lambda size: found.setdefault(size, 0))
     return tuple(found)
 
 
-def resolve_attrs(node: Node, symbols: Sequence[int]) -> dict[str, Any]:
-    return {name: substitute(value, lambda size: size.evaluate(symbols)) for name, value in node.attrs.items()}
+def resolve_attrs(attrs: Mapping[str, Any], symbols: Sequence[int]) -> dict[str, Any]:
+    return {name: substitute(value, lambda size: size.evaluate(symbols)) for name, value in attrs.items()}
 
 
 def compute(nodes: Sequence[Node], symbols: Sequence[int] = (), arguments: Sequence[Any] = ()) -> np.ndarray:
@@ -49,7 +50,7 @@ def compute(nodes: Sequence[Node], symbols: Sequence[int] = (), arguments: Seque
         elif node.value is not None:
             values[node] = node.value
         else:
-            values[node] = apply(node, [values[source] for source in node.inputs], resolve_attrs(node, symbols))
+            values[node] = apply(node, [values[source] for source in node.inputs], resolve_attrs(node.attrs, symbols))
         for source in node.inputs:
             uses[source] -= 1
             if not uses[source]:
@@ -79,16 +80,7 @@ def read_value(node: Node) -> np.ndarray:
     if node.op == "sizes":
         return np.array([int(size) for size in node.attrs["sizes"]], node.dtype).reshape(node.attrs["shape"])
     nodes, value = _read(node)
-
-    def unchanged(symbols: list[int], arguments: Sequence[Any]) -> bool:
-        again = _compute_again(nodes, symbols, arguments)
-        return (
-            again is not None
-            and again.shape == value.shape
-            and (again.tolist() == value.tolist() if value.dtype.hasobject else again.tobytes() == value.tobytes())
-        )
-
-    current_trace().scope.derive([], unchanged)
+    current_trace().scope.derive([], SameValue(nodes, value))
     return value
 
 
@@ -101,15 +93,50 @@ def read_sizes(node: Node) -> list[Dim]:
     if (known := to_sizes(node)) is not None:
         return list(known.flat)
     nodes, value = _read(node)
+    return current_trace().scope.derive(value.ravel().tolist(), ValueAsSizes(nodes, value.shape))
 
-    def read_again(symbols: list[int], arguments: Sequence[Any]) -> bool:
-        again = _compute_again(nodes, symbols, arguments)
-        if again is None or again.shape != value.shape:
+
+class SameValue(NamedTuple):
+    """A guard: the last of the nodes has this value."""
+
+    nodes: list[Node]
+    value: np.ndarray
+
+    @property
+    def defines(self) -> int:
+        return 0
+
+    def holds(self, symbols: list[int], arguments: Sequence[Any]) -> bool:
+        again = _compute_again(self.nodes, symbols, arguments)
+        if again is None or again.shape != self.value.shape:
+            return False
+        if self.value.dtype.hasobject:
+            return bool(again.tolist() == self.value.tolist())
+        return again.tobytes() == self.value.tobytes()
+
+    def __str__(self) -> str:
+        return f"{self.nodes[-1]} is {self.value.ravel()[:8].tolist()!r}"
+
+
+class ValueAsSizes(NamedTuple):
+    """A guard that defines a symbol for each element of the last of the nodes."""
+
+    nodes: list[Node]
+    shape: tuple[int, ...]
+
+    @property
+    def defines(self) -> int:
+        return math.prod(self.shape)
+
+    def holds(self, symbols: list[int], arguments: Sequence[Any]) -> bool:
+        again = _compute_again(self.nodes, symbols, arguments)
+        if again is None or again.shape != self.shape:
             return False
         symbols += again.ravel().tolist()
         return True
 
-    return current_trace().scope.derive(value.ravel().tolist(), read_again)
+    def __str__(self) -> str:
+        return f"the elements of {self.nodes[-1]}"
 
 
 def _read(node: Node) -> tuple[list[Node], np.ndarray]:

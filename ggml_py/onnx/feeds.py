@@ -20,7 +20,7 @@ from ggml_py.onnx.values import TENSOR_TYPES, Values
 class Feeder:
     def __init__(self, model: Model) -> None:
         self._inputs = model.inputs
-        self._defaults = {name for name, port in model.inputs.items() if port.value in model.constants}
+        self._defaults = {name for name, port in model.inputs.items() if port.value in model.defaults}
         self._checks = [(name, port.value, *_quick_check(port.type)) for name, port in model.inputs.items()]
 
     def __call__(self, feeds: Mapping[str, Any]) -> Values:

@@ -20,11 +20,12 @@ from ggml_py.errors import InvalidArgument, InvalidState, InvalidType, OutOfMemo
 from ggml_py.onnx.binding import IOBinding
 from ggml_py.onnx.feeds import Feeder, check_shape
 from ggml_py.onnx.graph import Model, ModelMetadata, Port
-from ggml_py.onnx.interpreter import Context, Routine
+from ggml_py.onnx.interpreter import Interpreter
 from ggml_py.onnx.options import RunOptions, config_entry
 from ggml_py.onnx.ortvalue import OrtValue
+from ggml_py.onnx.partition import Goal, Remainder
+from ggml_py.onnx.segments import Segment, Segments
 from ggml_py.onnx.value_types import Axis, OptionalType, TensorType
-from ggml_py.runtime.function import AxisNames
 from ggml_py.runtime.runtime import Runtime
 
 MAX_OUTPUT_CHOICES = 32
@@ -57,6 +58,8 @@ class InferenceSession:
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         seed: int | None = None,
         rewrites: bool = True,
+        skip_passes: Sequence[str] = (),
+        print_passes: bool = False,
         weights: str | None = None,
         external_data: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -66,8 +69,9 @@ class InferenceSession:
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", 0) or None
         folder = _folder(external_data or config_entry(sess_options, EXTERNAL_DATA_KEY))
+        passes: dict[str, Any] = {"rewrites": rewrites, "skip_passes": skip_passes, "print_passes": print_passes}
         with busy(), closing(Helpers(1, "starter")) as aside:  # a GPU takes as long to start as a model to load
-            starting = aside.submit(functools.partial(Runtime, device, precision, host, threads, rewrites=rewrites))
+            starting = aside.submit(functools.partial(Runtime, device, precision, host, threads, **passes))
             try:
                 model, portable = self._load(path_or_bytes, weights, folder), _portable(path_or_bytes)
             except MemoryError as error:
@@ -84,18 +88,18 @@ class InferenceSession:
                 "threads": threads,
                 "input_shapes": copy.deepcopy(input_shapes),
                 "seed": seed,
-                "rewrites": rewrites,
+                **copy.deepcopy(passes),
                 "weights": weights,
                 "external_data": folder,
             },
         )
-        self._inputs = [_described(*each) for each in model.inputs.items() if each[1].value not in model.constants]
-        self._overridable = [_described(*each) for each in model.inputs.items() if each[1].value in model.constants]
+        self._inputs = [_described(*each) for each in model.inputs.items() if each[1].value not in model.defaults]
+        self._overridable = [_described(*each) for each in model.inputs.items() if each[1].value in model.defaults]
         self._outputs = [_described(*each) for each in model.outputs]
         self._metadata = model.metadata
-        self._loaded: _Loaded | None = _Loaded(model, Context(self._runtime, model.constants, seeds))
+        self._loaded: _Loaded | None = _Loaded(model, Interpreter(model, self._runtime, seeds))
         if input_shapes is not None and (examples := _examples(model)) is not None:
-            self._loaded.routine(None, None).prepare(examples)
+            self._loaded.interpreter.prepare(self._loaded.first_segment(None, None), examples)
 
     def run(
         self,
@@ -183,41 +187,40 @@ class InferenceSession:
         options: RunOptions | None,
     ) -> list[Any]:
         loaded = self._open()
-        loaded.check_files()
+        loaded.model.check_files()
         try:
-            return loaded.routine(names, to_host).run(loaded.feeder(feeds), options)
+            return loaded.interpreter.run(loaded.first_segment(names, to_host), loaded.feeder(feeds), options)
         except OutOfMemory:
             raise
         except MemoryError as error:
             raise blamed("", error) from error
         finally:
-            loaded.check_files()  # after a failure too, which changed weights may have caused
+            loaded.model.check_files()  # after a failure too, which changed weights may have caused
 
 
 class _Loaded:
     """All that `close` lets go of."""
 
-    def __init__(self, model: Model, context: Context) -> None:
-        self.feeder, self.mapped_files = Feeder(model), model.mapped_files
-        self.routine = functools.lru_cache(MAX_OUTPUT_CHOICES)(functools.partial(_routine, model, context))
-
-    def check_files(self) -> None:
-        for file in self.mapped_files:
-            file.check()
+    def __init__(self, model: Model, interpreter: Interpreter) -> None:
+        self.model, self.feeder, self.interpreter = model, Feeder(model), interpreter
+        first_segment = functools.partial(_first_segment, model, interpreter.segments)
+        self.first_segment = functools.lru_cache(MAX_OUTPUT_CHOICES)(first_segment)
 
 
-def _routine(model: Model, context: Context, names: tuple[str, ...] | None, to_host: tuple[str, ...] | None) -> Routine:
+def _first_segment(
+    model: Model, segments: Segments, names: tuple[str, ...] | None, to_host: tuple[str, ...] | None
+) -> Segment:
     ports = dict(model.outputs)
     if unknown := [name for name in names or () if name not in ports]:
         raise InvalidArgument(f"there is no output named {', '.join(map(repr, unknown))}. The model has {list(ports)}")
     outputs = [ports[name].value for name in names or [name for name, _ in model.outputs]]
     on_host = outputs if to_host is None else [ports[name].value for name in to_host]
-    axis_names: dict[int, AxisNames] = {
-        port.value: [None if isinstance(axis, int) else axis or object() for axis in port.type.shape]
-        for port in model.inputs.values()
-        if isinstance(port.type, TensorType) and port.type.shape
-    }
-    return Routine(context, model.nodes, outputs, set(on_host), axis_names)
+    axis_names = tuple(
+        (value, tuple(None if isinstance(axis, int) else axis or (value, at) for at, axis in enumerate(declared.shape)))
+        for value, declared in model.inputs.values()
+        if isinstance(declared, TensorType) and declared.shape
+    )
+    return segments.get(Remainder(Goal(tuple(outputs), frozenset(on_host)), axis_names))
 
 
 def _names(names: Sequence[str] | None) -> tuple[str, ...] | None:
@@ -282,7 +285,7 @@ def _examples(model: Model) -> dict[int, np.ndarray] | None:
     """A stand-in for each feed, if all their shapes are fixed."""
     examples = {}
     for value, declared in model.inputs.values():
-        if value not in model.constants:
+        if value not in model.defaults:
             if (
                 not isinstance(declared, TensorType)
                 or declared.shape is None

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
-from ggml_py.backends.memory import Tensor
-from ggml_py.backends.target import Target
+from ggml_py.backends.executor import Executor
+from ggml_py.backends.memory import AnyArray
 from ggml_py.runtime.explanation import Explanation
 
 MOST_CONTEXTS = 16
@@ -19,13 +19,13 @@ Value = TypeVar("Value")
 class ExecutionContext:
     """Arenas, back ends and recorded commands, which serve one thread at a time. Weights are shared."""
 
-    def __init__(self, targets: Sequence[Target]) -> None:
-        self.targets = {target.where: target for target in targets}
+    def __init__(self, executors: dict[str, Executor]) -> None:
+        self.executors = executors
         self.lock = threading.RLock()
-        self.callers: dict[int, Sequence[Tensor]] = {}  # the arguments of each thread that is here, or waits to be
+        self.callers: dict[int, Sequence[AnyArray]] = {}  # the arguments of each thread that is here, or waits to be
         self.explanation: Explanation | None = None
 
-    def do(self, work: Callable[["ExecutionContext"], Value], arguments: Sequence[Tensor]) -> Value:
+    def do(self, work: Callable[["ExecutionContext"], Value], arguments: Sequence[AnyArray]) -> Value:
         thread = threading.get_ident()
         if thread in self.callers and self.lock._is_owned():  # type: ignore[attr-defined]
             return work(self)
@@ -38,8 +38,8 @@ class ExecutionContext:
 
     def release_memory(self) -> None:
         with self.lock:
-            for target in self.targets.values():
-                for arena in target.arenas.values():
+            for executor in self.executors.values():
+                for arena in executor.arenas.values():
                     arena.allocation = None
 
 
@@ -61,7 +61,7 @@ class ContextPool:
                 return context
         return None
 
-    def choose(self, arguments: Sequence[Tensor]) -> ExecutionContext:
+    def choose(self, arguments: Sequence[AnyArray]) -> ExecutionContext:
         """The first that is free, so that a lone caller needs only one."""
         if context := self.current():
             return context
@@ -95,5 +95,5 @@ class ContextPool:
         return self._slots.get(slot) or self._slots.setdefault(slot, self._make())
 
 
-def _elements(arguments: Sequence[Tensor]) -> int:
+def _elements(arguments: Sequence[AnyArray]) -> int:
     return sum(math.prod(argument.shape) for argument in arguments)

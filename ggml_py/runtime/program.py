@@ -1,4 +1,4 @@
-"""A plan in one execution context: the host's nodes and the device's steps, in stages."""
+"""A plan in one execution context: its commands for the device, and the state of the latest run."""
 
 import time
 from collections.abc import Sequence
@@ -7,124 +7,166 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.backends.memory import DeviceArray, Tensor
-from ggml_py.backends.target import Target
-from ggml_py.compiler.plan import Plan
-from ggml_py.compiler.precision import is_too_faint
-from ggml_py.compiler.steps import Stage
+from ggml_py.backends.binding import Binding, HostView
+from ggml_py.backends.executor import Executor
+from ggml_py.backends.growing import extended
+from ggml_py.backends.memory import AnyArray, DeviceArray
+from ggml_py.compiler.checks import check_loud_enough, check_status
+from ggml_py.compiler.plan import HostStep, Plan, Stage
+from ggml_py.core.weight_memory import reusing_memory
 from ggml_py.errors import BAD_VALUES, blamed
-from ggml_py.ir.node import Node, Trace
-from ggml_py.ir.reference import MOVEMENT, REFERENCES
-from ggml_py.ir.values import constant_value, resolve_attrs
-from ggml_py.runtime.contexts import ExecutionContext
-from ggml_py.runtime.executable import Executable
+from ggml_py.ir.reference import REFERENCES
+from ggml_py.ir.sizes import evaluate
+from ggml_py.ir.values import constant_value, resolve_attrs, sizes_in
 from ggml_py.runtime.explanation import ExplainedStep, Explanation
+
+Lock = AbstractContextManager[object]
 
 
 class Program:
-    def __init__(self, plan: Plan, context: ExecutionContext, lock: AbstractContextManager[object]) -> None:
-        """`lock` guards the plan and the weights. The caller holds it."""
-        self._outputs, self._measures, self._placement = plan.outputs, plan.measures, plan.placement
-        self._unscaled = plan.unscaled
-        self._stages = [Stage() for _ in range(1 + max(plan.placement.stages.values(), default=0))]
-        target = context.targets[plan.where]
-        with Trace.resuming(plan.scope).recording():
-            self._lower(plan, target)
-            self._executable = Executable(target, self._stages, lock)
-        self._plan_host(plan.nodes)
-
-    def _lower(self, plan: Plan, target: Target) -> None:
-        lowering = target.lowering(plan)
-        with target.running():
-            for node in plan.placement.schedule:
-                lowering.stage, lowering.origin = self._stages[plan.placement.stages[node]], node.origin
-                if node in plan.kept and node not in plan.on_host and lowering.grow(node):
-                    continue
-                if node.op != "input" and node.op not in MOVEMENT:
-                    lowering.compute(node)
-                if node in plan.kept:
-                    lowering.download(node, to_host=node in plan.on_host)
-        self._faults = lowering.faults()
-
-    def _plan_host(self, nodes: Sequence[Node]) -> None:
-        """What depends on sizes alone is computed once for each shape."""
-        placement = self._placement
-        wanted = {*self._outputs, *(node for stage in self._stages for node, _ in stage.uploads)}
-        for node in reversed(nodes):
-            if node in wanted and not node.is_constant and node not in placement.on_device:
-                wanted.update(node.inputs)
-        self._arguments = [(node, node.attrs["position"]) for node in nodes if node.op == "input"]
-        self._constants = {node: constant_value(node) for node in wanted if node.is_constant}
-        self._per_shape: dict[Node, None] = {}
-        for node in nodes:
-            if node in wanted and node not in placement.on_device and not node.is_constant and node.op != "input":
-                if node.attrs.get("varies") or not all(
-                    each in self._per_shape or each.is_constant for each in node.inputs
-                ):
-                    self._stages[placement.stages[node]].host_nodes.append(node)
-                else:
-                    self._per_shape[node] = None
+    def __init__(self, plan: Plan, executor: Executor, symbols: list[int], lock: Lock) -> None:
+        """`lock` guards the plan's sizes and the weights. The caller holds it."""
+        self._plan, self._binding = plan, Binding(executor.weights, symbols)
+        with executor.running(), reusing_memory():
+            self._stages = [_DeviceStage(plan, stage, executor, self._binding, lock) for stage in plan.stages]
+        self._binding.seal(plan.memory, executor.arenas)
+        self._constants: list[Any] = [None] * plan.value_count
+        for value, node in plan.constants.items():
+            self._constants[value] = constant_value(node)
+        steps = [*plan.shape_steps, *(step for stage in plan.stages for step in stage.host_steps)]
+        self._attrs = {step.output: step.attrs for step in steps}
+        self._sized_steps = [step for step in steps if sizes_in(tuple(step.attrs.values()))]
         self._symbols: list[int] | None = None
 
-    def run(
-        self, arguments: Sequence[Tensor], symbols: list[int], explanation: Explanation | None
-    ) -> list[Tensor] | None:
-        """None if the program's arithmetic could not carry a value."""
+    def run(self, arguments: Sequence[AnyArray], symbols: list[int], explanation: Explanation | None) -> list[AnyArray]:
+        """Raises `Retry` if the plan's mode could not carry a value."""
+        plan = self._plan
         with np.errstate(all="ignore"):
-            if any(is_too_faint(np.asarray(arguments[position])) for position in self._unscaled):
-                return None
+            for position in plan.unscaled:
+                check_loud_enough(np.asarray(arguments[position]))
             if symbols != self._symbols:
                 self._resize(symbols)
-            self._executable.binding.resize(symbols)
+            self._binding.resize(symbols)
             values = self._known.copy()
-            for node, position in self._arguments:
-                values[node] = arguments[position]
-            alive: list[Tensor] = []
-            for stage, on_device in zip(self._stages, self._executable.stages):
-                for node in stage.host_nodes:
-                    start = time.perf_counter()
-                    self._compute(node, values)
-                    if explanation is not None and node in self._placement.reasons:
-                        explanation.append(
-                            ExplainedStep(
-                                "host",
-                                f"{node.op} -> {node.dtype}{list(values[node].shape)}",
-                                node.origin,
-                                self._placement.reasons[node],
-                                time.perf_counter() - start,
-                            )
-                        )
-                if stage.steps:
+            for value, position in plan.arguments.items():
+                values[value] = arguments[position]
+            alive: list[AnyArray] = []
+            for stage, on_device in zip(plan.stages, self._stages):
+                for step in stage.host_steps:
+                    if explanation is not None and step.reason:
+                        explanation.append(self._explained(step, values))
+                    else:
+                        self._compute(step, values)
+                if stage.dispatches:
                     on_device.run(values, alive, explanation)
-                    if not self._faults.check():
-                        return None
-        results = self._results(values)
-        for measure in reversed(self._measures):
-            if not measure.is_in_range(np.asarray(results.pop())):
-                return None
-        return results
+            for value, check in plan.range_checks:
+                check.check(values[value])
+        # Each result belongs to the caller alone. Nothing writes to a DeviceArray, so those may be shared.
+        return [
+            values[value].copy() if is_borrowed and not isinstance(values[value], DeviceArray) else values[value]
+            for value, is_borrowed in zip(plan.outputs, plan.borrowed)
+        ]
 
     def _resize(self, symbols: list[int]) -> None:
         self._symbols = None
-        nodes = (*self._per_shape, *(node for stage in self._stages for node in stage.host_nodes))
-        self._attrs = {node: resolve_attrs(node, symbols) for node in nodes}
-        self._known: dict[Node, Any] = dict(self._constants)
-        for node in self._per_shape:
-            self._compute(node, self._known)
+        for step in self._sized_steps:
+            self._attrs[step.output] = resolve_attrs(step.attrs, symbols)
+        self._known = self._constants.copy()
+        for step in self._plan.shape_steps:
+            self._compute(step, self._known)
         self._symbols = symbols
 
-    def _compute(self, node: Node, values: dict[Node, Any]) -> None:
+    def _compute(self, step: HostStep, values: list[Any]) -> None:
         try:
-            result = REFERENCES[node.op](*[values[source] for source in node.inputs], **self._attrs[node])
-            values[node] = np.asarray(result).astype(node.dtype, copy=False)
+            result = REFERENCES[step.op](*[values[source] for source in step.inputs], **self._attrs[step.output])
+            values[step.output] = np.asarray(result).astype(step.dtype, copy=False)
         except BAD_VALUES as error:
-            raise blamed(node.origin, error) from error
+            raise blamed(step.origin, error) from error
 
-    def _results(self, values: dict[Node, Any]) -> list[Tensor]:
-        """Each belongs to the caller alone. Nothing writes to a DeviceArray, so those may be shared."""
-        results, unclaimed = [], self._placement.on_device.intersection(self._outputs)
-        for node in self._outputs:
-            value = values[node]
-            results.append(value if node in unclaimed or isinstance(value, DeviceArray) else value.copy())
-            unclaimed.discard(node)
-        return results
+    def _explained(self, step: HostStep, values: list[Any]) -> ExplainedStep:
+        start = time.perf_counter()
+        self._compute(step, values)
+        what = f"{step.op} -> {step.dtype}{list(values[step.output].shape)}"
+        return ExplainedStep("host", what, step.origin, step.reason, time.perf_counter() - start)
+
+
+class _DeviceStage:
+    """Brings a stage's values to the device, runs its commands, and brings the results back."""
+
+    def __init__(self, plan: Plan, stage: Stage, executor: Executor, binding: Binding, lock: Lock) -> None:
+        self._plan, self._dispatches = plan, stage.dispatches
+        self._executor, self._binding, self._lock = executor, binding, lock
+        if not stage.dispatches:
+            return
+        self._inputs = [
+            (value, binding.buffer(view.buffer)) for value, view in stage.uploads if view.buffer.space == "input"
+        ]
+        self._outputs = [
+            (value, binding.buffer(view.buffer), view.dtype, [binding.size(size) for size in view.shape])
+            for value, view in stage.downloads
+            if view.buffer.space == "output"
+        ]
+        self._aliases = [
+            (
+                alias,
+                binding.buffer(alias.store.buffer),
+                [binding.size(size) for size in alias.shape + alias.store.shape],
+            )
+            for alias in stage.aliases
+        ]
+        self._written, self._read = (
+            [(value, HostView(binding, view)) for value, view in transfers if view.buffer.space == "mapped"]
+            for transfers in (stage.uploads, stage.downloads)
+        )
+        self._status = plan.status and HostView(binding, plan.status.view)
+        self._commands = executor.commands(stage.dispatches, binding)
+        self._version = self._layout_version = -1  # the binding's, when each was last followed
+
+    def run(self, values: list[Any], alive: list[AnyArray], explanation: Explanation | None) -> None:
+        executor, binding = self._executor, self._binding
+        self._attach(values, alive)
+        with executor.running():
+            if self._version != binding.version:
+                self._refresh()
+            for value, array in self._written_arrays:
+                executor.copy(array, np.asarray(values[value]))
+            if self._status:
+                self._reports[:] = self._no_reports
+            if explanation is not None:
+                explanation += self._explained()
+            self._commands.run()
+        if self._plan.status and self._reports.tobytes() != self._no_reports:
+            check_status(np.frombuffer(self._reports, np.int64), self._plan.status.origins, self._plan.mode)
+        for value, array in self._read_arrays:
+            values[value] = executor.copy(np.empty_like(array), array)
+
+    def _attach(self, values: list[Any], alive: list[AnyArray]) -> None:
+        executor, binding, sizes = self._executor, self._binding, self._binding.size_list
+        for value, buffer in self._inputs:
+            alive.append(executor.attach(binding, buffer, values[value]))
+        for value, buffer, dtype, shape in self._outputs:
+            values[value] = executor.attach(binding, buffer, executor.empty(tuple([sizes[at] for at in shape]), dtype))
+        for alias, buffer, indices in self._aliases:
+            shapes, start = tuple([sizes[at] for at in indices]), np.asarray(values[alias.input])
+            values[alias.output], address = extended(start, shapes[: start.ndim], shapes[start.ndim :])
+            binding.attach_address(buffer, address)
+
+    def _refresh(self) -> None:
+        with self._lock:
+            self._commands.refresh()
+        if self._layout_version != self._binding.layout_version:
+            self._written_arrays = [(value, view.array()) for value, view in self._written]
+            self._read_arrays = [(value, view.array()) for value, view in self._read]
+            if self._status:
+                self._reports = self._status.array().data.cast("B")
+                self._no_reports = bytes(len(self._reports))
+            self._layout_version = self._binding.layout_version
+        self._version = self._binding.version
+
+    def _explained(self) -> list[ExplainedStep]:
+        steps = []
+        for position, dispatch in enumerate(self._dispatches):
+            shape = [evaluate(size, self._binding.symbols) for size in dispatch.shape]
+            what = f"{dispatch.label} -> {dispatch.write.dtype}{shape}"
+            steps.append(ExplainedStep(self._plan.where, what, dispatch.origin, "", self._commands.time(position)))
+        return steps

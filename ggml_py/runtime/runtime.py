@@ -3,25 +3,29 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
-from weakref import WeakValueDictionary
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ggml_py.backends.cpu import CpuTarget, SharedCpu
-from ggml_py.backends.memory import Tensor
+from ggml_py.backends.cpu import CpuTarget
+from ggml_py.backends.memory import AnyArray
 from ggml_py.backends.vulkan.device import why_unusable
-from ggml_py.backends.vulkan.target import GpuTarget, SharedGpu
+from ggml_py.backends.vulkan.target import GpuTarget
 from ggml_py.busy import busy
 from ggml_py.compiler.costs import gains_from_gpu
-from ggml_py.compiler.modes import Arithmetic
-from ggml_py.core.backend import Backend
+from ggml_py.compiler.modes import Mode
+from ggml_py.compiler.passes import PassRunner
+from ggml_py.compiler.pipeline import Options, compile_plan
+from ggml_py.compiler.plan import Plan
+from ggml_py.compiler.target import Target
 from ggml_py.core.device import Device, default_threads, devices, find_device
 from ggml_py.errors import InvalidArgument, InvalidState
-from ggml_py.ir.node import Copies, Node
+from ggml_py.ir.constants import ConstantPool
+from ggml_py.ir.node import Node, Result, Trace
 from ggml_py.runtime.contexts import ContextPool, ExecutionContext
-from ggml_py.runtime.explanation import Explanation
+from ggml_py.runtime.explanation import ExplainedStep, Explanation
+from ggml_py.runtime.pass_names import skipped_passes
 
 _GPU_RUNS = 2  # at once: one copies its arrays while the other computes
 
@@ -31,8 +35,8 @@ Value = TypeVar("Value")
 class _Shared(NamedTuple):
     """All that `close` lets go of."""
 
-    cpu: SharedCpu
-    gpu: SharedGpu | None
+    cpu: CpuTarget
+    gpu: GpuTarget | None
     contexts: ContextPool
 
 
@@ -47,21 +51,26 @@ class Runtime:
         threads: int | None = None,
         *,
         rewrites: bool = True,
+        skip_passes: Iterable[str] = (),
+        print_passes: bool = False,
     ) -> None:
         for name, value, choices in (("precision", precision, ("exact", "fast")), ("host", host, ("allow", "forbid"))):
             if value not in choices:
                 raise InvalidArgument(f'{name} must be "{choices[0]}" or "{choices[1]}", not {value!r}')
         self.chooses = device == "auto"
-        self.arithmetic: Arithmetic = "half" if precision == "fast" else "split"
-        self.forbids_host, self.rewrites = host == "forbid", rewrites
+        self.mode = Mode.HALF if precision == "fast" else Mode.FULL
+        self.forbids_host = host == "forbid"
+        self._options = Options(
+            PassRunner(skipped_passes(skip_passes, rewrites=rewrites), print_passes), self.forbids_host
+        )
         self.lock = threading.RLock()
-        self.copies: Copies = WeakValueDictionary()  # of the arrays that its functions close over
+        self.constants = ConstantPool()  # copies of the arrays that its functions close over
         self._is_closed = False
         with busy():
             self.device = best_device() if self.chooses else find_device(device)
             self.device.check_process()
-            cpu = SharedCpu(Backend("cpu", threads=threads))
-            gpu = SharedGpu(self.device) if self.device.is_gpu else None
+            cpu = CpuTarget(threads)
+            gpu = GpuTarget(self.device, cpu.threads) if self.device.is_gpu else None
             width = _GPU_RUNS if gpu else max(default_threads() // cpu.threads, 1)
             self._shared: _Shared | None = _Shared(
                 cpu, gpu, ContextPool(width, functools.partial(_new_context, cpu, gpu))
@@ -76,24 +85,34 @@ class Runtime:
     def usable_threads(self) -> int:
         return self._open().cpu.usable_threads()
 
-    def place_for(self, nodes: Sequence[Node], *, has_resident_inputs: bool) -> str:
+    def identity(self) -> Any:
+        """As data, all that its plans depend on. None if they are to be compiled afresh."""
         cpu, gpu, _ = self._open()
-        uses_gpu = gpu and (not self.chooses or has_resident_inputs or gains_from_gpu(nodes, cpu.threads))
-        return "gpu" if uses_gpu else "cpu"
+        if self._options.passes.prints:
+            return None
+        return self._options, self.chooses, cpu.threads, cpu.identity(), gpu and gpu.identity(), np.__version__
 
-    def in_context(self, work: Callable[[ExecutionContext], Value], arguments: Sequence[Tensor] = ()) -> Value:
+    def compile(self, trace: Trace, results: Sequence[Result], mode: Mode, resident: Collection[int]) -> Plan:
+        cpu, gpu, _ = self._open()
+
+        def choose_target(nodes: Sequence[Node]) -> Target:
+            return gpu if gpu and (not self.chooses or resident or gains_from_gpu(nodes, cpu.threads)) else cpu
+
+        return compile_plan(trace, results, mode, resident, choose_target, self._options)
+
+    def in_context(self, work: Callable[[ExecutionContext], Value], arguments: Sequence[AnyArray] = ()) -> Value:
         """Do work on these arguments in a context that no other thread has."""
         with busy():
             return self._open().contexts.choose(arguments).do(work, arguments)
 
-    def with_all_memory(self, work: Callable[[ExecutionContext], Value], arguments: Sequence[Tensor]) -> Value:
+    def with_all_memory(self, work: Callable[[ExecutionContext], Value], arguments: Sequence[AnyArray]) -> Value:
         """The same, once all that was kept for other runs is freed, and with none of those under way."""
         with busy(), self._open().contexts.exclusively() as context:
             self.release_memory()
             with self.lock:  # which holds up those in contexts that are made meanwhile
                 return context.do(work, arguments)
 
-    def to_device(self, array: np.ndarray) -> Tensor:
+    def to_device(self, array: np.ndarray) -> AnyArray:
         """A copy that stays where this runtime computes."""
         with busy():
             self.device.check_process()
@@ -113,11 +132,12 @@ class Runtime:
 
         return self.in_context(work)
 
-    @property
-    def explanation(self) -> Explanation | None:
-        """The one that this thread is making."""
+    def explain_eager(self, what: str, origin: str, seconds: float) -> None:
+        """Adds work outside any plan to the explanation that this thread is making, if it is making one."""
         context = self._shared and self._shared.contexts.current()
-        return context.explanation if context else None
+        if context and context.explanation is not None:
+            reason = "the operator works on values, between two plans"
+            context.explanation.append(ExplainedStep("host", what, origin, reason, seconds))
 
     def release_memory(self) -> None:
         """Free what is only kept for the next run."""
@@ -134,8 +154,8 @@ class Runtime:
         self._shared = None
 
 
-def _new_context(cpu: SharedCpu, gpu: SharedGpu | None) -> ExecutionContext:
-    return ExecutionContext([CpuTarget(cpu), GpuTarget(gpu, cpu.threads)] if gpu else [CpuTarget(cpu)])
+def _new_context(cpu: CpuTarget, gpu: GpuTarget | None) -> ExecutionContext:
+    return ExecutionContext({target.where: target.executor() for target in (cpu, gpu) if target})
 
 
 @functools.cache

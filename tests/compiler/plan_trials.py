@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ggml_py import array as xp
 from ggml_py.compiler import placement
-from ggml_py.compiler.pipeline import Result
+from ggml_py.ir.node import Result
 from ggml_py.runtime.function import Function
 from ggml_py.runtime.runtime import Runtime
 
@@ -68,17 +68,17 @@ def run(data, device, function, *arrays, precision="exact", weights=()):
     operands = [_disguise(data.draw, np.asarray(array)) for array in arrays]
     symbolic, constant = data.draw(st.booleans()), [at for at in weights if data.draw(st.booleans())]
 
-    def tracer(argument):
+    def tracer(_, argument):
         inputs = [
-            view(xp.asarray(base) if at in constant else xp.Array(argument(at)))
+            view(xp.asarray(base) if at in constant else xp.Array(argument(at, names[at])))
             for at, (base, view) in enumerate(operands)
         ]
         return [Result(function(*inputs).node)], None
 
     names = {at: [object() if symbolic else None for _ in base.shape] for at, (base, _) in enumerate(operands)}
-    traced = Function(Runtime(device, precision, host="forbid"), tracer, names)
+    traced = Function(Runtime(device, precision, host="forbid"), tracer)
     with mock.patch.object(placement, "LARGEST_PREPARED", -1):  # small integer work would stay on the host
-        (result,), _ = traced([base for base, _ in operands])
+        (result,), _ = traced(None, [base for base, _ in operands])
     return result
 
 

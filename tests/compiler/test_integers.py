@@ -8,8 +8,8 @@ from plan_trials import assert_matches, steps_of
 
 import ggml_py as gg
 from ggml_py import array as xp
+from ggml_py.backends.onednn.cache import PrimitiveCache
 from ggml_py.backends.onednn.library import find_library
-from ggml_py.backends.onednn.makers import Makers
 from ggml_py.testing import strategies as gs
 
 BYTES = st.sampled_from([np.uint8, np.int8])
@@ -92,11 +92,11 @@ def test_dequantised_operands_are_multiplied_as_bytes_unless_a_scale_varies_with
 @needs_onednn
 @pytest.mark.parametrize("op", LAYERS)
 def test_bytes_that_onednn_declines_are_multiplied_as_floats(monkeypatch, op):
-    find = Makers.find
+    has_kernel = PrimitiveCache.has_fast_kernel
     monkeypatch.setattr(
-        Makers,
-        "find",
-        lambda self, recipe, *more, **named: None if "'int8'" in str(recipe) else find(self, recipe, *more, **named),
+        PrimitiveCache,
+        "has_fast_kernel",
+        lambda self, family: "'int8'" not in str(family.descriptor) and has_kernel(self, family),
     )
     jitted, x, expected = dequantized_layer(op)
     assert_matches(jitted(x), expected, scale=np.abs(expected).max())

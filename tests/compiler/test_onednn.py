@@ -15,7 +15,7 @@ from plan_trials import LINKS, assert_close, assert_matches, chained, run, steps
 
 import ggml_py as gg
 from ggml_py import array as xp
-from ggml_py.backends.onednn import attention, layers, lowering, makers, packing, signals
+from ggml_py.backends.onednn import attention, cache, layers, lowering, packing, primitive_lowering, signals
 from ggml_py.backends.onednn.library import find_library
 from ggml_py.backends.onednn.primitives import Primitive
 from ggml_py.ir.node import constant
@@ -33,9 +33,9 @@ def cpu(request, monkeypatch):
     """With oneDNN for everything that it can take, however small; or without it."""
     if request.param == "ggml":
         monkeypatch.setenv("GGML_PY_ONEDNN", "off")
-    for name in ("SMALLEST_PRODUCT", "SMALLEST_PASS"):
-        monkeypatch.setattr(lowering, name, 2)
-    monkeypatch.setattr(lowering, "_COST_OF_VARYING", 1)
+    monkeypatch.setattr(lowering, "SMALLEST_PRODUCT", 2)
+    monkeypatch.setattr(primitive_lowering, "SMALLEST_PASS", 2)
+    monkeypatch.setattr(primitive_lowering, "_COST_OF_VARYING", 1)
     monkeypatch.setattr(layers, "SMALLEST_WEIGHTS", 2)
     monkeypatch.setattr(attention, "FEWEST_SCORES", 2)
     return "cpu"
@@ -328,7 +328,7 @@ def test_weights_tied_to_an_embedding_are_not_packed(length):
     def decode(ids):
         return xp.asarray(WEIGHTS)[ids] @ WEIGHTS.T.copy()
 
-    with mock.patch.object(packing.Packer, "address") as pack:
+    with mock.patch.object(packing.Packer, "packed") as pack:
         assert_close(gg.jit(decode, device="cpu")(np.arange(length)), wide(WEIGHTS[:length]) @ WEIGHTS.T)
     pack.assert_not_called()
 
@@ -406,7 +406,7 @@ def test_rows_to_spare_are_not_taken_from_a_longer_array(cpu):
 
 @needs_onednn
 def test_only_recent_kernels_are_kept(monkeypatch):
-    monkeypatch.setattr(makers, "MOST_REMEMBERED", 1000)
+    monkeypatch.setattr(cache, "MOST_REMEMBERED", 1000)
     jitted, counts = gg.jit(block, device="cpu"), []
     for width in range(4, 44):
         jitted(normal(1, 32, 3, width))

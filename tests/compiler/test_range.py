@@ -10,7 +10,7 @@ import ggml_py as gg
 from ggml_py import array as xp
 from ggml_py.backends.vulkan import tilings
 from ggml_py.backends.vulkan.device import gpu_for
-from ggml_py.backends.vulkan.faults import GpuFaults
+from ggml_py.compiler.modes import Retry
 from ggml_py.testing import strategies as gs
 
 FEW = settings(max_examples=max(settings().max_examples // 3, 8))
@@ -30,8 +30,8 @@ def splitting(device):
 @pytest.fixture
 def repeats(monkeypatch):
     """Gets an entry for each run that the GPU's kernels gave up on."""
-    seen, check = [], GpuFaults.check
-    monkeypatch.setattr(GpuFaults, "check", lambda faults: check(faults) or seen.append(faults))
+    seen, init = [], Retry.__init__
+    monkeypatch.setattr(Retry, "__init__", lambda retry, mode: seen.append(mode) or init(retry, mode))
     return seen
 
 

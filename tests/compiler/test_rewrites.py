@@ -9,7 +9,7 @@ from plan_trials import assert_matches, steps_of, wide
 import ggml_py as gg
 from ggml_py import array as xp
 from ggml_py.backends.onednn.library import find_library
-from ggml_py.backends.vulkan import rules
+from ggml_py.backends.vulkan import passes
 from ggml_py.compiler import patterns
 from ggml_py.compiler.rewriting import rewrite
 from ggml_py.ir.node import ancestors
@@ -92,6 +92,9 @@ DECLINES = {
 }
 
 
+PATTERNS = [each.rule for each in patterns.PASSES]
+
+
 def primitives_after(rules_for, function, x):
     found = []
 
@@ -109,7 +112,7 @@ def primitives_after(rules_for, function, x):
     [(op, case, table is FIRES) for table in (FIRES, DECLINES) for op, cases in table.items() for case in cases],
 )
 def test_patterns(device, op, case, fires):
-    assert (op in primitives_after(lambda _: patterns.RULES, lambda x: case(xp, x), X)) == fires
+    assert (op in primitives_after(lambda _: PATTERNS, lambda x: case(xp, x), X)) == fires
     assert_matches(gg.jit(lambda x: case(xp, x), device=device)(X), case(Numpy(), wide(X)), scale=1)
 
 
@@ -123,7 +126,7 @@ def test_only_zero_padding_joins_a_convolution(device, value, expected):
         return xp.conv(xp.pad(x, [(0, 0), (0, 0), (1, 0)], value=value), xp.ones((1, 1, 2)))
 
     x = np.float32([[[1, 2, 4]]])
-    assert primitives_after(lambda _: patterns.RULES, layer, x) == expected
+    assert primitives_after(lambda _: PATTERNS, layer, x) == expected
     assert gg.jit(layer, device=device)(x).tolist() == [[[1 + value, 3, 6]]]
 
 
@@ -137,7 +140,7 @@ def test_only_zero_padding_joins_a_convolution(device, value, expected):
     ],
 )
 def test_projections_of_one_input_are_joined(gpu, case, products):
-    assert primitives_after(lambda nodes: [rules.joined_projections(nodes)], case, X).count("matmul") == products
+    assert primitives_after(lambda nodes: [passes.joined_projections(nodes)], case, X).count("matmul") == products
     assert_matches(gg.jit(case, device=gpu)(X), case(wide(X)), scale=10)
 
 
@@ -156,7 +159,7 @@ def test_odd_channels_are_padded(gpu, channels, expected):
         return xp.conv(x, xp.ones((4, channels, 1, 1)))
 
     x = X[:, :channels]
-    assert primitives_after(lambda _: [rules.whole_channel_vectors], layer, x) == expected
+    assert primitives_after(lambda _: [passes.whole_channel_vectors], layer, x) == expected
     assert_matches(gg.jit(layer, device=gpu)(x), np.repeat(wide(x).sum(1, keepdims=True), 4, 1), scale=1)
 
 

@@ -9,6 +9,7 @@ import weakref
 from collections import OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -19,9 +20,9 @@ from plan_trials import assert_matches, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
-from ggml_py.backends.vulkan import target
-from ggml_py.compiler.memory_planning import Stack
+from ggml_py.compiler.memory_planning import shared_layout
 from ggml_py.compiler.views import Buffer
+from ggml_py.ir.guards import bind
 from ggml_py.ir.sizes import Scope, evaluate
 from ggml_py.raw import checked
 
@@ -44,9 +45,9 @@ def test_a_size_is_right_wherever_its_guards_hold(expression, first, others):
         size = value_of(expression, {name: scope.symbol(at) for at, name in enumerate("abc")})
     except ZeroDivisionError:
         assume(False)
-    assert scope.bind(first, ()) is not None
+    assert bind(scope.guards, [SimpleNamespace(shape=first)]) is not None
     for values in (first, *others):
-        if (symbols := scope.bind(values, ())) is not None:
+        if (symbols := bind(scope.guards, [SimpleNamespace(shape=values)])) is not None:
             assert evaluate(size, symbols) == value_of(expression, dict(zip("abc", values)))
 
 
@@ -57,7 +58,7 @@ def test_a_size_is_right_wherever_its_guards_hold(expression, first, others):
 )
 def test_buffers_that_live_together_never_overlap_at_other_sizes(lives):
     buffers = {Buffer(np.dtype(np.uint8), size): (start, start + span, later) for start, span, size, later in lives}
-    stack = Stack([[buffer for buffer, life in buffers.items() if step in life[:2]] for step in range(121)])
+    stack = shared_layout([[buffer for buffer, life in buffers.items() if step in life[:2]] for step in range(121)])
     sizes = np.array([buffers[buffer][2] for buffer in stack.buffers])
     for step in range(121):
         places = zip(stack.buffers, stack.starts(sizes), sizes)
@@ -294,29 +295,16 @@ def test_threads_share_a_function(device):
     assert [result.tolist() for result in results] == [[6 * n] * (2 + n % 5) for n in range(100)]
 
 
-def test_commands_are_recorded_again_only_when_something_moves(gpu):
-    function, x = gg.jit(lambda x: x + 1, device=gpu), np.zeros(9, np.float32)
+def test_one_recording_serves_every_size_and_address(gpu):
+    function, x = gg.jit(lambda x: xp.cumulative_sum(x + 1) * 2, device=gpu), np.zeros(70_000, np.float32)
     for size in (2, 9):
         function(x[:size])
-    with mock.patch.object(
-        checked, "ggml_backend_vk_graph_record", wraps=checked.ggml_backend_vk_graph_record
-    ) as record:
-        for size, value, recordings in [(9, 1, 0), (9, 2, 0), (5, 3, 1), (5, 4, 1)]:
-            assert function(x[:size] + value).tolist() == [value + 1] * size
-            assert record.call_count == recordings
+    with mock.patch.object(checked, "ggml_backend_vk_commands_new", side_effect=AssertionError):
+        for size, value in [(9, 1), (9, 2), (5, 3), (70_000, 4), (300, 5)]:
+            assert function(x[:size] + value).tolist() == [2 * (value + 1) * (at + 1) for at in range(size)]
 
 
 def test_the_manual_runs(capsys):
     (block,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/arrays.md").read_text(), re.DOTALL)
     exec(block, {})
     assert "total" in capsys.readouterr().out
-
-
-def test_plans_take_turns_with_a_few_back_ends(gpu, monkeypatch):
-    monkeypatch.setattr(target, "MOST_RECORDINGS", 2)
-    function = gg.jit(lambda x, shift: x + xp.sum(x[shift:]), device=gpu)
-    with mock.patch.object(target, "Backend", wraps=target.Backend) as backend:
-        for turn, shift in enumerate([0, 1, 0, 2, 3, 1, 1, 0, 3]):
-            x = np.arange(6, dtype=np.float32) + turn
-            assert function(x, shift).tolist() == (x + x[shift:].sum()).tolist()
-    assert backend.call_count == 2

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import itertools
 import os
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -13,11 +14,11 @@ import ggml_py as gg
 from benchmarks import load
 from benchmarks.memory import bytes_of
 from ggml_py.backends.memory import Allocation
-from ggml_py.backends.onednn import makers
+from ggml_py.backends.onednn import cache
 from ggml_py.backends.vulkan import device as gpu_device
 from ggml_py.core import quotas
 from ggml_py.ir.node import Node
-from ggml_py.runtime import function
+from ggml_py.runtime import backoff, plan_cache
 from ggml_py.runtime.program import Program
 
 
@@ -27,7 +28,7 @@ def count(kind):
 
 
 def working(device, path, name, total):
-    function.MAX_REMEMBERED_CALLS = makers.MOST_REMEMBERED = 1  # so that they are full at once
+    plan_cache.MAX_REMEMBERED_CALLS = cache.MOST_REMEMBERED = 1  # so that they are full at once
     driver, stretch, samples = Driver(path), total // 5, []
     for done, _ in enumerate(getattr(load, name)(device, total), 1):
         if done % stretch == 0:
@@ -76,12 +77,12 @@ def test_kernels_for_changing_sizes_go_with_their_session():
 
 
 def changing_lengths():
-    makers.MOST_REMEMBERED, w = 20_000, np.ones((64, 64), np.float32)
+    cache.MOST_REMEMBERED, w = 20_000, np.ones((64, 64), np.float32)
     layer, sizes = gg.jit(lambda x: gg.array.attention(x @ w, x, x), device="cpu"), []
     for length, batch in itertools.product(range(200, 40, -1), (3, 2, 1)):
         layer(np.ones((batch, length, 64), np.float32))
         sizes.append(bytes_of("RssAnon"))
-    assert max(sizes) - sizes[6] < 2 * 1000 * makers.MOST_REMEMBERED, sizes[::40]
+    assert max(sizes) - sizes[6] < 2 * 1000 * cache.MOST_REMEMBERED, sizes[::40]
 
 
 @unsanitized
@@ -109,7 +110,7 @@ def test_a_session_frees_its_memory_without_the_garbage_collector(device, how):
 
 @pytest.mark.parametrize("differ", [True, False])
 def test_constants_go_with_their_traces(device, monkeypatch, differ):
-    monkeypatch.setattr(function, "MAX_PROGRAMS", 2)
+    monkeypatch.setattr(plan_cache, "MAX_PLANS", 2)
 
     @gg.jit(device=device)
     def project(x):
@@ -136,14 +137,14 @@ def test_weights_are_stored_once_for_all_traces(device):
 def test_kernels_beyond_the_bound_are_freed_with_their_programs(gpu, monkeypatch):
     monkeypatch.setattr(gpu_device, "MAX_KERNELS", 2)
     gpu_device.gpu_for.cache_clear()
-    before, session = count(gpu_device.Pipeline), gg.InferenceSession(load.NETWORK, device=gpu)
+    before, session = count(Future), gg.InferenceSession(load.NETWORK, device=gpu)
     for _ in range(2):
         assert_works(session, load.feeds_for(2, 5))
     session.close()
-    assert count(gpu_device.Pipeline) <= before + 2
+    assert count(Future) <= before + 2
 
 
-def test_safer_arithmetic_is_only_a_detour(gpu, monkeypatch):
+def test_safer_arithmetic_is_left_again(gpu, monkeypatch):
     runs, run = [], Program.run
     monkeypatch.setattr(Program, "run", lambda self, *arguments: runs.append(self) or run(self, *arguments))
     square = gg.jit(lambda x: x @ x, device=gpu, precision="fast")
@@ -157,7 +158,7 @@ def test_safer_arithmetic_is_only_a_detour(gpu, monkeypatch):
     quick = programs_for(usual)
     attempts = [len(programs_for(huge)) for _ in range(60)]
     assert attempts[0] > 1 and sum(each > 1 for each in attempts) == 5
-    assert any(programs_for(usual) == quick for _ in range(function.LONGEST_DETOUR + 1))
+    assert any(programs_for(usual) == quick for _ in range(backoff.LONGEST_BACKOFF + 1))
     assert programs_for(usual) == quick
 
 

@@ -12,8 +12,9 @@ from fault_trials import alone, assert_right, assert_works
 import ggml_py as gg
 from benchmarks.load import NETWORK, feeds_for, model
 from ggml_py import array as xp
+from ggml_py.backends import cpu
 from ggml_py.backends.onednn.packing import Packer
-from ggml_py.backends.weights import Weights
+from ggml_py.backends.vulkan.target import GpuTarget
 from ggml_py.runtime import runtime
 from ggml_py.runtime.program import Program
 
@@ -92,7 +93,8 @@ def test_runs_overlap_on_one_copy_of_the_weights_and_give_a_lone_run_s_bits(devi
         one_by_one = [network(x) for x in inputs]
     meeting[0] = threading.Barrier(2)
     with (
-        mock.patch.object(Weights, "_new", side_effect=AssertionError),
+        mock.patch.object(cpu, "_in_place", side_effect=AssertionError),
+        mock.patch.object(GpuTarget, "_upload", side_effect=AssertionError),
         mock.patch.object(Packer, "_pack", side_effect=AssertionError),
         ThreadPoolExecutor(1) as pool,
     ):

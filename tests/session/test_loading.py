@@ -73,7 +73,7 @@ def test_a_weight_is_read_once_into_an_aligned_array_of_its_own(tmp_path, place)
     onnx.save(proto, tmp_path / "model.onnx")
     tracemalloc.start()
     loaded = load(tmp_path / "model.onnx")
-    (node,) = {array.node for array in loaded.constants.values()}
+    (node,) = {array.node for array in loaded.body().constants.values()}
     assert tracemalloc.get_traced_memory()[1] < 1.1 * node.value.nbytes
     assert node.value.ctypes.data % 64 == 0
     np.testing.assert_array_equal(node.value, normal(1 << 20))
@@ -354,7 +354,7 @@ def test_external_data_over_2_gb_is_mapped_and_not_read(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1 << 20
-    assert [array.shape for array in loaded.constants.values()] == [(3, 1 << 29)]
+    assert [array.shape for array in loaded.body().constants.values()] == [(3, 1 << 29)]
 
 
 def test_a_file_for_each_tensor_does_not_use_up_the_descriptors(tmp_path):
@@ -364,7 +364,7 @@ def test_a_file_for_each_tensor_does_not_use_up_the_descriptors(tmp_path):
     before = len(os.listdir("/dev/fd"))
     loaded = load(tmp_path / "model.onnx")
     assert len(os.listdir("/dev/fd")) <= before + 2 * tensors.MAX_MAPPED_FILES  # one to map, one to watch
-    assert_same([array.node.value for array in loaded.constants.values()], list(weights.values()))
+    assert_same([array.node.value for array in loaded.body().constants.values()], list(weights.values()))
 
 
 def test_external_data_in_a_hub_cache(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from small_models import model, normal
 
 import ggml_py as gg
-from ggml_py.compiler.quantized import WEIGHT_TYPES
+from ggml_py.onnx.loading.tensors import WEIGHT_TYPES
 from ggml_py.onnx.operators import nibbles
 
 TIED = """g (int64[b, n] ids) => (float[b, n, 256] rows, float[b, n, 40] y) {

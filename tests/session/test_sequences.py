@@ -55,8 +55,8 @@ def test_edits_match_a_python_list(device, data):
     ids=["always", "in a branch"],
 )
 def test_a_sequence_that_grows_in_a_loop_is_not_traced_for_each_length(device, monkeypatch, append):
-    traces, trace = [], Function._trace
-    monkeypatch.setattr(Function, "_trace", lambda *arguments: traces.append(1) or trace(*arguments))
+    traces, trace = [], Function._compile
+    monkeypatch.setattr(Function, "_compile", lambda *arguments: traces.append(1) or trace(*arguments))
     proto = model(
         f"""g (float[n,3] x, int64 count) => (float[n,3] y) {{
         none = SequenceEmpty()

@@ -133,7 +133,7 @@ def test_a_request_for_terabytes_is_refused_and_a_smaller_one_still_runs(device)
 def test_the_weights_go_with_the_session_without_a_garbage_collection(device, how):
     proto = model("g (float[n,64] x) => (float[n,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
     session = gg.InferenceSession(proto, device=device)
-    (weight,) = (weakref.ref(array.node) for array in session._loaded.routine(None, None).constants.values())
+    (weight,) = (weakref.ref(array.node) for array in session._loaded.model.body().constants.values())
     gc.disable()
     try:
         session.run(None, {"x": normal(2, 64)})
@@ -304,7 +304,7 @@ def test_what_follows_a_break_is_traced_once_for_every_length():
         y = Add(scaled, x)
     }"""
     session = gg.InferenceSession(model(text), device="cpu")
-    with mock.patch.object(Function, "_trace", autospec=True, side_effect=Function._trace) as trace:
+    with mock.patch.object(Function, "_compile", autospec=True, side_effect=Function._compile) as trace:
         for length in (5, 9, 7):
             shifted = 2 * (x := normal(length)) - 2 * np.sort(x)
             assert_same(session.run(None, {"x": x}), [shifted * shifted.min() + x])

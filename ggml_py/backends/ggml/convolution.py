@@ -1,44 +1,34 @@
 """Convolutions on ggml's own operators, for where oneDNN is absent or the weights are computed."""
 
-from __future__ import annotations
-
-import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-
-from ggml_py.backends.binding import Binding
-from ggml_py.backends.calls import zeroing
-from ggml_py.compiler.simplify import FLOAT32
-from ggml_py.compiler.steps import GraphStep
+from ggml_py.backends.calls import add_zeroing
+from ggml_py.backends.ggml.kernels import ChannelsLastDepthwise, Operator, add_operator
+from ggml_py.compiler.lowering import Lowering
 from ggml_py.compiler.views import View, channels_last, new_view, reshaped
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
+from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import Size, divides, product, same
-from ggml_py.raw import checked
-
-if TYPE_CHECKING:
-    from ggml_py.backends.ggml.lowering import CpuLowering
 
 _VECTOR = 8  # ggml's tiled product needs a depth that is a multiple of this
 
 
-def _arranged(on: CpuLowering, w: Node, axes: tuple[int, ...]) -> View:
+def _arranged(on: Lowering, w: Node, axes: tuple[int, ...]) -> View:
     """Transposed and dense. A constant is stored so."""
-    return on.weights.dense(ops.transpose(w, axes)) if w.is_constant else on.dense(on.view(w).transpose(axes))
+    return on.weights(ops.transpose(w, axes)) if w.is_constant else on.dense(on.view(w).transpose(axes))
 
 
-def _padded(on: CpuLowering, x: View, pads: ops.Pads) -> View:
+def _padded(on: Lowering, x: View, pads: ops.Pads) -> View:
     starts = (0, 0, *(before for before, _ in pads))
     shape = (*x.shape[:2], *(size + sum(pad) for size, pad in zip(x.shape[2:], pads)))
     if ops.same_shape(shape, x.shape):
         return x
     whole = new_view(FLOAT32, shape, x.order)
-    on.add(zeroing(whole))
+    add_zeroing(on, whole)
     on.copy(x, whole.slice(starts, (1,) * x.ndim, x.shape))
     return whole
 
 
-def _unfolded(on: CpuLowering, node: Node) -> bool:
+def _unfolded(on: Lowering, node: Node) -> bool:
     """One product of patches, with channels last. ggml's own convolution gathers them an element at a time."""
     (x, w), order = node.inputs, channels_last(node.ndim)
     signal = _padded(on, on.dense(on.view(x), order), node.attrs["pads"]).transpose(order)
@@ -50,10 +40,11 @@ def _unfolded(on: CpuLowering, node: Node) -> bool:
     kernel = _arranged(on, w, order)
     out, rows = on.output(node, order).transpose(order), product(shape[: node.ndim - 1])
     reads = [reshaped(kernel, (w.shape[0], depth)), reshaped(patches, (rows, depth))]
-    return on.ggml("mul_mat", reads, reshaped(out, (rows, w.shape[0])))
+    add_operator(on, Operator("mul_mat"), reads, reshaped(out, (rows, w.shape[0])))
+    return True
 
 
-def convolve(on: CpuLowering, node: Node) -> bool:
+def convolve(on: Lowering, node: Node) -> bool:
     x, w = node.inputs
     if node.attrs["groups"] == 1 and (node.ndim > 4 or divides(_VECTOR, w.shape[1])):
         return _unfolded(on, node)
@@ -79,7 +70,7 @@ def convolve(on: CpuLowering, node: Node) -> bool:
         taps = _arranged(on, w, (1, 2, 3, 0))
         reads = [taps.transpose((3, 0, 1, 2)), on.dense(signal, channels_last(4))]
         out = on.output(node, channels_last(4))
-        on.add(GraphStep("ggml conv_2d_dw_direct", reads, out, functools.partial(_depthwise, reads, out, geometry)))
+        add_operator(on, ChannelsLastDepthwise("conv_2d_dw_direct", tuple(geometry)), reads, out)
         return True
     kernel = _arranged(on, w, tuple(range(w.ndim)))
     signal, kernel, out = (
@@ -87,7 +78,8 @@ def convolve(on: CpuLowering, node: Node) -> bool:
         for each in (on.dense(signal), kernel, on.output(node))
     )
     if is_depthwise:
-        return on.ggml("conv_2d_dw_direct", [kernel, signal], out, *geometry)
+        add_operator(on, Operator("conv_2d_dw_direct", tuple(geometry)), [kernel, signal], out)
+        return True
     for group in range(groups):
         filters, channels = w.shape[0] // groups, w.shape[1]
         part = out if groups == 1 else new_view(FLOAT32, (out.shape[0], filters, *out.shape[2:]))
@@ -95,13 +87,7 @@ def convolve(on: CpuLowering, node: Node) -> bool:
             kernel.slice_axis(0, group * filters, filters),
             on.dense(signal.slice_axis(1, group * channels, channels)),
         ]
-        on.ggml("conv_2d_direct", reads, part, *geometry)
+        add_operator(on, Operator("conv_2d_direct", tuple(geometry)), reads, part)
         if part is not out:
             on.copy(part, out.slice_axis(1, group * filters, filters))
     return True
-
-
-def _depthwise(reads: Sequence[View], out: View, geometry: Sequence[int], binding: Binding) -> Any:
-    kernel, signal = map(binding.tensor, reads)
-    kernel.nb[2] = kernel.nb[3]  # ggml looks for the channels' stride on this axis of length 1
-    return binding.place(checked.ggml_conv_2d_dw_direct(binding.context, kernel, signal, *geometry), out)

@@ -5,9 +5,9 @@ import functools
 import numpy as np
 
 from ggml_py.compiler.rewriting import scalar_value, unmoved
-from ggml_py.compiler.simplify import FLOAT32
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node, emit
+from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import product, same
 from ggml_py.ir.values import constant_value
 
@@ -45,7 +45,7 @@ def _as_integers(whole: Node) -> Node:
     return emit("cast", [whole], whole.shape, _INT32, dtype=_INT32, exact=True)
 
 
-def integer_product(node: Node) -> Node | None:
+def integer_matmul(node: Node) -> Node | None:
     """numpy has no fast integer products. Floats are exact for sums short enough, so add up several of those."""
     if node.op not in ("matmul", "conv") or node.dtype != np.int32:
         return None
@@ -135,7 +135,7 @@ def _by_channel(numbers: Node, layer: Node) -> Node:
     return ops.reshape(numbers, (numbers.size, *[1] * (layer.ndim - 2 if layer.op == "conv" else 0)))
 
 
-def byte_product(largest_weight: int, node: Node) -> Node | None:
+def byte_matmul(largest_weight: int, node: Node) -> Node | None:
     """A product of integers, if float32 holds its result exactly."""
     if node.op not in ("matmul", "conv") or node.dtype != _INT32:
         return None
@@ -144,7 +144,7 @@ def byte_product(largest_weight: int, node: Node) -> Node | None:
     return _as_integers(sums) if sums and _sums_are_exact(255, _as_stored(w), node.op) else None
 
 
-def dequantized_product(largest_weight: int, node: Node) -> Node | None:
+def qdq_matmul(largest_weight: int, node: Node) -> Node | None:
     """A product of floats that were bytes: one scale for the input, and one for each output channel's weights."""
     if node.op not in ("matmul", "conv") or node.dtype != FLOAT32 or any(each.op != "multiply" for each in node.inputs):
         return None

@@ -1,32 +1,23 @@
 """Each primitive as ggml nodes, where ggml has it; otherwise as its numpy meaning, written into the arena."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from ggml_py.backends.binding import Binding
 from ggml_py.backends.ggml.convolution import convolve
-from ggml_py.backends.ggml.repacking import Repacker
-from ggml_py.backends.growing import extended, room_for
-from ggml_py.backends.numpy.kernels import IN_PLACE
-from ggml_py.backends.weights import Weights
-from ggml_py.compiler.lowering import Lowering, order_like, slot_in
-from ggml_py.compiler.plan import Plan
-from ggml_py.compiler.quantized import add_quantized_step, quantized_weights_of
+from ggml_py.backends.ggml.kernels import MaskedSoftmax, Operator, add_operator
+from ggml_py.backends.ggml.quantized import add_quantized
+from ggml_py.backends.growing import room_for
+from ggml_py.backends.numpy.kernels import add_in_numpy
+from ggml_py.compiler.lowering import Lowering, order_like, part_of
+from ggml_py.compiler.quantized import quantized_weights_of
 from ggml_py.compiler.rewriting import scalar_value
-from ggml_py.compiler.simplify import FLOAT32
-from ggml_py.compiler.steps import CallStep, GraphStep, Growth
 from ggml_py.compiler.views import Order, View, channels_last, merge_views, new_view, reshaped
-from ggml_py.errors import BAD_VALUES, blamed
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
-from ggml_py.ir.reference import ELEMENTWISE, REFERENCES
+from ggml_py.ir.ops import FLOAT32
+from ggml_py.ir.reference import ELEMENTWISE
 from ggml_py.ir.sizes import Size, hint, product, same
-from ggml_py.ir.values import substitute, symbols_in
-from ggml_py.raw import checked, ffi
 
 _BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
 _UNARY = {"silu": "silu", "gelu": "gelu_erf", "negative": "neg"}  # numpy's vector code beats ggml's other ones
@@ -36,31 +27,24 @@ _SHORTEST_ROW = 8  # ggml's loops start afresh on each row
 
 
 class CpuLowering(Lowering):
-    def __init__(self, repacker: Repacker, weights: Weights, plan: Plan) -> None:
-        super().__init__(weights, plan)
-        self._repacker = repacker
-
     def compute(self, node: Node) -> None:
         method = self.elementwise if node.op in ELEMENTWISE else getattr(self, node.op, None)
         if quantized_weights_of(node):
-            add_quantized_step(self, node, self.output(node), self._repacker)
+            add_quantized(self, node, self.output(node), interleaves=True)
         elif node.op in ("concat", "pad"):
             getattr(self, node.op)(node)
         elif not (method and node.dtype == node.inputs[0].dtype == FLOAT32 and method(node)):
             self.in_numpy(node)
 
-    def output(self, node: Node, order: Order | None = None) -> View:
-        """A part of a concatenation that is marked `in_place` is written straight into it."""
-        whole = next((each for each in self.readers[node] if each.attrs.get("in_place")), None)
-        if whole is None or node in self.kept or self.placement.stages[whole] != self.placement.stages[node]:
-            return super().output(node, order)
-        slot = slot_in(whole, self.views.get(whole) or super().output(whole), whole.inputs.index(node))
-        if not slot.is_dense(order):
-            return super().output(node, order)
-        self.views[node] = slot
-        return slot
+    def slot_in(self, concat: Node, position: int, order: Order | None) -> View | None:
+        if not concat.attrs.get("in_place"):
+            return None
+        if concat not in self.views:
+            self.views[concat] = new_view(concat.dtype, concat.shape)
+        slot = part_of(concat, self.views[concat], position)
+        return slot if slot.is_dense(order) else None
 
-    def grow(self, node: Node) -> bool:
+    def extend_in_place(self, node: Node) -> bool:
         if node.op != "concat" or (start := node.inputs[0]).op != "input":
             return False
         axis = node.attrs["axis"]
@@ -69,8 +53,8 @@ class CpuLowering(Lowering):
         store = new_view(node.dtype, room_for(node.shape, axis), space="output")
         whole = self.views[node] = store.slice_axis(axis, 0, node.shape[axis])
         for position, part in enumerate(node.inputs[1:], 1):
-            self.copy(self.view(part), slot_in(node, whole, position))
-        self.stage.growths.append(Growth(node, store, extended))
+            self.copy(self.view(part), part_of(node, whole, position))
+        self.stage.aliases.append((node, store))
         return True
 
     def is_copied(self, node: Node) -> bool:
@@ -79,11 +63,7 @@ class CpuLowering(Lowering):
         return hint(node.size) <= _LARGEST_COPIED and not may_grow
 
     def ggml(self, name: str, reads: Sequence[View], write: View, *parameters: Any) -> bool:
-        def build(binding: Binding) -> Any:
-            tensors = map(binding.tensor, reads)
-            return binding.place(getattr(checked, f"ggml_{name}")(binding.context, *tensors, *parameters), write)
-
-        self.add(GraphStep(f"ggml {name}", list(reads), write, build))
+        add_operator(self, Operator(name, parameters), reads, write)
         return True
 
     def in_numpy(self, node: Node) -> None:
@@ -91,26 +71,14 @@ class CpuLowering(Lowering):
         order = order_like([view.broadcast(node.shape) for view in reads]) if node.op in ELEMENTWISE else None
         if node.op in ("pool", "reduce") or (node.op == "take" and reads[1].ndim == 1):
             order = reads[0].order
-        function, symbols = REFERENCES[node.op], symbols_in(tuple(node.attrs.values()))
-        op, attrs, origin = node.op, node.attrs, node.origin
-
-        def prepare(out: np.ndarray, *arguments: Any) -> Callable[[], object]:
-            arrays, sizes = arguments[: len(reads)], dict(zip(symbols, arguments[len(reads) :]))
-            if isinstance(function, np.ufunc):
-                return functools.partial(function, *arrays, out=out)
-            resolved = {name: substitute(value, sizes.__getitem__) for name, value in attrs.items()}
-            if op in IN_PLACE:
-                return IN_PLACE[op](out, *arrays, **resolved)
-            return functools.partial(_call, origin, out, function, arrays, resolved)
-
-        self.add(CallStep(f"numpy {op}", reads, self.output(node, order), prepare, symbols))
+        add_in_numpy(self, node.op, node.attrs, reads, self.output(node, order))
 
     def copy(self, source: View, target: View) -> None:
         views = in_rows([source, target], target)
         if views and source.dtype.itemsize <= 8:
             self.ggml("dup", views[:1], views[1])
         else:
-            self.add(CallStep("numpy copy", [source], target, lambda out, x: functools.partial(np.copyto, out, x)))
+            add_in_numpy(self, "copy", {}, [source], target)
 
     def elementwise(self, node: Node) -> bool:
         if node.op not in _BINARY and node.op not in _UNARY:
@@ -157,7 +125,7 @@ class CpuLowering(Lowering):
     def matmul(self, node: Node) -> bool:
         a, b = node.inputs
         columns = ops.swap_last_axes(b)
-        b_rows = self.weights.dense(columns) if b.is_constant else self.view(b).swap_last_axes()
+        b_rows = self.weights(columns) if b.is_constant else self.view(b).swap_last_axes()
         self.multiply(self.view(a), b_rows, self.output(node))
         return True
 
@@ -195,11 +163,7 @@ class CpuLowering(Lowering):
         scores, weights = (new_view(FLOAT32, (*node.shape[:-1], k.shape[-2])) for _ in range(2))
         self.multiply(q, k, scores)
         *operands, out = map(self.as_4d, [scores, *(each.broadcast(scores.shape) for each in mask), weights])
-        self.add(
-            GraphStep(
-                "ggml soft_max", operands, out, functools.partial(_masked_softmax, operands, out, node.attrs["scale"])
-            )
-        )
+        add_operator(self, MaskedSoftmax("soft_max", (node.attrs["scale"],)), operands, out)
         if node.attrs["zero_nan"]:  # no weight is negative, and ggml's relu makes NaN zero
             self.ggml("relu", [out], out)
         self.multiply(weights, v.swap_last_axes(), self.output(node))
@@ -207,13 +171,6 @@ class CpuLowering(Lowering):
 
     def conv(self, node: Node) -> bool:
         return convolve(self, node)
-
-
-def _call(origin: str, out: np.ndarray, function: Callable[..., Any], arrays: Any, attrs: dict[str, Any]) -> None:
-    try:
-        out[...] = function(*arrays, **attrs)
-    except BAD_VALUES as error:
-        raise blamed(origin, error) from error
 
 
 def in_rows(views: Sequence[View], out: View) -> list[View]:
@@ -224,12 +181,3 @@ def in_rows(views: Sequence[View], out: View) -> list[View]:
         merged = [reshaped(view, (rows, size // rows)) for view in merged]
     fits = 0 < merged[0].ndim <= 4 and (merged[0].ndim == 1 or hint(merged[0].shape[-1]) >= _SHORTEST_ROW)
     return merged if fits and all(same(view.strides[-1], 1) and not view.runs_backwards for view in merged) else []
-
-
-def _masked_softmax(operands: Sequence[View], out: View, scale: float, binding: Binding) -> Any:
-    scores, *mask = map(binding.tensor, operands)
-    # ggml's constructor insists on a dense mask, but the operator follows strides.
-    node = checked.ggml_soft_max_ext(binding.context, scores, ffi.NULL, scale, 0)
-    if mask:
-        node.src[1] = mask[0]
-    return binding.place(node, out)

@@ -2,12 +2,18 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ggml_py.compiler.lowering import Lowering
+from ggml_py.compiler.views import View
+from ggml_py.errors import BAD_VALUES, blamed
 from ggml_py.ir.reference import REDUCERS, REFERENCES, identity
+from ggml_py.ir.sizes import Size
+from ggml_py.ir.values import sizes_in, substitute
 
 Call = Callable[[], object]
 _BAND, _LARGE_PLANE = 16, 1 << 11
@@ -74,3 +80,35 @@ def pool(out: np.ndarray, x: np.ndarray, *, kind: str, **geometry: Any) -> Call:
 
 
 IN_PLACE: dict[str, Callable[..., Call]] = {step.__name__: step for step in (cast, sigmoid, where, reduce, take, pool)}
+
+
+@dataclass(frozen=True, eq=False)
+class NumpyKernel:
+    """A primitive, or "copy"."""
+
+    op: str
+    attrs: dict[str, Any]
+    sizes: tuple[Size, ...]  # those among the attributes
+
+    def prepare(self, arrays: Sequence[np.ndarray], sizes: Sequence[int], origin: str) -> Call:
+        out, *operands = arrays
+        if self.op == "copy":
+            return functools.partial(np.copyto, out, operands[0])
+        if isinstance(function := REFERENCES[self.op], np.ufunc):
+            return functools.partial(function, *operands, out=out)
+        value_of = dict(zip(self.sizes, sizes)).__getitem__
+        attrs = {name: substitute(value, value_of) for name, value in self.attrs.items()}
+        if self.op in IN_PLACE:
+            return IN_PLACE[self.op](out, *operands, **attrs)
+        return functools.partial(_by_reference, origin, out, function, operands, attrs)
+
+
+def _by_reference(origin: str, out: np.ndarray, function: Any, operands: Any, attrs: dict[str, Any]) -> None:
+    try:
+        out[...] = function(*operands, **attrs)
+    except BAD_VALUES as error:
+        raise blamed(origin, error) from error
+
+
+def add_in_numpy(on: Lowering, op: str, attrs: dict[str, Any], reads: Sequence[View], write: View) -> None:
+    on.add(NumpyKernel(op, attrs, sizes_in(tuple(attrs.values()))), reads, write, f"numpy {op}")

@@ -13,9 +13,9 @@ import numpy as np
 
 from ggml_py.backends.onednn.library import BINARY, Library
 from ggml_py.compiler.rewriting import either_order, scalar_value
-from ggml_py.compiler.simplify import FLOAT32
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
+from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import same
 
 MOST_LINKS = 12  # of up to two post-ops each, where oneDNN takes 32

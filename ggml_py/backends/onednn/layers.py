@@ -1,32 +1,28 @@
 """Convolutions, products with weights and layer norms, each with the links that it can take in."""
 
-from __future__ import annotations
-
 import functools
 import math
 import weakref
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from ggml_py.backends.calls import zeroing
+from ggml_py.backends.calls import add_zeroing
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.chains import Chains, Link, is_per_channel
 from ggml_py.backends.onednn.layouts import Layout, dense_layout
+from ggml_py.backends.onednn.primitive_lowering import PrimitiveLowering
 from ggml_py.backends.onednn.primitives import Descriptor
 from ggml_py.compiler.costs import multiply_adds
 from ggml_py.compiler.quantized import quantized_weights_of
 from ggml_py.compiler.rewriting import unmoved
-from ggml_py.compiler.simplify import FLOAT32
 from ggml_py.compiler.views import Buffer, View, channels_last, new_view
 from ggml_py.deferred import ml_dtypes
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
+from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import Dim, Size, ceil_div, divides, hint, product, same
-
-if TYPE_CHECKING:
-    from ggml_py.backends.onednn.lowering import OneDnnLowering
 
 SMALLEST_WEIGHTS = 1 << 12  # elements of a product's: with fewer, making kernels costs more than oneDNN saves
 SMALLEST_HALVED = 1 << 18  # multiply-adds
@@ -38,8 +34,8 @@ _FLAG_NAN = "clip", -math.inf, math.inf  # a post-op that changes no number, and
 class Layers:
     """Large products among `may_round` take bfloat16 operands, and pass their results to one another in it."""
 
-    def __init__(self, on: OneDnnLowering, may_round: Collection[Node]) -> None:
-        self._on: OneDnnLowering = weakref.proxy(on)  # a cycle would hold the weights until it was collected
+    def __init__(self, on: PrimitiveLowering, may_round: Collection[Node]) -> None:
+        self._on: PrimitiveLowering = weakref.proxy(on)  # a cycle would hold the weights until it was collected
         self._may_round = may_round
         self._results = {unmoved(node) for node in on.kept}
         self._cleared: set[Buffer] = set()  # whose spare rows hold ordinary numbers
@@ -68,7 +64,7 @@ class Layers:
         rows = ops.swap_last_axes(node.inputs[1])
         if rows.ndim != 2 or rows.size < SMALLEST_WEIGHTS or quantized_weights_of(node):
             return False
-        return hint(node.size // node.shape[-1]) > _FEW_ROWS or not self._on.weights.stored(rows)
+        return hint(node.size // node.shape[-1]) > _FEW_ROWS or not self._on.is_stored_row_major(rows)
 
     def _is_halved(self, node: Node) -> bool:
         """Decided once, since the layer before may act on the answer."""
@@ -79,7 +75,7 @@ class Layers:
     def _gains_from_halving(self, node: Node) -> bool:
         if node not in self._may_round or hint(multiply_adds(node)) < SMALLEST_HALVED or not self._is_weighted(node):
             return False
-        return node.op == "conv" or not self._on.weights.stored(ops.swap_last_axes(node.inputs[1]))
+        return node.op == "conv" or not self._on.is_stored_row_major(ops.swap_last_axes(node.inputs[1]))
 
     def _weighted(self, node: Node, links: list[Link]) -> bool:
         on, x, last = self._on, node.inputs[0], links[-1].last if links else node
@@ -129,7 +125,7 @@ class Layers:
         self._unpadded[buffer] = signal.size
         buffer.lead, buffer.size = max(buffer.lead, lead), signal.size + max(spare, trail, 1)
         for offset, count in (-lead, lead), (signal.size, trail):
-            self._on.add(zeroing(View(buffer, (count,), (1,), offset)))
+            add_zeroing(self._on, View(buffer, (count,), (1,), offset))
         return signal._replace(shape=(batch, channels, before + length + after, *rest), offset=-lead)
 
     def _inner_product(self, node: Node, links: list[Link], source: View, out: View) -> bool:
@@ -137,7 +133,7 @@ class Layers:
         is_result = (links[-1].last if links else node) in self._results  # spare rows would cost it a copy
         rows = product(node.shape[:-1]) if is_result else self._rounded_rows(source, out, links)
         matrix, result = (dense_layout(each.dtype, (rows, each.shape[-1])) for each in (source, out))
-        shared = self._on.weights.stored(weights)  # with an embedding, which needs whole rows
+        shared = self._on.weights(weights) if self._on.is_stored_row_major(weights) else None
         dtype = _weights_type(weights, source)
         layout = dense_layout(weights.dtype, weights.shape) if shared else Layout(dtype, weights.shape, None)
 
@@ -162,7 +158,7 @@ class Layers:
         for view, size in sizes.items():
             view.buffer.size = size
             if view is not out and view.buffer not in self._cleared:  # stale integers would be NaN or slow subnormals
-                self._on.add(zeroing(View(view.buffer, (size - view.size,), (1,), view.size)))
+                add_zeroing(self._on, View(view.buffer, (size - view.size,), (1,), view.size))
             self._cleared.add(view.buffer)
         return ceil_div(rows, _ROW_STEP) * _ROW_STEP
 

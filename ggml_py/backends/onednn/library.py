@@ -125,6 +125,8 @@ class Library:
         def has(bits: int) -> bool:
             return isa & bits == bits
 
+        status = os.stat(path) if os.path.exists(path) else None
+        self.identity = path, status and (status.st_size, status.st_mtime_ns), isa
         self.has_vnni = has(constants.dnnl_cpu_isa_avx2_vnni) or has(constants.dnnl_cpu_isa_avx512_core_vnni)
         self.has_avx512 = has(constants.dnnl_cpu_isa_avx512_core)
         self.has_bfloat16 = has(constants.dnnl_cpu_isa_avx512_core_bf16)

@@ -1,19 +1,20 @@
 """Weights in the blocked layouts that oneDNN's kernels read. Each is packed once, and the original is let go."""
 
 from contextlib import suppress
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ggml_py.backends.host_memory import Slabs, holding
+from ggml_py.backends.host_memory import holding
 from ggml_py.backends.memory import Allocation
 from ggml_py.backends.onednn import matmul
 from ggml_py.backends.onednn.library import DST, SRC, Handle, Unimplemented
 from ggml_py.backends.onednn.openmp import FullTeams
-from ggml_py.backends.onednn.primitives import Descriptor, Engine, Primitive, Runnable, describe
-from ggml_py.backends.pages import let_go_of_pages
-from ggml_py.backends.weights import keep_as
+from ggml_py.backends.onednn.primitives import Descriptor, Lane, Primitive, Runnable, Team, describe
+from ggml_py.backends.weights import WeightStore
 from ggml_py.busy import busy
+from ggml_py.core.weight_memory import Slabs, let_go_of_pages
+from ggml_py.ir.constants import keep_as
 from ggml_py.ir.node import Node
 from ggml_py.ir.values import constant_value
 
@@ -30,77 +31,74 @@ class _Layouts(list[Handle]):
 
 
 class Packer:
-    def __init__(self, engine: Engine) -> None:
-        """`engine` is its own, since it packs while other threads run."""
-        self._engine = engine
+    def __init__(self, team: Team, store: WeightStore) -> None:
+        self._team, self._store, self._lane = team, store, Lane(team.library)
         self._layouts: WeakValueDictionary[object, _Layouts] = WeakValueDictionary()
-        self._packed: WeakKeyDictionary[Node, dict[int | None, tuple[Handle, Allocation]]] = WeakKeyDictionary()
         self._packings: dict[object, tuple[Primitive, Handle, Handle]] = {}
         self._slabs = Slabs()
 
-    def primitive(self, engine: Engine, descriptor: Descriptor) -> tuple[Runnable, Handle]:
+    def primitive(self, descriptor: Descriptor) -> tuple[Runnable, Handle]:
         """With the layout of its weights: one that is in use already, unless that would be slow for these sizes."""
+        team = self._team
         open_layout = next(each for each in descriptor.arguments if isinstance(each, tuple) and each[-1] is None)
         known = self._layouts.setdefault((descriptor.kind, open_layout, _window(descriptor)), _Layouts())
         if descriptor.kind == "inner_product_forward":
             with suppress(Unimplemented):
-                layout = known[0] if known else known.add(matmul.layout_for(engine, descriptor))
-                if (product := matmul.best_for(engine, descriptor, layout)).is_fast:
+                layout = known[0] if known else known.add(matmul.layout_for(team, descriptor))
+                if (product := matmul.best_for(team, descriptor, layout)).is_fast:
                     return product, layout
         for layout in known:
             with suppress(Unimplemented):
-                if (primitive := Primitive(engine, descriptor, layout)).is_fast:
+                if (primitive := Primitive(team, descriptor, layout)).is_fast:
                     return primitive, layout
-        primitive = Primitive(engine, descriptor)
+        primitive = Primitive(team, descriptor)
         chosen = primitive.weights_layout()
         for layout in known:
-            if engine.library.c.dnnl_memory_desc_equal(layout, chosen):
+            if team.library.c.dnnl_memory_desc_equal(layout, chosen):
                 return primitive, layout
         return primitive, known.add(chosen)
 
-    def address(self, weights: Node, layout: Handle) -> int:
-        """It holds for as long as `weights` lives."""
-        copies = self._packed.setdefault(weights, {})
-        if layout.value not in copies:
-            copies[layout.value] = layout, self._pack(weights, layout)
-        return copies[layout.value][1].address
+    def packed(self, weights: Node, layout: Handle) -> Allocation:
+        return self._store.get(weights, layout.value, lambda _: self._pack(weights, layout))
 
     def _packing(self, source: Handle, target: Handle) -> Primitive:
         """Layers repeat a few shapes."""
         if (key := (source.value, target.value)) not in self._packings:
             if len(self._packings) == _REMEMBERED_PACKINGS:
                 self._packings.clear()
-            self._packings[key] = _reorder(self._engine, source, target), source, target  # so no address comes back
+            self._packings[key] = _reorder(self._team, source, target), source, target  # so no address comes back
         return self._packings[key][0]
 
     def _pack(self, weights: Node, layout: Handle) -> Allocation:
-        engine, value = self._engine, constant_value(weights)
+        team, value = self._team, constant_value(weights)
         if not value.flags.aligned or not value.T.flags.c_contiguous:
             value = np.require(value, requirements=["C", "A"])
-        packed, shape, dtype = holding(self._slabs.take(engine.nbytes(layout))), value.shape, value.dtype
-        with FullTeams(engine.library.openmp):
-            self._packing(_described(engine, value), layout).at(packed.address, value.ctypes.data)()
+        packed = holding(self._slabs.take(team.library.c.dnnl_memory_desc_get_size(layout)))
+        packed.owner = packed.owner, layout  # whose address is the store's key, and so must not come back
+        shape, dtype = value.shape, value.dtype
+        with FullTeams(team.library.openmp):
+            self._packing(_described(team, value), layout).at(self._lane, packed.address, value.ctypes.data)()
 
         def unpack() -> np.ndarray:
-            plain, library = np.empty(shape, dtype), engine.library
+            plain, library = np.empty(shape, dtype), team.library
             with busy(), FullTeams(library.openmp):
-                own = Engine(library, min(engine.threads, library.openmp.most_threads()))  # any thread may ask
-                _reorder(own, layout, _described(own, plain)).at(plain.ctypes.data, packed.address)()
+                own = Team(library, min(team.threads, library.openmp.most_threads()))  # any thread may ask
+                _reorder(own, layout, _described(own, plain)).at(Lane(library), plain.ctypes.data, packed.address)()
             return plain
 
-        if engine.library.holds(layout, dtype):
+        if team.library.holds(layout, dtype):
             keep_as(weights, unpack)
         let_go_of_pages(value)
         return packed
 
 
-def _reorder(engine: Engine, source: Handle, target: Handle) -> Primitive:
-    return Primitive(engine, Descriptor("reorder", (source, target), (DST, SRC)))
+def _reorder(team: Team, source: Handle, target: Handle) -> Primitive:
+    return Primitive(team, Descriptor("reorder", (source, target), (DST, SRC)))
 
 
-def _described(engine: Engine, array: np.ndarray) -> Handle:
+def _described(team: Team, array: np.ndarray) -> Handle:
     strides = tuple(max(stride // array.itemsize, 1) for stride in array.strides)
-    return describe(engine.library, array.dtype, array.shape, strides)
+    return describe(team.library, array.dtype, array.shape, strides)
 
 
 def _window(descriptor: Descriptor) -> object:

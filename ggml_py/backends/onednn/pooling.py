@@ -1,27 +1,21 @@
 """Pools over images with their channels last."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.layouts import dense_layout
+from ggml_py.backends.onednn.primitive_lowering import PrimitiveLowering
 from ggml_py.backends.onednn.primitives import Descriptor
 from ggml_py.compiler.rewriting import unmoved
-from ggml_py.compiler.simplify import FLOAT32
 from ggml_py.compiler.views import channels_last
 from ggml_py.ir.node import Node
+from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import product
-
-if TYPE_CHECKING:
-    from ggml_py.backends.onednn.lowering import OneDnnLowering
 
 _LARGEST_WINDOW = 256  # the kernel is unrolled, and sums in float32
 
 
-def pool(on: OneDnnLowering, node: Node) -> bool:
+def pool(on: PrimitiveLowering, node: Node) -> bool:
     """oneDNN's maximum loses NaN, and starts from the lowest finite number."""
     (x,), window, pads = node.inputs, node.attrs["window"], node.attrs["pads"]
     is_max, order, source = node.attrs["kind"] == "max", channels_last(node.ndim), on.view(x)

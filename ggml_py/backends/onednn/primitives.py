@@ -71,30 +71,29 @@ def _is_small(descriptor: Descriptor) -> bool:
     return work < _WORK_FOR_THREADS
 
 
-class _Scratchpad:
-    def __init__(self, engine: Engine) -> None:
-        self._library = engine.library
-        self.memory = engine.memory(describe(engine.library, np.dtype(np.uint8), (_ENDLESS,), (1,)))
+class Team(NamedTuple):
+    """What primitives are made for."""
+
+    library: Library
+    threads: int
+
+
+class Lane:
+    """Its primitives run one at a time, and share a scratchpad."""
+
+    def __init__(self, library: Library) -> None:
+        self._library, self.stream = library, library.new_stream()
+        self.scratchpad = _memory(library, describe(library, np.dtype(np.uint8), (_ENDLESS,), (1,)))
         self._allocation: Allocation | None = None
 
     def reserve(self, nbytes: int) -> None:
         if self._allocation is None or self._allocation.nbytes < nbytes:
             self._allocation = allocate(int(nbytes * GROWTH))
-            self._library.call("memory_set_data_handle", self.memory, ctypes.c_void_p(self._allocation.address))
+            self._library.call("memory_set_data_handle", self.scratchpad, ctypes.c_void_p(self._allocation.address))
 
 
-class Engine:
-    """One execution context's use of oneDNN. The primitives of a lane run one at a time, and share a scratchpad."""
-
-    def __init__(self, library: Library, threads: int) -> None:
-        self.threads, self.library, self.stream = threads, library, library.new_stream()
-        self.scratchpads = [_Scratchpad(self) for _ in range(threads)]
-
-    def memory(self, description: Any) -> Handle:
-        return self.library.new("memory", "memory_create", description, self.library.engine, None)
-
-    def nbytes(self, description: Any) -> int:
-        return self.library.c.dnnl_memory_desc_get_size(description)
+def _memory(library: Library, description: Any) -> Handle:
+    return library.new("memory", "memory_create", description, library.engine, None)
 
 
 class Runnable(Protocol):
@@ -104,7 +103,7 @@ class Runnable(Protocol):
     @property
     def is_fast(self) -> bool: ...
 
-    def at(self, *addresses: int) -> Calls: ...
+    def at(self, lane: Lane, *addresses: int) -> Calls: ...
 
 
 Made = tuple[Runnable, Any]  # with the layout of its packed weights
@@ -119,9 +118,11 @@ class InParts:
         self.is_fast, self.threads = all(part.is_fast for part in distinct), max(part.threads for part in distinct)
         self.kilobytes = sum(part.kilobytes for part in distinct)
 
-    def at(self, *addresses: int) -> Calls:
+    def at(self, lane: Lane, *addresses: int) -> Calls:
         pairs = list(zip(addresses, self._row_bytes))
-        return joined(part.at(*[address + first * step for address, step in pairs]) for part, first in self._parts)
+        return joined(
+            part.at(lane, *[address + first * step for address, step in pairs]) for part, first in self._parts
+        )
 
 
 class _Bound(NamedTuple):
@@ -135,10 +136,10 @@ class _Bound(NamedTuple):
 class Primitive:
     """A descriptor with integer sizes. Layers of one shape share it, each with its own addresses."""
 
-    def __init__(self, engine: Engine, descriptor: Descriptor, weights: Handle | None = None) -> None:
+    def __init__(self, team: Team, descriptor: Descriptor, weights: Handle | None = None) -> None:
         """`weights` stands for the layout that the descriptor leaves open."""
         kind, arguments, operands, post_ops, alone, compact = descriptor
-        self._engine, library = engine, engine.library
+        self._library = library = team.library
         converted = [self._converted(each, weights) for each in arguments]
         if kind == "reorder":
             converted = [converted[0], library.engine, converted[1], library.engine]
@@ -146,8 +147,8 @@ class Primitive:
             converted.insert(0, library.engine)
         self._operands = [*operands, *(dnnl.post_op_argument(at) for at, op in enumerate(post_ops) if len(op) == 2)]
         self._handle: Handle | None = None
-        self.threads = 1 if alone or _is_small(descriptor) else engine.threads  # it must run with as many
-        self._bound: dict[int, _Bound] = {}
+        self.threads = 1 if alone or _is_small(descriptor) else team.threads  # it must run with as many
+        self._bound: dict[Lane, _Bound] = {}
         library.openmp.set_threads(self.threads)
         self._description = library.new(
             "primitive_desc", f"{kind}_primitive_desc_create", *converted, _attributes(library, post_ops)
@@ -163,15 +164,13 @@ class Primitive:
             return ctypes.c_float(argument) if isinstance(argument, float) else argument
         if not isinstance(argument[0], np.dtype):
             return dnnl.dims(argument)
-        return weights if weights and argument[2] is None else describe(self._engine.library, *argument)
+        return weights if weights and argument[2] is None else describe(self._library, *argument)
 
     @property
     def implementation(self) -> str:
         """Such as "brg_conv_fwd:avx2". Where one wraps another, a "+" joins their names."""
         name = ctypes.c_char_p()
-        self._engine.library.call(
-            "primitive_desc_query", self._description, dnnl.QUERY_IMPLEMENTATION, 0, ctypes.byref(name)
-        )
+        self._library.call("primitive_desc_query", self._description, dnnl.QUERY_IMPLEMENTATION, 0, ctypes.byref(name))
         return (name.value or b"").decode()
 
     @property
@@ -180,34 +179,39 @@ class Primitive:
         return not self.implementation.split("+")[-1].startswith(("ref", "simple"))
 
     def _layout_of(self, operand: int) -> ctypes.c_void_p:
-        query = self._engine.library.c.dnnl_primitive_desc_query_md
+        query = self._library.c.dnnl_primitive_desc_query_md
         return ctypes.c_void_p(query(self._description, dnnl.QUERY_ARGUMENT, operand))
 
     def weights_layout(self) -> Handle:
-        return self._engine.library.new("memory_desc", "memory_desc_clone", self._layout_of(dnnl.WEIGHTS))
+        return self._library.new("memory_desc", "memory_desc_clone", self._layout_of(dnnl.WEIGHTS))
 
-    def _bind(self, lane: int) -> _Bound:
-        engine, library = self._engine, self._engine.library
+    def compile(self) -> None:
+        """Generates its code. Any thread may do that, while others compile other primitives."""
         if self._handle is None:
+            library = self._library
             library.openmp.set_threads(self.threads)
             quotas.check_headroom()
             self._handle = library.new("primitive", "primitive_create", self._description)
             # The primitive has a copy of the description, which is most of its size. Let the original go.
             library.call("primitive_get_primitive_desc", self._handle, ctypes.byref(copy := Handle()))
             self._description = copy
-        scratchpad, entries = engine.scratchpads[lane], library.entries
-        scratchpad.reserve(engine.nbytes(self._layout_of(dnnl.SCRATCHPAD)))
-        memories = [engine.memory(self._layout_of(each)) for each in self._operands]
-        pairs = zip((*self._operands, dnnl.SCRATCHPAD), (*memories, scratchpad.memory))
+
+    def _bind(self, lane: Lane) -> _Bound:
+        self.compile()
+        assert self._handle
+        library, entries = self._library, self._library.entries
+        lane.reserve(library.c.dnnl_memory_desc_get_size(self._layout_of(dnnl.SCRATCHPAD)))
+        memories = [_memory(library, self._layout_of(each)) for each in self._operands]
+        pairs = zip((*self._operands, dnnl.SCRATCHPAD), (*memories, lane.scratchpad))
         arguments = np.array([(operand, memory.value) for operand, memory in pairs], np.int64)
-        call = self._handle.value, engine.stream.value, len(arguments), arguments.ctypes.data
+        call = self._handle.value, lane.stream.value, len(arguments), arguments.ctypes.data
         threads = row(entries.set_threads, UNCHECKED, self.threads, 0, 0, 0)
         return _Bound(memories, arguments, threads + row(entries.execute, RETURNS_STATUS, *call))
 
-    def at(self, *addresses: int, lane: int = 0) -> Calls:
+    def at(self, lane: Lane, *addresses: int) -> Calls:
         """What runs it on the operands at these addresses."""
         if lane not in self._bound:
             self._bound[lane] = self._bind(lane)
-        point, (memories, _, execution) = self._engine.library.entries.point, self._bound[lane]
+        point, (memories, _, execution) = self._library.entries.point, self._bound[lane]
         pointing = [row(point, UNCHECKED, memory.value, address, 0, 0) for memory, address in zip(memories, addresses)]
         return Calls(b"".join([*pointing, execution]), self)

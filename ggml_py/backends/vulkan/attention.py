@@ -6,14 +6,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ggml_py.backends.vulkan import transcendental as real
+from ggml_py.backends.vulkan.arithmetic import Arithmetic
 from ggml_py.backends.vulkan.epilogue import Epilogue
-from ggml_py.backends.vulkan.kernel import Fault, Kernel, Limits, is_aligned
+from ggml_py.backends.vulkan.kernel import Kernel, Limits, is_aligned
 from ggml_py.backends.vulkan.repair import FLOOR_PER_NORM, Floors, Repairs
 from ggml_py.backends.vulkan.spirv import Shared, Variable
 from ggml_py.backends.vulkan.tiled_matmul import Matrices
 from ggml_py.backends.vulkan.tiles import Fetched, Matrix, Tile, element, to_planes
 from ggml_py.backends.vulkan.values import F32, U32, Value
-from ggml_py.compiler.modes import Arithmetic
+from ggml_py.compiler.checks import Fault
 from ggml_py.compiler.views import View
 from ggml_py.ir.sizes import ceil_div, divides, product
 

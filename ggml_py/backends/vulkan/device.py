@@ -4,15 +4,15 @@ import functools
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ggml_py.backends.binding import address_of
-from ggml_py.backends.memory import Allocation
+from ggml_py.backends.memory import Allocation, address_of
 from ggml_py.backends.vulkan.kernel import Limits
+from ggml_py.backends.vulkan.tables import Tables
 from ggml_py.busy import Helpers, busy
 from ggml_py.core import quotas
 from ggml_py.core.device import Device, default_threads
@@ -21,11 +21,6 @@ from ggml_py.raw import checked, ffi, lib
 
 MAX_KERNELS = 4096
 _USUAL_CORE_COUNT = 32  # where the driver does not say
-
-
-class Pipeline(NamedTuple):
-    handle: Future[Any]
-    parameters: list[Any]  # the terms of each size that it takes
 
 
 def _reported_limits(device: Device) -> Any:
@@ -67,12 +62,12 @@ class Gpu:
             reported.subgroup_size,
             reported.core_count or _USUAL_CORE_COUNT,
             min(reported.shared_bytes, 48 << 10),
-            reported.push_bytes,
             matrix if usable else None,
             usable and not is_software,
             is_software,
         )
-        self._pipelines: OrderedDict[Hashable, Pipeline] = OrderedDict()
+        self._pipelines: OrderedDict[bytes, Future[Any]] = OrderedDict()
+        self.tables = Tables(device)
         self._lock = threading.Lock()
         self._compilers = Helpers(default_threads(), "compiler")
 
@@ -94,8 +89,8 @@ class Gpu:
 
     def _owning(self, buffer: Any, nbytes: int, host_address: int = 0) -> Allocation:
         owner = self.device.own(buffer, "ggml_backend_buffer_free")
-        base = lib.ggml_backend_buffer_get_base(buffer)
-        return Allocation(owner, nbytes, address_of(buffer), address_of(base), host_address)
+        address, base = lib.ggml_backend_vk_buffer_address(buffer), lib.ggml_backend_buffer_get_base(buffer)
+        return Allocation(owner, nbytes, address, host_address, address_of(base), address_of(buffer))
 
     def write(self, allocation: Allocation, array: np.ndarray, start: int = 0) -> None:
         self._transfer(checked.ggml_backend_tensor_set, allocation, np.asarray(array, order="C"), start)
@@ -110,7 +105,7 @@ class Gpu:
             {
                 "type": lib.GGML_TYPE_I8,
                 "buffer": allocation.owner,
-                "data": ffi.cast("void *", allocation.address),
+                "data": ffi.cast("void *", allocation.tensor_data),
                 "ne": [allocation.nbytes, 1, 1, 1],
                 "nb": [1, *[allocation.nbytes] * 3],
             },
@@ -118,29 +113,22 @@ class Gpu:
         with busy():
             function(tensor, ffi.cast("void *", array.ctypes.data), start, array.nbytes)
 
-    def pipeline(self, key: Hashable, make: Callable[[], Pipeline | None]) -> Pipeline | None:
+    def pipeline(self, name: str, spirv: bytes) -> Future[Any]:
+        """The driver compiles on other cores, while the caller goes on."""
         with self._lock:
-            pipeline = self._pipelines.pop(key, None)
-        if not pipeline or (pipeline.handle.done() and pipeline.handle.exception()):
-            pipeline = make()
-        if pipeline:
-            with self._lock:
-                self._pipelines[key] = pipeline
-                if len(self._pipelines) > MAX_KERNELS:
-                    self._pipelines.popitem(last=False)
+            pipeline = self._pipelines.pop(spirv, None)
+        if not pipeline or (pipeline.done() and pipeline.exception()):
+            pipeline = self._compilers.submit(functools.partial(self._compile, name, spirv))
+        with self._lock:
+            self._pipelines[spirv] = pipeline
+            if len(self._pipelines) > MAX_KERNELS:
+                self._pipelines.popitem(last=False)
         return pipeline
 
-    def compile(self, name: str, spirv: bytes, push_bytes: int) -> Future[Any]:
-        """The driver compiles on other cores while the next kernel is written."""
-
-        def in_driver() -> Any:
-            quotas.check_headroom()
-            kernel = checked.ggml_backend_vk_kernel_new(
-                self.device.handle, name.encode(), spirv, len(spirv), push_bytes
-            )
-            return self.device.own(kernel, "ggml_backend_vk_kernel_free")
-
-        return self._compilers.submit(in_driver)
+    def _compile(self, name: str, spirv: bytes) -> Any:
+        quotas.check_headroom()
+        kernel = checked.ggml_backend_vk_kernel_new(self.device.handle, name.encode(), spirv, len(spirv))
+        return self.device.own(kernel, "ggml_backend_vk_kernel_free")
 
 
 gpu_for = functools.cache(Gpu)

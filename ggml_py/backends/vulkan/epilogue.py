@@ -10,8 +10,9 @@ import numpy as np
 
 from ggml_py.backends.vulkan import storage
 from ggml_py.backends.vulkan.functions import DIVISIONS, FUNCTIONS
-from ggml_py.backends.vulkan.kernel import Fault, Kernel
+from ggml_py.backends.vulkan.kernel import Kernel
 from ggml_py.backends.vulkan.values import BOOL, F32, I32, I64, Value
+from ggml_py.compiler.checks import Fault
 from ggml_py.compiler.views import View, merge_views
 from ggml_py.ir.sizes import divides, same
 

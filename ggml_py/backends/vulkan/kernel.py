@@ -4,7 +4,6 @@ A generator sees views whose buffer is a `Pointer`. It must decide nothing by a 
 is reused wherever the expressions are the same.
 """
 
-import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,9 @@ import numpy as np
 from ggml_py.backends.vulkan import storage
 from ggml_py.backends.vulkan.opcodes import Constant
 from ggml_py.backends.vulkan.spirv import Module
+from ggml_py.backends.vulkan.tables import FIRST_ADDRESS, ROW_WORDS
 from ggml_py.backends.vulkan.values import I32, I64, U32, U64, Type, Value
+from ggml_py.compiler.checks import Fault
 from ggml_py.compiler.views import View, merge_axes
 from ggml_py.ir.sizes import Dim, Shape, Size, divides, same
 
@@ -26,7 +27,6 @@ class Limits(NamedTuple):
     subgroup_size: int
     core_count: int
     shared_bytes: int
-    push_bytes: int
     matrix: tuple[int, int, int] | None  # m, n and k of the device's cooperative matrices
     splits: bool  # whether three 16-bit matrix products are quicker than one in float32
     is_software: bool  # it takes long to compile long kernels
@@ -36,12 +36,6 @@ class Pointer(NamedTuple):
     position: int  # among the node's addresses
     dtype: np.dtype
     alignment: int  # in elements
-
-
-class Fault(enum.IntEnum):
-    RANGE = 1  # the arithmetic could not carry a value
-    INDEX = 2
-    DIVISION = 3
 
 
 def is_aligned(view: View, axis: int, width: int) -> bool:
@@ -60,38 +54,39 @@ class Kernel(Module):
         self.limits, self._status, self._pointers = limits, status, pointers
         self.threads = THREADS
         self.parameters: dict[Size, Value] = {}
-        self._push = self.new_id()
-        self._addresses = [self._pushed(at, U64) for at in range(pointers)]
+        self._row = self.new_id()
+        self._addresses = [self._argument(at, U64) for at in range(pointers)]
         self.thread = self.built_in("LocalInvocationIndex", U32).bits_as(I32)
         self.group = (self.workgroup[0] + self.workgroup[1] * GRID_WIDTH).bits_as(I32)
 
-    def _pushed(self, member: int, type_: Type) -> Value:
-        """Loaded ahead of all other code, so that any block may use it."""
+    def _argument(self, member: int, type_: Type) -> Value:
+        """From the kernel's row of the table. It is loaded ahead of all other code, so that any block may use it."""
         type_id = self.type_id(type_)
         pointer = self.result(
-            "prologue", "AccessChain", self.pointer("PushConstant", type_id), self._push, self.constant(member, I32)
+            "prologue", "AccessChain", self.pointer("Uniform", type_id), self._row, self.constant(member, I32)
         )
         return Value(self, self.result("prologue", "Load", type_id, pointer), type_)
 
     @property
-    def push_bytes(self) -> int:
-        return 8 * self._pointers + 4 * len(self.parameters)
+    def fits_row(self) -> bool:
+        return FIRST_ADDRESS + 2 * self._pointers + len(self.parameters) <= ROW_WORDS
 
     def finish(self) -> bytes:
         members = [U64] * self._pointers + [I32] * len(self.parameters)
-        block = self.intern("TypeStruct", *map(self.type_id, members))
+        block, word = self.intern("TypeStruct", *map(self.type_id, members)), FIRST_ADDRESS
         self.declare("decorations", "Decorate", block, Constant["Block"])
-        for at in range(len(members)):
-            self.declare(
-                "decorations", "MemberDecorate", block, at, Constant["Offset"], 4 * (at + min(at, self._pointers))
-            )
-        self.declare_variable(self._push, "PushConstant", block)
+        for at, member in enumerate(members):
+            self.declare("decorations", "MemberDecorate", block, at, Constant["Offset"], 4 * word)
+            word += member.bits // 32
+        self.declare_variable(self._row, "Uniform", block)
+        for decoration in ("DescriptorSet", "Binding"):
+            self.declare("decorations", "Decorate", self._row, Constant[decoration], 0)
         return self.assemble(self.threads)
 
     def size(self, size: Dim) -> Any:
         """A Python integer if it is fixed."""
         if isinstance(size, Size) and size not in self.parameters:
-            self.parameters[size] = self._pushed(self._pointers + len(self.parameters), I32)
+            self.parameters[size] = self._argument(self._pointers + len(self.parameters), I32)
         return self.parameters[size] if isinstance(size, Size) else size
 
     def unravel(self, index: Value, shape: Shape) -> list[Any]:

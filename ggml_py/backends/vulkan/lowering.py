@@ -6,34 +6,40 @@ from typing import Any
 import numpy as np
 
 from ggml_py.backends.vulkan import pointwise
-from ggml_py.backends.vulkan.device import Gpu
+from ggml_py.backends.vulkan.arithmetic import Arithmetic, arithmetic_in
 from ggml_py.backends.vulkan.epilogue import Epilogue, Term
-from ggml_py.backends.vulkan.faults import GpuFaults
 from ggml_py.backends.vulkan.functions import DIVISIONS
 from ggml_py.backends.vulkan.fusion import Group, fuse
-from ggml_py.backends.vulkan.kernel import THREADS
-from ggml_py.backends.vulkan.shaders import launch
+from ggml_py.backends.vulkan.kernel import THREADS, Limits
+from ggml_py.backends.vulkan.shaders import shader_for
 from ggml_py.backends.vulkan.storage import FLOAT16
-from ggml_py.backends.weights import Weights
-from ggml_py.compiler.lowering import Lowering, order_like, slot_in
-from ggml_py.compiler.modes import Arithmetic
-from ggml_py.compiler.plan import Plan
-from ggml_py.compiler.simplify import FLOAT32, was_float16
+from ggml_py.compiler.lowering import Lowering, order_like, part_of
+from ggml_py.compiler.simplify import was_float16
+from ggml_py.compiler.target import PlacedGraph
 from ggml_py.compiler.views import Order, View, channels_last, new_view
 from ggml_py.ir.node import Node
+from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.reference import MOVEMENT
 from ggml_py.ir.sizes import Dim, ceil_div, divides, same
 
 
 class GpuLowering(Lowering):
-    def __init__(self, gpu: Gpu, weights: Weights, plan: Plan, steps: Iterable[Callable[..., None]]) -> None:
-        """`steps` are functions of a lowering and a node, each named after its primitive."""
-        super().__init__(weights, plan)
-        self.gpu, self.limits, self.arithmetic = gpu, gpu.limits, plan.arithmetic
-        self._steps = {step.__name__: step for step in steps}
-        self._faults = GpuFaults(gpu)
-        self._groups = fuse(plan.nodes, self.readers, plan.unfused, plan.placement.on_device.__contains__)
-        self._wide = plan.wide
+    def __init__(
+        self,
+        graph: PlacedGraph,
+        limits: Limits,
+        rules: Iterable[Callable[..., None]],
+        prefetch: Callable[[str, bytes], object],
+    ) -> None:
+        """`rules` are functions of a lowering and a node, each named after its primitive.
+
+        `prefetch` hears of each shader as soon as it is written, so that a driver can start on it.
+        """
+        super().__init__(graph)
+        self.limits, self.arithmetic, self._prefetch = limits, arithmetic_in(graph.mode), prefetch
+        self._rules = {rule.__name__: rule for rule in rules}
+        self._groups = fuse(graph.nodes, self.readers, graph.unfused, graph.placement.on_device.__contains__)
+        self._wide = graph.wide
         self._halved = self._product_operands()
         self._group: Group | None = None
 
@@ -47,7 +53,7 @@ class GpuLowering(Lowering):
     def _product_operands(self) -> set[Node]:
         """The nodes worth keeping in 16 bits: a product would round them anyway, and nobody needs more of them."""
         feeds, seen = set(), set(self.kept)
-        for node in reversed(self.nodes):
+        for node in reversed(self.graph.nodes):
             for reader in self.readers[node]:
                 passes_on = reader.op in (*MOVEMENT, "concat", "pad", "pool")
                 rounds = reader.op in ("matmul", "conv", "attention") and self.arithmetic_of(reader) == "half"
@@ -59,10 +65,6 @@ class GpuLowering(Lowering):
 
     def storage(self, node: Node) -> np.dtype:
         return FLOAT16 if node in self._halved else node.dtype
-
-    def faults(self) -> GpuFaults:
-        self._faults.allocate()
-        return self._faults
 
     def upload(self, node: Node) -> View:
         if node in self.placement.on_device:
@@ -80,14 +82,10 @@ class GpuLowering(Lowering):
         self.stage.downloads.append((node, mapped))
 
     def output(self, node: Node, order: Order | None = None) -> View:
-        """A part of a concatenation is written straight into it."""
-        order = self._order_for_readers(node) if order is None or node.op == "pad" else order
-        concats = (each for each in self.readers[node] if each.op == "concat" and each in self.placement.on_device)
-        whole = next((each for each in concats if self.placement.stages[each] == self.placement.stages[node]), None)
-        if whole is None or node in self.kept or self.storage(whole) != self.storage(node):
-            return super().output(node, order)
-        self.views[node] = slot_in(whole, self.views.get(whole) or self.output(whole, order), whole.inputs.index(node))
-        return self.views[node]
+        return super().output(node, self._order_for_readers(node) if order is None or node.op == "pad" else order)
+
+    def slot_in(self, concat: Node, position: int, order: Order | None) -> View:
+        return part_of(concat, self.views.get(concat) or self.output(concat, order), position)
 
     def _order_for_readers(self, node: Node) -> Order | None:
         """Convolutions want channels last. Rows about to be shuffled, as attention's heads are, are written so."""
@@ -103,10 +101,10 @@ class GpuLowering(Lowering):
     def compute(self, node: Node) -> None:
         self._group = group = self._groups.get(node)
         if group is None:
-            self._steps[node.op](self, node)
+            self._rules[node.op](self, node)
         elif group.last is node and group.root:
             self.origin = group.root.origin
-            self._steps[group.root.op](self, group.root)
+            self._rules[group.root.op](self, group.root)
         elif group.last is node:
             loads = [
                 self.view(each).broadcast(node.shape) for each in sorted(group.loads, key=lambda each: each.number)
@@ -145,14 +143,16 @@ class GpuLowering(Lowering):
             out = first.out
             names += [term.op for term in first.terms if term.inputs]
             if self._group and first.can_raise:
-                status = self._faults.status(
+                status = self.report(
                     next(each.origin for each in self._group.nodes if each.op in ("check_index", *DIVISIONS))
                 )
             may_overflow |= first.stores_half
-        status = status or (self._faults.status(None) if may_overflow else None)
+        status = status or (self.range_report() if may_overflow else None)
         assert isinstance(out, View)
         what = " + ".join(name for name in names if name != "pointwise") or "copy"
-        self.add(launch(self.gpu, what, out, groups, generator, (first, *arguments), status, matrices))
+        shader, (write, *reads) = shader_for(self.limits, out, groups, generator, (first, *arguments), status, matrices)
+        self._prefetch(what, shader.spirv)
+        self.add(shader, reads, write, what, out.shape)
 
     def pointwise(
         self,

@@ -4,17 +4,18 @@ from ggml_py.backends.vulkan import pointwise, row_reductions, tiled_matmul
 from ggml_py.backends.vulkan.attention import attend
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.lowering import GpuLowering
+from ggml_py.backends.vulkan.passes import flash_blocks
 from ggml_py.backends.vulkan.quantized_lowering import lower_quantized
 from ggml_py.backends.vulkan.repair import weight_scales
-from ggml_py.backends.vulkan.rules import flash_blocks
+from ggml_py.backends.vulkan.samples import sample_of
 from ggml_py.backends.vulkan.storage import FLOAT16
 from ggml_py.backends.vulkan.tiles import Matrix, Patches, Source
 from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, arithmetic_for, choose_tiling
 from ggml_py.compiler.quantized import quantized_weights_of
-from ggml_py.compiler.simplify import FLOAT32
 from ggml_py.compiler.views import View, channels_last, new_view
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
+from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import ceil_div, divides, hint, product, same
 
 _SMALLEST_WEIGHTS = 2.0**-12  # that float16 can carry
@@ -26,11 +27,8 @@ def _second_operand(on: GpuLowering, node: Node, arranged: Node) -> View:
     """Weights are stored as arranged."""
     if not arranged.is_constant:
         return on.view(arranged)
-    if on.arithmetic_of(node) == "half":
-        halved = on.weights.dense(ops.cast(arranged, FLOAT16))
-        if on.weights.sample(halved).magnitude > _SMALLEST_WEIGHTS:
-            return halved
-    return on.weights.dense(arranged)
+    is_halved = on.arithmetic_of(node) == "half" and sample_of(arranged).magnitude > _SMALLEST_WEIGHTS
+    return on.weights(ops.cast(arranged, FLOAT16) if is_halved else arranged)
 
 
 def matmul(on: GpuLowering, node: Node) -> None:
@@ -98,7 +96,7 @@ def conv(on: GpuLowering, node: Node) -> None:
         on.copy(scattered, signal)
     if filters // groups < 4:
         taps = ops.reshape(ops.transpose(w, (*range(2, w.ndim), 0, 1)), (product(window), filters, channels))
-        weights = on.weights.dense(taps) if w.is_constant else on.view(taps)
+        weights = on.weights(taps) if w.is_constant else on.view(taps)
         lane_axes = (1,) if filters == groups and channels == 1 else ()
         return on.pointwise(
             on.epilogue(last), pointwise.thin_conv, signal, weights, groups, windows, lane_axes=lane_axes
@@ -121,7 +119,7 @@ def _grouped(view: View, groups: int) -> View:
 def _scaled(on: GpuLowering, b: Matrix, weights: Node, addend: View | None, axes: tiled_matmul.Axes) -> Matrix:
     """`b`, a dense view of `weights`, with its rows' scales and biases."""
     shape = b.view.shape
-    scales = on.weights.dense(ops.host(weight_scales, [weights], (*weights.shape[:-1], 1), FLOAT32, (), False))
+    scales = on.weights(ops.host(weight_scales, [weights], (*weights.shape[:-1], 1), FLOAT32, (), False))
     strides = (stride // shape[-1] for stride in b.view.strides[:-1])
     b = b._replace(scales=scales._replace(shape=shape, strides=(*strides, 0)))
     if addend is None or not all(same(addend.strides[axis], 0) for axis in axes.rows):
@@ -135,8 +133,8 @@ def _multiply(
 ) -> None:
     """`b` is a view of `arranged`."""
     out, wanted = epilogue.out, on.arithmetic_of(node)
-    if wanted != "plain" and b.view.buffer.space == "weight":
-        magnitude, density = on.weights.sample(b.view)
+    if wanted != "plain" and arranged.is_constant:
+        magnitude, density = sample_of(arranged)
         wanted = "split" if magnitude <= _SMALLEST_WEIGHTS else wanted
         # Many sums of a permutation or a filter bank are tiny or 0. Each would have to be repaired.
         is_sparse = density < 0.5 and density * hint(b.depth) < _FEWEST_TERMS and not epilogue.addend
@@ -172,4 +170,4 @@ def _multiply(
         on.pointwise(epilogue, pointwise.combine_parts, parts, "sum")
 
 
-STEPS = (matmul, attention, conv)
+RULES = (matmul, attention, conv)

@@ -38,12 +38,12 @@ Capability = _numbered(
     StorageBuffer8BitAccess 4448 SignedZeroInfNanPreserve 4466
     VulkanMemoryModel 5345 PhysicalStorageBufferAddresses 5347 CooperativeMatrixKHR 6022""",
 )
-Storage = _numbered("Storage", "Input 1 Workgroup 4 Function 7 PushConstant 9 PhysicalStorageBuffer 5349")
+Storage = _numbered("Storage", "Input 1 Uniform 2 Workgroup 4 Function 7 PhysicalStorageBuffer 5349")
 Constant = _numbered(
     "Constant",
     """
     Magic 119734787 Version 66816 GLCompute 5 PhysicalAddressing 5348 Glsl450Memory 1 VulkanMemory 3 LocalSize 17
     SignedZeroInfNanPreserve 4461 Block 2 BuiltIn 11 Offset 35 NoContraction 42 WorkgroupId 26 LocalInvocationIndex 29
     Aligned 2 NonPrivatePointer 32 WorkgroupScope 2 SubgroupScope 3 SharedAcquireRelease 264 AvailableAndVisible 24576
-    Unroll 1 DontUnroll 2""",
+    Unroll 1 DontUnroll 2 Binding 33 DescriptorSet 34""",
 )

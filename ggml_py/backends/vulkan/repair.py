@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from ggml_py.backends.vulkan.epilogue import any_of
-from ggml_py.backends.vulkan.kernel import Fault, Kernel
+from ggml_py.backends.vulkan.kernel import Kernel
 from ggml_py.backends.vulkan.spirv import Shared, Variable
 from ggml_py.backends.vulkan.tiles import Tile, element
 from ggml_py.backends.vulkan.values import BOOL, F32, I32, U32, Value
+from ggml_py.compiler.checks import Fault
 
 FLOOR_PER_NORM = 2.0**-21
 _AMPLE_TERMS = 2.0**6  # floors: terms of this size in all lose no more than those of ordinary size do

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from ggml_py.backends.vulkan import transcendental as real
 from ggml_py.backends.vulkan.epilogue import Epilogue
-from ggml_py.backends.vulkan.kernel import THREADS, Fault, Kernel, Limits, is_aligned
+from ggml_py.backends.vulkan.kernel import THREADS, Kernel, Limits, is_aligned
 from ggml_py.backends.vulkan.pointwise import COMBINE, sort_key, start_of
 from ggml_py.backends.vulkan.spirv import Shared, Variable
 from ggml_py.backends.vulkan.storage import FLOAT16
 from ggml_py.backends.vulkan.values import F32, I64, Value
+from ggml_py.compiler.checks import Fault
 from ggml_py.compiler.views import View
 from ggml_py.ir.sizes import Dim, Size, ceil_div, hint, product, same
 

@@ -1,23 +1,37 @@
-"""From a generator and its arguments to a step: write the kernel, or find it written, and make it a ggml node."""
+"""From a generator and its arguments to a shader: write it, or find it written."""
 
+import json
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
-from ggml_py.backends.binding import Binding, address_of
-from ggml_py.backends.vulkan.device import Gpu, Pipeline
-from ggml_py.backends.vulkan.kernel import GRID_WIDTH, Kernel, Pointer
-from ggml_py.backends.vulkan.kernel_cache import Written, cached
-from ggml_py.compiler.steps import GraphStep
+from ggml_py import disk_cache
+from ggml_py.backends.vulkan.kernel import GRID_WIDTH, Kernel, Limits, Pointer
 from ggml_py.compiler.views import View
 from ggml_py.errors import Unsupported
 from ggml_py.ir.node import current_trace
+from ggml_py.ir.polynomials import Terms
 from ggml_py.ir.sizes import Dim, Size, ceil_div, divides
-from ggml_py.raw import checked, ffi, lib
 
 _MOST_GROUPS = 65535
-_MOST_PARAMETERS = len(ffi.new("struct ggml_vk_launch *").params)
+_MOST_RECENT = 1024  # layers repeat a few shaders
 _MOST_ELEMENTS = (1 << 31) - (1 << 27)  # kernels index in 32 bits, and the grid overshoots
+
+
+class Shader(NamedTuple):
+    """Its dispatch's views span the memory that it touches."""
+
+    spirv: bytes
+    grid: tuple[Dim, Dim, Dim]
+    parameters: tuple[Dim, ...]
+
+
+class _Written(NamedTuple):
+    spirv: bytes
+    parameters: list[Terms]
+
+
+_recent: dict[Any, _Written] = {}
 
 
 def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
@@ -45,46 +59,43 @@ class _Operands:
         return view._replace(buffer=pointer, offset=view.offset - first)  # type: ignore[arg-type]
 
 
-def launch(
-    gpu: Gpu,
-    what: str,
+def shader_for(
+    limits: Limits,
     out: View,
     groups: Dim,
     generator: Callable[..., None],
     arguments: tuple[Any, ...],
     status: View | None,
     uses_matrices: bool,
-) -> GraphStep:
+) -> tuple[Shader, list[View]]:
+    """And its views, the written one first."""
     operands = _Operands()
     _, status, arguments = _mapped((out, status, arguments), View, operands.pointing)
-    write, *reads = operands.spans.values()
 
-    def write_kernel() -> Written:
-        kernel = Kernel(gpu.limits, len(operands.spans), status, uses_matrices=uses_matrices)
+    def write() -> _Written | None:
+        kernel = Kernel(limits, len(operands.spans), status, uses_matrices=uses_matrices)
         generator(kernel, *arguments)
-        return Written(kernel.finish(), kernel.push_bytes, [size.terms for size in kernel.parameters])
-
-    def compile_kernel() -> Pipeline | None:
-        spirv, push_bytes, terms = cached(repr(_mapped(key, FunctionType, lambda each: each.__name__)), write_kernel)
-        if push_bytes > gpu.limits.push_bytes or len(terms) > _MOST_PARAMETERS:
-            return None
-        return Pipeline(gpu.compile(what, spirv, push_bytes), terms)
+        return _Written(kernel.finish(), [size.terms for size in kernel.parameters]) if kernel.fits_row else None
 
     while True:
-        key = (gpu.limits, generator, status, _mapped(arguments, Size, lambda size: frozenset(size.terms.items())))
-        if pipeline := gpu.pipeline(key, compile_kernel):
+        key = (limits, generator, status, _mapped(arguments, Size, lambda size: frozenset(size.terms.items())))
+        if written := _recent.get(key) or _from_disk(key, write):
             break
         arguments = _mapped(arguments, Size, int)  # too many sizes to pass: build them in
-    parameters = [current_trace().scope.polynomial(terms) for terms in pipeline.parameters]
+    if len(_recent) >= _MOST_RECENT:
+        _recent.clear()
+    _recent[key] = written
+    parameters = tuple(map(current_trace().scope.polynomial, written.parameters))
     grid = (groups, 1, 1) if groups <= _MOST_GROUPS else (GRID_WIDTH, ceil_div(groups, GRID_WIDTH), 1)
+    return Shader(written.spirv, grid, parameters), list(operands.spans.values())
 
-    def build(binding: Binding) -> Any:
-        words = binding.reserve(ffi.sizeof("struct ggml_vk_launch"))
-        binding.track(words, (address_of(pipeline.handle.result()), *grid, len(parameters), *parameters))
-        node = checked.ggml_custom_4d(binding.context, lib.GGML_TYPE_I8, 1, 1, 1, 1, ffi.NULL, 0, ffi.NULL, 1, words)
-        for at, view in enumerate(reads):
-            node.src[at] = binding.tensor(view)
-        node.type = binding.type_of(write)
-        return binding.place(node, write)
 
-    return GraphStep(what, reads, write, build, shape=out.shape)
+def _from_disk(key: Any, write: Callable[[], _Written | None]) -> _Written | None:
+    name = repr(_mapped(key, FunctionType, lambda each: each.__name__)).encode()
+    if content := disk_cache.read(name):
+        header, spirv = content.split(b"\n", 1)
+        return _Written(spirv, [{tuple(monomial): factor for monomial, factor in each} for each in json.loads(header)])
+    if written := write():
+        header = json.dumps([list(terms.items()) for terms in written.parameters]).encode()
+        disk_cache.write(name, header + b"\n" + written.spirv)
+    return written

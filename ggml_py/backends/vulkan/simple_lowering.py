@@ -92,4 +92,4 @@ def _along_rows(on: GpuLowering, generator: Callable[..., None], node: Node, *se
     on.launch(generator, on.epilogue(x.order), plan.groups(x), plan, x, *settings)
 
 
-STEPS = (iota, take, pad, pool, scatter, cumsum, argsort, reduce, softmax, normalize, GpuLowering.concat)
+RULES = (iota, take, pad, pool, scatter, cumsum, argsort, reduce, softmax, normalize, GpuLowering.concat)

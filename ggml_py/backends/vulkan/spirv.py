@@ -17,7 +17,7 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self._module, self._type = initial.module, initial.type
-        self._id = self._module.variable("Function", self._module.type_id(initial.type))
+        self._id = self._module.local(initial.type)
         self.set(initial)
 
     def get(self) -> Value:
@@ -170,6 +170,9 @@ class Module:
     def variable(self, storage: str, type_id: int) -> int:
         self.declare_variable(id_ := self.new_id(), storage, type_id)
         return id_
+
+    def local(self, type_: Type) -> int:
+        return self.variable("Function", self.type_id(type_))
 
     def declare_variable(self, id_: int, storage: str, type_id: int) -> None:
         is_local = storage == "Function"

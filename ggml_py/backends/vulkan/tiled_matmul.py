@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ggml_py.backends.vulkan.arithmetic import Arithmetic
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.kernel import Kernel, Limits
 from ggml_py.backends.vulkan.repair import ProductRepair
@@ -11,7 +12,6 @@ from ggml_py.backends.vulkan.spirv import Shared, Variable
 from ggml_py.backends.vulkan.storage import register_type
 from ggml_py.backends.vulkan.tiles import LOW_PART_SCALE, Source, Tile
 from ggml_py.backends.vulkan.values import F16, F32, U32, Type, Value
-from ggml_py.compiler.modes import Arithmetic
 from ggml_py.ir.sizes import Dim, ceil_div, product
 
 _MOST_IN_FLIGHT = 16  # results whose other operands a thread loads at once

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ggml_py.backends.vulkan import storage
+from ggml_py.backends.vulkan.arithmetic import Arithmetic
 from ggml_py.backends.vulkan.kernel import Kernel, is_aligned
 from ggml_py.backends.vulkan.pointwise import Windows, inside, is_padded
 from ggml_py.backends.vulkan.spirv import Shared, Variable
 from ggml_py.backends.vulkan.values import F32, U32, Value
-from ggml_py.compiler.modes import Arithmetic
 from ggml_py.compiler.views import View
 from ggml_py.ir.sizes import Dim, Shape, divides, product, same
 

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ggml_py.backends.vulkan.arithmetic import Arithmetic
 from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.tiled_matmul import Tiling
-from ggml_py.compiler.modes import Arithmetic
 from ggml_py.ir.sizes import Dim, Size, hint
 
 MOST_THIN_ROWS = 4  # with no more, a product is a reduction for each result

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from ggml_py.backends.vulkan.opcodes import Constant, Glsl
-
-if TYPE_CHECKING:
-    from ggml_py.backends.vulkan.spirv import Module
 
 
 class Type(NamedTuple):
@@ -23,6 +20,23 @@ class Type(NamedTuple):
 
 BOOL, F32, F16 = Type("bool"), Type("float"), Type("float", 16)
 I32, U32, I64, U64 = Type("int"), Type("uint"), Type("int", 64), Type("uint", 64)
+
+
+class Emitter(Protocol):
+    """What values need of the shader that they are part of."""
+
+    glsl: int
+    has_float16: bool
+    workgroup: Value
+
+    def emit(self, name: str, type_: Type, *operands: Any) -> Value: ...
+    def declare(self, section: str, name: str, *operands: Any) -> None: ...
+    def require(self, *capabilities: str, extension: str = "") -> None: ...
+    def constant(self, number: Any, type_: Type) -> Value: ...
+    def value(self, number: Any, type_: Type = ...) -> Value: ...
+    def vector(self, parts: Sequence[Value]) -> Value: ...
+    def local(self, type_: Type) -> int: ...
+    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Value]: ...
 
 
 def _operator(
@@ -49,7 +63,7 @@ def _operator(
 class Value:
     __slots__ = ("id", "module", "type")
 
-    def __init__(self, module: Module, id_: int, type_: Type) -> None:
+    def __init__(self, module: Emitter, id_: int, type_: Type) -> None:
         self.module, self.id, self.type = module, id_, type_
 
     __add__ = __radd__ = _operator("FAdd IAdd IAdd LogicalOr", neutral=0)

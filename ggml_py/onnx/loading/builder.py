@@ -16,8 +16,8 @@ from ggml_py.errors import InvalidModel, Unsupported, printable
 from ggml_py.ir.node import constant
 from ggml_py.onnx import operators  # noqa: F401  (registers them)
 from ggml_py.onnx.graph import Constants, Graph, OnnxNode, forwarding, new_value
-from ggml_py.onnx.interpreter import Inline, Site
 from ggml_py.onnx.loading import functions
+from ggml_py.onnx.loading.constants import ConstantReader
 from ggml_py.onnx.loading.functions import LocalFunctions, domain_of, find_schema
 from ggml_py.onnx.loading.order import in_order
 from ggml_py.onnx.loading.problems import Problems
@@ -26,6 +26,7 @@ from ggml_py.onnx.loading.scope import Attributes, NameScope
 from ggml_py.onnx.loading.signatures import signature_of
 from ggml_py.onnx.loading.tensors import TensorReader, read_type, text
 from ggml_py.onnx.registry import NEWEST_OPSETS, OLDEST_OPSET, Operator, find_operator
+from ggml_py.onnx.site import Inline, Site
 from ggml_py.onnx.value_types import TensorType
 
 _LONGEST_NAME = 200
@@ -45,20 +46,27 @@ _DTYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
 class Builder:
-    def __init__(self, constants: Constants, tensors: TensorReader, local_functions: LocalFunctions) -> None:
-        self.constants, self.tensors, self.local_functions = constants, tensors, local_functions
+    def __init__(
+        self,
+        constants: Constants,
+        reader: ConstantReader,
+        local_functions: LocalFunctions,
+        new_value: Callable[[], int],
+    ) -> None:
+        self.constants, self.reader, self.local_functions = constants, reader, local_functions
+        self._new_value = new_value
         self.problems = Problems()
         self._shared: dict[int, tuple[Any, Any]] = {}
         self._by_content: dict[bytes, Array] = {}  # exporters write the same few constants thousands of times
 
     def graph(self, proto: pb.GraphProto, scope: NameScope) -> Graph:
         """`scope` is the graph's own. Inputs that have an initializer are left out of the result's."""
-        inputs = {each.name: scope.define(each.name) for each in proto.input}
+        inputs = {each.name: scope.define(each.name, self._new_value()) for each in proto.input}
         sparse = ((each.values.name, each) for each in proto.sparse_initializer)
         for name, tensor in (*((each.name, each) for each in proto.initializer), *sparse):
-            value = inputs.pop(name) if name in inputs else scope.define(name)
+            value = inputs.pop(name) if name in inputs else scope.define(name, self._new_value())
             with self.problems.at(f"initializer {name!r}"):
-                self.constants[value] = Array(self._once(tensor, self.tensors.constant))
+                self.constants[value] = Array(self._once(tensor, self.reader.constant))
         nodes = in_order(self.nodes(proto.node, scope))
         outputs = [scope.find(each.name, f"an output of graph {proto.name!r}") for each in proto.output]
         if None in outputs:
@@ -73,7 +81,9 @@ class Builder:
     def nodes(self, protos: Sequence[pb.NodeProto], scope: NameScope) -> list[OnnxNode]:
         functions.check_depth(scope.depth)
         # All names first, since the nodes may come in any order.
-        outputs = [[scope.define(name) if name else None for name in proto.output] for proto in protos]
+        outputs = [
+            [scope.define(name, self._new_value()) if name else None for name in proto.output] for proto in protos
+        ]
         nodes = []
         for proto, values in zip(protos, outputs):
             label = _label(proto) + scope.caller
@@ -126,7 +136,7 @@ class Builder:
         return node
 
     def _subgraph(self, proto: pb.GraphProto, node: OnnxNode, home: NameScope, scope: NameScope) -> Graph:
-        first_inner = new_value()
+        first_inner = self._new_value()
         graph = self.graph(proto, replace(home, names=home.names.new_child(), depth=scope.depth + 1))
         reads = (*graph.outputs, *(value for inner in graph.nodes for value in inner.reads))
         node.captures = sorted({*node.captures, *(value for value in reads if value < first_inner)})
@@ -135,7 +145,7 @@ class Builder:
     def _value(self, attribute: pb.AttributeProto) -> Any:
         def decoded(value: Any) -> Any:
             if isinstance(value, (pb.TensorProto, pb.SparseTensorProto)):
-                return self._once(value, self.tensors.read)
+                return self._once(value, self.reader.read)
             if isinstance(value, pb.TypeProto):
                 return read_type(value)
             return sys.intern(text(value)) if isinstance(value, bytes) else value
@@ -163,8 +173,13 @@ class Builder:
 
     def _constant_value(self, attribute: pb.AttributeProto) -> Array:
         if (content := attribute.SerializeToString()) not in self._by_content:
-            dtype = _DTYPES.get(_KINDS[attribute.type].removesuffix("s"))
-            self._by_content[content] = Array(constant(np.asarray(self._value(attribute), dtype)))
+            if attribute.type == pb.AttributeProto.TENSOR:
+                node = self.reader.constant(attribute.t)
+            else:
+                node = constant(
+                    np.asarray(self._value(attribute), _DTYPES.get(_KINDS[attribute.type].removesuffix("s")))
+                )
+            self._by_content[content] = Array(node)
         return self._by_content[content]
 
     def _once(self, proto: Any, read: Callable[[Any], Any]) -> Any:
@@ -233,7 +248,10 @@ class _LateExpansion:
     def __call__(self, *inputs: Array | None, site: Site) -> Inline:
         node, kinds = site.node, tuple(None if each is None else _type_of(each) for each in inputs)
         if kinds not in node.state:
-            builder, scope = Builder(self.constants, TensorReader(), LocalFunctions()), NameScope(self.opsets)
+            builder, scope = (
+                Builder(self.constants, ConstantReader(TensorReader()), LocalFunctions(), new_value),
+                NameScope(self.opsets),
+            )
             body = functions.body_for(self.schema, node.opset, self.call, kinds)
             outputs = [new_value() for _ in node.outputs]
             wanted = [None if value is None else output for value, output in zip(node.outputs, outputs)]

@@ -43,7 +43,9 @@ def read_converted(opened: BinaryIO, path: Path) -> tuple[pb.ModelProto, TensorR
 
 def write_converted(path: str | os.PathLike[str], model: pb.ModelProto, tensors: TensorReader) -> None:
     """Changes `model` into what the file holds."""
-    if os.path.exists(path) and any(each.samefile(path) for each in tensors.originals):
+    if os.path.exists(path) and any(
+        each.samefile(path) for each in (tensors.onnx_file, *tensors.external_files) if each
+    ):
         raise InvalidArgument(f"the target {os.fspath(path)!r} is a file of the model that is being converted")
     stored: dict[str, Held] = {}
     for tensor in messages_in(model, pb.TensorProto):

@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from ggml_py.compiler.quantized import SMALLEST_QUANTIZED
 from ggml_py.core.enums import Type
 from ggml_py.core.quantize import Quantized
 from ggml_py.onnx.loading.functions import opsets_of
 from ggml_py.onnx.loading.protos import integer_attribute, messages_in, pb
-from ggml_py.onnx.loading.tensors import TensorReader
+from ggml_py.onnx.loading.tensors import SMALLEST_QUANTIZED, TensorReader
 from ggml_py.onnx.loading.weight_scales import LARGEST_WEIGHT, factors_for, multiply_by
 from ggml_py.onnx.registry import NEWEST_OPSETS
 

@@ -9,14 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import Message
 
+_PACKAGE = Path(importlib.util.find_spec("onnx").origin).parent  # type: ignore[arg-type, union-attr]
+
 if TYPE_CHECKING:
     from onnx import onnx_ml_pb2 as pb
 else:
-    pb = SimpleNamespace(
-        **runpy.run_path(str(Path(importlib.util.find_spec("onnx").origin).with_name("onnx_ml_pb2.py")))
-    )
+    pb = SimpleNamespace(**runpy.run_path(str(_PACKAGE / "onnx_ml_pb2.py")))
 
-__all__ = ["messages_in", "pb"]
+ONNX_VERSION = [
+    str(_PACKAGE),
+    (_PACKAGE / "__init__.py").stat().st_mtime_ns,
+]  # what tells one installation from another
+
+__all__ = ["ONNX_VERSION", "messages_in", "pb"]
 
 
 def messages_in(message: Any, kind: type) -> Iterator[Any]:

@@ -5,17 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.backends.host_memory import Slabs
-from ggml_py.backends.weights import row_major
-from ggml_py.compiler.quantized import SMALLEST_QUANTIZED, WEIGHT_TYPES
 from ggml_py.core.enums import Type
 from ggml_py.core.quantize import QUANTIZED_TYPES, Quantized, dtype_of, quantize
+from ggml_py.core.weight_memory import Slabs
 from ggml_py.errors import InvalidArgument
-from ggml_py.ir.constants import fingerprint, same_bits
+from ggml_py.ir.constants import ConstantPool, row_major
+from ggml_py.ir.node import Node
 from ggml_py.onnx.loading.four_bits import keep_four_bits
 from ggml_py.onnx.loading.functions import domain_of
 from ggml_py.onnx.loading.protos import integer_attribute, pb
-from ggml_py.onnx.loading.tensors import Held, TensorReader
+from ggml_py.onnx.loading.tensors import SMALLEST_QUANTIZED, WEIGHT_TYPES, Held, TensorReader
 from ggml_py.onnx.loading.weight_scales import LARGEST_WEIGHT, factors_for, multiply_by
 from ggml_py.raw import lib
 
@@ -44,8 +43,8 @@ def quantize_weights(model: pb.ModelProto, tensors: TensorReader, kind: Type | N
         if (tensor := initializers.get(name)) and is_large_matrix(tensor)
         if (fitting := _fitting(kind, tensor.dims[not by_columns]))
     ]
-    lookalikes: dict[object, tuple[np.ndarray, Held]] = {}
-    slabs = Slabs()
+    held: dict[tuple[Type, Node], Held] = {}
+    slabs, pool = Slabs(), ConstantPool()
     for tensor, by_columns, fitting in progress(matrices):
         value = tensors.read(tensor)
         rows, name = row_major(value.T if by_columns else value), tensor.name
@@ -57,12 +56,10 @@ def quantize_weights(model: pb.ModelProto, tensors: TensorReader, kind: Type | N
             rows = rows / factors[:, None]
             multiply_by(graph, tensor, factors, by_columns=by_columns)
         data = _encoded(rows, fitting, name)
-        twin_data, narrow = lookalikes.get(key := (fitting, fingerprint(data)), (None, data))
-        if twin_data is None or not same_bits(data, twin_data):  # exporters write tied weights twice
-            data = slabs.copy(data)
-            narrow = Quantized(fitting, data) if fitting in QUANTIZED_TYPES else data
-            lookalikes[key] = data, narrow
-        tensors.hold(tensor, narrow, "columns" if by_columns else "rows")
+        if (twin := pool.find(data)) is None or (fitting, twin) not in held:
+            twin = pool.add(data := slabs.copy(data))
+            held[fitting, twin] = Quantized(fitting, data) if fitting in QUANTIZED_TYPES else data
+        tensors.hold(tensor, held[fitting, twin], "columns" if by_columns else "rows")
 
 
 def matrices_read(graph: pb.GraphProto) -> Iterator[tuple[str, str, bool]]:

@@ -6,7 +6,6 @@ from collections import ChainMap
 from dataclasses import dataclass, field
 
 from ggml_py.errors import InvalidModel
-from ggml_py.onnx.graph import new_value
 from ggml_py.onnx.loading.protos import pb
 
 # Each with the scope that it was written in, which differs from its node's if it was passed to a function.
@@ -21,11 +20,11 @@ class NameScope:
     caller: str = ""  # the outermost call, as the end of each label
     depth: int = 0
 
-    def define(self, name: str) -> int:
+    def define(self, name: str, value: int) -> int:
         own = self.names.maps[0]
         if name in own:
             raise InvalidModel(f"{name!r} is defined twice{self.caller}")
-        own[name] = value = new_value()
+        own[name] = value
         return value
 
     def find(self, name: str, reader: str) -> int | None:

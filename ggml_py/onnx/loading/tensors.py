@@ -1,25 +1,30 @@
 """Reading tensors and types. Each tensor becomes a read-only array that nothing here holds on to."""
 
+import functools
 import io
 import itertools
 import math
 import mmap
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
-from ggml_py.compiler.quantized import WEIGHT_TYPES, quantized_matrix
+from ggml_py.busy import Helpers
 from ggml_py.core.context import natural_type
 from ggml_py.core.quantize import Quantized
+from ggml_py.core.weight_memory import Slabs
 from ggml_py.deferred import onnx
 from ggml_py.errors import InvalidModel, Unsupported
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node, constant
 from ggml_py.onnx.dtypes import to_dtype
+from ggml_py.onnx.loading.digests import Stamp, stamp
 from ggml_py.onnx.loading.files import external_path, open_file, refuse_stand_in
 from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.wire import LARGE, Span, Spans
@@ -28,7 +33,10 @@ from ggml_py.onnx.value_types import Axis, MapType, OptionalType, SequenceType, 
 
 Held: TypeAlias = np.ndarray | Quantized
 
-ALIGNMENT = 64  # bytes: enough for the CPU to use a weight in place
+WEIGHT_TYPES = ("f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k")
+SMALLEST_QUANTIZED = 1 << 12  # elements
+_READ = 1 << 22  # bytes that one thread reads at a time
+_SHRANK = "its file shrank while it was being read"
 MAX_RANK = 32
 MAX_SPARSE_BYTES = 1 << 31  # of a model's sparse tensors together, once dense
 MAX_MAPPED_FILES = 64  # each holds two descriptors, and some models have a file for every tensor
@@ -69,16 +77,41 @@ class TensorReader:
         self._maps: dict[Path, mmap.mmap] = {}
         self._sparse_bytes = 0
         self.mapped_files: list[MappedFile] = []
-        self.originals: set[Path] = set()  # ONNX's files, which no conversion may replace
+        self.onnx_file: Path | None = None
+        self.external_files: dict[Path, Stamp] = {}
+        self._slabs, self._keys = Slabs(), {span: key for key, span in self._spans.items()}
+        self._unread = set(self._keys)
+        self._ahead: dict[Span, tuple[np.ndarray, list[Future[bool]]]] = {}
 
     def read(self, tensor: pb.TensorProto | pb.SparseTensorProto) -> np.ndarray:
         array = self._dense(tensor) if isinstance(tensor, pb.TensorProto) else self._sparse(tensor)
         array.flags.writeable = False
         return array
 
-    def constant(self, tensor: pb.TensorProto | pb.SparseTensorProto) -> Node:
-        if not isinstance(tensor, pb.TensorProto) or not (along := self.quantized_along(tensor)):
-            return constant(self.read(tensor))
+    @contextmanager
+    def reading_ahead(self, helpers: Helpers, spans: Iterable[Span | None] | None = None) -> Iterator[None]:
+        """Inside, other threads read these spans of the model's file, or all that were not read yet."""
+        try:
+            for span in sorted(self._unread if spans is None else set(filter(None, spans))) if self.onnx_file else ():
+                data, descriptor = self._slabs.take(span.length), self._file.fileno()
+                parts = [(data[at : at + _READ], span.offset + at) for at in range(0, span.length, _READ)]
+                self._ahead[span] = (
+                    data,
+                    [helpers.submit(functools.partial(_fill, descriptor, *part)) for part in parts],
+                )
+            yield
+        finally:
+            self._ahead = {}
+
+    def span_of(self, tensor: pb.TensorProto) -> Span | None:
+        return self._spans.get(tensor.raw_data)
+
+    def key_of(self, span: Span) -> bytes:
+        """What stands for it as a tensor's `raw_data`."""
+        return self._keys[span]
+
+    def quantized_matrix(self, tensor: pb.TensorProto) -> Node:
+        along = self.quantized_along(tensor)
         values, name, shape = self._held(tensor), self.name_of(tensor), tuple(tensor.dims)
         rows = shape if along == "rows" else shape[::-1]
         if tensor.data_type != pb.TensorProto.FLOAT or len(rows) != 2 or 0 in rows or values.shape not in _forms(rows):
@@ -86,7 +119,7 @@ class TensorReader:
         if (kind := natural_type(values)).name.lower() not in WEIGHT_TYPES:
             raise Unsupported(f"weights of type {kind.name}")
         if name not in self._matrices:
-            self._matrices[name] = quantized_matrix(kind, _bytes(values).reshape(rows[0], -1))
+            self._matrices[name] = ops.dequantize(constant(_bytes(values).reshape(rows[0], -1)), kind, rows)
         return self._matrices[name] if along == "rows" else ops.swap_last_axes(self._matrices[name])
 
     def hold(self, tensor: pb.TensorProto, values: Held, quantized_along: str = "") -> None:
@@ -145,8 +178,22 @@ class TensorReader:
         return np.require(data.view(dtype), requirements=["ALIGNED"]).reshape(shape)
 
     def _inline(self, tensor: pb.TensorProto) -> np.ndarray:
-        span = self._spans.get(raw := tensor.raw_data)
-        return _read_span(self._file, span) if span else np.frombuffer(raw, np.uint8)
+        if not (span := self._spans.get(raw := tensor.raw_data)):
+            return np.frombuffer(raw, np.uint8)
+        self._unread.discard(span)
+        if span not in self._ahead:
+            return self._read_span(self._file, span)
+        data, parts = self._ahead.pop(span)
+        if not all(part.result() for part in parts):
+            raise InvalidModel(_SHRANK)
+        return data
+
+    def _read_span(self, file: BinaryIO, span: Span) -> np.ndarray:
+        data = self._slabs.take(span.length)
+        file.seek(span.offset)
+        if file.readinto(data) != span.length:  # type: ignore[attr-defined]
+            raise InvalidModel(_SHRANK)
+        return data
 
     def _external(self, tensor: pb.TensorProto, length: int) -> np.ndarray:
         entries = _entries(tensor)
@@ -154,13 +201,13 @@ class TensorReader:
         span = Span(_number(entries, "offset"), _number(entries, "length") or length)
         with open_file(path, "its external data") as file:
             size = os.fstat(file.fileno()).st_size
-            if path not in self.originals:
+            if path not in self.external_files:
                 refuse_stand_in(file, path)
-                self.originals.add(path)
+                self.external_files[path] = stamp(file)
             if min(span) < 0 or sum(span) > size:
                 raise InvalidModel(f"it lies at bytes {span.offset} to {sum(span)} of {str(path)!r}, which has {size}")
             if span.length < LARGE or (path not in self._maps and len(self._maps) >= MAX_MAPPED_FILES):
-                return _read_span(file, span)
+                return self._read_span(file, span)
             if path not in self._maps:
                 self.mapped_files.append(MappedFile(file, path))
                 self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -231,13 +278,10 @@ def _decoded(tensor: pb.TensorProto) -> np.ndarray:
         raise InvalidModel(f"its elements do not fill its shape {list(tensor.dims)}") from error
 
 
-def _read_span(file: BinaryIO, span: Span) -> np.ndarray:
-    padded = np.empty(span.length + ALIGNMENT, np.uint8)
-    data = padded[-padded.ctypes.data % ALIGNMENT :][: span.length]
-    file.seek(span.offset)
-    if file.readinto(data) != span.length:  # type: ignore[attr-defined]
-        raise InvalidModel("its file shrank while it was being read")
-    return data
+def _fill(descriptor: int, data: np.ndarray, offset: int) -> bool:
+    while len(data) and (count := os.preadv(descriptor, [data.data], offset)):
+        data, offset = data[count:], offset + count
+    return not len(data)
 
 
 def text(string: str | bytes) -> str:

@@ -1,6 +1,8 @@
 """Exporters write tied weights twice: as an embedding, and transposed for the last product."""
 
-from ggml_py.ir.constants import same_bits
+import numpy as np
+
+from ggml_py.ir.constants import ConstantPool
 from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.quantizing import is_large_matrix, matrices_read
 from ggml_py.onnx.loading.tensors import TensorReader
@@ -16,8 +18,13 @@ def tie_weights(graph: pb.GraphProto, tensors: TensorReader) -> None:
     tied = set()
     for name in copies:
         table = tables.get(tuple(matrices[name].dims)[::-1])
-        if table and same_bits(tensors.read(matrices[table]), tensors.read(matrices[name]).T):
+        if table and _are_equal(tensors.read(matrices[table]), tensors.read(matrices[name]).T):
             graph.node.insert(0, pb.NodeProto(op_type="Transpose", input=[table], output=[name]))
             tied.add(name)
     for at in reversed([at for at, each in enumerate(graph.initializer) if each.name in tied]):
         del graph.initializer[at]
+
+
+def _are_equal(a: np.ndarray, b: np.ndarray) -> bool:
+    pool = ConstantPool()
+    return pool.add(a) is pool.find(b)

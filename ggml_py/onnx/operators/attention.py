@@ -12,9 +12,9 @@ from ggml_py.array.base import FLOAT32
 from ggml_py.ir.ops import require
 from ggml_py.ir.sizes import Dim
 from ggml_py.onnx.graph import Graph, OnnxNode, new_value
-from ggml_py.onnx.interpreter import Inline, Site
 from ggml_py.onnx.operators.common import along, require_broadcast, require_shape, rounds_once, rows_of, widen
 from ggml_py.onnx.registry import Flag, operator
+from ggml_py.onnx.site import Inline, Site
 
 
 def split_heads(x: Array, heads: Dim) -> Array:

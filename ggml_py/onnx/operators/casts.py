@@ -7,6 +7,7 @@ import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.array.creation import in_numpy
 from ggml_py.deferred import ml_dtypes
 from ggml_py.errors import InvalidArgument
 from ggml_py.ir.reference import is_float, is_numpys_own
@@ -20,13 +21,13 @@ def convert(x: Array, dtype: np.dtype, saturate: int = 1, round_mode: RoundMode 
     if x.dtype == dtype:
         return x
     if dtype.hasobject:
-        return xp.on_host(np.frompyfunc(_to_text, 1, 1), _as_builtin(x), shape=x.shape, dtype=object)
+        return in_numpy(np.frompyfunc(_to_text, 1, 1), _as_builtin(x), shape=x.shape, dtype=object)
     if x.dtype.hasobject:
         wide = xp.uint64 if dtype == xp.uint64 else xp.int64 if dtype.kind in "iu" else xp.float64
-        x = xp.on_host(functools.partial(_from_text, wide), x, shape=x.shape, dtype=wide)
+        x = in_numpy(functools.partial(_from_text, wide), x, shape=x.shape, dtype=wide)
     x = _as_builtin(x) if x.dtype.itemsize == 1 or dtype.itemsize == 1 else x
     if dtype.name == "float8_e8m0fnu":
-        return xp.on_host(functools.partial(_to_power_of_two, saturate, round_mode), x, shape=x.shape, dtype=dtype)
+        return in_numpy(functools.partial(_to_power_of_two, saturate, round_mode), x, shape=x.shape, dtype=dtype)
     if saturate and dtype.name.startswith("float8"):
         largest = float(ml_dtypes.finfo(dtype).max)
         x = xp.clip(x, -largest, largest)

@@ -9,11 +9,11 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
-from ggml_py.backends.memory import Tensor
+from ggml_py.backends.memory import AnyArray
 from ggml_py.errors import InvalidArgument, InvalidModel, OutOfRange
 from ggml_py.onnx.graph import Graph, OnnxNode, new_value
-from ggml_py.onnx.interpreter import Inline, Site
 from ggml_py.onnx.registry import operator
+from ggml_py.onnx.site import Inline, Site
 from ggml_py.onnx.value_types import TensorType
 from ggml_py.onnx.values import is_tensor
 
@@ -27,7 +27,7 @@ def if_(condition: Array, *, then_branch: Graph, else_branch: Graph) -> Inline:
 
 @operator("Loop", eager=True)
 def loop(
-    trip_count: Tensor | None, condition: Tensor | None, *initial: Any, body: Graph, site: Site
+    trip_count: AnyArray | None, condition: AnyArray | None, *initial: Any, body: Graph, site: Site
 ) -> tuple[Any, ...]:
     count, state = len(initial), list(initial)
     if len(body.inputs) != 2 + count or len(body.outputs) < 1 + count:
@@ -51,7 +51,7 @@ def loop(
 
 @operator("Scan", since=9, eager=True)
 def scan(
-    *inputs: Tensor,
+    *inputs: AnyArray,
     body: Graph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
@@ -90,8 +90,8 @@ def scan(
 
 @operator("Scan", since=8, eager=True)
 def scan_batches(
-    lengths: Tensor | None,
-    *inputs: Tensor,
+    lengths: AnyArray | None,
+    *inputs: AnyArray,
     body: Graph,
     num_scan_inputs: int,
     directions: Sequence[int] = (),

@@ -7,6 +7,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32
+from ggml_py.array.creation import in_numpy
 from ggml_py.ir.ops import require
 from ggml_py.onnx.operators.common import along, as_index, scalar, size, sizes
 from ggml_py.onnx.registry import operator
@@ -28,7 +29,7 @@ def range_(start: Array, limit: Array, delta: Array, *, stash_type: np.dtype = F
     if start.dtype.kind == "i":
         return xp.arange(size(start), size(limit), size(delta), dtype=start.dtype)
     start, limit, delta = map(scalar, (start, limit, delta))
-    count = size(xp.on_host(_range_count, start, limit, delta, shape=(), dtype=xp.int64))
+    count = size(in_numpy(_range_count, start, limit, delta, shape=(), dtype=xp.int64))
     wide = stash_type if start.dtype.itemsize < 4 else start.dtype
     return (start.astype(wide) + xp.arange(count, dtype=wide) * delta.astype(wide)).astype(start.dtype)
 

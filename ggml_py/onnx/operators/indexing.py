@@ -9,6 +9,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
+from ggml_py.array.creation import in_numpy
 from ggml_py.array.indexing import Combine
 from ggml_py.ir.ops import require
 from ggml_py.ir.reference import is_float
@@ -112,7 +113,7 @@ def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis
 
 
 def checked_lengths(lengths: Array, longest: Dim) -> Array:
-    return xp.on_host(_check_lengths, lengths, shape=lengths.shape, dtype=xp.int64, sizes=[longest])
+    return in_numpy(_check_lengths, lengths, shape=lengths.shape, dtype=xp.int64, sizes=[longest])
 
 
 def _check_lengths(lengths: np.ndarray, longest: int) -> np.ndarray:

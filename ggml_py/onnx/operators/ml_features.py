@@ -8,6 +8,7 @@ import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.array.creation import in_numpy
 from ggml_py.errors import InvalidArgument
 from ggml_py.ir.limits import check_array
 from ggml_py.ir.ops import require
@@ -120,7 +121,7 @@ def _look_up(x: Array, keys: np.ndarray, values: np.ndarray, default: Any) -> Ar
             raise InvalidArgument(f"{x.item(found.index(None))!r} is not one of the categories")
         return np.array(found, values.dtype).reshape(x.shape)
 
-    return xp.on_host(translate, x, shape=x.shape, dtype=values.dtype)
+    return in_numpy(translate, x, shape=x.shape, dtype=values.dtype)
 
 
 @ml_operator("CategoryMapper")

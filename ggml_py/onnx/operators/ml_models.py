@@ -8,6 +8,7 @@ import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.array.creation import in_numpy
 from ggml_py.ir.ops import require
 from ggml_py.onnx.operators.ml_features import (
     Floats,
@@ -154,7 +155,7 @@ def svm_classifier(
     if prob_a:
         require_same_length(pairs_of_classes=duels, prob_a=prob_a, prob_b=prob_b)
         chances = xp.clip(xp.sigmoid(-(scores * xp.asarray(prob_a) + xp.asarray(prob_b))), 1e-7, 1 - 1e-7)
-        scores = xp.on_host(_couple, chances, shape=(scores.shape[0], classes), dtype=xp.float32, sizes=[classes])
+        scores = in_numpy(_couple, chances, shape=(scores.shape[0], classes), dtype=xp.float32, sizes=[classes])
     elif classes == 2:
         scores = xp.concat([-scores, scores], axis=1)
     return label, transformed(scores, post_transform)

@@ -11,7 +11,6 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.ir.limits import check_array
 from ggml_py.ir.ops import require
-from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.ml_features import (
     Floats,
     Ints,
@@ -23,6 +22,7 @@ from ggml_py.onnx.operators.ml_features import (
     require_same_length,
 )
 from ggml_py.onnx.operators.ml_models import Transform, transformed
+from ggml_py.onnx.site import Site
 
 Aggregate = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 Mode = Literal["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "LEAF"]

@@ -12,10 +12,10 @@ import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
-from ggml_py.backends.pages import let_go_of_pages
-from ggml_py.backends.weights import keep_as
-from ggml_py.compiler.simplify import FLOAT32
+from ggml_py.core.weight_memory import let_go_of_pages
+from ggml_py.ir.constants import keep_as
 from ggml_py.ir.node import Node, constant, emit
+from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.values import constant_value
 
 _LARGEST_PIECE = 1 << 22  # weights: decoded, they should stay in the cache

@@ -8,9 +8,9 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32, normalize_axis
 from ggml_py.ir.ops import require
-from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.common import along, require_broadcast, require_channels, require_shape, rounds_once, widen
 from ggml_py.onnx.registry import Flag, operator
+from ggml_py.onnx.site import Site
 
 
 def _per_channel(x: Array, scale: Array, shift: Array) -> Array:

@@ -5,11 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32
 from ggml_py.core.enums import Type
-from ggml_py.core.quantize import Quantized
+from ggml_py.ir import ops
 from ggml_py.ir.ops import require
 from ggml_py.ir.sizes import product
 from ggml_py.onnx.registry import operator
@@ -54,5 +53,5 @@ def dequantize_packed(x: Array, *, format: Format, shape: Sequence[int], output_
         len(shape) > 0 and shape[-1] % elements == 0 and x.shape == (product(shape) // elements * size,),
         f"{list(x.shape)} bytes are not shape {list(shape)} in {format}, which has {elements} elements to {size}",
     )
-    values = xp.on_host(lambda data: Quantized(kind, data).dequantize(), x, shape=[product(shape)], dtype=FLOAT32)
-    return xp.reshape(values, shape).astype(output_dtype)
+    require(x.dtype == np.uint8, f"its input must be bytes, not {x.dtype}")
+    return Array(ops.dequantize(x.node, kind, tuple(shape))).astype(output_dtype)

@@ -10,10 +10,10 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.ir.ops import require
 from ggml_py.ir.sizes import Dim, ceil_div, product
-from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.common import along, require_channels, require_shape, rounds_once, sizes
 from ggml_py.onnx.operators.convolution import AutoPad, Ints, Pads, geometry, spans, window_cells
 from ggml_py.onnx.registry import Flag, operator
+from ggml_py.onnx.site import Site
 
 
 @dataclass

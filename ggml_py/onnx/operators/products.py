@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.array.creation import in_numpy
 from ggml_py.ir.ops import require
 from ggml_py.onnx.operators.common import require_broadcast, rounds_once
 from ggml_py.onnx.registry import operator
@@ -41,4 +41,4 @@ def gemm(
 @rounds_once
 def determinant(x: Array) -> Array:
     require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], f"needs square matrices, not shape {list(x.shape)}")
-    return xp.on_host(np.linalg.det, x, shape=x.shape[:-2], dtype=x.dtype)
+    return in_numpy(np.linalg.det, x, shape=x.shape[:-2], dtype=x.dtype)

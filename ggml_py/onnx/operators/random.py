@@ -1,5 +1,6 @@
 """Random draws. Each node has a generator of its own, which goes on from run to run."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,11 +10,12 @@ from numpy.random import RandomState
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32
+from ggml_py.array.creation import in_numpy
 from ggml_py.ir.ops import require
 from ggml_py.ir.sizes import Dim
-from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.common import rounds_once, scalar
 from ggml_py.onnx.registry import operator
+from ggml_py.onnx.site import Site
 
 INT32 = np.dtype(np.int32)
 
@@ -23,25 +25,32 @@ def _draw(
     seed: float | None,
     shape: Sequence[Dim],
     dtype: np.dtype | type,
-    sample: Callable[[RandomState, tuple[int, ...]], np.ndarray],
+    sample: Callable[..., np.ndarray],
 ) -> Array:
     require(np.dtype(dtype).kind not in "Oc", "it can draw only real numbers")
-    generator = site.generator(seed)
-    return xp.on_host(lambda *sizes: sample(generator, sizes), shape=shape, dtype=dtype, sizes=shape, varies=True)
+    return in_numpy(functools.partial(sample, site.generator(seed)), shape=shape, dtype=dtype, sizes=shape, varies=True)
+
+
+def _sample_uniform(low: float, high: float, dtype: np.dtype, generator: RandomState, *sizes: int) -> np.ndarray:
+    drawn = np.asarray(generator.uniform(low, high, sizes)).astype(dtype)
+    return np.where(drawn == dtype.type(high), dtype.type(low), drawn)  # rounding may reach the open end
+
+
+def _sample_normal(mean: float, scale: float, generator: RandomState, *sizes: int) -> np.ndarray:
+    return mean + scale * generator.normal(size=sizes)
+
+
+def _sample_gumbel(generator: RandomState, *sizes: int) -> np.ndarray:
+    return generator.gumbel(size=sizes)
 
 
 def _uniform(site: Site, seed: float | None, shape: Sequence[Dim], dtype: np.dtype, low: float, high: float) -> Array:
     require(math.isfinite(high - low), f"cannot draw between {low} and {high}")
-
-    def sample(generator: RandomState, sizes: tuple[int, ...]) -> np.ndarray:
-        drawn = np.asarray(generator.uniform(low, high, sizes)).astype(dtype)
-        return np.where(drawn == dtype.type(high), dtype.type(low), drawn)  # rounding may reach the open end
-
-    return _draw(site, seed, shape, dtype, sample)
+    return _draw(site, seed, shape, dtype, functools.partial(_sample_uniform, low, high, dtype))
 
 
 def _normal(site: Site, seed: float | None, shape: Sequence[Dim], dtype: np.dtype, mean: float, scale: float) -> Array:
-    return _draw(site, seed, shape, dtype, lambda generator, sizes: mean + scale * generator.normal(size=sizes))
+    return _draw(site, seed, shape, dtype, functools.partial(_sample_normal, mean, scale))
 
 
 def _like(x: Array, dtype: np.dtype | None) -> np.dtype:
@@ -120,13 +129,7 @@ def multinomial(
 ) -> Array:
     require(logits.ndim == 2, f"needs [batch, classes], not shape {list(logits.shape)}")
     wide = logits.astype(xp.result_type(logits, FLOAT32))
-    noise = _draw(
-        site,
-        seed,
-        (logits.shape[0], sample_size, logits.shape[1]),
-        wide.dtype,
-        lambda generator, sizes: generator.gumbel(size=sizes),
-    )
+    noise = _draw(site, seed, (logits.shape[0], sample_size, logits.shape[1]), wide.dtype, _sample_gumbel)
     return xp.argmax(wide[:, None] + noise, axis=-1).astype(dtype)
 
 

@@ -1,5 +1,6 @@
 """Resize: one axis at a time, by tables of sources and weights that depend only on sizes."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axes
+from ggml_py.array.creation import in_numpy
 from ggml_py.ir.ops import require
 from ggml_py.ir.reference import integer_limits, is_float
 from ggml_py.ir.sizes import Dim, agree, hint
@@ -122,10 +124,10 @@ def _resize_axis(x: Array, axis: int, new: Dim, how: _Sampling) -> Array:
     if factor := _repeats(how, old, new):
         return xp.repeat(x, factor, axis=axis)
     if how.mode == "nearest":
-        return xp.take(x, xp.on_host(how.nearest, shape=[new], dtype=xp.int64, sizes=(old, new)), axis=axis)
+        return xp.take(x, in_numpy(how.nearest, shape=[new], dtype=xp.int64, sizes=(old, new)), axis=axis)
     table = (how.taps(old, new), new)
-    sources = xp.on_host(how.sources, shape=table, dtype=xp.int64, sizes=(old, new))
-    weights = xp.on_host(how.weights, shape=table, dtype=x.dtype, sizes=(old, new))
+    sources = in_numpy(how.sources, shape=table, dtype=xp.int64, sizes=(old, new))
+    weights = in_numpy(how.weights, shape=table, dtype=x.dtype, sizes=(old, new))
     if how.antialias:  # its table reaches beyond the filter, and an infinity out there must not count
         weights = along(weights, axis, x.ndim + 1)
         return xp.sum(xp.where(weights == 0, 0, xp.take(x, sources, axis=axis)) * weights, axis=axis)
@@ -143,7 +145,7 @@ def _resize(x: Array, plans: dict[int, tuple[Dim, _Sampling]], extrapolation_val
         y = _resize_axis(y, axis, new, how)
     for axis, (new, how) in plans.items():
         if how.coordinates == "tf_crop_and_resize":
-            outside = xp.on_host(how.outside, shape=[new], dtype=bool, sizes=(x.shape[axis], new))
+            outside = in_numpy(how.outside, shape=[new], dtype=bool, sizes=(x.shape[axis], new))
             y = xp.where(along(outside, axis, x.ndim), xp.astype(extrapolation_value, y.dtype), y)
     if blends and not is_float(x.dtype):
         limits = integer_limits(x.dtype)
@@ -152,13 +154,17 @@ def _resize(x: Array, plans: dict[int, tuple[Dim, _Sampling]], extrapolation_val
     return y.astype(x.dtype)
 
 
+def _times(scale: float, size: int) -> np.float32:
+    return np.float32(size) * np.float32(scale)
+
+
 def _scaled(size: Dim, scale: float) -> Dim:
     """floor(size · scale), with the product rounded to float32 as exporters expect: 10 · 0.7 is 7."""
     require(0 < scale < math.inf, f"a scale must be positive, not {scale}")
     top, bottom = float(scale).as_integer_ratio()
     if bottom <= 256:
         return size * top // bottom
-    return common.size(xp.on_host(lambda n: np.float32(n) * np.float32(scale), shape=(), dtype=xp.int64, sizes=[size]))
+    return common.size(in_numpy(functools.partial(_times, scale), shape=(), dtype=xp.int64, sizes=[size]))
 
 
 @operator("Resize", since=11)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.array.creation import in_numpy
 from ggml_py.errors import Unsupported
 from ggml_py.ir.ops import require
 from ggml_py.ir.reference import window_count
@@ -216,7 +217,7 @@ def max_roi_pool(x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_
         x.ndim == 4 and rois.shape[1:] == (5,) and len(pooled_shape) == 2,
         f"regions {list(rois.shape)} and pooled_shape {list(pooled_shape)} do not fit {list(x.shape)}",
     )
-    return xp.on_host(
+    return in_numpy(
         pool,
         x,
         xp.check_index(as_index(rois[:, 0]), x.shape[0], from_end=False),

@@ -5,6 +5,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
+from ggml_py.array.creation import in_numpy
 from ggml_py.ir.ops import require
 from ggml_py.ir.reference import is_numpys_own
 from ggml_py.onnx.operators.common import size
@@ -21,7 +22,7 @@ def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
     """Only the condition goes to the host."""
     require(condition.ndim == 1, f"the condition must be a vector, not of shape {list(condition.shape)}")
     condition = condition[: x.size if axis is None else x.shape[normalize_axis(axis, x.ndim)]]
-    chosen = xp.on_host(np.flatnonzero, condition, shape=[size(xp.count_nonzero(condition))], dtype=xp.int64)
+    chosen = in_numpy(_true_places, condition, shape=[size(xp.count_nonzero(condition))], dtype=xp.int64)
     return xp.take(x, chosen, axis=axis)
 
 
@@ -82,3 +83,7 @@ def _survivors(lows: np.ndarray, highs: np.ndarray, overlap: float, limit: int) 
             shared = np.multiply(*np.maximum(sides, 0))
             alive[box:] &= ~(shared / (areas[box] + areas[box:] - shared) > overlap)
     return kept
+
+
+def _true_places(condition: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(condition)

@@ -9,6 +9,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32, normalize_axis
+from ggml_py.array.creation import in_numpy
 from ggml_py.ir.limits import check_array
 from ggml_py.ir.ops import require
 from ggml_py.ir.sizes import Dim
@@ -48,7 +49,7 @@ def _transform(x: Array, length: Dim, inverse: int, onesided: int) -> Array:
     x = x[..., : length // 2 + 1 if real_result else length, :]
     shape = (*x.shape[:-2], length // 2 + 1 if onesided and not inverse else length, 1 if real_result else 2)
     if length > LONGEST_PRODUCT:
-        return xp.on_host(functools.partial(_fft, inverse, onesided), x, shape=shape, dtype=x.dtype, sizes=[length])
+        return in_numpy(functools.partial(_fft, inverse, onesided), x, shape=shape, dtype=x.dtype, sizes=[length])
     matrix = _matrix(inverse, onesided, int(x.shape[-2]), int(x.shape[-1]), int(length), x.dtype)
     return xp.reshape(xp.flatten(x, -2) @ xp.flatten(matrix, 1), shape)
 
@@ -100,7 +101,7 @@ def _cosine_window(length: Array, periodic: int, output_datatype: np.dtype, coef
         angles = np.arange(count) * (2 * math.pi) / (count if periodic else count - 1)
         return np.cos(np.outer(angles, range(len(coefficients)))) @ coefficients
 
-    return xp.on_host(window, shape=[size(length)], dtype=output_datatype, sizes=[size(length)])
+    return in_numpy(window, shape=[size(length)], dtype=output_datatype, sizes=[size(length)])
 
 
 @operator("HannWindow", since=17)

@@ -8,9 +8,9 @@ from ggml_py.array import Array, ArrayLike
 from ggml_py.array.base import normalize_axes, normalize_axis
 from ggml_py.ir.ops import require
 from ggml_py.ir.sizes import Dim, agree, ceil_div
-from ggml_py.onnx.interpreter import Site
 from ggml_py.onnx.operators.common import ints, pairs, require_lists, require_shape, scalar, sizes
 from ggml_py.onnx.registry import Flag, operator
+from ggml_py.onnx.site import Site
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
 

@@ -4,17 +4,18 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from ggml_py.backends.vulkan.arithmetic import Arithmetic
 from ggml_py.backends.vulkan.attention import AttentionTiling, choose_blocks
 from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, arithmetic_for
 from ggml_py.compiler.costs import multiply_adds
-from ggml_py.compiler.modes import Arithmetic
+from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.patterns import unfused_attention
 from ggml_py.compiler.quantized import quantized_weights_of
 from ggml_py.compiler.rewriting import Rule, either_order
-from ggml_py.compiler.simplify import FLOAT32
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
+from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import Dim, divides, product, same
 
 _MOST_JOINED = 4  # more would keep results alive long before they are read
@@ -114,10 +115,13 @@ def joined_projections(nodes: Sequence[Node]) -> Rule:
     return rule
 
 
-def rules_for(nodes: Sequence[Node], arithmetic: Arithmetic, limits: Limits) -> list[Rule]:
+OPTIONAL = ("whole_channel_vectors", "reduction_in_two_steps", "joined_projections")
+
+
+def passes_for(nodes: Sequence[Node], arithmetic: Arithmetic, limits: Limits) -> list[Pass]:
     return [
-        functools.partial(_attention, arithmetic, limits),
-        whole_channel_vectors,
-        reduction_in_two_steps,
-        joined_projections(nodes),
+        Pass("unfused_attention", functools.partial(_attention, arithmetic, limits)),
+        Pass("whole_channel_vectors", whole_channel_vectors),
+        Pass("reduction_in_two_steps", reduction_in_two_steps),
+        Pass("joined_projections", joined_projections(nodes)),
     ]

@@ -3,9 +3,9 @@
 import functools
 
 from ggml_py.backends.ggml import integers
-from ggml_py.backends.onednn.library import Library
+from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.patterns import unfused_attention
-from ggml_py.compiler.rewriting import Rule, either_order
+from ggml_py.compiler.rewriting import either_order
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.sizes import same
@@ -26,8 +26,20 @@ def residual_before_reshape(node: Node) -> Node | None:
     return None
 
 
-def rules_for(onednn: Library | None) -> list[Rule]:
-    largest = 128 if onednn and onednn.has_vnni else 64  # without VNNI, pairs of products are added in 16 bits
-    of_bytes = [functools.partial(rule, largest) for rule in (integers.byte_product, integers.dequantized_product)]
-    in_floats = [integers.integer_product, integers.skip_integers, integers.centred_in_floats]
-    return [attention, *(of_bytes if onednn else ()), *in_floats, residual_before_reshape]
+def passes_for(largest_weight: int | None) -> list[Pass]:
+    """`largest_weight` is what oneDNN's matmuls of bytes can take, if there are any."""
+    of_bytes = [
+        Pass("byte_matmul", functools.partial(integers.byte_matmul, largest_weight or 0)),
+        Pass("qdq_matmul", functools.partial(integers.qdq_matmul, largest_weight or 0)),
+    ]
+    return [
+        Pass("unfused_attention", attention),
+        *(of_bytes if largest_weight else ()),
+        Pass("integer_matmul", integers.integer_matmul),
+        Pass("skip_integers", integers.skip_integers),
+        Pass("centred_in_floats", integers.centred_in_floats),
+        Pass("residual_before_reshape", residual_before_reshape),
+    ]
+
+
+OPTIONAL = tuple(each.name for each in passes_for(64) if each.name != "unfused_attention")

@@ -1,0 +1,58 @@
+"""What the runtime needs from a device."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+import numpy as np
+
+from ggml_py.backends.binding import Binding
+from ggml_py.backends.memory import Allocation, AnyArray, Arena
+from ggml_py.compiler.plan import Dispatch
+from ggml_py.compiler.target import Target
+from ggml_py.compiler.views import Buffer
+
+
+class Commands(Protocol):
+    """A stage's dispatches, ready to run in one execution context."""
+
+    def refresh(self) -> None:
+        """Follow the binding's sizes and addresses. It may touch weights, so the caller holds the runtime's lock."""
+
+    def run(self) -> None: ...
+
+    def time(self, position: int) -> float:
+        """The seconds that one dispatch takes, once those before it have run."""
+
+
+class Executor(Protocol):
+    """One execution context's part of a device."""
+
+    arenas: dict[str, Arena]  # by memory space
+
+    def weights(self, buffer: Buffer) -> Allocation: ...
+
+    def commands(self, dispatches: Sequence[Dispatch], binding: Binding) -> Commands: ...
+
+    def running(self) -> AbstractContextManager[object]:
+        """Commands are made and run inside this."""
+        return nullcontext()
+
+    def attach(self, binding: Binding, buffer: int, value: AnyArray) -> AnyArray:
+        """Point a buffer at a value. What is returned must live until the run ends."""
+
+    def copy(self, target: np.ndarray, source: np.ndarray) -> np.ndarray:
+        """To or from a mapped buffer. Returns `target`."""
+        target[...] = source
+        return target
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> AnyArray: ...
+
+
+class RunnableTarget(Target, Protocol):
+    """A device with the weights that all of a runtime's execution contexts read."""
+
+    def identity(self) -> Hashable:
+        """All that a plan for it depends on."""
+
+    def executor(self) -> Executor: ...

@@ -1,0 +1,72 @@
+"""ggml's operators as a plan names them. Each builds its node from tensors for the dispatch's operands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ggml_py.backends.ggml.graphs import Tensors, as_tensor
+from ggml_py.compiler.lowering import Lowering
+from ggml_py.compiler.plan import Dispatch
+from ggml_py.compiler.views import View
+from ggml_py.core.enums import Type
+from ggml_py.raw import checked, ffi, lib
+
+# Given activations in bytes, ggml's GPU kernels centre these types' levels by way of a block's sum in float16, so that
+# a weight of zero lets a large activation through.
+_CENTRED_BY_SUM = (Type.Q4_0, Type.Q5_0)
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    parameters: tuple[Any, ...] = ()
+
+    def node(self, tensors: Tensors, dispatch: Dispatch) -> Any:
+        return tensors.place(self._build(tensors, *map(tensors.new, dispatch.reads)), dispatch.write)
+
+    def _build(self, tensors: Tensors, *sources: Any) -> Any:
+        return getattr(checked, f"ggml_{self.name}")(tensors.context, *sources, *self.parameters)
+
+
+@dataclass(frozen=True)
+class MaskedSoftmax(Operator):
+    def _build(self, tensors: Tensors, *sources: Any) -> Any:
+        (scores, *mask), (scale,) = sources, self.parameters
+        # ggml's constructor insists on a dense mask, but the operator follows strides.
+        node = checked.ggml_soft_max_ext(tensors.context, scores, ffi.NULL, scale, 0)
+        if mask:
+            node.src[1] = mask[0]
+        return node
+
+
+@dataclass(frozen=True)
+class ChannelsLastDepthwise(Operator):
+    def _build(self, tensors: Tensors, *sources: Any) -> Any:
+        kernel = sources[0]
+        kernel.nb[2] = kernel.nb[3]  # ggml looks for the channels' stride on this axis of length 1
+        return super()._build(tensors, *sources)
+
+
+@dataclass(frozen=True)
+class QuantizedOperator(Operator):
+    """mul_mat or get_rows, whose first operand is the bytes of a matrix of this type and width."""
+
+    format: Type = Type.Q8_0
+    width: int = 0
+
+    def node(self, tensors: Tensors, dispatch: Dispatch) -> Any:
+        (matrix, second), multiplies = map(tensors.new, dispatch.reads), self.name == "mul_mat"
+        matrix.type, matrix.ne[0], matrix.nb[0] = self.format, self.width, lib.ggml_type_size(self.format)
+        matrix.extra = tensors.binding.weights(dispatch.reads[0].buffer).tensor_extra or ffi.NULL
+        second.type = Type.F32 if multiplies else Type.I32  # of a 64-bit index, ggml reads the lower half
+        node = self._build(tensors, matrix, second)
+        checked.ggml_prec_set_acc(node, lib.GGML_PREC_F32)
+        if multiplies and self.format in _CENTRED_BY_SUM:
+            checked.ggml_prec_set_src(node, lib.GGML_PREC_F16, 1)
+        return tensors.place(node, dispatch.write)
+
+
+def add_operator(on: Lowering, operator: Operator, reads: Sequence[View], write: View, detail: str = "") -> None:
+    work = sum(view.size for view in (*reads, write))
+    label = f"ggml {operator.name} {detail}".rstrip()
+    on.add(operator, [as_tensor(view) for view in reads], as_tensor(write), label, write.shape, work)

@@ -1,0 +1,73 @@
+"""From a plan's descriptors to primitives for today's sizes. A primitive serves one shape, so recent ones are kept."""
+
+import functools
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from ggml_py.backends.onednn import matmul, signals
+from ggml_py.backends.onednn.layouts import Layout
+from ggml_py.backends.onednn.library import Library, Unimplemented
+from ggml_py.backends.onednn.packing import Packer
+from ggml_py.backends.onednn.primitives import Descriptor, Made, Primitive, Team
+from ggml_py.backends.weights import WeightStore
+from ggml_py.ir.sizes import Size, hint
+from ggml_py.ir.values import substitute
+
+MOST_REMEMBERED = 80_000  # kilobytes of primitives
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """The primitives that one descriptor gives for all values of its sizes. Layers of one shape share it."""
+
+    descriptor: Descriptor
+    sizes: tuple[Size, ...]
+    packs: bool  # whether it chooses the layout of its weights
+
+
+class PrimitiveCache:
+    """For one number of threads. All execution contexts share it, under the runtime's lock."""
+
+    def __init__(self, library: Library, threads: int, store: WeightStore) -> None:
+        self.team = Team(library, threads)
+        self.packer = Packer(self.team, store)
+        self._recent: OrderedDict[Hashable, Made] = OrderedDict()
+        self._kilobytes = 0
+
+    def get(self, family: Family, sizes: tuple[int, ...]) -> Made:
+        # The reference is weak, since the family's sizes would keep a whole trace alive.
+        return self._remembered((weakref.ref(family), sizes), lambda: self._new(family, sizes))
+
+    def has_fast_kernel(self, family: Family) -> bool:
+        """At the sizes that are being traced."""
+        if not all(each.nests() for each in family.descriptor.arguments if isinstance(each, Layout)):
+            return False
+        try:
+            return self.get(family, tuple(map(hint, family.sizes)))[0].is_fast
+        except Unimplemented:
+            return False
+
+    def _new(self, family: Family, sizes: tuple[int, ...]) -> Made:
+        concrete = Descriptor(*substitute(family.descriptor, dict(zip(family.sizes, sizes)).__getitem__))
+        if not family.packs:
+            return Primitive(self.team, concrete), None
+        if family.sizes and signals.is_long(concrete):
+            return signals.in_stretches(concrete, self._part)
+        if matmul.is_uneven(concrete):
+            return matmul.in_two_parts(concrete, self._part)
+        return self.packer.primitive(concrete)
+
+    def _part(self, descriptor: Descriptor) -> Made:
+        return self._remembered(descriptor, functools.partial(self.packer.primitive, descriptor))
+
+    def _remembered(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        if (made := self._recent.get(key)) is None:
+            made = self._recent[key] = make()
+            self._kilobytes += made[0].kilobytes
+        self._recent.move_to_end(key)
+        while self._kilobytes > MOST_REMEMBERED:
+            _, (oldest, _) = self._recent.popitem(last=False)
+            self._kilobytes -= oldest.kilobytes
+        return made

@@ -1,0 +1,135 @@
+"""A stage's dispatches on the GPU. Sizes and addresses lie in a table, so one recording serves every run."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ggml_py.backends.binding import Binding
+from ggml_py.backends.ggml.graphs import Tensors, as_tensor, lone_graph, type_of
+from ggml_py.backends.timing import seconds_without_start
+from ggml_py.backends.vulkan.device import Gpu
+from ggml_py.backends.vulkan.shaders import Shader
+from ggml_py.backends.vulkan.tables import FIRST_ADDRESS, ROW_WORDS
+from ggml_py.compiler.plan import Dispatch
+from ggml_py.core.backend import Backend
+from ggml_py.ir.sizes import Size
+from ggml_py.raw import checked, ffi, lib
+
+
+def commands_for(gpu: Gpu, backend: Backend, dispatches: Sequence[Dispatch], binding: Binding) -> "Recorded | Mixed":
+    are_all_ours = all(isinstance(each.kernel, Shader) for each in dispatches)
+    return (Recorded if are_all_ours else Mixed)(gpu, backend, dispatches, binding)
+
+
+class _Launches:
+    """Dispatches of shaders, each with a row of arguments."""
+
+    def __init__(self, gpu: Gpu, dispatches: Sequence[Dispatch], binding: Binding) -> None:
+        self._binding = binding
+        # The driver compiles on other cores while the weights are uploaded.
+        pipelines = [gpu.pipeline(each.label, each.kernel.spirv) for each in dispatches]
+        self._rows = gpu.tables.take(len(dispatches))
+        self._words = np.zeros_like(self._rows.words)
+        self._written = ~self._words
+        size_words: list[tuple[int, int]] = []
+        address_words: list[tuple[int, int, int]] = []
+        for row, dispatch in enumerate(dispatches):
+            first, views = row * ROW_WORDS, (dispatch.write, *dispatch.reads)
+            first_size = first + FIRST_ADDRESS + 2 * len(views)
+            sizes = (*enumerate(dispatch.kernel.grid, first), *enumerate(dispatch.kernel.parameters, first_size))
+            size_words += [(word, binding.size(size)) for word, size in sizes]
+            address_words += [
+                (word, binding.buffer(view.buffer), binding.offset(view))
+                for word, view in enumerate(views, (first + FIRST_ADDRESS) // 2)
+            ]
+        self._size_words, self._address_words = (np.array(each).T.copy() for each in (size_words, address_words))
+        self._kernels = [pipeline.result() for pipeline in pipelines]
+        self.array = ffi.new("struct ggml_vk_launch[]", len(dispatches))
+        for row, dispatch in enumerate(dispatches):
+            varies = any(isinstance(count, Size) for count in dispatch.kernel.grid)
+            grid = (0, 0, 0) if varies else dispatch.kernel.grid
+            self.array[row] = self._kernels[row], self._rows.table, self._rows.first + row, grid, dispatch.barrier
+
+    def refresh(self) -> None:
+        binding, words = self._binding, self._words.reshape(-1)
+        (size_words, sizes), (address_words, buffers, offsets) = self._size_words, self._address_words
+        words[size_words] = binding.sizes[sizes]
+        words.view(np.int64)[address_words] = binding.addresses[buffers] + binding.sizes[offsets]
+        self._rows.words[...] = self._words
+
+    def fix_grids(self) -> None:
+        """For launches that are recorded for today's sizes alone."""
+        first, size = ffi.offsetof("struct ggml_vk_launch", "groups"), ffi.sizeof("struct ggml_vk_launch")
+        np.ndarray((len(self.array), 3), np.uint32, ffi.buffer(self.array), first, (size, 4))[...] = self._words[:, :3]
+
+
+class Recorded:
+    """Shaders alone, recorded once."""
+
+    def __init__(self, gpu: Gpu, backend: Backend, dispatches: Sequence[Dispatch], binding: Binding) -> None:
+        self._gpu, self._backend, self._launches = gpu, backend, _Launches(gpu, dispatches, binding)
+        self._run = self._record(self._launches.array)
+
+    def refresh(self) -> None:
+        self._launches.refresh()
+
+    def run(self) -> None:
+        self._run()
+
+    def time(self, position: int) -> float:
+        def repeated(count: int) -> Callable[[], None]:
+            launches = ffi.new("struct ggml_vk_launch[]", [self._launches.array[position]] * count)
+            for launch in launches:
+                launch.barrier = True
+            return self._record(launches)
+
+        return seconds_without_start(repeated)
+
+    def _record(self, launches: Any) -> Callable[[], None]:
+        device = self._gpu.device
+        commands = checked.ggml_backend_vk_commands_new(device.handle, launches, len(launches))
+        commands = device.own(commands, "ggml_backend_vk_commands_free", needs=self._launches)
+        return functools.partial(checked.ggml_backend_vk_commands_run, self._backend.handle, commands)
+
+
+class Mixed:
+    """Shaders among ggml's own operators, as one graph that ggml records on each run."""
+
+    def __init__(self, gpu: Gpu, backend: Backend, dispatches: Sequence[Dispatch], binding: Binding) -> None:
+        ours = [each for each in dispatches if isinstance(each.kernel, Shader)]
+        self._backend, self._tensors = backend, Tensors(binding, dispatches)
+        self._launches = _Launches(gpu, ours, binding) if ours else None
+        launches = (self._launches.array + row for row in range(len(ours))) if self._launches else iter(())
+        self._nodes = [
+            self._custom_node(each, next(launches))
+            if isinstance(each.kernel, Shader)
+            else each.kernel.node(self._tensors, each)
+            for each in dispatches
+        ]
+        self._run = self._computing(self._tensors.graph(self._nodes))
+
+    def _custom_node(self, dispatch: Dispatch, launch: Any) -> Any:
+        """Its tensors only tell ggml where barriers must go."""
+        tensors = self._tensors
+        node = checked.ggml_custom_4d(tensors.context, lib.GGML_TYPE_I8, 1, 1, 1, 1, ffi.NULL, 0, ffi.NULL, 1, launch)
+        for at, view in enumerate(dispatch.reads):
+            node.src[at] = tensors.new(as_tensor(view))
+        node.type = type_of(dispatch.write)
+        return tensors.place(node, as_tensor(dispatch.write))
+
+    def refresh(self) -> None:
+        self._tensors.refresh()
+        if self._launches:
+            self._launches.refresh()
+            self._launches.fix_grids()
+
+    def run(self) -> None:
+        self._run()
+
+    def time(self, position: int) -> float:
+        return seconds_without_start(lambda count: self._computing(lone_graph([self._nodes[position]] * count)))
+
+    def _computing(self, graph: Any) -> Callable[[], object]:
+        return functools.partial(checked.ggml_backend_graph_compute, self._backend.handle, graph)

@@ -1,0 +1,99 @@
+"""Host memory for weights. Most of the time that loading takes goes into the first touch of each page."""
+
+import mmap
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from ggml_py.core import quotas
+from ggml_py.errors import OutOfMemory
+
+_ALIGNMENT = 256  # bytes
+_SMALLEST_PIECE = 1 << 16  # a smaller array comes from numpy
+_LARGEST_SLAB = 1 << 25
+
+Piece = tuple[mmap.mmap, int, int]  # a slab, a start and a length, in whole pages
+
+
+class _Spares(threading.local):
+    by_length: dict[int, Piece] | None = None
+
+
+_spares = _Spares()
+
+
+class Slabs:
+    """Weights side by side in huge pages, which are touched and read faster. Each gives its pages back when dropped."""
+
+    def __init__(self) -> None:
+        self._slab: mmap.mmap | None = None
+        self._used = self._taken = 0
+
+    def take(self, nbytes: int) -> np.ndarray:
+        quotas.check_memory(nbytes)
+        if nbytes < _SMALLEST_PIECE:
+            memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+            return memory[-memory.ctypes.data % _ALIGNMENT :][:nbytes]
+        length = nbytes + -nbytes % mmap.PAGESIZE
+        piece = (_spares.by_length or {}).pop(length, None) or self._new(length)
+        array = np.frombuffer(piece[0], np.uint8, nbytes, piece[1])
+        weakref.finalize(array, _give_back, piece).atexit = False
+        return array
+
+    def copy(self, array: np.ndarray) -> np.ndarray:
+        copy = self.take(array.nbytes).view(array.dtype).reshape(array.shape)
+        copy[...] = array
+        return copy
+
+    def _new(self, length: int) -> Piece:
+        self._taken += length
+        if length > _LARGEST_SLAB // 2:
+            return _new_slab(length), 0, length
+        if not self._slab or self._used + length > len(self._slab):
+            self._slab, self._used = _new_slab(min(2 * self._taken, _LARGEST_SLAB)), 0
+        self._used += length
+        return self._slab, self._used - length, length
+
+
+def _new_slab(nbytes: int) -> mmap.mmap:
+    try:
+        slab = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise OutOfMemory(f"the host has no room for {nbytes:,} bytes of weights") from None
+    with suppress(OSError):  # a kernel without them
+        slab.madvise(mmap.MADV_HUGEPAGE)
+    return slab
+
+
+def _give_back(piece: Piece) -> None:
+    slab, start, length = piece
+    if _spares.by_length is None or _spares.by_length.setdefault(length, piece) is not piece:
+        with suppress(OSError):  # they are locked
+            slab.madvise(mmap.MADV_DONTNEED, start, length)
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Inside, weights that this thread rearranges move into the pages of those that it rearranged before."""
+    outer, _spares.by_length = _spares.by_length, {}
+    try:
+        yield
+    finally:
+        spares, _spares.by_length = _spares.by_length, outer
+        for piece in spares.values():
+            _give_back(piece)
+
+
+def let_go_of_pages(array: np.ndarray) -> None:
+    """For one in a mapped file, once it has been copied. The pages are mapped again if they are read."""
+    owner: Any = array
+    while isinstance(owner, (np.ndarray, memoryview)):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and not (whole := np.frombuffer(owner, np.uint8)).flags.writeable:
+        start, stop = (bound - whole.ctypes.data for bound in np.lib.array_utils.byte_bounds(array))
+        start -= start % mmap.PAGESIZE
+        owner.madvise(mmap.MADV_DONTNEED, start, stop - start)

@@ -1,0 +1,84 @@
+"""What was compiled, kept for later processes. A cache that is damaged, stale, full or read-only costs only time."""
+
+import contextlib
+import os
+import zlib
+from pathlib import Path
+
+from blake3 import blake3
+
+_FOLDERS = 256
+MOST_FILES, MOST_BYTES = 128, 4 << 20  # in each of those: the files that were used least lately go first
+_SEAL = 32  # bytes
+
+
+def _sources_digest() -> bytes:
+    package, digest = Path(__file__).parent, blake3()
+    for folder in ("", "array", "backends", "compiler", "core", "ir", "onnx", "runtime"):
+        for source in sorted((package / folder).rglob("*.py") if folder else package.glob("*.py")):
+            digest.update(blake3(source.read_bytes()).digest())
+    return digest.digest()
+
+
+_SOURCES = _sources_digest()  # now, while the files are those that were imported: an upgrade may replace them
+
+
+def is_on() -> bool:
+    return os.environ.get("GGML_PY_CACHE") != "off"
+
+
+def digest(content: bytes) -> bytes:
+    return blake3(content).digest()
+
+
+def last_use(key: bytes) -> int:
+    """0 if there is no such file."""
+    try:
+        return os.stat(_place(key)[1]).st_mtime_ns
+    except OSError:
+        return 0
+
+
+def read(key: bytes) -> bytes | None:
+    """A file's seal covers the key and the content, so one that is another's, or half written, is a miss."""
+    if not is_on():
+        return None
+    key, path = _place(key)
+    with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        sealed = file.read(MOST_BYTES) or b""
+        if sealed[:_SEAL] == blake3(key + sealed[_SEAL:]).digest():
+            with contextlib.suppress(OSError):
+                os.utime(file.fileno())
+            return zlib.decompress(sealed[_SEAL:])
+    return None
+
+
+def write(key: bytes, content: bytes) -> None:
+    if not is_on():
+        return
+    (key, path), packed = _place(key), zlib.compress(content, 1)
+    if (size := _SEAL + len(packed)) > MOST_BYTES:
+        return
+    with contextlib.suppress(OSError):
+        path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)  # plans hold parts of models
+        path.parent.mkdir(exist_ok=True)
+        path.unlink(missing_ok=True)  # so as not to write through a link
+        _make_room(path.parent, size)
+        with path.open("xb") as file:
+            file.write(blake3(key + packed).digest() + packed)
+
+
+def _place(key: bytes) -> tuple[bytes, Path]:
+    key = blake3(_SOURCES + key).digest()
+    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return key, Path(root, "ggml_py", "compiled", f"{key[0] % _FOLDERS:02x}", key[1:17].hex())
+
+
+def _make_room(folder: Path, size: int) -> None:
+    with os.scandir(folder) as entries:
+        files = [(entry.stat(follow_symlinks=False), entry.path) for entry in entries]
+    files.sort(key=lambda file: -file[0].st_mtime_ns)
+    for count, (status, path) in enumerate(files, 2):
+        size += status.st_size
+        if count > MOST_FILES or size > MOST_BYTES:
+            Path(path).unlink(missing_ok=True)
