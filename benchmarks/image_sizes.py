@@ -36,8 +36,8 @@ class Viewer:
         session = self._variant.load(name, images[0], **self._variant.options)
         first, *later = (milliseconds(session, feeds) for feeds in images)
         changing = min(statistics.mean(milliseconds(session, feeds) for feeds in images) for _ in range(PASSES))
-        # Each call has an array of its own here too, so that the host's caches are as cold.
-        copies = ([{key: value.copy() for key, value in feeds.items()} for _ in range(PASSES + 1)] for feeds in images)
+        # Each call has an array of its own here too, made long before, so that the host's caches are as cold.
+        copies = [[{key: value.copy() for key, value in feeds.items()} for _ in range(PASSES + 1)] for feeds in images]
         repeated = statistics.mean(
             statistics.median([milliseconds(session, feeds) for feeds in each][1:]) for each in copies
         )

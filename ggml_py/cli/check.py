@@ -1,6 +1,7 @@
-"""Compare a model's outputs with ONNX Runtime's, and name the first node that diverges."""
+"""Compare a model's outputs with ONNX Runtime's, and name the pass or the first node behind a difference."""
 
 import argparse
+import bisect
 import math
 import tempfile
 from contextlib import suppress
@@ -18,6 +19,7 @@ from ggml_py.files import writing
 from ggml_py.onnx.loading.protos import messages_in
 from ggml_py.onnx.loading.tensors import TensorReader
 from ggml_py.onnx.session import InferenceSession
+from ggml_py.runtime.pass_names import OPTIONAL_PASSES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,26 +39,33 @@ def main(arguments: argparse.Namespace) -> Report:
     tolerance = TOLERANCE[arguments.precision] if arguments.tolerance is None else arguments.tolerance
     with open_session(arguments) as session, doubting_made_up_inputs(arguments):
         feeds = complete_feeds(session, arguments)
-        errors = _errors(session, arguments.model, feeds, arguments.threads)
+        expected = _expected(arguments.model, feeds, arguments.threads)
+        errors = _errors(session, feeds, expected)
     passed = all(error <= tolerance for error in errors.values())
+    faulty_pass = None if passed else _faulty_pass(arguments, feeds, expected, tolerance)
     node = None if passed else _first_to_diverge(arguments, feeds, tolerance)
-    if passed:
-        verdict = f"All are within {tolerance:g}."
-    elif node:
+    verdicts = [f"All are within {tolerance:g}."] if passed else []
+    if faulty_pass:
+        verdicts.append(f"The difference appears with the compiler's pass {faulty_pass!r}.")
+    if node:
         verdict = "The first to diverge is node {name!r} ({operator!r}), whose output {output!r} is off by {error:.2g}."
-        verdict = verdict.format(**node)
+        verdicts.append(verdict.format(**node))
         node["error"] = _finite(node["error"])
-    else:
-        verdict = f"No node is off by over {tolerance:g} when run alone, so a fusion in one runtime is the cause."
-    facts = {"passed": passed, "errors": {name: _finite(error) for name, error in errors.items()}, "node": node}
+    verdict = " ".join(verdicts) or f"No node is off by over {tolerance:g} when run alone, and no pass is the cause."
+    facts = {"passed": passed, "errors": {name: _finite(error) for name, error in errors.items()}}
+    facts |= {"pass": faulty_pass, "node": node}
     rows = [(name, f"{error:.2g}") for name, error in errors.items()]
     return Report(facts, f"{table('Differences from ONNX Runtime', rows)}\n{verdict}", passed)
 
 
-def _errors(session: InferenceSession, model: Any, feeds: Feeds, threads: int | None) -> dict[str, float]:
-    with waiting("running on both runtimes"):
-        reference = Reference(model, feeds, threads)
-        outputs, expected = session.run(None, feeds), reference.run()
+def _expected(model: Any, feeds: Feeds, threads: int | None) -> list[Any]:
+    with waiting("running on ONNX Runtime"):
+        return Reference(model, feeds, threads).run()
+
+
+def _errors(session: InferenceSession, feeds: Feeds, expected: list[Any]) -> dict[str, float]:
+    with waiting("running"):
+        outputs = session.run(None, feeds)
     pairs = list(zip(session.get_outputs(), outputs, expected))
     return {port.name: _error(ours, theirs) for port, ours, theirs in progress(pairs, "comparing")}
 
@@ -74,6 +83,20 @@ def _array_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(relative_error(actual, expected))
 
 
+def _faulty_pass(arguments: argparse.Namespace, feeds: Feeds, expected: list[Any], tolerance: float) -> str | None:
+    """Bisects: the results are right with the passes before it alone, and wrong once it joins them."""
+    passes = [name for name in OPTIONAL_PASSES if name not in arguments.skip_pass]
+
+    def is_wrong_with(count: int) -> bool:
+        skipped = [*arguments.skip_pass, *passes[count:]]
+        with open_session(arguments, skip_passes=skipped, print_passes=False) as session:
+            return not all(error <= tolerance for error in _errors(session, feeds, expected).values())
+
+    if not passes or is_wrong_with(0):
+        return None
+    return passes[bisect.bisect_left(range(1, len(passes)), True, key=is_wrong_with)]
+
+
 def _first_to_diverge(arguments: argparse.Namespace, feeds: Feeds, tolerance: float) -> dict[str, Any] | None:
     """Runs a copy of the model that has every value as an output."""
     model = _with_weights(Path(arguments.model))
@@ -84,7 +107,8 @@ def _first_to_diverge(arguments: argparse.Namespace, feeds: Feeds, tolerance: fl
         copy = Path(folder, "model.onnx")
         # onnx refuses a location that exists in the working directory.
         onnx.save(model, copy, save_as_external_data=True, location=f"{copy.parent.name}.data")
-        errors = _errors(open_session(arguments, copy), copy, feeds, arguments.threads)
+        expected = _expected(copy, feeds, arguments.threads)
+        errors = _errors(open_session(arguments, copy, print_passes=False), feeds, expected)
     for name, node in makers.items():
         if errors[name] > tolerance:
             return {"name": node.name, "operator": node.op_type, "output": name, "error": errors[name]}

@@ -16,6 +16,7 @@ from ggml_py.errors import InvalidArgument, OutOfRange
 from ggml_py.ir.reference import is_float
 from ggml_py.onnx.session import InferenceSession, NodeArg
 from ggml_py.ort.transformers.io_binding_helper import TypeHelper
+from ggml_py.runtime.pass_names import OPTIONAL_PASSES
 
 Feeds = dict[str, Any]
 
@@ -33,11 +34,15 @@ def add_model(parser: argparse.ArgumentParser, *, makes_up_inputs: bool = True) 
     parser.add_argument("--device", default="auto", help="auto (default), cpu, gpu or gpu:N")
     parser.add_argument("--precision", default="exact", choices=("exact", "fast"))
     parser.add_argument("--threads", type=positive, help="default: one for each core")
+    explanation = f"leave out one of the compiler's passes: {', '.join(OPTIONAL_PASSES)}"
+    parser.add_argument("--skip-pass", action="append", default=[], metavar="NAME", help=explanation)
+    explanation = "print the IR after each pass, and each plan, on standard error"
+    parser.add_argument("--print-passes", action="store_true", help=explanation)
     add_weights(parser)
 
 
 def add_weights(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--weights", metavar="TYPE", help="keep large weights in a narrower type, such as f16 or q8_0")
+    parser.add_argument("--weights", metavar="TYPE", help="keep large weights in a smaller type, such as f16 or q8_0")
 
 
 def positive(text: str) -> int:
@@ -46,8 +51,11 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def open_session(arguments: argparse.Namespace, model: Any = None) -> InferenceSession:
-    settings = {name: getattr(arguments, name) for name in ("device", "precision", "threads", "weights")}
+def open_session(arguments: argparse.Namespace, model: Any = None, **overrides: Any) -> InferenceSession:
+    settings = {
+        name: getattr(arguments, name) for name in ("device", "precision", "threads", "weights", "print_passes")
+    }
+    settings |= {"skip_passes": arguments.skip_pass, **overrides}
     with waiting("loading"):
         return InferenceSession(model or arguments.model, **settings)
 

@@ -7,6 +7,7 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from ggml_py.backends.memory import AnyArray, DeviceArray
 from ggml_py.busy import busy
+from ggml_py.collector import paused_collector
 from ggml_py.compiler.modes import Mode, Retry
 from ggml_py.errors import Error, blamed
 from ggml_py.ir.node import Node, Result, Trace, emit
@@ -116,7 +117,8 @@ class Function(Generic[Note]):
         cached, symbols = found
         if context not in cached.programs:
             executor = context.executors[cached.plan.where]
-            cached.programs[context] = Program(cached.plan, executor, symbols, self._runtime.lock)
+            with paused_collector():
+                cached.programs[context] = Program(cached.plan, executor, symbols, self._runtime.lock)
         return found
 
     def _compile(self, bucket: Bucket, kinds: Kinds, arguments: Sequence[AnyArray]) -> tuple[CachedPlan, list[int]]:
@@ -124,7 +126,8 @@ class Function(Generic[Note]):
         resident = {position for position, (*_, is_on_gpu) in enumerate(kinds.arguments) if is_on_gpu}
         with trace.recording():
             results, note = self._tracer(bucket.signature, _Arguments(trace, bucket))
-            plan = self._runtime.compile(trace, results, kinds.mode, resident)
+            with paused_collector():
+                plan = self._runtime.compile(trace, results, kinds.mode, resident)
         return CachedPlan(kinds, plan, note), list(plan.hints)
 
 

@@ -19,6 +19,7 @@ MAX_SIGNATURES = 64
 MAX_PLANS = 32  # for each of those
 MAX_REMEMBERED_CALLS = 512
 LARGEST_KEY = 1024  # bytes
+_UNSEEN: list[int] = []
 
 
 class Kinds(NamedTuple):
@@ -37,13 +38,13 @@ class CachedPlan:
     is_saved: bool = False  # or need not be
     has_run: bool = False
     programs: dict[ExecutionContext, Program] = field(default_factory=dict)
-    _calls: dict[tuple[Any, ...], list[int]] = field(default_factory=dict)  # on which the guards held
+    _calls: dict[tuple[Any, ...], list[int] | None] = field(default_factory=dict)  # what the guards said of them
 
     def bind(self, shapes: tuple[Any, ...], arguments: Sequence[AnyArray]) -> list[int] | None:
         values = [_as_key(arguments[position]) for position in self.plan.steering]
-        if (symbols := self._calls.get(key := (shapes, *values))) is None:
+        if (symbols := self._calls.get(key := (shapes, *values), _UNSEEN)) is _UNSEEN:
             symbols = bind(self.plan.guards, arguments)
-            if symbols is not None and None not in values:
+            if None not in values:
                 if len(self._calls) >= MAX_REMEMBERED_CALLS:
                     self._calls.clear()
                 self._calls[key] = symbols

@@ -24,6 +24,7 @@ from ggml_py.ir.values import constant_value
 
 MOST_ARRAY_BYTES = 1 << 23
 _ATOMS = (int, str, bool, float, type(None))
+_IMMUTABLE = (tuple, bytes, np.dtype)  # equal ones share a row
 _BUILT_IN_TYPES = {kind.__name__: kind for kind in (*_ATOMS, tuple, list, dict)}
 
 
@@ -69,7 +70,7 @@ class _Writer:
     def __init__(self, externals: Externals | None) -> None:
         self.atoms: list[Any] = []
         self.rows: list[tuple[int, ...]] = []
-        self.blobs: list[bytes] = []
+        self.blobs: dict[bytes, int] = {}  # with their starts
         self._externals, self._blob_bytes = externals, 0
         self._atoms: dict[tuple[type, Any], int] = {}
         self._immutable: dict[tuple[int, ...], int] = {}
@@ -86,7 +87,7 @@ class _Writer:
         if seen := self._seen.get(id(value)):
             return seen[0]
         row = tuple(map(self.write, ("tuple", *value) if kind is tuple else self._parts(value)))
-        number = self._immutable.setdefault(row, len(self.rows)) if isinstance(value, tuple) else len(self.rows)
+        number = self._immutable.setdefault(row, len(self.rows)) if isinstance(value, _IMMUTABLE) else len(self.rows)
         if number == len(self.rows):
             self.rows.append(row)
         self._seen[id(value)] = number, value
@@ -104,10 +105,10 @@ class _Writer:
         if kind is Node:
             return self._node(value)
         if kind is bytes:
-            self._count(len(value))
-            self.blobs.append(value)
-            self._blob_bytes += len(value)
-            return "bytes", self._blob_bytes - len(value), self._blob_bytes
+            if value not in self.blobs:
+                self._count(len(value))
+                self.blobs[value], self._blob_bytes = self._blob_bytes, self._blob_bytes + len(value)
+            return "bytes", self.blobs[value], self.blobs[value] + len(value)
         if isinstance(value, (np.ndarray, np.generic)):
             self._count(value.nbytes)
             elements = tuple(value.ravel().tolist()) if value.dtype.hasobject else value.tobytes()

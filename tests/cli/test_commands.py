@@ -15,6 +15,8 @@ import onnx
 import pytest
 
 from ggml_py.cli.__main__ import _parsed, main
+from ggml_py.compiler import patterns
+from ggml_py.ir import ops
 
 X, B = np.arange(-3, 3, dtype=np.float32).reshape(2, 3), np.float32([1, 2, 3])
 HEADER = '<ir_version: 10, opset_import: ["": 18]>'
@@ -107,7 +109,19 @@ def test_check(ask, device):
     assert ask(f"check model.onnx b=b.npy --device {device}")[1]["errors"]["file"] < 1e-6
     save(NOISY)
     text, facts = ask(f"check model.onnx --device {device}", status=1)
-    assert facts["node"]["name"] == "dice" and "'dice'" in text
+    assert facts["node"]["name"] == "dice" and "'dice'" in text and facts["pass"] is None
+
+
+@pytest.mark.parametrize("name", ["drop_neutral", "normalization", "padded_conv"])
+def test_check_names_a_faulty_pass(ask, device, monkeypatch, name):
+    def faulty(node):
+        return ops.elementwise("subtract", *node.inputs) if node.op == "add" else None
+
+    passes = [each._replace(rule=faulty) if each.name == name else each for each in patterns.PASSES]
+    monkeypatch.setattr(patterns, "PASSES", passes)
+    text, facts = ask(f"check model.onnx --device {device}", status=1)
+    assert facts["pass"] == name and f"pass '{name}'" in text
+    assert ask(f"check model.onnx --device {device} --skip-pass {name}")[1]["pass"] is None
 
 
 def test_check_finds_the_node_in_a_hugging_face_cache(ask):

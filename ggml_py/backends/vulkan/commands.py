@@ -32,11 +32,10 @@ class _Launches:
         pipelines = [gpu.pipeline(each.label, each.kernel.spirv) for each in dispatches]
         self._rows = gpu.tables.take(len(dispatches))
         self._words = np.zeros_like(self._rows.words)
-        self._written = ~self._words
         size_words: list[tuple[int, int]] = []
         address_words: list[tuple[int, int, int]] = []
         for row, dispatch in enumerate(dispatches):
-            first, views = row * ROW_WORDS, (dispatch.write, *dispatch.reads)
+            first, views = row * ROW_WORDS, [dispatch.write, *dispatch.reads]
             first_size = first + FIRST_ADDRESS + 2 * len(views)
             sizes = (*enumerate(dispatch.kernel.grid, first), *enumerate(dispatch.kernel.parameters, first_size))
             size_words += [(word, binding.size(size)) for word, size in sizes]
@@ -44,7 +43,12 @@ class _Launches:
                 (word, binding.buffer(view.buffer), binding.offset(view))
                 for word, view in enumerate(views, (first + FIRST_ADDRESS) // 2)
             ]
-        self._size_words, self._address_words = (np.array(each).T.copy() for each in (size_words, address_words))
+        self._size_words, self._address_words = (tuple(np.array(each).T.copy()) for each in (size_words, address_words))
+        # Arguments and results on the device move on every run, and all else only with the shape.
+        views = [view for dispatch in dispatches for view in (dispatch.write, *dispatch.reads)]
+        moves = [view.buffer.space in ("input", "output") for view in views]
+        self._moving = tuple(row[moves] for row in self._address_words)
+        self._table, self._layout_version = self._rows.words.reshape(-1).view(np.int64), -1
         self._kernels = [pipeline.result() for pipeline in pipelines]
         self.array = ffi.new("struct ggml_vk_launch[]", len(dispatches))
         for row, dispatch in enumerate(dispatches):
@@ -53,11 +57,17 @@ class _Launches:
             self.array[row] = self._kernels[row], self._rows.table, self._rows.first + row, grid, dispatch.barrier
 
     def refresh(self) -> None:
-        binding, words = self._binding, self._words.reshape(-1)
+        binding = self._binding
+        if self._layout_version == binding.layout_version:
+            words, buffers, offsets = self._moving
+            self._table[words] = binding.addresses[buffers] + binding.sizes[offsets]
+            return
         (size_words, sizes), (address_words, buffers, offsets) = self._size_words, self._address_words
-        words[size_words] = binding.sizes[sizes]
-        words.view(np.int64)[address_words] = binding.addresses[buffers] + binding.sizes[offsets]
-        self._rows.words[...] = self._words
+        row_words = self._words.reshape(-1)
+        row_words[size_words] = binding.sizes[sizes]
+        row_words.view(np.int64)[address_words] = binding.addresses[buffers] + binding.sizes[offsets]
+        self._rows.words[...] = self._words  # in one piece, since the memory is across the bus
+        self._layout_version = binding.layout_version
 
     def fix_grids(self) -> None:
         """For launches that are recorded for today's sizes alone."""

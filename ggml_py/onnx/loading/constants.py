@@ -9,11 +9,13 @@ from blake3 import blake3
 
 from ggml_py.ir import ops
 from ggml_py.ir.constants import ConstantPool
-from ggml_py.ir.node import SMALL, Node, constant
+from ggml_py.ir.node import Node, constant
 from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.tensors import TensorReader
 from ggml_py.onnx.loading.wire import Span
 from ggml_py.onnx.weights import NamedWeights
+
+_LARGEST_UNNAMED = 1 << 12  # elements in the protobuf: a saved plan has its own copy, and so needs no graph
 
 
 class Stub(NamedTuple):
@@ -54,7 +56,7 @@ class ConstantReader:
                 tensor.data_type, tuple(tensor.dims), None if is_external else self.tensors.span_of(tensor), entries
             )
             return self._known.get(stub) or self._list(stub, tensor)
-        if math.prod(tensor.dims) <= SMALL:
+        if math.prod(tensor.dims) <= _LARGEST_UNNAMED:
             return constant(self.read(tensor))
         if (key := blake3(tensor.SerializeToString()).digest()) not in self._known:
             value = self.read(tensor)

@@ -39,7 +39,7 @@ def file_digest(file: BinaryIO, helpers: Helpers, most_bytes: int) -> bytes | No
 
 
 def files_digest(stamps: Mapping[Path, Stamp], helpers: Helpers, most_bytes: int) -> bytes | None:
-    """Empty for no files. None if they are larger than that, or one is no longer as it was when it got its stamp."""
+    """None if they are larger than that, or one is no longer as it was when it got its stamp."""
     if sum(each.size for each in stamps.values()) > most_bytes:
         return None
     digests = []

@@ -7,81 +7,64 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from google.protobuf.message import DecodeError
 
-from ggml_py import disk_cache
 from ggml_py.array import Array
 from ggml_py.busy import Helpers, busy
 from ggml_py.collector import paused_collector
 from ggml_py.core.device import default_threads
+from ggml_py.core.enums import Type
 from ggml_py.errors import InvalidType
 from ggml_py.ir import ops
 from ggml_py.onnx.graph import Body, Model, ModelMetadata, Port, Ports, number_nodes
 from ggml_py.onnx.loading import wire
 from ggml_py.onnx.loading.builder import Builder
-from ggml_py.onnx.loading.constants import ConstantReader, Listed
+from ggml_py.onnx.loading.constants import ConstantReader
 from ggml_py.onnx.loading.converted import MAGIC, read_converted, write_converted
-from ggml_py.onnx.loading.digests import file_digest, files_digest, stamp
 from ggml_py.onnx.loading.files import not_a_model, open_model
 from ggml_py.onnx.loading.functions import LocalFunctions, opsets_of
-from ggml_py.onnx.loading.protos import ONNX_VERSION, messages_in, pb
+from ggml_py.onnx.loading.history import History, Summary
+from ggml_py.onnx.loading.protos import messages_in, pb
 from ggml_py.onnx.loading.quantizing import Progress, quantize_weights, weight_type
 from ggml_py.onnx.loading.scope import NameScope
 from ggml_py.onnx.loading.tensors import TensorReader, text
 from ggml_py.onnx.loading.tying import tie_weights
 from ggml_py.onnx.loading.weight_scales import operands_of, scaled_inputs
-from ggml_py.runtime.serialization import NotData, dumps, loads
 
 _MOST_READERS = 8  # threads
-_HASHED_PER_GRAPH_BYTE = 10_000  # bytes that a thread hashes in the time that a byte of the graph takes to compile
-
-
-class _Summary(NamedTuple):
-    ports: Ports
-    metadata: ModelMetadata
-    weights: list[Listed]
 
 
 def load(source: Any, weights: Any = None, external_data: Path | None = None, *, coarse: bool = True) -> Model:
-    """From a path, bytes or a ModelProto. Unless `coarse`, no `accuracy_level` permits a coarser product."""
+    """From a path, bytes or a ModelProto. Unless `coarse`, no `accuracy_level` permits a coarser matmul."""
     kind, threads = weight_type(weights), min(default_threads(), _MOST_READERS)
-    with (
-        open_model(source) as (file, path),
-        closing(Helpers(threads, "reader")) as helpers,
-        paused_collector(),
-    ):
-        stamp_before = path and stamp(file)
-        proto, tensors = _parse(file, path, weights, iter, external_data, coarse)
-        # Nothing of a model that comes as bytes goes to disk: its owner may keep it encrypted.
-        most_hashed = _HASHED_PER_GRAPH_BYTE * proto.ByteSize() * threads if path and disk_cache.is_on() else 0
-        own_digest = file_digest(file, helpers, most_hashed) if most_hashed else None
+    with open_model(source) as (file, path), closing(Helpers(threads, "reader")) as helpers, paused_collector():
+        history = History(file, path, (kind, coarse), helpers, threads)
+        if path and _is_converted(file):
+            stripped, (proto, tensors) = None, read_converted(file, path)
+            summary = history.recall(proto.ByteSize())
+        else:
+            summary = history.recall()
+            stripped, proto, tensors = _read_onnx(file, path, external_data, summary.stripped if summary else None)
+        _prepare(file, path, proto, tensors, kind, iter, coarse)
         constants = ConstantReader(tensors)
-        key = own_digest and dumps((own_digest, kind, coarse, ONNX_VERSION))
-        others: bytes | None  # the digest of the files that it refers to
-        if key and (content := disk_cache.read(key)):
-            ports, metadata, listed = loads(content)
-            with tensors.reading_ahead(helpers, [each.stub.span for each in listed if each.twin is None]):
-                constants.read_listed(listed)
-            body, others = _Later(lambda: _build(proto, constants)[1]), b""
+        if summary:
+            with tensors.reading_ahead(helpers, [each.stub.span for each in summary.weights if each.twin is None]):
+                constants.read_listed(summary.weights)
+            body = _Later(lambda: _build(proto, constants)[1])
         else:
             with tensors.reading_ahead(helpers):
                 ports, built = _build(proto, constants)
-            body, metadata = _Later(None, built), _metadata(proto)
-            others = files_digest(tensors.external_files, helpers, most_hashed) if key else None
-        digest = None
-        if key and path and others is not None and stamp(file) == stamp(path) == stamp_before:
-            digest = disk_cache.digest(key + others)
-            if not content and not others and constants.is_all_listed:
-                with suppress(NotData):
-                    disk_cache.write(key, dumps(_Summary(ports, metadata, constants.listed)))
-    inputs, outputs, defaults, denotations = ports
-    return Model(
-        inputs, outputs, defaults, denotations, metadata, tensors.mapped_files, constants.weights, body, digest
-    )
+            body, summary = _Later(None, built), Summary(stripped, ports, _metadata(proto), constants.listed)
+            if constants.is_all_listed and not tensors.external_files:
+                history.remember(summary)
+        digest = history.digest(tensors.external_files, proto.ByteSize)
+    inputs, outputs, defaults, denotations = summary.ports
+    metadata, files = summary.metadata, tensors.mapped_files
+    return Model(inputs, outputs, defaults, denotations, metadata, files, constants.weights, body, digest)
 
 
 class _Later:
@@ -115,31 +98,46 @@ def convert(source: Any, target: str | os.PathLike[str], weights: Any = None, *,
 
 @contextmanager
 def parsed(source: Any, weights: Any, progress: Progress = iter) -> Iterator[tuple[pb.ModelProto, TensorReader]]:
-    weight_type(weights)
+    kind = weight_type(weights)
     with open_model(source) as (file, path):
-        yield _parse(file, path, weights, progress, None, True)
+        proto, tensors = read_converted(file, path) if path and _is_converted(file) else _read_onnx(file, path)[1:]
+        _prepare(file, path, proto, tensors, kind, progress, coarse=True)
+        yield proto, tensors
 
 
-def _parse(
-    file: BinaryIO, path: Path | None, weights: Any, progress: Progress, external_data: Path | None, coarse: bool
-) -> tuple[pb.ModelProto, TensorReader]:
-    if path and file.read(len(MAGIC)) == MAGIC:
-        proto, tensors = read_converted(file, path)
-    else:
-        try:
-            proto, spans = wire.parse(file)
-        except DecodeError as error:
-            raise not_a_model(file, path, error) from None
-        tensors = TensorReader(file, spans, external_data or (path.parent if path else None))
-        tensors.onnx_file = path
+def _is_converted(file: BinaryIO) -> bool:
+    return file.read(len(MAGIC)) == MAGIC
+
+
+def _read_onnx(
+    file: BinaryIO, path: Path | None, external_data: Path | None = None, stripped: wire.Stripped | None = None
+) -> tuple[wire.Stripped, pb.ModelProto, TensorReader]:
+    try:
+        stripped = stripped or wire.strip(file)
+        proto = pb.ModelProto.FromString(stripped.model)
+    except DecodeError as error:
+        raise not_a_model(file, path, error) from None
+    tensors = TensorReader(file, stripped.spans, external_data or (path.parent if path else None))
+    tensors.onnx_file = path
+    return stripped, proto, tensors
+
+
+def _prepare(
+    file: BinaryIO,
+    path: Path | None,
+    proto: pb.ModelProto,
+    tensors: TensorReader,
+    kind: Type | None,
+    progress: Progress,
+    coarse: bool,
+) -> None:
     if not proto.HasField("graph"):
         raise not_a_model(file, path, "it has no graph")
     if not proto.opset_import and proto.ir_version >= 3:
         raise not_a_model(file, path, "it imports no opset")
     if not coarse:
         _clear_accuracy_levels(proto)
-    quantize_weights(proto, tensors, weight_type(weights), progress)
-    return proto, tensors
+    quantize_weights(proto, tensors, kind, progress)
 
 
 def _clear_accuracy_levels(proto: pb.ModelProto) -> None:

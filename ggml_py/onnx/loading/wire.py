@@ -22,12 +22,18 @@ class Span(NamedTuple):
 Spans = dict[bytes, Span]
 
 
-def parse(file: BinaryIO) -> tuple[pb.ModelProto, Spans]:
-    """In the model, each large `raw_data` is a key of the spans. Keys are random, so no file can forge one."""
+class Stripped(NamedTuple):
+    """A model in which each large `raw_data` is a key of the spans. Keys are random, so no file can forge one."""
+
+    model: bytes
+    spans: Spans
+
+
+def strip(file: BinaryIO) -> Stripped:
     spans: Spans = {}
     end = file.seek(0, os.SEEK_END)
     file.seek(0)
-    return pb.ModelProto.FromString(_without_weights(file, end, pb.ModelProto.DESCRIPTOR, spans, 0)), spans
+    return Stripped(_without_weights(file, end, pb.ModelProto.DESCRIPTOR, spans, 0), spans)
 
 
 def _without_weights(file: BinaryIO, end: int, message: Descriptor, spans: Spans, depth: int) -> bytes:

@@ -1,0 +1,67 @@
+"""What an earlier load of the same file found out, from the disk cache, and the digest that tells it is the same."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from ggml_py import disk_cache
+from ggml_py.busy import Helpers
+from ggml_py.onnx.graph import ModelMetadata, Ports
+from ggml_py.onnx.loading.constants import Listed
+from ggml_py.onnx.loading.digests import Stamp, file_digest, files_digest, stamp
+from ggml_py.onnx.loading.protos import ONNX_VERSION
+from ggml_py.onnx.loading.wire import Stripped
+from ggml_py.runtime.serialization import NotData, dumps, loads
+
+# Mapped files are hashed only if that takes less time than compiling would.
+_HASHED_PER_GRAPH_BYTE = 10_000  # by each thread
+_LARGEST_PROTOBUF = 1 << 31
+
+
+class Summary(NamedTuple):
+    stripped: Stripped | None  # None for a converted file
+    ports: Ports
+    metadata: ModelMetadata
+    weights: list[Listed]
+
+
+class History:
+    """Nothing of a model that comes as bytes goes to disk: its owner may keep it encrypted."""
+
+    def __init__(self, file: BinaryIO, path: Path | None, settings: Any, helpers: Helpers, threads: int) -> None:
+        self._file, self._path, self._settings, self._helpers, self._threads = file, path, settings, helpers, threads
+        self._stamp = stamp(file) if path and disk_cache.is_on() else None
+        self._key: bytes | None = None
+
+    def recall(self, graph_bytes: int | None = None) -> Summary | None:
+        """Call it first. `graph_bytes` is for a file that is mapped, and not read."""
+        most_bytes = _LARGEST_PROTOBUF if graph_bytes is None else self._most_hashed(graph_bytes)
+        if self._stamp and (digest := file_digest(self._file, self._helpers, most_bytes)):
+            self._key = dumps((digest, self._settings, ONNX_VERSION))
+            if content := disk_cache.read(self._key):
+                return loads(content)
+        return None
+
+    def remember(self, summary: Summary) -> None:
+        if self._key and self._is_unchanged():
+            with suppress(NotData):
+                disk_cache.write(self._key, dumps(summary))
+
+    def digest(self, external_files: Mapping[Path, Stamp], graph_bytes: Callable[[], int]) -> bytes | None:
+        """Of the model as it was loaded. None if that is not known for sure."""
+        if not (self._key and self._is_unchanged()):
+            return None
+        others = (
+            files_digest(external_files, self._helpers, self._most_hashed(graph_bytes())) if external_files else b""
+        )
+        return None if others is None else disk_cache.digest(self._key + others)
+
+    def _most_hashed(self, graph_bytes: int) -> int:
+        return _HASHED_PER_GRAPH_BYTE * graph_bytes * self._threads
+
+    def _is_unchanged(self) -> bool:
+        try:
+            return self._path is not None and stamp(self._file) == stamp(self._path) == self._stamp
+        except OSError:
+            return False

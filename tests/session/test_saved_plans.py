@@ -1,0 +1,215 @@
+"""A later session, or process, finds the plans of an earlier one on disk. None that is stale may run."""
+
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from small_models import assert_same, model, normal
+
+import ggml_py as gg
+from ggml_py import disk_cache
+from ggml_py.onnx.loading import model as loading
+from ggml_py.runtime import saved_plans
+from ggml_py.runtime.runtime import Runtime
+from ggml_py.runtime.serialization import NotData, dumps, loads
+
+TEXT = """g (int64[n] ids) => (float[n, 96] y) {
+    rows = Gather(table, ids)
+    hidden = MatMul(rows, up)
+    scaled = Mul(hidden, gain)
+    bent = Relu(scaled)
+    y = MatMul(bent, head)
+}"""
+
+
+def network(seed=0, gain=1, tied=True):
+    table = normal(96, 64, seed=seed)
+    head = np.ascontiguousarray(table.T) if tied else normal(64, 96, seed=seed + 7)
+    return model(TEXT, table=table, up=normal(64, 64, seed=seed + 1) / 8, gain=np.float32(gain), head=head)
+
+
+def ids(count):
+    return {"ids": np.arange(count) % 96}
+
+
+@pytest.fixture(autouse=True)
+def no_plans_from_disk(tmp_path, monkeypatch):
+    """Here they do come from disk, and from a folder of the test's own."""
+    gg.devices()  # a driver keeps its own cache where it was
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(saved_plans, "FEWEST_STEPS", 0)
+
+
+@pytest.fixture
+def compiled():
+    with mock.patch.object(Runtime, "compile", autospec=True, side_effect=Runtime.compile) as compile_:
+        yield compile_
+
+
+def save(proto, path, form="inline"):
+    """Over whatever is there, keeping its times."""
+    before = {each: each.stat() for each in path.parent.iterdir() if each.is_file()}
+    path.with_name("weights").unlink(missing_ok=True)
+    if form == "converted":
+        gg.convert(proto, path)
+    else:
+        copy = onnx.ModelProto.FromString(proto.SerializeToString())
+        onnx.save(copy, path, save_as_external_data=form == "external", location="weights", size_threshold=0)
+    for each, status in before.items():
+        assert each.stat().st_size == status.st_size
+        os.utime(each, ns=(status.st_atime_ns, status.st_mtime_ns))
+    return path
+
+
+def assert_right(session, proto, feeds):
+    expected = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, feeds)
+    for actual, wanted in zip(session.run(None, feeds), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-4 * abs(wanted).max(initial=0), rtol=0, strict=True)
+
+
+@pytest.mark.parametrize("form", ["inline", "external", "converted"])
+def test_a_second_session_compiles_nothing(device, tmp_path, compiled, form):
+    path = save(proto := network(), tmp_path / "model.onnx", form)
+    first = gg.InferenceSession(path, device=device).run(None, ids(20))
+    compiled.reset_mock()
+    with mock.patch.object(loading, "_build", side_effect=loading._build) as build:
+        second = gg.InferenceSession(path, device=device)
+        np.testing.assert_equal(second.run(None, ids(20)), first)
+        assert_right(second, proto, ids(25))
+    assert not compiled.called and build.called == (form == "external")
+
+
+@pytest.mark.parametrize("form", ["inline", "external", "converted"])
+@pytest.mark.parametrize("change", [{"seed": 3}, {"gain": 2}, {"gain": -1}, {"tied": False}], ids=str)
+def test_weights_change_while_the_name_size_time_and_graph_do_not(device, tmp_path, form, change):
+    if form == "converted" and "tied" in change:
+        change = {"seed": 4}  # conversion stores tied weights once, so the size would differ
+    for proto in (network(), network(**change), network()):
+        path = save(proto, tmp_path / "model.onnx", form)
+        with gg.InferenceSession(path, device=device) as session:
+            assert_right(session, proto, ids(20))
+
+
+def test_the_graph_is_built_later_though_the_file_is_gone(device, tmp_path, compiled):
+    path = save(proto := network(), tmp_path / "model.onnx")
+    gg.InferenceSession(path, device=device).run(None, ids(20))
+    session = gg.InferenceSession(path, device=device)
+    path.write_bytes(b"")
+    for count in (20, 1, 0, 300, 20):
+        assert_right(session, proto, ids(count))
+    assert compiled.call_count > 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"precision": "fast"}, {"threads": 3}, {"rewrites": False}, {"skip_passes": ["fusion"]}, {"weights": "f16"}],
+    ids=str,
+)
+def test_other_settings_get_plans_of_their_own(device, tmp_path, compiled, settings):
+    path = save(network(), tmp_path / "model.onnx")
+    for count, each in ((1, {}), (2, settings), (2, {}), (2, settings)):
+        gg.InferenceSession(path, device=device, **{"threads": 2, **each}).run(None, ids(20))
+        assert compiled.call_count == count
+
+
+def test_a_plan_that_was_traced_at_a_far_smaller_size_is_not_taken(tmp_path, compiled):
+    path = save(network(), tmp_path / "model.onnx")
+    for count, size in ((1, 4), (1, 10), (2, 400), (2, 300), (2, 5)):
+        gg.InferenceSession(path, device="cpu").run(None, ids(size))
+        assert compiled.call_count == count
+
+
+def test_nothing_of_a_model_given_as_bytes_is_saved(tmp_path):
+    gg.InferenceSession(network().SerializeToString(), device="cpu").run(None, ids(20))
+    assert not (tmp_path / "cache").exists()
+
+
+def test_any_missing_or_damaged_file_costs_only_time(device, tmp_path):
+    path = save(proto := network(), tmp_path / "model.onnx")
+    gg.InferenceSession(path, device=device).run(None, ids(20))
+    files = list((tmp_path / "cache/ggml_py/compiled").glob("*/*"))
+    assert len(files) >= 3
+    for file in files:
+        file.write_bytes(file.read_bytes()[:-1])
+        assert_right(gg.InferenceSession(path, device=device), proto, ids(20))
+
+
+SEGMENTS = """g (float[n] x, int64 count) => (float[m] y, float[n] noise, float[n] looped) {
+    doubled = Add(x, x)
+    unique = Unique(doubled)
+    first = RandomUniformLike(unique)
+    second = RandomNormalLike(x)
+    noise = Mul(second, x)
+    y = Add(unique, first)
+    looped = Loop(count, "", x) <body = b (int64 i, bool go, float[n] a) => (bool go, float[n] next) {
+        t = Tanh(a)
+        next = Add(t, doubled)
+    }>
+}"""
+
+
+def test_segments_loops_and_seeded_draws_repeat(device, tmp_path, compiled):
+    path = save(model(SEGMENTS), tmp_path / "model.onnx")
+    runs = [{"x": normal(size, seed=size), "count": np.array(3)} for size in (9, 9, 12, 11)]
+
+    def results(seed):
+        session = gg.InferenceSession(path, device=device, seed=seed)
+        return [session.run(None, feeds) for feeds in runs]
+
+    first = results(1)
+    compiled.reset_mock()
+    assert_same(results(1), first)
+    assert not compiled.called
+    assert not np.array_equal(results(2)[0][1], first[0][1])
+    assert not np.array_equal(first[0][1], first[1][1])
+
+
+def test_a_plan_that_was_steered_by_a_value_serves_only_that_value(device, tmp_path):
+    proto = model("""g (float[n] x, bool c) => (float[n] y) {
+        y = If(c) <then_branch = t () => (float[n] a) { a = Exp(x) }, else_branch = e () => (float[n] b) { b = Neg(x) }>
+    }""")
+    path = save(proto, tmp_path / "model.onnx")
+    for condition in (True, False, True, False):
+        assert_right(gg.InferenceSession(path, device=device), proto, {"x": normal(5), "c": np.array(condition)})
+
+
+def test_another_process_compiles_nothing(device, tmp_path):
+    path = save(model(SEGMENTS), tmp_path / "model.onnx")
+    program = f"""
+import sys, numpy as np, ggml_py as gg
+from ggml_py.runtime import runtime, saved_plans
+saved_plans.FEWEST_STEPS = 0
+if sys.argv[1] == "second":
+    runtime.compile_plan = None
+    gg.jit(lambda: 0)  # so that the two differ in more than that
+session = gg.InferenceSession({str(path)!r}, device={device!r}, seed=1)
+print(session.run(None, {{"x": np.arange(9, dtype=np.float32), "count": np.array(2)}}))
+"""
+    first, second = (
+        subprocess.run([sys.executable, "-c", program, turn], capture_output=True, text=True, check=True).stdout
+        for turn in ("first", "second")
+    )
+    assert first == second and "array" in first
+
+
+def test_equal_plans_have_equal_bytes(device, compiled, monkeypatch):
+    plans = []
+    compile_ = compiled.side_effect
+    compiled.side_effect = lambda *arguments: plans.append(compile_(*arguments)) or plans[-1]
+    for seed in (0, 0, 1):
+        gg.InferenceSession(network(seed), device=device).run(None, ids(20))
+    first, same, other = map(dumps, plans)
+    assert first == same != other
+    assert dumps(loads(first)) == first
+
+
+@pytest.mark.parametrize("name", ["os:system", "ggml_py.disk_cache:write", "ggml_py.disk_cache:Path"])
+def test_reading_makes_only_records(name):
+    with mock.patch.object(disk_cache, "write") as write, pytest.raises(NotData):
+        loads(f'[0, ["{name}", "x"], [[-1, -2]]]\n'.encode())
+    assert not write.called
