@@ -39,8 +39,10 @@ def main(arguments: argparse.Namespace) -> Report:
     tolerance = TOLERANCE[arguments.precision] if arguments.tolerance is None else arguments.tolerance
     with open_session(arguments) as session, doubting_made_up_inputs(arguments):
         feeds = complete_feeds(session, arguments)
-        expected = _expected(arguments.model, feeds, arguments.threads)
-        errors = _errors(session, feeds, expected)
+        with waiting("running on both runtimes"):
+            reference = Reference(arguments.model, feeds, arguments.threads)
+            outputs, expected = session.run(None, feeds), reference.run()
+        errors = _errors(session, outputs, expected)
     passed = all(error <= tolerance for error in errors.values())
     faulty_pass = None if passed else _faulty_pass(arguments, feeds, expected, tolerance)
     node = None if passed else _first_to_diverge(arguments, feeds, tolerance)
@@ -58,14 +60,7 @@ def main(arguments: argparse.Namespace) -> Report:
     return Report(facts, f"{table('Differences from ONNX Runtime', rows)}\n{verdict}", passed)
 
 
-def _expected(model: Any, feeds: Feeds, threads: int | None) -> list[Any]:
-    with waiting("running on ONNX Runtime"):
-        return Reference(model, feeds, threads).run()
-
-
-def _errors(session: InferenceSession, feeds: Feeds, expected: list[Any]) -> dict[str, float]:
-    with waiting("running"):
-        outputs = session.run(None, feeds)
+def _errors(session: InferenceSession, outputs: list[Any], expected: list[Any]) -> dict[str, float]:
     pairs = list(zip(session.get_outputs(), outputs, expected))
     return {port.name: _error(ours, theirs) for port, ours, theirs in progress(pairs, "comparing")}
 
@@ -90,7 +85,9 @@ def _faulty_pass(arguments: argparse.Namespace, feeds: Feeds, expected: list[Any
     def is_wrong_with(count: int) -> bool:
         skipped = [*arguments.skip_pass, *passes[count:]]
         with open_session(arguments, skip_passes=skipped, print_passes=False) as session:
-            return not all(error <= tolerance for error in _errors(session, feeds, expected).values())
+            with waiting("looking for the pass"):
+                outputs = session.run(None, feeds)
+            return not all(error <= tolerance for error in _errors(session, outputs, expected).values())
 
     if not passes or is_wrong_with(0):
         return None
@@ -107,8 +104,10 @@ def _first_to_diverge(arguments: argparse.Namespace, feeds: Feeds, tolerance: fl
         copy = Path(folder, "model.onnx")
         # onnx refuses a location that exists in the working directory.
         onnx.save(model, copy, save_as_external_data=True, location=f"{copy.parent.name}.data")
-        expected = _expected(copy, feeds, arguments.threads)
-        errors = _errors(open_session(arguments, copy, print_passes=False), feeds, expected)
+        session = open_session(arguments, copy, print_passes=False)
+        with waiting("looking for the node"):
+            outputs, expected = session.run(None, feeds), Reference(copy, feeds, arguments.threads).run()
+        errors = _errors(session, outputs, expected)
     for name, node in makers.items():
         if errors[name] > tolerance:
             return {"name": node.name, "operator": node.op_type, "output": name, "error": errors[name]}

@@ -52,10 +52,8 @@ def positive(text: str) -> int:
 
 
 def open_session(arguments: argparse.Namespace, model: Any = None, **overrides: Any) -> InferenceSession:
-    settings = {
-        name: getattr(arguments, name) for name in ("device", "precision", "threads", "weights", "print_passes")
-    }
-    settings |= {"skip_passes": arguments.skip_pass, **overrides}
+    names = ("device", "precision", "threads", "weights", "print_passes")
+    settings = {name: getattr(arguments, name) for name in names} | {"skip_passes": arguments.skip_pass} | overrides
     with waiting("loading"):
         return InferenceSession(model or arguments.model, **settings)
 

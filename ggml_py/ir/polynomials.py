@@ -24,4 +24,4 @@ def as_text(terms: Terms) -> str:
         if abs(factor) != 1 or not factors:
             factors.insert(0, str(abs(factor)))
         parts += ["-" if factor < 0 else "+", "*".join(factors)]
-    return " ".join(parts).removeprefix("+ ") or "0"
+    return "".join([parts[0].strip("+"), " ".join(parts[1:])]) if parts else "0"
