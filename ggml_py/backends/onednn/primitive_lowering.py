@@ -9,9 +9,9 @@ from ggml_py.backends.ggml.lowering import CpuLowering, in_rows
 from ggml_py.backends.numpy.kernels import add_in_numpy
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.cache import Family, PrimitiveCache
-from ggml_py.backends.onednn.chains import Link
 from ggml_py.backends.onednn.engine import PrimitiveKernel
 from ggml_py.backends.onednn.layouts import Layout, dense_layout, is_plain, strided_layout
+from ggml_py.backends.onednn.post_ops import PostOp
 from ggml_py.backends.onednn.primitives import Descriptor
 from ggml_py.backends.weights import WeightStore
 from ggml_py.compiler.modes import Mode
@@ -71,26 +71,29 @@ class PrimitiveLowering(CpuLowering):
     def residual(self, operand: Node, out: View) -> View:
         return self.dense(self.view(operand).broadcast(out.shape), out.order)
 
-    def post_ops(self, links: Sequence[Link], out: View, result: Layout) -> tuple[tuple[Any, ...], list[View]]:
-        """And their operands. `result` is `out` as the primitive sees it, with the channels on axis 1."""
-        post_ops: list[Any] = []
+    def describe(self, post_ops: Sequence[PostOp], out: View, result: Layout) -> tuple[tuple[Any, ...], list[View]]:
+        """As a descriptor lists them, and their operands.
+
+        `result` is `out` as the primitive sees it, with the channels on axis 1.
+        """
+        entries: list[Any] = []
         reads = []
-        for link in links:
-            post_ops += link.post_ops
-            if link.operand and link.is_residual:
-                reads.append(self.residual(link.operand, out))
-                post_ops.append((link.name, result._replace(dtype=FLOAT32)))
-            elif link.operand:
-                reads.append(self.dense(self.view(link.operand)))
-                post_ops.append(
-                    (link.name, dense_layout(FLOAT32, (1, link.operand.size, *[1] * (len(result.shape) - 2))))
-                )
-        return tuple(post_ops), reads
+        for post_op in post_ops:
+            if post_op.operand is None:
+                entries += post_op.eltwise
+            elif post_op.is_residual:
+                reads.append(self.residual(post_op.operand, out))
+                entries.append((post_op.name, result._replace(dtype=FLOAT32)))
+            else:
+                reads.append(self.dense(self.view(post_op.operand)))
+                shape = (1, post_op.operand.size) + (1,) * (len(result.shape) - 2)
+                entries.append((post_op.name, dense_layout(FLOAT32, shape)))
+        return tuple(entries), reads
 
     def finish(
         self,
         root: Node | None,
-        links: list[Link],
+        post_ops: list[PostOp],
         descriptor: Descriptor,
         reads: list[View],
         out: View,
@@ -98,10 +101,15 @@ class PrimitiveLowering(CpuLowering):
         *,
         risky: bool = False,
     ) -> bool:
-        what = " + ".join(([root.op] if root else []) + [link.name for link in links])
-        if not self.run(what, descriptor, reads, out, packed, risky=risky or any(link.risky for link in links)):
+        """Add the dispatch of a root and its post-ops, if oneDNN has a kernel for it. `out` is then their result."""
+        names = [post_op.name for post_op in post_ops]
+        what = " + ".join([root.op, *names] if root else names)
+        risky = risky or any(post_op.risky for post_op in post_ops)
+        if not self.run(what, descriptor, reads, out, packed, risky=risky):
             return False
-        self.views[links[-1].last if links else root] = out  # type: ignore[index]
+        last = post_ops[-1].last if post_ops else root
+        assert last
+        self.views[last] = out
         return True
 
     @staticmethod

@@ -9,10 +9,11 @@ from ggml_py.backends.vulkan import pointwise
 from ggml_py.backends.vulkan.arithmetic import Arithmetic, arithmetic_in
 from ggml_py.backends.vulkan.epilogue import Epilogue, Term
 from ggml_py.backends.vulkan.functions import DIVISIONS
-from ggml_py.backends.vulkan.fusion import Group, fuse
+from ggml_py.backends.vulkan.fusion import FUSION_RULES, Elementwise
 from ggml_py.backends.vulkan.kernel import THREADS, Limits
 from ggml_py.backends.vulkan.shaders import shader_for
 from ggml_py.backends.vulkan.storage import FLOAT16
+from ggml_py.compiler.fusion import Group, fuse
 from ggml_py.compiler.lowering import Lowering, order_like, part_of
 from ggml_py.compiler.simplify import was_float16
 from ggml_py.compiler.target import PlacedGraph
@@ -38,10 +39,10 @@ class GpuLowering(Lowering):
         super().__init__(graph)
         self.limits, self.arithmetic, self._prefetch = limits, arithmetic_in(graph.mode), prefetch
         self._rules = {rule.__name__: rule for rule in rules}
-        self._groups = fuse(graph.nodes, self.readers, graph.unfused, graph.placement.on_device.__contains__)
+        self._groups = fuse(graph, self.readers, FUSION_RULES)
         self._wide = graph.wide
         self._halved = self._product_operands()
-        self._group: Group | None = None
+        self._group: Group[Elementwise] | None = None
 
     def arithmetic_of(self, product: Node) -> Arithmetic:
         if product.dtype != FLOAT32 or self.arithmetic == "plain":
@@ -101,11 +102,11 @@ class GpuLowering(Lowering):
     def compute(self, node: Node) -> None:
         self._group = group = self._groups.get(node)
         if group is None:
-            self._rules[node.op](self, node)
-        elif group.last is node and group.root:
+            return
+        if group.root:
             self.origin = group.root.origin
             self._rules[group.root.op](self, group.root)
-        elif group.last is node:
+        else:
             loads = [
                 self.view(each).broadcast(node.shape) for each in sorted(group.loads, key=lambda each: each.number)
             ]
@@ -115,17 +116,21 @@ class GpuLowering(Lowering):
         """The current group's elementwise nodes, and the place for its result."""
         assert self._group
         group = self._group
-        terms: dict[Node, Term] = {}
-        for node in reversed(group.nodes):
-            for source in node.inputs if node is not group.root else ():
+        terms = {group.root: Term("root", group.root.dtype)} if group.root else {}
+        for node in self._epilogue_nodes():
+            for source in node.inputs:
                 if source in group.loads:
                     terms.setdefault(source, Term("load", source.dtype, detail=self.view(source).broadcast(node.shape)))
                 elif source not in terms:
-                    terms[source] = Term("number", source.dtype, detail=source.value.tobytes())  # type: ignore[union-attr]
-            inputs = () if node is group.root else tuple(map(list(terms).index, node.inputs))
+                    assert source.value is not None
+                    terms[source] = Term("number", source.dtype, detail=source.value.tobytes())
             bounds = (node.attrs["size"], node.attrs["from_end"]) if node.op == "check_index" else None
-            terms[node] = Term(node.op if inputs else "root", node.dtype, inputs, bounds)
+            terms[node] = Term(node.op, node.dtype, tuple(map(list(terms).index, node.inputs)), bounds)
         return Epilogue(tuple(terms.values()), self.output(group.last, order))
+
+    def _epilogue_nodes(self) -> list[Node]:
+        assert self._group
+        return [node for operation in self._group.epilogue for node in operation.nodes]
 
     def launch(
         self,
@@ -142,9 +147,9 @@ class GpuLowering(Lowering):
         if isinstance(first, Epilogue):
             out = first.out
             names += [term.op for term in first.terms if term.inputs]
-            if self._group and first.can_raise:
+            if first.can_raise:
                 status = self.report(
-                    next(each.origin for each in self._group.nodes if each.op in ("check_index", *DIVISIONS))
+                    next(each.origin for each in self._epilogue_nodes() if each.op in ("check_index", *DIVISIONS))
                 )
             may_overflow |= first.stores_half
         status = status or (self.range_report() if may_overflow else None)

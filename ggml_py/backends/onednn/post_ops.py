@@ -1,13 +1,14 @@
 """Elementwise nodes as oneDNN's post-ops, which a primitive applies to its result before storing it.
 
 oneDNN's own relu, clip, minimum and maximum lose NaN, as does the scalar sigmoid that it uses after convolutions of odd
-shapes. With AVX-512 its GELU makes NaN of infinity. Those links are `risky`: their step is watched, and a run that met
+shapes. With AVX-512 its GELU makes NaN of infinity. Those are `risky`: their dispatch is watched, and a run that met
 such a value is repeated without them.
 """
 
+import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,27 +17,33 @@ from ggml_py.compiler.rewriting import either_order, scalar_value
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
+from ggml_py.ir.reference import ELEMENTWISE
 from ggml_py.ir.sizes import same
 
-MOST_LINKS = 12  # of up to two post-ops each, where oneDNN takes 32
+MAX_POST_OPS = 12  # each is up to two of oneDNN's, and it takes 32
 _UNARY = {name: (name, 0.0, 0.0) for name in ("tanh", "abs", "sqrt", "sigmoid", "gelu", "gelu_tanh", "round")}
 _UNARY |= {"silu": ("swish", 1.0, 0.0), "negative": ("linear", -1.0, -0.0)}
 _RELU = (("elu", 0.0, 0.0), ("abs", 0.0, 0.0))  # the first leaves -0 for what is negative
 
 
-class Link(NamedTuple):
-    """The last of `nodes` as a function of `source`: some eltwise post-ops, or a binary one with an `operand`."""
+class PostOp(NamedTuple):
+    """The last of `nodes` as a function of `source`: oneDNN's `eltwise` steps, or a binary one with an `operand`."""
 
     name: str
     source: Node
     nodes: tuple[Node, ...]
-    post_ops: tuple[tuple[Any, ...], ...] = ()
+    eltwise: tuple[tuple[str, float, float], ...] = ()  # algorithm, alpha and beta
     operand: Node | None = None
     risky: bool = False
 
     @property
     def last(self) -> Node:
         return self.nodes[-1]
+
+    @property
+    def sources(self) -> tuple[Node]:
+        """The operand is always read from memory."""
+        return (self.source,)
 
     def suits(self, channels: int) -> bool:
         """A post-op's operand is one number, a number for each channel, or as large as the result."""
@@ -56,7 +63,7 @@ def _with_number(node: Node, op: str) -> tuple[Node, float] | None:
     return next(((x, number) for x, number in pairs if number is not None and math.isfinite(number)), None)
 
 
-def _hard_swish(node: Node) -> Link | None:
+def _hard_swish(node: Node) -> PostOp | None:
     """x · clip(alpha · x + beta, 0, 1)."""
     for x, gate in either_order(node, "multiply"):
         nodes, numbers = [node], []
@@ -66,27 +73,27 @@ def _hard_swish(node: Node) -> Link | None:
                 gate = found[0]
                 numbers.append(found[1])
         if gate is x and len(numbers) == 4 and numbers[:2] == [1, 0]:
-            return Link("hardswish", x, tuple(nodes), (("hardswish", numbers[3], numbers[2]),))
+            return PostOp("hardswish", x, tuple(nodes), (("hardswish", numbers[3], numbers[2]),))
     return None
 
 
-def _leaky_relu(node: Node) -> Link | None:
+def _leaky_relu(node: Node) -> PostOp | None:
     if node.op != "where":
         return None
     negative, scaled, x = node.inputs
     found = _with_number(scaled, "multiply")
     tests_sign = negative.op == "less" and negative.inputs[0] is x and scalar_value(negative.inputs[1]) == 0
     if tests_sign and found and found[0] is x and found[1]:
-        return Link("leaky_relu", x, (negative, scaled, node), (("relu", found[1], 0.0),))
+        return PostOp("leaky_relu", x, (negative, scaled, node), (("relu", found[1], 0.0),))
     return None
 
 
-def _saturation(node: Node) -> Link | None:
+def _saturation(node: Node) -> PostOp | None:
     """Rounded levels as bytes, with the lowest for NaN. The store converts."""
     if node.op != "cast" or node.dtype not in (np.uint8, np.int8):
         return None
     if node.attrs.get("exact"):
-        return Link("cast", node.inputs[0], (node,))
+        return PostOp("cast", node.inputs[0], (node,))
     if (choice := node.inputs[0]).op != "where":
         return None
     (above, capped, lowest), low, high = choice.inputs, float(np.iinfo(node.dtype).min), float(np.iinfo(node.dtype).max)
@@ -94,7 +101,7 @@ def _saturation(node: Node) -> Link | None:
     if not (found and found[1] == high and above.op == "less" and above.inputs[1] is found[0] and _is_whole(found[0])):
         return None
     if scalar_value(lowest) == low and scalar_value(above.inputs[0]) == low:
-        return Link("saturate", found[0], (above, capped, choice, node), (("clip", low, high),))
+        return PostOp("saturate", found[0], (above, capped, choice, node), (("clip", low, high),))
     return None
 
 
@@ -107,7 +114,7 @@ def _is_whole(node: Node) -> bool:
     return node.op == "round" or (node.op == "cast" and node.inputs[0].dtype.kind in "iu")
 
 
-def _clip(node: Node) -> Link | None:
+def _clip(node: Node) -> PostOp | None:
     """A minimum or a maximum with a number, or the two together."""
     nodes: list[Node] = []
     bounds, source = {"maximum": -math.inf, "minimum": math.inf}, node
@@ -116,71 +123,45 @@ def _clip(node: Node) -> Link | None:
             nodes.insert(0, source)
             source, bounds[op] = found
     low, high = bounds.values()
-    name, post_op = ("relu", ("relu", 0.0, 0.0)) if (low, high) == (0, math.inf) else ("clip", ("clip", low, high))
-    return Link(name, source, tuple(nodes), (post_op,), risky=True) if nodes and low <= high else None
+    if not nodes or low > high:
+        return None
+    if (low, high) == (0, math.inf):
+        return PostOp("relu", source, tuple(nodes), (("relu", 0.0, 0.0),), risky=True)
+    return PostOp("clip", source, tuple(nodes), (("clip", low, high),), risky=True)
 
 
-def _links_ending_at(node: Node, library: Library) -> Iterator[Link]:
-    """The best first."""
+def _matches(node: Node, library: Library) -> Iterator[PostOp]:
     yield from filter(None, (_hard_swish(node), _leaky_relu(node), _saturation(node), _clip(node)))
     if node.op in _UNARY:
         risky = node.op == "sigmoid" or (node.op == "gelu" and library.has_avx512)
-        yield Link(node.op, node.inputs[0], (node,), (_UNARY[node.op],), risky=risky)
+        yield PostOp(node.op, node.inputs[0], (node,), (_UNARY[node.op],), risky=risky)
     elif (found := _with_number(node, "maximum")) and found[1] == 0:
-        yield Link("relu", found[0], (node,), _RELU)
+        yield PostOp("relu", found[0], (node,), _RELU)
     elif found := _with_number(node, "multiply"):
-        yield Link("multiply", found[0], (node,), (("linear", found[1], -0.0),))
+        yield PostOp("multiply", found[0], (node,), (("linear", found[1], -0.0),))
     elif found := _with_number(node, "add"):
-        yield Link("add", found[0], (node,), (("linear", 1.0, found[1]),))
+        yield PostOp("add", found[0], (node,), (("linear", 1.0, found[1]),))
     elif node.op == "subtract" and (number := scalar_value(node.inputs[1])) is not None:
-        yield Link("subtract", node.inputs[0], (node,), (("linear", 1.0, -number),))
+        yield PostOp("subtract", node.inputs[0], (node,), (("linear", 1.0, -number),))
     elif (node.op == "multiply" and len(set(node.inputs)) == 1) or (
         node.op == "pow" and scalar_value(node.inputs[1]) == 2
     ):
-        yield Link("square", node.inputs[0], (node,), (("square", 0.0, 0.0),))
+        yield PostOp("square", node.inputs[0], (node,), (("square", 0.0, 0.0),))
     elif node.op in BINARY and len(set(node.inputs)) == 2:
-        for x, other in either_order(node, node.op)[: 2 if node.op in ("add", "multiply") else 1]:
-            yield Link(node.op, x, (node,), operand=other)
+        first, second = node.inputs
+        yield PostOp(node.op, first, (node,), operand=second)
+        if node.op in ("add", "multiply"):
+            yield PostOp(node.op, second, (node,), operand=first)
 
 
-class Chains:
-    """Hands out runs of links, each node to one run."""
+def post_ops_ending_at(node: Node, library: Library, *, takes_risks: bool) -> Iterator[PostOp]:
+    """The best first."""
+    for post_op in _matches(node, library) if node.op in ELEMENTWISE else ():
+        source = post_op.source
+        if (takes_risks or not post_op.risky) and source.dtype == FLOAT32 and ops.same_shape(source.shape, node.shape):
+            yield post_op
 
-    def __init__(
-        self,
-        nodes: Sequence[Node],
-        readers: Mapping[Node, Sequence[Node]],
-        unfused: Collection[Node],
-        library: Library,
-        *,
-        takes_risks: bool,
-    ) -> None:
-        self.taken: set[Node] = set()
-        self.heads: dict[Node, list[Link]] = {}  # by their first node, longest first
-        self._after: dict[Node, Link] = {}  # for a node that nothing else reads
 
-        def only_feeds(node: Node, link: Link) -> bool:
-            return node not in unfused and all(reader in link.nodes for reader in readers[node])
-
-        links = (link for node in reversed(nodes) for link in _links_ending_at(node, library))
-        for link in (link for link in links if takes_risks or not link.risky):
-            fits = link.source.dtype == FLOAT32 and ops.same_shape(link.source.shape, link.last.shape)
-            if fits and all(only_feeds(inner, link) for inner in link.nodes[:-1]):
-                self.heads.setdefault(min(link.nodes, key=lambda node: node.number), []).append(link)
-                if only_feeds(link.source, link):
-                    self._after.setdefault(link.source, link)
-
-    def release(self, nodes: Sequence[Node]) -> None:
-        """The first of these will go without the links that follow it."""
-        self.taken.difference_update(nodes)
-        self._after.pop(nodes[0], None)
-
-    def after(self, node: Node, channels: int) -> list[Link]:
-        """The links that can follow a node whose axis `channels` is innermost in memory."""
-        links: list[Link] = []
-        while (link := self._after.get(node)) and link.suits(channels) and self.taken.isdisjoint(link.nodes):
-            links.append(link)
-            node = link.last
-            if len(links) == MOST_LINKS:
-                break
-        return links
+def suited_to(channels: int, post_ops: Sequence[PostOp]) -> list[PostOp]:
+    """As many of the first ones as a primitive can apply to a result whose axis `channels` is innermost in memory."""
+    return list(itertools.takewhile(lambda post_op: post_op.suits(channels), post_ops[:MAX_POST_OPS]))

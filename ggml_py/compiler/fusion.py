@@ -1,0 +1,126 @@
+"""Which nodes share a kernel: an epilogue of elementwise operations, and at most one other node, its root."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+from ggml_py.compiler.target import PlacedGraph
+from ggml_py.ir import ops
+from ggml_py.ir.node import Node
+
+Readers = Mapping[Node, Sequence[Node]]
+# What an operation can be fused with, through its sources. After a root it is free: that kernel runs in any case.
+_NOTHING, _OPERATION, _ROOT = range(3)
+
+
+class Operation(Protocol):
+    """Elementwise nodes that a kernel computes as one step of its epilogue."""
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """In order. The last is the result."""
+
+    @property
+    def sources(self) -> tuple[Node, ...]:
+        """The inputs that the same kernel may compute."""
+
+
+Op = TypeVar("Op", bound=Operation)
+
+
+@dataclass
+class FusionRules(Generic[Op]):
+    """What a back end's kernels can take in."""
+
+    is_root: Callable[[Node], bool]  # whether the node's kernel can have an epilogue
+    operations_ending_at: Callable[[Node], Iterable[Op]]  # the best first
+    max_operations: float = math.inf
+    max_loads: float = math.inf
+
+
+@dataclass
+class Group(Generic[Op]):
+    """The nodes of one kernel. Nothing else reads any but the last."""
+
+    last: Node
+    root: Node | None = None
+    epilogue: list[Op] = field(default_factory=list)
+    loads: set[Node] = field(default_factory=set)  # the epilogue's sources that are read from memory
+
+    def loads_with(self, operation: Op) -> set[Node]:
+        return self.loads.difference(operation.nodes).union(operation.sources)
+
+
+def fuse(graph: PlacedGraph, readers: Readers, rules: FusionRules[Op]) -> dict[Node, Group[Op]]:
+    """Put each of the device's nodes in a group. A node that fuses with nothing is the root of its own.
+
+    Groups are keyed by their last nodes. That is where each is lowered, since all its operands are ready by then.
+    """
+    nodes = [node for node in graph.nodes if node in graph.placement.on_device]
+    operations = _choose_operations(nodes, graph, readers, rules)
+    groups: dict[Node, Group[Op]] = {}
+    places: dict[Node, tuple[Group[Op], Op]] = {}  # of the nodes in epilogues
+
+    def accepts(group: Group[Op], node: Node) -> bool:
+        if node in operations:
+            has_room = len(group.epilogue) < rules.max_operations
+            fits = has_room and len(group.loads_with(operations[node])) <= rules.max_loads
+        else:
+            fits = group.root is None and rules.is_root(node)
+        return fits and ops.same_shape(node.shape, group.last.shape)
+
+    for node in reversed(nodes):
+        if node in places:
+            continue
+        group = None if node in graph.unfused else _only_reading_group(node, readers[node], places)
+        if group is None or not accepts(group, node):
+            group = groups[node] = Group(node)
+        if operation := operations.get(node):
+            group.loads = group.loads_with(operation)
+            group.epilogue.insert(0, operation)
+            places.update(dict.fromkeys(operation.nodes, (group, operation)))
+        else:
+            group.root = node
+            group.loads.discard(node)
+    return groups
+
+
+def _only_reading_group(
+    node: Node, readers: Sequence[Node], places: Mapping[Node, tuple[Group[Op], Op]]
+) -> Group[Op] | None:
+    """The group whose epilogue has all the node's readers, and reads it only as a source."""
+    found = None
+    for reader in readers:
+        if reader not in places:
+            return None
+        group, operation = places[reader]
+        if node not in operation.sources or (found and found is not group):
+            return None
+        found = group
+    return found
+
+
+def _choose_operations(
+    nodes: Sequence[Node], graph: PlacedGraph, readers: Readers, rules: FusionRules[Op]
+) -> dict[Node, Op]:
+    """For each node, the largest operation that ends at it. Between equals, the one with most to be fused with."""
+    chosen: dict[Node, Op] = {}
+    leads_to: dict[Node, int] = {}
+
+    def only_feeds(node: Node, operation: Op) -> bool:
+        is_fusible = node in leads_to and node not in graph.unfused
+        return is_fusible and all(reader in operation.nodes for reader in readers[node])
+
+    def partner(operation: Op) -> int:
+        return max((leads_to[each] for each in operation.sources if only_feeds(each, operation)), default=_NOTHING)
+
+    for node in nodes:
+        leads_to[node] = _ROOT if rules.is_root(node) else _NOTHING
+        best = 0, _NOTHING
+        for operation in rules.operations_ending_at(node):
+            merit = len(operation.nodes), partner(operation)
+            if merit > best and all(only_feeds(inner, operation) for inner in operation.nodes[:-1]):
+                best, chosen[node] = merit, operation
+                leads_to[node] = max(_OPERATION, merit[1])
+    return chosen
