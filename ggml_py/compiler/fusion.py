@@ -78,11 +78,13 @@ def fuse(graph: PlacedGraph, readers: Readers, rules: FusionRules[Op]) -> dict[N
             group = groups[node] = Group(node)
         if operation := operations.get(node):
             group.loads = group.loads_with(operation)
-            group.epilogue.insert(0, operation)
+            group.epilogue.append(operation)
             places.update(dict.fromkeys(operation.nodes, (group, operation)))
         else:
             group.root = node
             group.loads.discard(node)
+    for group in groups.values():
+        group.epilogue.reverse()  # it grew backwards
     return groups
 
 

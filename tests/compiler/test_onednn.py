@@ -33,8 +33,8 @@ def cpu(request, monkeypatch):
     """With oneDNN for everything that it can take, however small; or without it."""
     if request.param == "ggml":
         monkeypatch.setenv("GGML_PY_ONEDNN", "off")
-    monkeypatch.setattr(lowering, "SMALLEST_PRODUCT", 2)
-    monkeypatch.setattr(primitive_lowering, "SMALLEST_PASS", 2)
+    monkeypatch.setattr(lowering, "SMALLEST_MATMUL", 2)
+    monkeypatch.setattr(primitive_lowering, "FEWEST_ELEMENTS", 2)
     monkeypatch.setattr(primitive_lowering, "_COST_OF_VARYING", 1)
     monkeypatch.setattr(layers, "SMALLEST_WEIGHTS", 2)
     monkeypatch.setattr(attention, "FEWEST_SCORES", 2)
@@ -254,6 +254,13 @@ def block(x):
             (1, 32, 20, 20),
             ["copy", "conv + add + add + relu", "pool", "copy"],
         ),
+        # An addition joins the operand that comes from a layer, whichever is computed first.
+        (lambda x: xp.tanh(x) + x @ WEIGHTS, (9, 128), ["tanh", "matmul + add"]),
+        (lambda x: x @ WEIGHTS + xp.tanh(x), (9, 128), ["tanh", "matmul + add"]),
+        # A group is cut where its primitive can take no more.
+        (lambda x: xp.tanh(x @ WEIGHTS + BIAS + x[:, :1]), (9, 128), ["matmul + add", "tanh"]),
+        (lambda x: xp.tanh(xp.normalize(x) * BIAS + BIAS), (90, 128), ["normalize + multiply + add", "tanh"]),
+        (lambda x: chained(["tanh"] * 13, xp, x @ WEIGHTS, None, None), (9, 128), ["matmul" + " + tanh" * 12, "tanh"]),
         # These must not fuse: the product is wanted too, or read twice; the operand is per row.
         (lambda x: (y := x @ WEIGHTS, xp.tanh(y)), (9, 128), ["matmul", "tanh"]),
         (lambda x: xp.tanh(y := x @ WEIGHTS) + xp.exp(y), (9, 128), ["matmul", "tanh + add"]),
@@ -264,6 +271,18 @@ def block(x):
 def test_what_fuses(function, shape, steps):
     taken = steps_of(gg.jit(function, device="cpu"), normal(*shape))
     assert [step.removeprefix("oneDNN ") for step in taken if step.startswith("oneDNN")] == steps
+
+
+@needs_onednn
+def test_a_layer_goes_without_post_ops_that_have_no_kernel(monkeypatch):
+    def only_plain_layers(_, family):
+        return family.descriptor.kind == "binary" or not family.descriptor.post_ops
+
+    monkeypatch.setenv("GGML_PY_CACHE", "off")
+    monkeypatch.setattr(cache.PrimitiveCache, "has_fast_kernel", only_plain_layers)
+    jitted, x = gg.jit(lambda x: xp.tanh(x @ WEIGHTS + BIAS), device="cpu"), normal(9, 128)
+    assert steps_of(jitted, x) == ["oneDNN matmul", "oneDNN add + tanh"]
+    assert_close(jitted(x), np.tanh(wide(x) @ WEIGHTS + BIAS))
 
 
 @needs_onednn

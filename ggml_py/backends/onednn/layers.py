@@ -37,7 +37,7 @@ def is_layer(node: Node) -> bool:
         return False
     if node.op == "normalize":
         is_layer_norm = node.attrs["centre"] and node.attrs["epsilon"] > 0
-        return is_layer_norm and (isinstance(node.size, Size) or PrimitiveLowering.is_worth_a_pass(node.size))
+        return is_layer_norm and (isinstance(node.size, Size) or PrimitiveLowering.is_worth_a_primitive(node.size))
     weights = node.inputs[1]
     if not weights.is_constant:
         return False

@@ -25,7 +25,7 @@ from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import Size, hint, same
 
 # Below these, a kernel, and another for each new shape, cost more than oneDNN saves.
-SMALLEST_PRODUCT = 1 << 19  # multiply-adds of one without weights
+SMALLEST_MATMUL = 1 << 19  # multiply-adds of one without weights
 _IN_GGML = {*dnnl.BINARY, "negative"}
 
 
@@ -69,7 +69,7 @@ class OneDnnLowering(PrimitiveLowering):
         """Compute at least the first of these without a root. Returns how many."""
         first = post_ops[0]
         self.origin = first.nodes[0].origin
-        if self.is_worth_a_pass(first.last.size) and is_plain(source := self.view(first.source)):
+        if self.is_worth_a_primitive(first.last.size) and is_plain(source := self.view(first.source)):
             channels = [axis for axis in source.order if not same(source.shape[axis], 1)][-1]
             suited = suited_to(channels, post_ops)
             beats_ggml = len(suited) > 1 or any(each.name not in _IN_GGML for each in suited)
@@ -97,13 +97,15 @@ class OneDnnLowering(PrimitiveLowering):
         return self.finish(None, post_ops, descriptor, [self.dense(source, source.order), *reads], out)
 
     def matmul(self, node: Node) -> bool:
-        work = multiply_adds(node)
-        is_small = hint(work) < (SMALLEST_PRODUCT if isinstance(node.inputs[1].size, Size) else SMALLEST_PRODUCT >> 6)
-        is_decoding = same(node.shape[-2], 1) and isinstance(node.inputs[1].size, Size)  # each call has new sizes
+        size_varies = isinstance(node.inputs[1].size, Size)
+        is_small = hint(multiply_adds(node)) < (SMALLEST_MATMUL if size_varies else SMALLEST_MATMUL >> 6)
+        is_decoding = size_varies and same(node.shape[-2], 1)  # each call has new sizes
         if node.inputs[1].is_constant or is_small or is_decoding:
             return super().matmul(node)
         a, b = (matrices(self, self.view(each), node.shape[:-2]) for each in node.inputs)
-        a, out = a if is_plain(a) else self.dense(a), self.output(node)
+        if not is_plain(a):
+            a = self.dense(a)
+        out = self.output(node)
         layouts = strided_layout(a), strided_layout(b), None, dense_layout(FLOAT32, node.shape)
         descriptor = Descriptor("matmul", layouts, (dnnl.DST, dnnl.SRC, dnnl.WEIGHTS))
         return self.run("matmul", descriptor, [a, b], out) or super().matmul(node)

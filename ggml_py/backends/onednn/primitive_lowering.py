@@ -23,7 +23,7 @@ from ggml_py.ir.sizes import Dim, Size, hint, same
 from ggml_py.ir.values import sizes_in
 
 # Below these, a kernel, and another for each new shape, cost more than oneDNN saves.
-SMALLEST_PASS = 1 << 7  # elements of a copy, a norm or an elementwise chain
+FEWEST_ELEMENTS = 1 << 7  # of a copy, a norm, or post-ops without a root
 _COST_OF_VARYING = 32  # times as many, if their number varies
 
 Shared = TypeVar("Shared")
@@ -64,7 +64,8 @@ class PrimitiveLowering(CpuLowering):
         """Add a dispatch of one primitive, if oneDNN has a kernel for it."""
         if not (family := self.family(descriptor, sizes_in(descriptor), packs=bool(packed))):
             return False
-        reads = [*reads, self.range_report()] if risky else reads
+        if risky:
+            reads = [*reads, self.range_report()]
         self.add(PrimitiveKernel(family, packed, risky), reads, out, f"oneDNN {what}")
         return True
 
@@ -113,8 +114,8 @@ class PrimitiveLowering(CpuLowering):
         return True
 
     @staticmethod
-    def is_worth_a_pass(size: Dim) -> bool:
-        return hint(size) >= SMALLEST_PASS * (_COST_OF_VARYING if isinstance(size, Size) else 1)
+    def is_worth_a_primitive(size: Dim) -> bool:
+        return hint(size) >= FEWEST_ELEMENTS * (_COST_OF_VARYING if isinstance(size, Size) else 1)
 
     def converted(self, view: View, dtype: np.dtype, order: Order | None) -> View:
         """Dense in this order, and of this type."""
@@ -124,7 +125,7 @@ class PrimitiveLowering(CpuLowering):
             converted = self._converted[view] = new_view(dtype, view.shape, order)
             layouts = tuple(dense_layout(each.dtype, (view.size,)) for each in (view, converted))
             descriptor = Descriptor("reorder", layouts, (dnnl.DST, dnnl.SRC))
-            if not (self.is_worth_a_pass(view.size) and self.run("cast", descriptor, [view], converted)):
+            if not (self.is_worth_a_primitive(view.size) and self.run("cast", descriptor, [view], converted)):
                 add_in_numpy(self, "cast", {}, [view], converted)
         return self._converted[view]
 
@@ -139,7 +140,7 @@ class PrimitiveLowering(CpuLowering):
         views = merge_views([source, target], target.order)
         transposes = not in_rows([source, target], target) and all(map(is_plain, views)) and views[0].ndim <= 6
         scatters = views[1].ndim and not same(views[1].strides[-1], 1)  # oneDNN divides by zero on a long such row
-        if transposes and not scatters and source.dtype.name in dnnl.TYPES and self.is_worth_a_pass(source.size):
+        if transposes and not scatters and source.dtype.name in dnnl.TYPES and self.is_worth_a_primitive(source.size):
             descriptor = Descriptor("reorder", tuple(map(strided_layout, views)), (dnnl.DST, dnnl.SRC))
             if source.dtype != np.int32 and self.run("copy", descriptor, [source], target):
                 return

@@ -1,4 +1,4 @@
-"""A fused chain of elementwise primitives, ending in a store. Every kernel finishes its results with one."""
+"""Fused elementwise primitives, ending in a store. Every kernel finishes its results with one."""
 
 import functools
 import math
@@ -107,7 +107,8 @@ class Epilogue(NamedTuple):
                 else:
                     values.append(loaded.get(at, root))
             lost = [~(abs(value) < math.inf) for value in root] if check_root else []
-            lost += [abs(value) > LARGEST_FLOAT16 for value in values[-1]] if self.stores_half else []
+            if self.stores_half:
+                lost += [abs(value) > LARGEST_FLOAT16 for value in values[-1]]
             kernel.write(self.out, offset(self.out), list(values[-1]), axis)
             if lost:
                 kernel.fail(any_of(lost), Fault.RANGE)

@@ -40,32 +40,36 @@ class GpuLowering(Lowering):
         self.limits, self.arithmetic, self._prefetch = limits, arithmetic_in(graph.mode), prefetch
         self._rules = {rule.__name__: rule for rule in rules}
         self._groups = fuse(graph, self.readers, FUSION_RULES)
-        self._wide = graph.wide
-        self._halved = self._product_operands()
+        self._half_precision = self._half_precision_nodes()
         self._group: Group[Elementwise] | None = None
 
-    def arithmetic_of(self, product: Node) -> Arithmetic:
-        if product.dtype != FLOAT32 or self.arithmetic == "plain":
+    def arithmetic_of(self, node: Node) -> Arithmetic:
+        """For a matmul, a convolution or attention."""
+        if node.dtype != FLOAT32 or self.arithmetic == "plain":
             return "plain"
-        if product.inputs[1].is_constant and was_float16(product.inputs[1]):
+        if node.inputs[1].is_constant and was_float16(node.inputs[1]):
             return "half"
-        return "split" if product in self._wide else self.arithmetic
+        return "split" if node in self.graph.wide else self.arithmetic
 
-    def _product_operands(self) -> set[Node]:
-        """The nodes worth keeping in 16 bits: a product would round them anyway, and nobody needs more of them."""
-        feeds, seen = set(), set(self.kept)
+    def _half_precision_nodes(self) -> set[Node]:
+        """The nodes worth keeping in 16 bits: a matmul would round them anyway, and nobody needs more of them."""
+        rounded, needed_in_full = set(), set(self.kept)
         for node in reversed(self.graph.nodes):
             for reader in self.readers[node]:
-                passes_on = reader.op in (*MOVEMENT, "concat", "pad", "pool")
-                rounds = reader.op in ("matmul", "conv", "attention") and self.arithmetic_of(reader) == "half"
-                if (rounds and node in reader.inputs[:3]) or (passes_on and reader in feeds):
-                    feeds.add(node)
-                if reader in seen if passes_on else (reader in self._wide and not rounds):
-                    seen.add(node)
-        return {node for node in feeds - seen if node.dtype == FLOAT32}
+                if reader.op in (*MOVEMENT, "concat", "pad", "pool"):  # these pass their readers' needs on
+                    if reader in rounded:
+                        rounded.add(node)
+                    if reader in needed_in_full:
+                        needed_in_full.add(node)
+                elif reader.op in ("matmul", "conv", "attention") and self.arithmetic_of(reader) == "half":
+                    if node in reader.inputs[:3]:
+                        rounded.add(node)
+                elif reader in self.graph.wide:
+                    needed_in_full.add(node)
+        return {node for node in rounded - needed_in_full if node.dtype == FLOAT32}
 
     def storage(self, node: Node) -> np.dtype:
-        return FLOAT16 if node in self._halved else node.dtype
+        return FLOAT16 if node in self._half_precision else node.dtype
 
     def upload(self, node: Node) -> View:
         if node in self.placement.on_device:
@@ -107,9 +111,8 @@ class GpuLowering(Lowering):
             self.origin = group.root.origin
             self._rules[group.root.op](self, group.root)
         else:
-            loads = [
-                self.view(each).broadcast(node.shape) for each in sorted(group.loads, key=lambda each: each.number)
-            ]
+            sources = sorted(group.loads, key=lambda each: each.number)
+            loads = [self.view(source).broadcast(node.shape) for source in sources]
             self.pointwise(self.epilogue(order_like(loads) if loads else None))
 
     def epilogue(self, order: Order | None = None) -> Epilogue:
@@ -148,11 +151,11 @@ class GpuLowering(Lowering):
             out = first.out
             names += [term.op for term in first.terms if term.inputs]
             if first.can_raise:
-                status = self.report(
-                    next(each.origin for each in self._epilogue_nodes() if each.op in ("check_index", *DIVISIONS))
-                )
+                checks = [each for each in self._epilogue_nodes() if each.op in ("check_index", *DIVISIONS)]
+                status = self.report(checks[-1].origin)
             may_overflow |= first.stores_half
-        status = status or (self.range_report() if may_overflow else None)
+        if may_overflow and status is None:
+            status = self.range_report()
         assert isinstance(out, View)
         what = " + ".join(name for name in names if name != "pointwise") or "copy"
         shader, (write, *reads) = shader_for(self.limits, out, groups, generator, (first, *arguments), status, matrices)

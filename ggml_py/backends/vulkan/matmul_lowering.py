@@ -1,4 +1,4 @@
-"""The kernels, and their operands, for matrix products, convolutions and attention."""
+"""The kernels, and their operands, for matmuls, convolutions and attention."""
 
 from ggml_py.backends.vulkan import pointwise, row_reductions, tiled_matmul
 from ggml_py.backends.vulkan.attention import attend
@@ -27,8 +27,8 @@ def _second_operand(on: GpuLowering, node: Node, arranged: Node) -> View:
     """Weights are stored as arranged."""
     if not arranged.is_constant:
         return on.view(arranged)
-    is_halved = on.arithmetic_of(node) == "half" and sample_of(arranged).magnitude > _SMALLEST_WEIGHTS
-    return on.weights(ops.cast(arranged, FLOAT16) if is_halved else arranged)
+    is_half_precision = on.arithmetic_of(node) == "half" and sample_of(arranged).magnitude > _SMALLEST_WEIGHTS
+    return on.weights(ops.cast(arranged, FLOAT16) if is_half_precision else arranged)
 
 
 def matmul(on: GpuLowering, node: Node) -> None:
@@ -41,30 +41,21 @@ def matmul(on: GpuLowering, node: Node) -> None:
     while rank and same(b.strides[rank - 1], 0):  # batches that share `b` are more rows
         rank -= 1
     if product(node.shape[rank:-1]) <= MOST_THIN_ROWS or node.size * a.shape[-1] < _SMALLEST_TILED:
-        return _thin_product(on, node, a, b)
+        return _thin_matmul(on, node, a, b)
     b = b._replace(shape=b.shape[:rank] + b.shape[-2:], strides=b.strides[:rank] + b.strides[-2:])
     axes = tiled_matmul.Axes((), tuple(range(rank)), tuple(range(rank, node.ndim - 1)), (node.ndim - 1,))
     _multiply(on, node, on.epilogue(), axes, Matrix(a, rank), Matrix(b, rank), arranged)
 
 
-def _thin_product(on: GpuLowering, node: Node, a: View, b: View) -> None:
+def _thin_matmul(on: GpuLowering, node: Node, a: View, b: View) -> None:
     shape = (*node.shape, a.shape[-1])
     a = a._replace(shape=shape, strides=(*a.strides[:-1], 0, a.strides[-1]))
     b = b._replace(shape=shape, strides=(*b.strides[:-2], 0, *b.strides[-2:]))
-    plan, may_overflow = (
-        row_reductions.RowReduction.choose([a, b], [node.ndim], on.limits),
-        FLOAT16 in (a.dtype, b.dtype),
-    )
+    plan = row_reductions.RowReduction.choose([a, b], [node.ndim], on.limits)
+    may_overflow = FLOAT16 in (a.dtype, b.dtype)
+    operands = (plan, "sum", a, b)
     on.launch(
-        row_reductions.reduce,
-        on.epilogue(),
-        plan.groups(a),
-        plan,
-        "sum",
-        a,
-        b,
-        what="thin matmul",
-        may_overflow=may_overflow,
+        row_reductions.reduce, on.epilogue(), plan.groups(a), *operands, what="thin matmul", may_overflow=may_overflow
     )
 
 
@@ -72,7 +63,7 @@ def attention(on: GpuLowering, node: Node) -> None:
     blocks, batch = flash_blocks(node, on.arithmetic_of(node), on.limits), node.shape[:-2]
     assert blocks
     q, k, v = (each.broadcast((*batch, each.shape[-2], int(each.shape[-1]))) for each in map(on.view, node.inputs[:3]))
-    mask = on.view(node.inputs[3]).broadcast((*node.shape[:-1], k.shape[-2])) if node.inputs[3:] else None
+    mask = on.view(node.inputs[3]).broadcast((*node.shape[:-1], k.shape[-2])) if len(node.inputs) > 3 else None
     groups = product(batch) * ceil_div(node.shape[-2], blocks.queries)
     operands = (blocks, q, k, v, mask, node.attrs["scale"], node.attrs["zero_nan"])
     on.launch(
@@ -135,10 +126,12 @@ def _multiply(
     out, wanted = epilogue.out, on.arithmetic_of(node)
     if wanted != "plain" and arranged.is_constant:
         magnitude, density = sample_of(arranged)
-        wanted = "split" if magnitude <= _SMALLEST_WEIGHTS else wanted
+        if magnitude <= _SMALLEST_WEIGHTS:
+            wanted = "split"
         # Many sums of a permutation or a filter bank are tiny or 0. Each would have to be repaired.
         is_sparse = density < 0.5 and density * hint(b.depth) < _FEWEST_TERMS and not epilogue.addend
-        wanted = "plain" if wanted == "split" and is_sparse else wanted
+        if wanted == "split" and is_sparse:
+            wanted = "plain"
     arithmetic = arithmetic_for(wanted, on.limits, out.size * a.depth)
     if arithmetic == "split" and arranged.is_constant and b.along_depth:
         b = _scaled(on, b, arranged, epilogue.addend, axes)
@@ -146,28 +139,23 @@ def _multiply(
     tiling = choose_tiling(arithmetic, on.limits, batch, a.rows, b.rows, a.depth)
     first = epilogue
     if tiling.split_k > 1:
-        parts = new_view(node.dtype, (tiling.split_k, *out.shape), (0, *(axis + 1 for axis in out.order)))
-        first = Epilogue.storing(parts, node.dtype)
+        partial_sums = new_view(node.dtype, (tiling.split_k, *out.shape), (0, *(axis + 1 for axis in out.order)))
+        first = Epilogue.storing(partial_sums, node.dtype)
         axes = tiled_matmul.Axes((0,), *(tuple(axis + 1 for axis in each) for each in axes[1:]))
-    what, may_overflow = (
-        f"{node.op} {arithmetic} {tiling.rows}x{tiling.columns}",
-        tiled_matmul.may_overflow(arithmetic, a, b),
-    )
-    groups, matrices = tiling.groups(batch, a.rows, b.rows), arithmetic != "plain"
     on.launch(
         tiled_matmul.multiply,
         first,
-        groups,
+        tiling.groups(batch, a.rows, b.rows),
         axes,
         tiling,
         a,
         b,
-        may_overflow=may_overflow,
-        matrices=matrices,
-        what=what,
+        may_overflow=tiled_matmul.may_overflow(arithmetic, a, b),
+        matrices=arithmetic != "plain",
+        what=f"{node.op} {arithmetic} {tiling.rows}x{tiling.columns}",
     )
     if tiling.split_k > 1:
-        on.pointwise(epilogue, pointwise.combine_parts, parts, "sum")
+        on.pointwise(epilogue, pointwise.combine_parts, partial_sums, "sum")
 
 
 RULES = (matmul, attention, conv)

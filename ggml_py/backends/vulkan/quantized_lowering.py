@@ -1,4 +1,4 @@
-"""Products with, and lookups in, quantised weights: ggml's own operators, and then the fused epilogue."""
+"""Matmuls with, and lookups in, quantised weights: ggml's own operators, and then the fused epilogue."""
 
 from ggml_py.backends.ggml.quantized import add_quantized
 from ggml_py.backends.vulkan import pointwise

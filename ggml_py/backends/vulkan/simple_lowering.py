@@ -1,4 +1,4 @@
-"""The kernel, and its operands, for each primitive that is not a product."""
+"""The kernel, and its operands, for each primitive that is not a matmul, a convolution or attention."""
 
 from collections.abc import Callable
 from typing import Any
