@@ -10,8 +10,8 @@ from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 
 Readers = Mapping[Node, Sequence[Node]]
-# What an operation can be fused with, through its sources. After a root it is free: that kernel runs in any case.
-_NOTHING, _OPERATION, _ROOT = range(3)
+# Following a rootless operation may save a kernel. That ranks below a place after a root, whose kernel runs anyway.
+_ROOTLESS = 0.5
 
 
 class Operation(Protocol):
@@ -33,9 +33,9 @@ Op = TypeVar("Op", bound=Operation)
 class FusionRules(Generic[Op]):
     """What a back end's kernels can take in."""
 
-    is_root: Callable[[Node], bool]  # whether the node's kernel can have an epilogue
+    room_after: Callable[[Node], int]  # for how many operations, in the kernel of a root; 0 for any other node
     operations_ending_at: Callable[[Node], Iterable[Op]]  # the best first
-    max_operations: float = math.inf
+    max_operations: float = math.inf  # in one group. A back end that sets none cuts long groups as it lowers them.
     max_loads: float = math.inf
 
 
@@ -67,7 +67,7 @@ def fuse(graph: PlacedGraph, readers: Readers, rules: FusionRules[Op]) -> dict[N
             has_room = len(group.epilogue) < rules.max_operations
             fits = has_room and len(group.loads_with(operations[node])) <= rules.max_loads
         else:
-            fits = group.root is None and rules.is_root(node)
+            fits = group.root is None and rules.room_after(node) > 0
         return fits and ops.same_shape(node.shape, group.last.shape)
 
     for node in reversed(nodes):
@@ -106,23 +106,27 @@ def _only_reading_group(
 def _choose_operations(
     nodes: Sequence[Node], graph: PlacedGraph, readers: Readers, rules: FusionRules[Op]
 ) -> dict[Node, Op]:
-    """For each node, the largest operation that ends at it. Between equals, the one with most to be fused with."""
+    """For each node, the largest operation that ends at it. Between equals, the one with most room after its source."""
     chosen: dict[Node, Op] = {}
-    leads_to: dict[Node, int] = {}
+    room: dict[Node, float] = {}  # after each node that may be fused into its readers
 
     def only_feeds(node: Node, operation: Op) -> bool:
-        is_fusible = node in leads_to and node not in graph.unfused
-        return is_fusible and all(reader in operation.nodes for reader in readers[node])
-
-    def partner(operation: Op) -> int:
-        return max((leads_to[each] for each in operation.sources if only_feeds(each, operation)), default=_NOTHING)
+        return node in room and all(reader in operation.nodes for reader in readers[node])
 
     for node in nodes:
-        leads_to[node] = _ROOT if rules.is_root(node) else _NOTHING
-        best = 0, _NOTHING
+        best: tuple[int, float] = 0, 0
         for operation in rules.operations_ending_at(node):
-            merit = len(operation.nodes), partner(operation)
-            if merit > best and all(only_feeds(inner, operation) for inner in operation.nodes[:-1]):
-                best, chosen[node] = merit, operation
-                leads_to[node] = max(_OPERATION, merit[1])
+            inner = operation.nodes[:-1]
+            if inner and not all(only_feeds(each, operation) for each in inner):
+                continue
+            offered = max((room[each] for each in operation.sources if only_feeds(each, operation)), default=0)
+            if (len(operation.nodes), offered) > best:
+                best, chosen[node] = (len(operation.nodes), offered), operation
+        if node in graph.unfused:
+            continue
+        if node not in chosen:
+            room[node] = rules.room_after(node)
+        else:
+            _, offered = best
+            room[node] = offered - 1 if offered >= 1 else _ROOTLESS
     return chosen

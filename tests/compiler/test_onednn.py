@@ -254,9 +254,10 @@ def block(x):
             (1, 32, 20, 20),
             ["copy", "conv + add + add + relu", "pool", "copy"],
         ),
-        # An addition joins the operand that comes from a layer, whichever is computed first.
+        # An addition joins the operand from a layer that has room, whichever is computed first.
         (lambda x: xp.tanh(x) + x @ WEIGHTS, (9, 128), ["tanh", "matmul + add"]),
         (lambda x: x @ WEIGHTS + xp.tanh(x), (9, 128), ["tanh", "matmul + add"]),
+        (lambda x: xp.normalize(x) * BIAS + BIAS + xp.tanh(x), (90, 128), ["normalize + multiply + add", "tanh + add"]),
         # A group is cut where its primitive can take no more.
         (lambda x: xp.tanh(x @ WEIGHTS + BIAS + x[:, :1]), (9, 128), ["matmul + add", "tanh"]),
         (lambda x: xp.tanh(xp.normalize(x) * BIAS + BIAS), (90, 128), ["normalize + multiply + add", "tanh"]),

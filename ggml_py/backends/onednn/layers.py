@@ -10,7 +10,7 @@ import numpy as np
 from ggml_py.backends.calls import add_zeroing
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.layouts import Layout, dense_layout
-from ggml_py.backends.onednn.post_ops import PostOp, is_per_channel, suited_to
+from ggml_py.backends.onednn.post_ops import MAX_POST_OPS, PostOp, is_per_channel, suited_to
 from ggml_py.backends.onednn.primitive_lowering import PrimitiveLowering
 from ggml_py.backends.onednn.primitives import Descriptor
 from ggml_py.compiler.costs import multiply_adds
@@ -44,6 +44,13 @@ def is_layer(node: Node) -> bool:
     if node.op == "conv":
         return node.ndim <= 5
     return weights.ndim == 2 and weights.size >= SMALLEST_WEIGHTS and not quantized_weights_of(node)
+
+
+def room_after(node: Node) -> int:
+    """For how many post-ops. A layer norm has only its scale and its shift."""
+    if not is_layer(node):
+        return 0
+    return 2 if node.op == "normalize" else MAX_POST_OPS
 
 
 class Layers:

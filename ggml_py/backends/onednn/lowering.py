@@ -7,7 +7,7 @@ from ggml_py.backends.ggml.integers import in_floats, widens_bytes
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.attention import attend, matrices
 from ggml_py.backends.onednn.cache import PrimitiveCache
-from ggml_py.backends.onednn.layers import Layers, is_layer
+from ggml_py.backends.onednn.layers import Layers, is_layer, room_after
 from ggml_py.backends.onednn.layouts import dense_layout, is_plain, strided_layout
 from ggml_py.backends.onednn.pooling import pool
 from ggml_py.backends.onednn.post_ops import MAX_POST_OPS, PostOp, post_ops_ending_at, suited_to
@@ -34,7 +34,7 @@ class OneDnnLowering(PrimitiveLowering):
         super().__init__(graph, primitives, store)
         library = primitives.team.library
         post_ops = functools.partial(post_ops_ending_at, library=library, takes_risks=self.takes_risks)
-        self._groups = fuse(graph, self.readers, FusionRules(is_layer, post_ops))
+        self._groups = fuse(graph, self.readers, FusionRules(room_after, post_ops))
         uses_bfloat16 = graph.mode == Mode.HALF and library.has_bfloat16
         self._layers = Layers(self, graph.placement.on_device - graph.wide if uses_bfloat16 else ())
 

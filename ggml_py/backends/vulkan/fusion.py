@@ -24,10 +24,14 @@ def _is_built_in(source: Node, reader: Node) -> bool:
     return number is not None and (number != 0 or reader.op in ("maximum", "minimum", "where", *ops.COMPARISONS))
 
 
+def _room_after(node: Node) -> int:
+    return MAX_OPERATIONS if node.op in ROOTS else 0
+
+
 def _operations_ending_at(node: Node) -> list[Elementwise]:
     if node.op not in ELEMENTWISE:
         return []
     return [Elementwise((node,), tuple(source for source in node.inputs if not _is_built_in(source, node)))]
 
 
-FUSION_RULES = FusionRules(lambda node: node.op in ROOTS, _operations_ending_at, MAX_OPERATIONS, MAX_LOADS)
+FUSION_RULES = FusionRules(_room_after, _operations_ending_at, MAX_OPERATIONS, MAX_LOADS)
