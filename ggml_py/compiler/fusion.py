@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from ggml_py.compiler.target import PlacedGraph
 from ggml_py.ir import ops
@@ -14,16 +14,12 @@ Readers = Mapping[Node, Sequence[Node]]
 _ROOTLESS = 0.5
 
 
-class Operation(Protocol):
+@dataclass
+class Operation:
     """Elementwise nodes that a kernel computes as one step of its epilogue."""
 
-    @property
-    def nodes(self) -> tuple[Node, ...]:
-        """In order. The last is the result."""
-
-    @property
-    def sources(self) -> tuple[Node, ...]:
-        """The inputs that the same kernel may compute."""
+    nodes: tuple[Node, ...]  # in order: the last is the result
+    sources: tuple[Node, ...]  # the inputs that the same kernel may compute
 
 
 Op = TypeVar("Op", bound=Operation)
@@ -60,47 +56,36 @@ def fuse(graph: PlacedGraph, readers: Readers, rules: FusionRules[Op]) -> dict[N
     nodes = [node for node in graph.nodes if node in graph.placement.on_device]
     operations = _choose_operations(nodes, graph, readers, rules)
     groups: dict[Node, Group[Op]] = {}
-    places: dict[Node, tuple[Group[Op], Op]] = {}  # of the nodes in epilogues
+    group_of: dict[Node, Group[Op]] = {}  # for the nodes in epilogues
+    operation_of: dict[Node, Op] = {}
 
-    def accepts(group: Group[Op], node: Node) -> bool:
+    def can_join(node: Node, group: Group[Op]) -> bool:
+        if not all(group_of.get(reader) is group and node in operation_of[reader].sources for reader in readers[node]):
+            return False
         if node in operations:
-            has_room = len(group.epilogue) < rules.max_operations
-            fits = has_room and len(group.loads_with(operations[node])) <= rules.max_loads
+            loads = group.loads_with(operations[node])
+            fits = len(group.epilogue) < rules.max_operations and len(loads) <= rules.max_loads
         else:
             fits = group.root is None and rules.room_after(node) > 0
         return fits and ops.same_shape(node.shape, group.last.shape)
 
     for node in reversed(nodes):
-        if node in places:
+        if node in group_of:
             continue
-        group = None if node in graph.unfused else _only_reading_group(node, readers[node], places)
-        if group is None or not accepts(group, node):
+        group = group_of.get(readers[node][0]) if readers[node] and node not in graph.unfused else None
+        if group is None or not can_join(node, group):
             group = groups[node] = Group(node)
         if operation := operations.get(node):
             group.loads = group.loads_with(operation)
             group.epilogue.append(operation)
-            places.update(dict.fromkeys(operation.nodes, (group, operation)))
+            for each in operation.nodes:
+                group_of[each], operation_of[each] = group, operation
         else:
             group.root = node
             group.loads.discard(node)
     for group in groups.values():
         group.epilogue.reverse()  # it grew backwards
     return groups
-
-
-def _only_reading_group(
-    node: Node, readers: Sequence[Node], places: Mapping[Node, tuple[Group[Op], Op]]
-) -> Group[Op] | None:
-    """The group whose epilogue has all the node's readers, and reads it only as a source."""
-    found = None
-    for reader in readers:
-        if reader not in places:
-            return None
-        group, operation = places[reader]
-        if node not in operation.sources or (found and found is not group):
-            return None
-        found = group
-    return found
 
 
 def _choose_operations(
@@ -114,19 +99,16 @@ def _choose_operations(
         return node in room and all(reader in operation.nodes for reader in readers[node])
 
     for node in nodes:
-        best: tuple[int, float] = 0, 0
+        best_size, best_room = 0, 0.0
         for operation in rules.operations_ending_at(node):
-            inner = operation.nodes[:-1]
-            if inner and not all(only_feeds(each, operation) for each in inner):
-                continue
             offered = max((room[each] for each in operation.sources if only_feeds(each, operation)), default=0)
-            if (len(operation.nodes), offered) > best:
-                best, chosen[node] = (len(operation.nodes), offered), operation
+            is_better = (len(operation.nodes), offered) > (best_size, best_room)
+            if is_better and all(only_feeds(inner, operation) for inner in operation.nodes[:-1]):
+                chosen[node], best_size, best_room = operation, len(operation.nodes), offered
         if node in graph.unfused:
             continue
-        if node not in chosen:
-            room[node] = rules.room_after(node)
+        if node in chosen:
+            room[node] = best_room - 1 if best_room >= 1 else _ROOTLESS
         else:
-            _, offered = best
-            room[node] = offered - 1 if offered >= 1 else _ROOTLESS
+            room[node] = rules.room_after(node)
     return chosen

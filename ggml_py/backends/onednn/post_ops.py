@@ -8,11 +8,11 @@ such a value is repeated without them.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from ggml_py.backends.onednn.library import BINARY, Library
+from ggml_py.compiler.fusion import Operation
 from ggml_py.compiler.rewriting import either_order, scalar_value
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
@@ -26,24 +26,21 @@ _UNARY |= {"silu": ("swish", 1.0, 0.0), "negative": ("linear", -1.0, -0.0)}
 _RELU = (("elu", 0.0, 0.0), ("abs", 0.0, 0.0))  # the first leaves -0 for what is negative
 
 
-class PostOp(NamedTuple):
-    """The last of `nodes` as a function of `source`: oneDNN's `eltwise` steps, or a binary one with an `operand`."""
+class PostOp(Operation):
+    """The last of `nodes` as a function of `source`: some eltwise steps, or a binary one with an `operand`."""
 
-    name: str
-    source: Node
-    nodes: tuple[Node, ...]
-    eltwise: tuple[tuple[str, float, float], ...] = ()  # algorithm, alpha and beta
-    operand: Node | None = None
-    risky: bool = False
-
-    @property
-    def last(self) -> Node:
-        return self.nodes[-1]
-
-    @property
-    def sources(self) -> tuple[Node]:
-        """The operand is always read from memory."""
-        return (self.source,)
+    def __init__(
+        self,
+        name: str,
+        source: Node,
+        nodes: tuple[Node, ...],
+        eltwise: tuple[tuple[str, float, float], ...] = (),  # algorithm, alpha and beta
+        operand: Node | None = None,  # always read from memory
+        risky: bool = False,
+    ) -> None:
+        super().__init__(nodes, (source,))
+        self.name, self.source, self.last = name, source, nodes[-1]
+        self.eltwise, self.operand, self.risky = eltwise, operand, risky
 
     def suits(self, channels: int) -> bool:
         """A post-op's operand is one number, a number for each channel, or as large as the result."""

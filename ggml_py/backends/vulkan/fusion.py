@@ -1,8 +1,6 @@
 """What a shader can take in: any tree of elementwise nodes, after one of these roots or by itself."""
 
-from typing import NamedTuple
-
-from ggml_py.compiler.fusion import FusionRules
+from ggml_py.compiler.fusion import FusionRules, Operation
 from ggml_py.compiler.rewriting import scalar_value
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
@@ -11,11 +9,6 @@ from ggml_py.ir.reference import ELEMENTWISE
 ROOTS = {"matmul", "conv", "attention", "pool", "reduce", "softmax", "normalize", "take", "pad", "iota"}
 MAX_LOADS = 5  # with a root's operands, the result and the status, as many addresses as a node has room for
 MAX_OPERATIONS = 48
-
-
-class Elementwise(NamedTuple):
-    nodes: tuple[Node]
-    sources: tuple[Node, ...]
 
 
 def _is_built_in(source: Node, reader: Node) -> bool:
@@ -28,10 +21,10 @@ def _room_after(node: Node) -> int:
     return MAX_OPERATIONS if node.op in ROOTS else 0
 
 
-def _operations_ending_at(node: Node) -> list[Elementwise]:
+def _operations_ending_at(node: Node) -> list[Operation]:
     if node.op not in ELEMENTWISE:
         return []
-    return [Elementwise((node,), tuple(source for source in node.inputs if not _is_built_in(source, node)))]
+    return [Operation((node,), tuple(source for source in node.inputs if not _is_built_in(source, node)))]
 
 
 FUSION_RULES = FusionRules(_room_after, _operations_ending_at, MAX_OPERATIONS, MAX_LOADS)

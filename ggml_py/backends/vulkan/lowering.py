@@ -9,11 +9,11 @@ from ggml_py.backends.vulkan import pointwise
 from ggml_py.backends.vulkan.arithmetic import Arithmetic, arithmetic_in
 from ggml_py.backends.vulkan.epilogue import Epilogue, Term
 from ggml_py.backends.vulkan.functions import DIVISIONS
-from ggml_py.backends.vulkan.fusion import FUSION_RULES, Elementwise
+from ggml_py.backends.vulkan.fusion import FUSION_RULES
 from ggml_py.backends.vulkan.kernel import THREADS, Limits
 from ggml_py.backends.vulkan.shaders import shader_for
 from ggml_py.backends.vulkan.storage import FLOAT16
-from ggml_py.compiler.fusion import Group, fuse
+from ggml_py.compiler.fusion import Group, Operation, fuse
 from ggml_py.compiler.lowering import Lowering, order_like, part_of
 from ggml_py.compiler.simplify import was_float16
 from ggml_py.compiler.target import PlacedGraph
@@ -41,7 +41,7 @@ class GpuLowering(Lowering):
         self._rules = {rule.__name__: rule for rule in rules}
         self._groups = fuse(graph, self.readers, FUSION_RULES)
         self._half_precision = self._half_precision_nodes()
-        self._group: Group[Elementwise] | None = None
+        self._group: Group[Operation] | None = None
 
     def arithmetic_of(self, node: Node) -> Arithmetic:
         """For a matmul, a convolution or attention."""
