@@ -9,9 +9,9 @@ from ggml_py.backends.ggml.lowering import CpuLowering, in_rows
 from ggml_py.backends.numpy.kernels import add_in_numpy
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.cache import Family, PrimitiveCache
-from ggml_py.backends.onednn.chains import Link
 from ggml_py.backends.onednn.engine import PrimitiveKernel
 from ggml_py.backends.onednn.layouts import Layout, dense_layout, is_plain, strided_layout
+from ggml_py.backends.onednn.post_ops import PostOp
 from ggml_py.backends.onednn.primitives import Descriptor
 from ggml_py.backends.weights import WeightStore
 from ggml_py.compiler.modes import Mode
@@ -23,7 +23,7 @@ from ggml_py.ir.sizes import Dim, Size, hint, same
 from ggml_py.ir.values import sizes_in
 
 # Below these, a kernel, and another for each new shape, cost more than oneDNN saves.
-SMALLEST_PASS = 1 << 7  # elements of a copy, a norm or an elementwise chain
+FEWEST_ELEMENTS = 1 << 7  # of a copy, a norm, or post-ops without a root
 _COST_OF_VARYING = 32  # times as many, if their number varies
 
 Shared = TypeVar("Shared")
@@ -64,33 +64,37 @@ class PrimitiveLowering(CpuLowering):
         """Add a dispatch of one primitive, if oneDNN has a kernel for it."""
         if not (family := self.family(descriptor, sizes_in(descriptor), packs=bool(packed))):
             return False
-        reads = [*reads, self.range_report()] if risky else reads
+        if risky:
+            reads = [*reads, self.range_report()]
         self.add(PrimitiveKernel(family, packed, risky), reads, out, f"oneDNN {what}")
         return True
 
     def residual(self, operand: Node, out: View) -> View:
         return self.dense(self.view(operand).broadcast(out.shape), out.order)
 
-    def post_ops(self, links: Sequence[Link], out: View, result: Layout) -> tuple[tuple[Any, ...], list[View]]:
-        """And their operands. `result` is `out` as the primitive sees it, with the channels on axis 1."""
-        post_ops: list[Any] = []
+    def describe(self, post_ops: Sequence[PostOp], out: View, result: Layout) -> tuple[tuple[Any, ...], list[View]]:
+        """As a descriptor lists them, and their operands.
+
+        `result` is `out` as the primitive sees it, with the channels on axis 1.
+        """
+        entries: list[Any] = []
         reads = []
-        for link in links:
-            post_ops += link.post_ops
-            if link.operand and link.is_residual:
-                reads.append(self.residual(link.operand, out))
-                post_ops.append((link.name, result._replace(dtype=FLOAT32)))
-            elif link.operand:
-                reads.append(self.dense(self.view(link.operand)))
-                post_ops.append(
-                    (link.name, dense_layout(FLOAT32, (1, link.operand.size, *[1] * (len(result.shape) - 2))))
-                )
-        return tuple(post_ops), reads
+        for post_op in post_ops:
+            if post_op.operand is None:
+                entries += post_op.eltwise
+            elif post_op.is_residual:
+                reads.append(self.residual(post_op.operand, out))
+                entries.append((post_op.name, result._replace(dtype=FLOAT32)))
+            else:
+                reads.append(self.dense(self.view(post_op.operand)))
+                shape = (1, post_op.operand.size) + (1,) * (len(result.shape) - 2)
+                entries.append((post_op.name, dense_layout(FLOAT32, shape)))
+        return tuple(entries), reads
 
     def finish(
         self,
         root: Node | None,
-        links: list[Link],
+        post_ops: list[PostOp],
         descriptor: Descriptor,
         reads: list[View],
         out: View,
@@ -98,15 +102,20 @@ class PrimitiveLowering(CpuLowering):
         *,
         risky: bool = False,
     ) -> bool:
-        what = " + ".join(([root.op] if root else []) + [link.name for link in links])
-        if not self.run(what, descriptor, reads, out, packed, risky=risky or any(link.risky for link in links)):
+        """Add the dispatch of a root and its post-ops, if oneDNN has a kernel for it. `out` is then their result."""
+        names = [post_op.name for post_op in post_ops]
+        what = " + ".join([root.op, *names] if root else names)
+        risky = risky or any(post_op.risky for post_op in post_ops)
+        if not self.run(what, descriptor, reads, out, packed, risky=risky):
             return False
-        self.views[links[-1].last if links else root] = out  # type: ignore[index]
+        last = post_ops[-1].last if post_ops else root
+        assert last
+        self.views[last] = out
         return True
 
     @staticmethod
-    def is_worth_a_pass(size: Dim) -> bool:
-        return hint(size) >= SMALLEST_PASS * (_COST_OF_VARYING if isinstance(size, Size) else 1)
+    def is_worth_a_primitive(size: Dim) -> bool:
+        return hint(size) >= FEWEST_ELEMENTS * (_COST_OF_VARYING if isinstance(size, Size) else 1)
 
     def converted(self, view: View, dtype: np.dtype, order: Order | None) -> View:
         """Dense in this order, and of this type."""
@@ -116,7 +125,7 @@ class PrimitiveLowering(CpuLowering):
             converted = self._converted[view] = new_view(dtype, view.shape, order)
             layouts = tuple(dense_layout(each.dtype, (view.size,)) for each in (view, converted))
             descriptor = Descriptor("reorder", layouts, (dnnl.DST, dnnl.SRC))
-            if not (self.is_worth_a_pass(view.size) and self.run("cast", descriptor, [view], converted)):
+            if not (self.is_worth_a_primitive(view.size) and self.run("cast", descriptor, [view], converted)):
                 add_in_numpy(self, "cast", {}, [view], converted)
         return self._converted[view]
 
@@ -131,7 +140,7 @@ class PrimitiveLowering(CpuLowering):
         views = merge_views([source, target], target.order)
         transposes = not in_rows([source, target], target) and all(map(is_plain, views)) and views[0].ndim <= 6
         scatters = views[1].ndim and not same(views[1].strides[-1], 1)  # oneDNN divides by zero on a long such row
-        if transposes and not scatters and source.dtype.name in dnnl.TYPES and self.is_worth_a_pass(source.size):
+        if transposes and not scatters and source.dtype.name in dnnl.TYPES and self.is_worth_a_primitive(source.size):
             descriptor = Descriptor("reorder", tuple(map(strided_layout, views)), (dnnl.DST, dnnl.SRC))
             if source.dtype != np.int32 and self.run("copy", descriptor, [source], target):
                 return

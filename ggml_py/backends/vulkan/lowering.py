@@ -9,10 +9,11 @@ from ggml_py.backends.vulkan import pointwise
 from ggml_py.backends.vulkan.arithmetic import Arithmetic, arithmetic_in
 from ggml_py.backends.vulkan.epilogue import Epilogue, Term
 from ggml_py.backends.vulkan.functions import DIVISIONS
-from ggml_py.backends.vulkan.fusion import Group, fuse
+from ggml_py.backends.vulkan.fusion import FUSION_RULES
 from ggml_py.backends.vulkan.kernel import THREADS, Limits
 from ggml_py.backends.vulkan.shaders import shader_for
 from ggml_py.backends.vulkan.storage import FLOAT16
+from ggml_py.compiler.fusion import Group, Operation, fuse
 from ggml_py.compiler.lowering import Lowering, order_like, part_of
 from ggml_py.compiler.simplify import was_float16
 from ggml_py.compiler.target import PlacedGraph
@@ -38,33 +39,37 @@ class GpuLowering(Lowering):
         super().__init__(graph)
         self.limits, self.arithmetic, self._prefetch = limits, arithmetic_in(graph.mode), prefetch
         self._rules = {rule.__name__: rule for rule in rules}
-        self._groups = fuse(graph.nodes, self.readers, graph.unfused, graph.placement.on_device.__contains__)
-        self._wide = graph.wide
-        self._halved = self._product_operands()
-        self._group: Group | None = None
+        self._groups = fuse(graph, self.readers, FUSION_RULES)
+        self._half_precision = self._half_precision_nodes()
+        self._group: Group[Operation] | None = None
 
-    def arithmetic_of(self, product: Node) -> Arithmetic:
-        if product.dtype != FLOAT32 or self.arithmetic == "plain":
+    def arithmetic_of(self, node: Node) -> Arithmetic:
+        """For a matmul, a convolution or attention."""
+        if node.dtype != FLOAT32 or self.arithmetic == "plain":
             return "plain"
-        if product.inputs[1].is_constant and was_float16(product.inputs[1]):
+        if node.inputs[1].is_constant and was_float16(node.inputs[1]):
             return "half"
-        return "split" if product in self._wide else self.arithmetic
+        return "split" if node in self.graph.wide else self.arithmetic
 
-    def _product_operands(self) -> set[Node]:
-        """The nodes worth keeping in 16 bits: a product would round them anyway, and nobody needs more of them."""
-        feeds, seen = set(), set(self.kept)
+    def _half_precision_nodes(self) -> set[Node]:
+        """The nodes worth keeping in 16 bits: a matmul would round them anyway, and nobody needs more of them."""
+        rounded, needed_in_full = set(), set(self.kept)
         for node in reversed(self.graph.nodes):
             for reader in self.readers[node]:
-                passes_on = reader.op in (*MOVEMENT, "concat", "pad", "pool")
-                rounds = reader.op in ("matmul", "conv", "attention") and self.arithmetic_of(reader) == "half"
-                if (rounds and node in reader.inputs[:3]) or (passes_on and reader in feeds):
-                    feeds.add(node)
-                if reader in seen if passes_on else (reader in self._wide and not rounds):
-                    seen.add(node)
-        return {node for node in feeds - seen if node.dtype == FLOAT32}
+                if reader.op in (*MOVEMENT, "concat", "pad", "pool"):  # these pass their readers' needs on
+                    if reader in rounded:
+                        rounded.add(node)
+                    if reader in needed_in_full:
+                        needed_in_full.add(node)
+                elif reader.op in ("matmul", "conv", "attention") and self.arithmetic_of(reader) == "half":
+                    if node in reader.inputs[:3]:
+                        rounded.add(node)
+                elif reader in self.graph.wide:
+                    needed_in_full.add(node)
+        return {node for node in rounded - needed_in_full if node.dtype == FLOAT32}
 
     def storage(self, node: Node) -> np.dtype:
-        return FLOAT16 if node in self._halved else node.dtype
+        return FLOAT16 if node in self._half_precision else node.dtype
 
     def upload(self, node: Node) -> View:
         if node in self.placement.on_device:
@@ -101,31 +106,34 @@ class GpuLowering(Lowering):
     def compute(self, node: Node) -> None:
         self._group = group = self._groups.get(node)
         if group is None:
-            self._rules[node.op](self, node)
-        elif group.last is node and group.root:
+            return
+        if group.root:
             self.origin = group.root.origin
             self._rules[group.root.op](self, group.root)
-        elif group.last is node:
-            loads = [
-                self.view(each).broadcast(node.shape) for each in sorted(group.loads, key=lambda each: each.number)
-            ]
+        else:
+            sources = sorted(group.loads, key=lambda each: each.number)
+            loads = [self.view(source).broadcast(node.shape) for source in sources]
             self.pointwise(self.epilogue(order_like(loads) if loads else None))
 
     def epilogue(self, order: Order | None = None) -> Epilogue:
         """The current group's elementwise nodes, and the place for its result."""
         assert self._group
         group = self._group
-        terms: dict[Node, Term] = {}
-        for node in reversed(group.nodes):
-            for source in node.inputs if node is not group.root else ():
+        terms = {group.root: Term("root", group.root.dtype)} if group.root else {}
+        for node in self._epilogue_nodes():
+            for source in node.inputs:
                 if source in group.loads:
                     terms.setdefault(source, Term("load", source.dtype, detail=self.view(source).broadcast(node.shape)))
                 elif source not in terms:
-                    terms[source] = Term("number", source.dtype, detail=source.value.tobytes())  # type: ignore[union-attr]
-            inputs = () if node is group.root else tuple(map(list(terms).index, node.inputs))
+                    assert source.value is not None
+                    terms[source] = Term("number", source.dtype, detail=source.value.tobytes())
             bounds = (node.attrs["size"], node.attrs["from_end"]) if node.op == "check_index" else None
-            terms[node] = Term(node.op if inputs else "root", node.dtype, inputs, bounds)
+            terms[node] = Term(node.op, node.dtype, tuple(map(list(terms).index, node.inputs)), bounds)
         return Epilogue(tuple(terms.values()), self.output(group.last, order))
+
+    def _epilogue_nodes(self) -> list[Node]:
+        assert self._group
+        return [node for operation in self._group.epilogue for node in operation.nodes]
 
     def launch(
         self,
@@ -142,12 +150,12 @@ class GpuLowering(Lowering):
         if isinstance(first, Epilogue):
             out = first.out
             names += [term.op for term in first.terms if term.inputs]
-            if self._group and first.can_raise:
-                status = self.report(
-                    next(each.origin for each in self._group.nodes if each.op in ("check_index", *DIVISIONS))
-                )
+            if first.can_raise:
+                checks = [each for each in self._epilogue_nodes() if each.op in ("check_index", *DIVISIONS)]
+                status = self.report(checks[-1].origin)
             may_overflow |= first.stores_half
-        status = status or (self.range_report() if may_overflow else None)
+        if may_overflow and status is None:
+            status = self.range_report()
         assert isinstance(out, View)
         what = " + ".join(name for name in names if name != "pointwise") or "copy"
         shader, (write, *reads) = shader_for(self.limits, out, groups, generator, (first, *arguments), status, matrices)
