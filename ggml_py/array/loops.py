@@ -12,7 +12,7 @@ from ggml_py.array.creation import in_numpy
 from ggml_py.array.shaping import stack
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node, ancestors, current_trace, emit
-from ggml_py.ir.reference import REFERENCES
+from ggml_py.ir.primitives import REFERENCES
 from ggml_py.ir.sizes import Shape, Size, evaluate
 from ggml_py.ir.values import resolve_attrs
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ggml_py.ir.node import Node
-from ggml_py.ir.reference import MOVEMENT
-from ggml_py.ir.sizes import Dim, product
+from ggml_py.ir.primitives import MOVEMENT, PRIMITIVES
+from ggml_py.ir.sizes import Dim
 
 # Round figures, in picoseconds. Near the break-even point either choice is about as good.
 _CPU_MULTIPLY_ADD = 40  # on one core
@@ -17,14 +17,8 @@ _USEFUL_THREADS = 4  # small work gains little from more
 
 
 def multiply_adds(node: Node) -> Dim:
-    match node.op:
-        case "matmul":
-            return node.size * node.inputs[0].shape[-1]
-        case "conv":
-            return node.size * product(node.inputs[1].shape[1:])
-        case "attention":
-            return 2 * node.size * node.inputs[1].shape[-2]
-    return 0
+    cost = PRIMITIVES[node.op].multiply_adds
+    return cost(node.shape, *(source.shape for source in node.inputs)) if cost else 0
 
 
 def gains_from_gpu(nodes: Sequence[Node], threads: int) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 from ggml_py.compiler.quantized import quantized_weights_of
 from ggml_py.compiler.rewriting import either_order, scalar_value
 from ggml_py.ir.node import Node
-from ggml_py.ir.reference import MOVEMENT, is_float
+from ggml_py.ir.primitives import MOVEMENT
+from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import hint
 from ggml_py.ir.values import constant_value
 

@@ -12,7 +12,7 @@ from ggml_py.compiler.target import Lowered, LoweredStage, PlacedGraph
 from ggml_py.compiler.views import Buffer, MemorySpace, Order, View, dense_strides, new_view
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import INT64
-from ggml_py.ir.reference import MOVEMENT
+from ggml_py.ir.primitives import MOVEMENT
 from ggml_py.ir.sizes import Dim, Shape, agree, hint, same
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 
 from ggml_py.compiler.rewriting import unmoved
 from ggml_py.ir.node import Node
-from ggml_py.ir.reference import MOVEMENT, is_float
+from ggml_py.ir.primitives import MOVEMENT, PRIMITIVES
+from ggml_py.ir.reference import is_float
 from ggml_py.ir.values import CHEAP
 
 LARGEST_PREPARED = 1 << 17  # elements
@@ -77,7 +78,7 @@ class Placement:
 
 
 def _only_in_numpy(node: Node) -> str | None:
-    return "it is written in numpy" if node.op in ("host", "dequantize") else None
+    return "it is written in numpy" if PRIMITIVES[node.op].kind == "host" else None
 
 
 def _is_weights(node: Node) -> bool:
@@ -89,9 +90,6 @@ def _is_weights(node: Node) -> bool:
 def _is_light(node: Node) -> bool:
     reads_weights = any(map(_is_weights, node.inputs))
     looks_up_vectors = node.op == "take" and is_float(node.dtype) and node.ndim > node.inputs[1].ndim
-    return (
-        node.op not in ("matmul", "byte_matmul", "conv", "byte_conv", "attention", "host", "dequantize")
-        and not reads_weights
-        and not looks_up_vectors
-        and node.size <= LARGEST_PREPARED
-    )
+    primitive = PRIMITIVES[node.op]
+    is_heavy = primitive.kind == "host" or primitive.multiply_adds is not None
+    return not (is_heavy or reads_weights or looks_up_vectors) and node.size <= LARGEST_PREPARED

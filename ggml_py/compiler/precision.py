@@ -13,7 +13,8 @@ from ggml_py.compiler.gains import Powers, has_weights, is_leaky_relu
 from ggml_py.compiler.quantized import quantized_weights_of
 from ggml_py.compiler.rewriting import factors, scalar_value, unmoved
 from ggml_py.ir.node import Node, ancestors
-from ggml_py.ir.reference import MOVEMENT, is_float
+from ggml_py.ir.primitives import of_kind
+from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import product, same
 
 FLOAT16_ROUNDOFF, BFLOAT16_ROUNDOFF = 2.0**-11, 2.0**-8
@@ -28,7 +29,7 @@ _OUTLIER = 4  # a neuron's gain. Past it, a token on its threshold amplifies too
 _UNNORMALIZED = 1.5  # the margin on a gain whose inputs are of unknown size
 _FEWEST_VALUES = 16  # of one sample's result. Fewer may all be near 0, where the error is no smaller.
 
-_HARMLESS = {*MOVEMENT, "add", "negative", "concat", "pad", "take", "scatter", "pool", "normalize", "multiply", "where"}
+_HARMLESS = {*of_kind("movement", "copy"), "add", "negative", "pool", "normalize", "multiply", "where"}
 _ACTIVATIONS = {"maximum", "minimum", "abs", "tanh", "erf", "silu", "gelu", "gelu_tanh", "sigmoid", "softmax"}
 _SATURATING = {"tanh", "erf", "sigmoid", "softmax"}
 

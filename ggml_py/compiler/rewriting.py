@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node, ancestors, current_trace
-from ggml_py.ir.reference import MOVEMENT
+from ggml_py.ir.primitives import MOVEMENT
 
 Rule = Callable[[Node], Node | None]
 

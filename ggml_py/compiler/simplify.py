@@ -9,7 +9,8 @@ from ggml_py.compiler.rewriting import unmoved
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node, emit
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.reference import MOVEMENT, identity
+from ggml_py.ir.primitives import PRIMITIVES
+from ggml_py.ir.reference import identity
 
 
 def _is_empty(node: Node) -> bool:
@@ -54,7 +55,7 @@ def was_float16(node: Node) -> bool:
 
 def compute_in_float32(node: Node) -> Node | None:
     """A 16-bit result is rounded only where the model casts, or where it leaves the trace."""
-    moves = node.op in (*MOVEMENT, "take", "concat", "pad", "scatter")
+    moves = PRIMITIVES[node.op].kind in ("movement", "copy")
     if node.op in ("input", "bitcast", "host") or not any(_is_short(source.dtype) for source in node.inputs):
         return None
     if moves and not any(source.attrs.get("implicit") for source in node.inputs):

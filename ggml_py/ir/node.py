@@ -13,18 +13,13 @@ import numpy as np
 
 from ggml_py.errors import BAD_VALUES, InvalidState, blamed
 from ggml_py.ir.limits import check_array, check_rank
-from ggml_py.ir.reference import MOVEMENT, REFERENCES, is_integer
+from ggml_py.ir.primitives import MOVEMENT, PRIMITIVES, REFERENCES
+from ggml_py.ir.reference import is_integer
 from ggml_py.ir.sizes import Dim, Scope, Shape, Size, hint, product
 
 SMALL = 1024  # elements: such constants fold while tracing, and larger ones when a device first needs them
 LARGEST_GROWN_CONSTANT = 1 << 22  # elements: a result that outgrows its inputs and this is computed on each run
 
-# What shape arithmetic is made of. numpy runs these on arrays of `Size` objects as well.
-_FOLDS_ON_SIZES = {
-    *MOVEMENT,
-    "concat", "take", "where", "add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "floor_divide",
-    "truncating_divide", "remainder", "equal", "not_equal", "less", "less_equal", "reduce",
-}  # fmt: skip
 _OUTSIDE = "a symbolic array is used outside the call that was being traced"
 _numbers = itertools.count()
 
@@ -146,7 +141,7 @@ def emit(op: str, inputs: Iterable[Node], shape: Shape, dtype: np.dtype, /, **at
         sources = sum(hint(source.size) for source in node.inputs)
         is_never_stored = op in MOVEMENT or op == "dequantize"  # devices read its input
         node.is_constant = is_never_stored or size <= max(sources, LARGEST_GROWN_CONSTANT)
-    elif size <= SMALL and op in _FOLDS_ON_SIZES and (folded := _fold_sizes(node)):
+    elif size <= SMALL and PRIMITIVES[op].folds_on_sizes and (folded := _fold_sizes(node)):
         return folded
     return _share(node)
 

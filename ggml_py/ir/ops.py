@@ -12,11 +12,12 @@ from ggml_py.core.enums import Type
 from ggml_py.errors import InvalidArgument, Unsupported
 from ggml_py.ir.limits import MAX_WINDOW
 from ggml_py.ir.node import Node, constant, emit, from_sizes, to_sizes
+from ggml_py.ir.primitives import PRIMITIVES
 from ggml_py.ir.reference import is_integer, window_count
 from ggml_py.ir.sizes import Dim, Shape, Size, agree, hint, product, same, total
 
 BOOL, INT64, FLOAT32 = np.dtype(np.bool_), np.dtype(np.int64), np.dtype(np.float32)
-COMPARISONS = {"equal", "not_equal", "less", "less_equal"}
+COMPARISONS = {name for name, primitive in PRIMITIVES.items() if primitive.compares}
 MOST_PARTS = 256  # of one concat: planning looks at the others for each
 Pads = tuple[tuple[Dim, Dim], ...]
 

@@ -1,4 +1,4 @@
-"""What each primitive means, in numpy. This serves constant folding, the host, and whatever a device declines."""
+"""Reference implementations, in numpy. They serve constant folding, the host, and whatever a device declines."""
 
 import functools
 import math
@@ -14,6 +14,17 @@ from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange
 
 Ints = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
+
+# Copies of the sets in `primitives`, for the back ends that import them from here.
+MOVEMENT = frozenset({"reshape", "transpose", "broadcast", "slice"})
+ELEMENTWISE = frozenset({
+    "abs", "negative", "sign", "floor", "ceil", "trunc", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan",
+    "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "add", "subtract", "multiply",
+    "divide", "maximum", "minimum", "equal", "not_equal", "less", "less_equal", "bitwise_and", "bitwise_or",
+    "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift", "where", "round", "erf", "sigmoid",
+    "silu", "gelu", "gelu_tanh", "floor_divide", "truncating_divide", "remainder", "fmod", "pow", "cast", "bitcast",
+    "check_index",
+})  # fmt: skip
 
 
 @functools.cache
@@ -37,12 +48,24 @@ def integer_limits(dtype: np.dtype) -> Any:
     return (np if is_numpys_own(dtype) else ml_dtypes).iinfo(dtype)
 
 
-def _erf(x: np.ndarray) -> np.ndarray:
+def erf(x: np.ndarray) -> np.ndarray:
     return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
 
 
-def _sigmoid(x: np.ndarray) -> np.ndarray:
+def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
+
+
+def silu(x: np.ndarray) -> np.ndarray:
+    return x * sigmoid(x)
+
+
+def gelu(x: np.ndarray) -> np.ndarray:
+    return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
+def gelu_tanh(x: np.ndarray) -> np.ndarray:
+    return x * 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
 def _nonzero_divisor(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
@@ -59,14 +82,18 @@ def _truncating_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return quotient + np.asarray((quotient * b != a) & ((a < 0) != (b < 0))).astype(a.dtype)
 
 
-def _pow(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+floor_divide, truncating_divide = _nonzero_divisor(np.floor_divide), _nonzero_divisor(_truncating_divide)
+remainder, fmod = _nonzero_divisor(np.remainder), _nonzero_divisor(np.fmod)
+
+
+def power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     if is_float(base.dtype):
         return np.power(base, exponent)
     whole = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, whole)
 
 
-def _check_index(indices: np.ndarray, *, size: int, from_end: bool) -> np.ndarray:
+def check_index(indices: np.ndarray, *, size: int, from_end: bool) -> np.ndarray:
     if indices.size:
         low, high, lowest = int(indices.min()), int(indices.max()), -size * from_end
         if low < lowest or high >= size:
@@ -76,50 +103,10 @@ def _check_index(indices: np.ndarray, *, size: int, from_end: bool) -> np.ndarra
     return indices
 
 
-def _cast(x: np.ndarray, *, dtype: np.dtype, **_marks: bool) -> np.ndarray:
-    return x.astype(dtype)
-
-
-ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
-    **{
-        name: getattr(np, name)
-        for name in (
-            "abs", "negative", "sign", "floor", "ceil", "trunc", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos",
-            "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "add",
-            "subtract", "multiply", "divide", "maximum", "minimum", "equal", "not_equal", "less", "less_equal",
-            "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift",
-            "where",
-        )
-    },
-    "round": np.rint,
-    "erf": _erf,
-    "sigmoid": _sigmoid,
-    "silu": lambda x: x * _sigmoid(x),
-    "gelu": lambda x: x * 0.5 * (1 + _erf(x * math.sqrt(0.5))),
-    "gelu_tanh": lambda x: x * 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
-    "floor_divide": _nonzero_divisor(np.floor_divide),
-    "truncating_divide": _nonzero_divisor(_truncating_divide),
-    "remainder": _nonzero_divisor(np.remainder),
-    "fmod": _nonzero_divisor(np.fmod),
-    "pow": _pow,
-    "cast": _cast,
-    "bitcast": lambda x, *, dtype: x.view(dtype),
-    "check_index": _check_index,
-}  # fmt: skip
-
-
-def _slice(x: np.ndarray, *, starts: Ints, steps: Ints, shape: Ints) -> np.ndarray:
+def slice_(x: np.ndarray, *, starts: Ints, steps: Ints, shape: Ints) -> np.ndarray:
     strided: tuple[Any, ...] = (..., *(slice(start, None, step) for start, step in zip(starts, steps, strict=True)))
     counted: tuple[Any, ...] = (..., *map(slice, shape))
     return x[strided][counted]
-
-
-MOVEMENT: dict[str, Callable[..., np.ndarray]] = {
-    "reshape": lambda x, *, shape: x.reshape(shape),
-    "transpose": lambda x, *, axes: x.transpose(axes),
-    "broadcast": lambda x, *, shape: np.broadcast_to(x, shape),
-    "slice": _slice,
-}
 
 
 def identity(kind: str, dtype: np.dtype) -> Any:
@@ -137,26 +124,26 @@ def identity(kind: str, dtype: np.dtype) -> Any:
 REDUCERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def _reduce(x: np.ndarray, *, kind: str, axes: Ints) -> np.ndarray:
+def reduce(x: np.ndarray, *, kind: str, axes: Ints) -> np.ndarray:
     if kind in ("argmax", "argmin"):
         return getattr(np, kind)(x, axis=axes[0], keepdims=True)
     if kind == "mean":
-        return _reduce(x, kind="sum", axes=axes) / math.prod(x.shape[axis] for axis in axes)
+        return reduce(x, kind="sum", axes=axes) / math.prod(x.shape[axis] for axis in axes)
     if is_integer(x.dtype) and not is_numpys_own(x.dtype):  # numpy cannot reduce these
-        return _reduce(x.astype(np.int8), kind=kind, axes=axes).astype(x.dtype)
+        return reduce(x.astype(np.int8), kind=kind, axes=axes).astype(x.dtype)
     # numpy sums pairwise only along the contiguous axis; elsewhere float32 would drift, as narrower floats always do.
     drifts = x.dtype.itemsize < 4 or not any(x.strides[axis] == x.itemsize and x.shape[axis] > 1 for axis in axes)
     wide = np.float64 if kind == "sum" and is_float(x.dtype) and drifts else x.dtype
     return REDUCERS[kind].reduce(x, axes, wide, keepdims=True, initial=identity(kind, x.dtype))
 
 
-def _argsort(x: np.ndarray, *, descending: bool) -> np.ndarray:
+def argsort(x: np.ndarray, *, descending: bool) -> np.ndarray:
     if not descending:
         return np.argsort(x, kind="stable")
     return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
 
 
-def _scatter(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, kind: str) -> np.ndarray:
+def scatter(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, kind: str) -> np.ndarray:
     result = x.copy()
     if kind == "replace":
         result[indices] = updates
@@ -165,8 +152,8 @@ def _scatter(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, kind: s
     return result
 
 
-def _pad(x: np.ndarray, value: np.ndarray, *, pads: Pads) -> np.ndarray:
-    result = np.full([size + sum(pad) for size, pad in zip(x.shape, pads, strict=True)], value, x.dtype)
+def pad(x: np.ndarray, value: np.ndarray, *, pads: Pads) -> np.ndarray:
+    result = np.full([size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)], value, x.dtype)
     result[tuple(slice(before, before + size) for size, (before, _) in zip(x.shape, pads, strict=True))] = x
     return result
 
@@ -179,35 +166,35 @@ def _taps(x: np.ndarray, fill: Any, window: Ints, strides: Ints, dilations: Ints
     """For each cell of the window, what it covers at every output position."""
     counts = list(map(window_count, x.shape[2:], window, strides, dilations, pads))
     if any(map(any, pads)):
-        x = _pad(x, fill, pads=((0, 0), (0, 0), *pads))
+        x = pad(x, fill, pads=((0, 0), (0, 0), *pads))
     for tap in np.ndindex(window):
         starts = (0, 0, *(cell * dilation for cell, dilation in zip(tap, dilations, strict=True)))
-        yield _slice(x, starts=starts, steps=(1, 1, *strides), shape=(*x.shape[:2], *counts))
+        yield slice_(x, starts=starts, steps=(1, 1, *strides), shape=(*x.shape[:2], *counts))
 
 
-def _conv(x: np.ndarray, w: np.ndarray, *, groups: int, **geometry: Any) -> np.ndarray:
+def conv(x: np.ndarray, w: np.ndarray, *, groups: int, **geometry: Any) -> np.ndarray:
     patches = np.stack(list(_taps(x, 0, w.shape[2:], **geometry)), axis=2)
     depth, size = math.prod(w.shape[1:]), patches.shape[3:]
     result = w.reshape(groups, len(w) // groups, depth) @ patches.reshape(len(x), groups, depth, math.prod(size))
     return result.reshape(len(x), len(w), *size)
 
 
-def _pool(x: np.ndarray, *, kind: str, **geometry: Any) -> np.ndarray:
+def pool(x: np.ndarray, *, kind: str, **geometry: Any) -> np.ndarray:
     return functools.reduce(REDUCERS[kind], _taps(x, identity(kind, x.dtype), **geometry))
 
 
-def _softmax(x: np.ndarray) -> np.ndarray:
+def softmax(x: np.ndarray) -> np.ndarray:
     powers = np.exp(x - x.max(-1, keepdims=True, initial=-np.inf))
     return powers / powers.sum(-1, keepdims=True)
 
 
-def _normalize(x: np.ndarray, *, epsilon: float, centre: bool) -> np.ndarray:
+def normalize(x: np.ndarray, *, epsilon: float, centre: bool) -> np.ndarray:
     if centre:
         x = x - x.mean(-1, keepdims=True)
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon)
 
 
-def _attention(
+def attention(
     q: np.ndarray,
     k: np.ndarray,
     v: np.ndarray,
@@ -217,34 +204,10 @@ def _attention(
     zero_nan: bool,
 ) -> np.ndarray:
     scores = q @ k.swapaxes(-1, -2) * scale
-    weights = _softmax(scores if mask is None else scores + mask)
+    weights = softmax(scores if mask is None else scores + mask)
     return (np.where(np.isnan(weights), 0, weights) if zero_nan else weights) @ v
 
 
-def _dequantize(data: np.ndarray, *, format: Type, shape: Ints) -> np.ndarray:
+def dequantize(data: np.ndarray, *, format: Type, shape: Ints) -> np.ndarray:
     values = Quantized(format, data).dequantize() if format in QUANTIZED_TYPES else data.view(dtype_of(format))
     return values.reshape(shape)
-
-
-REFERENCES: dict[str, Callable[..., np.ndarray]] = {
-    **ELEMENTWISE,
-    **MOVEMENT,
-    "sizes": lambda *, sizes, shape: np.array(sizes, np.int64).reshape(shape),
-    "constant": lambda *, rebuild: rebuild(),  # one whose value was freed
-    "dequantize": _dequantize,
-    "iota": lambda *, size: np.arange(size),
-    "concat": lambda *parts, axis, **_marks: np.concatenate(parts, axis),
-    "pad": _pad,
-    "take": lambda x, indices, *, axis: np.take(x, indices, axis),
-    "scatter": _scatter,
-    "reduce": _reduce,
-    "cumsum": lambda x, *, axis: np.cumsum(x, axis, x.dtype),
-    "argsort": _argsort,
-    "matmul": np.matmul,
-    "conv": _conv,
-    "pool": _pool,
-    "softmax": _softmax,
-    "normalize": _normalize,
-    "attention": _attention,
-    "host": lambda *inputs, function, sizes, **_: function(*inputs, *sizes),
-}

@@ -10,6 +10,7 @@ import numpy as np
 from ggml_py.errors import Error, Unsupported
 from ggml_py.ir.limits import MAX_BYTES, MAX_SIZES, check_array, check_bytes
 from ggml_py.ir.node import Node, ancestors, apply, current_trace, to_sizes
+from ggml_py.ir.primitives import PRIMITIVES
 from ggml_py.ir.sizes import Dim, Size, evaluate, hint, product, total
 
 CHEAP = 4096  # elements: the host computes such nodes before each run, to choose a trace
@@ -156,7 +157,7 @@ def _read(node: Node) -> tuple[list[Node], np.ndarray]:
 def _is_costly(node: Node) -> bool:
     if node.is_constant or node.op == "input":
         return False
-    return hint(node.size) > CHEAP or node.op in ("matmul", "conv") or bool(node.attrs.get("varies"))
+    return hint(node.size) > CHEAP or PRIMITIVES[node.op].multiply_adds is not None or bool(node.attrs.get("varies"))
 
 
 def _compute_again(nodes: list[Node], symbols: list[int], arguments: Sequence[Any]) -> np.ndarray | None:

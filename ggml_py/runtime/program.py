@@ -15,7 +15,7 @@ from ggml_py.compiler.checks import check_loud_enough, check_status
 from ggml_py.compiler.plan import HostStep, Plan, Stage
 from ggml_py.core.weight_memory import reusing_memory
 from ggml_py.errors import BAD_VALUES, blamed
-from ggml_py.ir.reference import REFERENCES
+from ggml_py.ir.primitives import REFERENCES
 from ggml_py.ir.sizes import evaluate
 from ggml_py.ir.values import constant_value, resolve_attrs, sizes_in
 from ggml_py.runtime.explanation import ExplainedStep, Explanation

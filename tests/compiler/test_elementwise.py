@@ -11,7 +11,7 @@ from plan_trials import assert_matches, run, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
-from ggml_py.ir.reference import ELEMENTWISE
+from ggml_py.ir.primitives import ELEMENTWISE
 from ggml_py.testing import strategies as gs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

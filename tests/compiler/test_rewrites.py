@@ -13,7 +13,7 @@ from ggml_py.backends.vulkan import passes
 from ggml_py.compiler import patterns
 from ggml_py.compiler.rewriting import rewrite
 from ggml_py.ir.node import ancestors
-from ggml_py.ir.reference import MOVEMENT
+from ggml_py.ir.primitives import MOVEMENT
 
 RANDOM = np.random.default_rng(0)
 X, WEIGHTS, BIASES = (RANDOM.standard_normal(shape, np.float32) for shape in ((2, 4, 6, 8), (3, 8, 8), (3, 8)))

@@ -6,7 +6,7 @@ import pytest
 
 import ggml_py as gg
 import ggml_py.onnx.operators
-from ggml_py.ir.reference import REFERENCES
+from ggml_py.ir.primitives import REFERENCES
 from ggml_py.onnx import registry
 from ggml_py.onnx.element_types import refused_kinds
 from ggml_py.onnx.loading.tensors import TensorReader

@@ -16,7 +16,7 @@ from ggml_py.compiler.views import Order, View, channels_last, merge_views, new_
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.reference import ELEMENTWISE
+from ggml_py.ir.primitives import ELEMENTWISE
 from ggml_py.ir.sizes import Size, hint, product, same
 
 _BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}

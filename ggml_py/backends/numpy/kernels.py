@@ -11,7 +11,8 @@ import numpy as np
 from ggml_py.compiler.lowering import Lowering
 from ggml_py.compiler.views import View
 from ggml_py.errors import BAD_VALUES, blamed
-from ggml_py.ir.reference import REDUCERS, REFERENCES, identity
+from ggml_py.ir.primitives import REFERENCES
+from ggml_py.ir.reference import REDUCERS, identity
 from ggml_py.ir.sizes import Size
 from ggml_py.ir.values import sizes_in, substitute
 
