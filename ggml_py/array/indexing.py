@@ -1,5 +1,6 @@
 """Selecting and updating by arrays of indices. Negative indices count from the end; others out of range raise."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from ggml_py.array.base import Array, ArrayLike, asarray, normalize_axis
@@ -63,6 +64,11 @@ def put_along_axis(x: Array, indices: Array, updates: Array, /, *, axis: int, co
     """A copy of `x`, updated at the elements that `take_along_axis(..., broadcast=False)` would read."""
     flat, updates = _along_axis(x.shape, indices, axis), broadcast_to(updates.astype(x.dtype), indices.shape)
     return reshape(Array(ops.scatter(flatten(x).node, flatten(flat).node, flatten(updates).node, combine)), x.shape)
+
+
+def update_slice(x: Array, update: Array, starts: Sequence[Dim], /) -> Array:
+    """A copy of `x`, with `update` in place of the block that begins at `starts`."""
+    return Array(ops.update_slice(x.node, update.astype(x.dtype).node, tuple(starts)))
 
 
 def _rows(x: Array, indices: Array, batch_dims: int) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ggml_py.compiler.checks import STATUS_WORDS
 from ggml_py.compiler.plan import Dispatch, Status
+from ggml_py.compiler.rewriting import unmoved
 from ggml_py.compiler.target import Lowered, LoweredStage, PlacedGraph
 from ggml_py.compiler.views import Buffer, MemorySpace, Order, View, dense_strides, new_view
 from ggml_py.ir.node import Node
@@ -39,7 +40,9 @@ class Lowering:
             to_host = node in self.graph.on_host
             if node in self.kept and not to_host and self.extend_in_place(node):
                 continue
-            if node.op != "input" and node.op not in MOVEMENT:
+            if node.op == "update_slice":
+                self.update_slice(node)
+            elif node.op != "input" and node.op not in MOVEMENT:
                 self.compute(node)
             if node in self.kept:
                 self.download(node, to_host=to_host)
@@ -62,7 +65,7 @@ class Lowering:
 
     def download(self, node: Node, *, to_host: bool) -> None:
         view = self.view(node)
-        fills_buffer = same(view.offset, 0) and agree(view.size, view.buffer.size) and view.is_dense()
+        fills_buffer = _fills_buffer(view)
         space: MemorySpace = "mapped" if self.is_copied(node) else "output"
         if view.buffer.space == "arena" and view.dtype == node.dtype and fills_buffer:
             view.buffer.space = space
@@ -164,6 +167,34 @@ class Lowering:
         whole = self.output(node, x.order)
         self.copy(value.broadcast(whole.shape), whole)
         self.copy(x, whole.slice(tuple(before for before, _ in node.attrs["pads"]), (1,) * x.ndim, x.shape))
+
+    def update_slice(self, node: Node) -> None:
+        x, update = map(self.view, node.inputs)
+        if self._may_overwrite(node):
+            self.views[node] = x
+        else:
+            self.copy(x, self.output(node, tuple(range(x.ndim)) if node in self.kept else x.order))
+        self.copy(update, self.views[node].slice(node.attrs["starts"], (1,) * x.ndim, update.shape))
+
+    def _may_overwrite(self, node: Node) -> bool:
+        """Whether the first operand fills an arena buffer that nothing else reads, through any view.
+
+        Earlier readers count too, since fusion may have put their dispatches off.
+        """
+        x, update = (self.views[source] for source in node.inputs)
+        if x.buffer.space != "arena" or x.buffer is update.buffer or x.dtype != self.storage(node):
+            return False
+        # A back end may hand out a reordered or converted copy again.
+        root = unmoved(node.inputs[0])
+        if root.op == "cast" or root not in self.views or self.views[root].buffer is not x.buffer:
+            return False
+        holders = {each for each, view in self.views.items() if view.buffer is x.buffer}
+        readers = {reader for each in holders for reader in self.readers[each]}
+        return readers - holders == {node} and holders.isdisjoint(self.kept) and _fills_buffer(x, x.order)
+
+
+def _fills_buffer(view: View, order: Order | None = None) -> bool:
+    return same(view.offset, 0) and agree(view.size, view.buffer.size) and view.is_dense(order)
 
 
 def part_of(concat: Node, whole: View, position: int) -> View:

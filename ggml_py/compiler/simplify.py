@@ -29,7 +29,7 @@ def drop_empty(node: Node) -> Node | None:
             return ops.concat([part for part in node.inputs if not _is_empty(part)], **node.attrs)
         case "pad":
             return ops.broadcast(node.inputs[1], node.shape)
-        case "scatter":
+        case "scatter" | "update_slice":
             return None if _is_empty(node.inputs[0]) else node.inputs[0]
         case "take":  # its indices are all out of range, and must say so
             return ops.host(lambda _: None, [node.inputs[1]], node.shape, node.dtype, (), False)

@@ -135,6 +135,18 @@ def slice_axis(x: Node, axis: int, start: Dim, size: Dim) -> Node:
     return slice_(x, _replace((0,) * x.ndim, axis, start), (1,) * x.ndim, _replace(x.shape, axis, size))
 
 
+def update_slice(x: Node, update: Node, starts: Shape) -> Node:
+    """`x` with `update` in place of the block that begins at `starts`."""
+    require(
+        x.ndim == update.ndim == len(starts)
+        and all(start >= 0 and start + size <= room for start, size, room in zip(starts, update.shape, x.shape)),
+        f"cannot write {list(update.shape)} into {list(x.shape)} at {list(starts)}",
+    )
+    if same_shape(x.shape, update.shape):
+        return update
+    return emit("update_slice", (x, update), x.shape, x.dtype, starts=starts)
+
+
 def _replace(shape: Shape, axis: int, *sizes: Dim) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 

@@ -62,6 +62,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "take": Primitive("copy", lambda x, indices, *, axis: np.take(x, indices, axis), folds_on_sizes=True),
     "pad": Primitive("copy", reference.pad),
     "scatter": Primitive("copy", reference.scatter),
+    "update_slice": Primitive("copy", reference.update_slice),
 
     **{name: Primitive("elementwise", getattr(np, name)) for name in _UFUNCS},
     "abs": Primitive("elementwise", np.abs, folds_on_sizes=True),

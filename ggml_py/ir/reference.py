@@ -152,6 +152,13 @@ def scatter(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, kind: st
     return result
 
 
+def update_slice(x: np.ndarray, update: np.ndarray, *, starts: Ints) -> np.ndarray:
+    result = np.array(x)
+    block: tuple[Any, ...] = (..., *(slice(at, at + size) for at, size in zip(starts, update.shape, strict=True)))
+    result[block] = update
+    return result
+
+
 def pad(x: np.ndarray, value: np.ndarray, *, pads: Pads) -> np.ndarray:
     result = np.full([size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)], value, x.dtype)
     result[tuple(slice(before, before + size) for size, (before, _) in zip(x.shape, pads, strict=True))] = x

@@ -97,6 +97,18 @@ def read_sizes(node: Node) -> list[Dim]:
     return current_trace().scope.derive(value.ravel().tolist(), ValueAsSizes(nodes, value.shape))
 
 
+def is_free_to_read(node: Node) -> bool:
+    """Whether it follows cheaply from integers that lie on the host, so that `read_sizes` waits for no device."""
+    arguments = current_trace().arguments
+    needed = ancestors([node], stop_at=lambda source: source.is_constant or _is_costly(source))
+    return len(needed) <= MOST_CHEAP_NODES and not any(
+        _is_costly(source)
+        or (source.dtype.kind not in "iub" and not source.is_constant)
+        or (source.op == "input" and not isinstance(arguments[source.attrs["position"]], np.ndarray))
+        for source in needed
+    )
+
+
 class SameValue(NamedTuple):
     """A guard: the last of the nodes has this value."""
 

@@ -10,14 +10,16 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.array.creation import in_numpy
-from ggml_py.array.indexing import Combine
+from ggml_py.array.indexing import Combine, update_slice
 from ggml_py.ir.ops import require
 from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import Dim
+from ggml_py.ir.values import is_free_to_read
 from ggml_py.onnx.operators.common import along, require_shape, widen
 from ggml_py.onnx.registry import operator
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+_MOST_BLOCKS = 16  # rows of a TensorScatter: each takes a dispatch
 _COMBINE: dict[str, Combine] = {"none": "replace", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
@@ -90,11 +92,28 @@ def tensor_scatter(
         axis > 0 and update.shape[axis] <= cache.shape[axis],
         f"cannot write {list(update.shape)} into {list(cache.shape)} along axis {axis}",
     )
+    if mode == "linear" and (written := _written_as_blocks(cache, update, starts, axis)) is not None:
+        return written
     places = along(xp.arange(update.shape[axis]), axis, cache.ndim)
     places = places if starts is None else places + along(starts, 0, cache.ndim)
     places = places % cache.shape[axis] if mode == "circular" else places
     places = xp.check_index(places, cache.shape[axis], from_end=False)
     return xp.put_along_axis(cache, xp.broadcast_to(places, update.shape), update, axis=axis)
+
+
+def _written_as_blocks(cache: Array, update: Array, starts: Array | None, axis: int) -> Array | None:
+    """None unless the starts are known as sizes, and in range. A scatter reports those that are not."""
+    corner: list[Dim] = [0] * cache.ndim
+    if starts is None:
+        return update_slice(cache, update, corner)
+    if starts.dtype.kind not in "iu" or not is_free_to_read(starts.node) or cache.shape[0] > _MOST_BLOCKS:
+        return None
+    for row, start in enumerate(starts.sizes()):
+        if not 0 <= start <= cache.shape[axis] - update.shape[axis]:
+            return None
+        corner[0], corner[axis] = row, start
+        cache = update_slice(cache, update[row : row + 1], corner)
+    return cache
 
 
 def reverse_prefixes(x: Array, lengths: Array, time_axis: int, batch_axis: int) -> Array:

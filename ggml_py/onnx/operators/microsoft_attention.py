@@ -6,6 +6,7 @@ from typing import Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.array.indexing import update_slice
 from ggml_py.errors import InvalidModel
 from ggml_py.ir.ops import require
 from ggml_py.ir.sizes import Dim, Shape
@@ -216,6 +217,13 @@ def _written_at(cache: Array, new: Array, starts: Array, capacity: Dim) -> Array
     return xp.where(offsets < 0, old, xp.where(offsets < new.shape[2], placed, 0))
 
 
+def _written_as_block(cache: Array, new: Array, start: Dim) -> Array:
+    """The same, where all rows have one start and the cache has room."""
+    (batch, heads, capacity, width), end = cache.shape, start + new.shape[2]
+    zeros = xp.zeros((batch, heads, capacity - end, width), dtype=cache.dtype)
+    return update_slice(update_slice(cache, new, (0, 0, start, 0)), zeros, (0, 0, end, 0))
+
+
 def _softmax_with_sink(scores: Array, sink: Array | None) -> Array:
     """A sink is one more score for each head, whose weight goes to no value."""
     if sink is None:
@@ -293,10 +301,12 @@ def group_query_attention(
         turns = places[:, 0, :, 0] if positions is None else positions
         cosines, sines = (rows_of(table, turns)[:, None] for table in (cos, sin))
         q, k = (rotate(widen(x), cosines, sines, rotary_interleaved).astype(x.dtype) for x in (q, k))
-    k, v = (
-        xp.concat([old, new], axis=2) if appends else _written_at(old, new, starts, max(total, room))
-        for old, new in ((past_k, k), (past_v, v))
-    )
+    if appends:
+        k, v = xp.concat([past_k, k], axis=2), xp.concat([past_v, v], axis=2)
+    elif shortest == longest and steps <= shortest and total <= room:
+        k, v = _written_as_block(past_k, k, shortest - steps), _written_as_block(past_v, v, shortest - steps)
+    else:
+        k, v = _written_at(past_k, k, starts, max(total, room)), _written_at(past_v, v, starts, max(total, room))
     behind = places - xp.arange(total)
     visible = (behind >= 0) & (behind < local_window_size) if local_window_size >= 0 else behind >= 0
     scores = soft_capped(_scores(q, k[:, :, :total], scale), softcap)
