@@ -23,14 +23,15 @@ def assemble(
 ) -> Plan:
     needed = [*outputs, *(sums for sums, _ in range_checks)]
     needed += [node for stage in lowered.stages for node, _ in stage.uploads]
-    needed += [node.inputs[0] for stage in lowered.stages for node, _ in stage.aliases]
+    needed += [alias.input for stage in lowered.stages for alias in stage.aliases]
     host = _HostSide(graph, needed)
     stages = tuple(
         Stage(
             tuple(host.steps[number]),
             tuple(Transfer(host.value(node), view) for node, view in stage.uploads),
             tuple(
-                Alias(host.value(node), host.value(node.inputs[0]), node.shape, view) for node, view in stage.aliases
+                Alias(kind, host.value(node), host.value(source), node.shape, store)
+                for kind, node, source, store in stage.aliases
             ),
             tuple(with_fewest_barriers(stage.dispatches) if target.overlaps_dispatches else stage.dispatches),
             tuple(Transfer(host.value(node), view) for node, view in stage.downloads),

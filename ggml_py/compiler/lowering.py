@@ -9,7 +9,7 @@ import numpy as np
 from ggml_py.compiler.checks import STATUS_WORDS
 from ggml_py.compiler.plan import Dispatch, Status
 from ggml_py.compiler.rewriting import unmoved
-from ggml_py.compiler.target import Lowered, LoweredStage, PlacedGraph
+from ggml_py.compiler.target import Lowered, LoweredAlias, LoweredStage, PlacedGraph
 from ggml_py.compiler.views import Buffer, MemorySpace, Order, View, dense_strides, new_view
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import INT64
@@ -27,6 +27,8 @@ class Lowering:
         for node in graph.nodes:
             for source in dict.fromkeys(node.inputs):
                 self.readers[source].append(node)
+        self._overwritten = {chain[0]: result for result, chain in graph.in_place.items()}  # by argument
+        self._in_place = {node for chain in graph.in_place.values() for node in chain[1:]}
         self.stage, self.origin = LoweredStage(), ""
         self.weight_buffers: dict[tuple[Node, Hashable], Buffer] = {}
         self._status = Buffer(INT64, 0, "mapped")
@@ -44,7 +46,7 @@ class Lowering:
                 self.update_slice(node)
             elif node.op != "input" and node.op not in MOVEMENT:
                 self.compute(node)
-            if node in self.kept:
+            if node in self.kept and node not in self.graph.in_place:
                 self.download(node, to_host=to_host)
         status = Status(View(self._status, (self._status.size,), (1,)), tuple(self._origins))
         return Lowered(stages, status if self._origins else None)
@@ -169,8 +171,11 @@ class Lowering:
         self.copy(x, whole.slice(tuple(before for before, _ in node.attrs["pads"]), (1,) * x.ndim, x.shape))
 
     def update_slice(self, node: Node) -> None:
+        if result := self._overwritten.get(source := node.inputs[0]):
+            self.views[source] = new_view(source.dtype, source.shape, space="input")
+            self.stage.aliases.append(LoweredAlias("update", result, source, self.views[source]))
         x, update = map(self.view, node.inputs)
-        if self._may_overwrite(node):
+        if node in self._in_place or self._may_overwrite(node):
             self.views[node] = x
         else:
             self.copy(x, self.output(node, tuple(range(x.ndim)) if node in self.kept else x.order))

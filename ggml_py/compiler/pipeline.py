@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ggml_py.compiler import patterns, row_scaling, simplify
+from ggml_py.compiler.aliases import updates_in_place
 from ggml_py.compiler.assembly import assemble
 from ggml_py.compiler.modes import Mode
 from ggml_py.compiler.passes import FUSION, PassRunner
@@ -62,7 +63,12 @@ def compile_plan(
     on_host.update(output for output, result in zip(outputs, results) if result.to_host)
     kept = {node for node in (*on_host, *outputs) if node in placement.on_device}
     unfused = placement.on_device if FUSION in passes.skipped else kept
-    graph = PlacedGraph(mode, nodes, placement, set(wide), kept, on_host, unfused)
+    in_place = updates_in_place(nodes, results, outputs, frozen, placement)
+    if target.where == "gpu":  # what crosses the bus is a copy anyway
+        in_place = {
+            node: chain for node, chain in in_place.items() if chain[0] in placement.on_device and node not in on_host
+        }
+    graph = PlacedGraph(mode, nodes, placement, set(wide), kept, on_host, unfused, in_place)
 
     uses_float16 = mode == Mode.HALF and target.where == "gpu"
     unscaled = [at for at in unscaled_arguments(nodes) if at not in resident] if uses_float16 else []

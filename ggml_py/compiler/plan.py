@@ -3,7 +3,7 @@
 The arrays that the host sees during a run go by numbers, and are called values.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from ggml_py.compiler.views import View
 from ggml_py.ir.guards import Guard
 from ggml_py.ir.node import Node
 from ggml_py.ir.sizes import Dim, Shape
+
+AliasKind = Literal["append", "update"]
 
 
 class Dispatch(NamedTuple):
@@ -47,12 +49,17 @@ class Transfer(NamedTuple):
 
 
 class Alias(NamedTuple):
-    """An output that begins with an input. It takes the input's memory if that has room which nothing else can see."""
+    """An output that lies in an input's memory.
 
+    "append": it begins with the input, and takes its memory if that has room which nothing else can see.
+    "update": it is the input with blocks replaced, and the caller has given that up for it.
+    """
+
+    kind: AliasKind
     output: int
     input: int
     shape: Shape
-    store: View  # the output with its room
+    store: View  # the output with any room
 
 
 class Stage(NamedTuple):

@@ -7,6 +7,8 @@ from ggml_py.compiler.views import Buffer, View
 from ggml_py.ir.printing import constant_text, type_text, value_text, with_origin
 from ggml_py.ir.sizes import hint, same
 
+_VERBS = {"append": "extends", "update": "overwrites"}
+
 
 def plan_text(plan: Plan) -> str:
     lines = [f"on the {plan.where.upper()}, in {plan.mode.name.lower()} mode", *_guards(plan)]
@@ -49,7 +51,7 @@ def _stage(stage: Stage, buffers: dict[Buffer, str]) -> Iterator[str]:
 
     yield from map(_host_step, stage.host_steps)
     yield from (f"{text(view)} = v{value}" for value, view in stage.uploads)
-    yield from (f"v{each.output} extends v{each.input} in {text(each.store)}" for each in stage.aliases)
+    yield from (f"v{each.output} {_VERBS[each.kind]} v{each.input} in {text(each.store)}" for each in stage.aliases)
     for each in stage.dispatches:
         call = f"{each.label}({', '.join(map(text, each.reads))})"
         yield with_origin(f"{text(each.write)} = {call}{'' if each.barrier else ', no barrier'}", each.origin)

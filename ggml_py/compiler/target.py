@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from ggml_py.compiler.modes import Mode
 from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.placement import Placement
-from ggml_py.compiler.plan import Dispatch, Status
+from ggml_py.compiler.plan import AliasKind, Dispatch, Status
 from ggml_py.compiler.views import View
 from ggml_py.ir.node import Node
 
@@ -21,12 +21,20 @@ class PlacedGraph(NamedTuple):
     kept: set[Node]  # on the device, and read by the host or the caller
     on_host: set[Node]  # wanted there
     unfused: set[Node]  # these are written to memory, and not fused into their readers
+    in_place: dict[Node, list[Node]]  # results that overwrite an argument, each with its chain of updates from that
+
+
+class LoweredAlias(NamedTuple):
+    kind: AliasKind
+    output: Node
+    input: Node
+    store: View
 
 
 class LoweredStage:
     def __init__(self) -> None:
         self.uploads: list[tuple[Node, View]] = []
-        self.aliases: list[tuple[Node, View]] = []  # a node that extends its first input, and its store
+        self.aliases: list[LoweredAlias] = []
         self.dispatches: list[Dispatch] = []
         self.downloads: list[tuple[Node, View]] = []
 

@@ -55,6 +55,7 @@ class Result(NamedTuple):
     to_host: bool = True  # or else it may stay on the GPU
     reader: str = ""  # what needs it on the host in mid-graph, if anything does
     is_final: bool = True  # or else a later trace or an eager operator goes on from it
+    overwrites: int | None = None  # the position of an argument whose memory the caller gives up for it
 
 
 class Trace:

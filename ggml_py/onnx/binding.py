@@ -9,6 +9,7 @@ import numpy as np
 
 from ggml_py.errors import InvalidArgument, InvalidState, InvalidType
 from ggml_py.onnx.ortvalue import OrtValue, checked_shape, element_dtype, is_device
+from ggml_py.onnx.sharing import shared_buffers
 from ggml_py.onnx.values import owned, to_numpy
 from ggml_py.runtime.runtime import Runtime
 
@@ -113,6 +114,10 @@ class IOBinding:
                 if not (target.for_device if isinstance(target, OrtValue) else is_device(target))
             ]
         )
+
+    def shared(self) -> tuple[tuple[str, str], ...]:
+        """Each output that a run may write over an input, and that input."""
+        return shared_buffers(self.inputs, self._targets)
 
     def deliver(self, results: list[Any]) -> None:
         outputs = []

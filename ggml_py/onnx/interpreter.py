@@ -17,7 +17,7 @@ from ggml_py.onnx.partition import Goal, Remainder, needed
 from ggml_py.onnx.segments import Segment, Segments
 from ggml_py.onnx.site import Site
 from ggml_py.onnx.streams import RandomStreams
-from ggml_py.onnx.values import Values, concrete, owned, to_numpy
+from ggml_py.onnx.values import Values, concrete, is_tensor, owned, to_numpy
 from ggml_py.runtime.runtime import Runtime
 
 
@@ -35,7 +35,7 @@ class Interpreter:
             if options is not None and options.terminate:
                 raise InvalidState("the run was stopped by RunOptions.terminate")
             segment = self._advance(segment, values, new, options)
-        results, (outputs, to_host) = [], first.remainder.goal
+        results, (outputs, to_host, _) = [], first.remainder.goal
         for output in outputs:
             if output in new:
                 new.remove(output)
@@ -68,7 +68,17 @@ class Interpreter:
                 raise blamed(node.label, error) from error
         for value in values.keys() - rest.keeps if rest else ():
             del values[value]
+        if eager and rest:
+            self._unshare(rest, eager, values)
         return rest
+
+    def _unshare(self, rest: Segment, eager: Sequence[OnnxNode], values: Values) -> None:
+        """An eager operator may have passed its operand on, so a later plan must overwrite a copy."""
+        for _, source in rest.remainder.goal.shared:
+            if is_tensor(values.get(source)) and any(source in node.reads for node in eager):
+                content = values[source]
+                is_on_gpu = isinstance(content, DeviceArray)
+                values[source] = self._runtime.to_device(np.asarray(content)) if is_on_gpu else content.copy()
 
     def _value(self, values: Values, value: int) -> Any:
         return concrete(values[value] if value in values else self._model.body().constants[value])

@@ -70,7 +70,7 @@ class OrtValue:
         if not is_tensor(tensor) or (tensor.shape, tensor.dtype) != (old.shape, old.dtype):
             kind = f"{tensor.dtype}{list(tensor.shape)}" if is_tensor(tensor) else type(tensor).__name__
             raise InvalidArgument(f"{what} is {kind}, and its buffer {old.dtype}{list(old.shape)}")
-        if self.for_device:
+        if self.for_device or tensor is old:
             self.content = tensor
         elif old.flags.writeable:
             old[...] = tensor

@@ -25,6 +25,7 @@ class Goal(NamedTuple):
 
     outputs: tuple[int, ...]
     to_host: frozenset[int] | None = None
+    shared: tuple[tuple[int, int], ...] = ()  # an output, and an input that it may overwrite
 
 
 class Remainder(NamedTuple):

@@ -99,7 +99,7 @@ class InferenceSession:
         self._metadata = model.metadata
         self._loaded: _Loaded | None = _Loaded(model, Interpreter(model, self._runtime, seeds))
         if input_shapes is not None and (examples := _examples(model)) is not None:
-            self._loaded.interpreter.prepare(self._loaded.first_segment(None, None), examples)
+            self._loaded.interpreter.prepare(self._loaded.first_segment(None, None, ()), examples)
 
     def run(
         self,
@@ -123,7 +123,7 @@ class InferenceSession:
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         names, to_host = iobinding.wanted()
-        iobinding.deliver(self._run(names, to_host, iobinding.inputs, run_options))
+        iobinding.deliver(self._run(names, to_host, iobinding.inputs, run_options, iobinding.shared()))
 
     def explain(self, input_feed: Mapping[str, Any], output_names: Sequence[str] | None = None) -> Any:
         """Run once, and say where each step ran, why any ran on the host, and how long it took."""
@@ -185,11 +185,12 @@ class InferenceSession:
         to_host: tuple[str, ...] | None,
         feeds: Mapping[str, Any],
         options: RunOptions | None,
+        shared: tuple[tuple[str, str], ...] = (),
     ) -> list[Any]:
         loaded = self._open()
         loaded.model.check_files()
         try:
-            return loaded.interpreter.run(loaded.first_segment(names, to_host), loaded.feeder(feeds), options)
+            return loaded.interpreter.run(loaded.first_segment(names, to_host, shared), loaded.feeder(feeds), options)
         except OutOfMemory:
             raise
         except MemoryError as error:
@@ -208,7 +209,11 @@ class _Loaded:
 
 
 def _first_segment(
-    model: Model, segments: Segments, names: tuple[str, ...] | None, to_host: tuple[str, ...] | None
+    model: Model,
+    segments: Segments,
+    names: tuple[str, ...] | None,
+    to_host: tuple[str, ...] | None,
+    shared: tuple[tuple[str, str], ...],
 ) -> Segment:
     ports = dict(model.outputs)
     if unknown := [name for name in names or () if name not in ports]:
@@ -220,7 +225,9 @@ def _first_segment(
         for value, declared in model.inputs.values()
         if isinstance(declared, TensorType) and declared.shape
     )
-    return segments.get(Remainder(Goal(tuple(outputs), frozenset(on_host)), axis_names))
+    pairs = [(ports[output].value, model.inputs[source].value) for output, source in shared]
+    pairs = [pair for pair in pairs if outputs.count(pair[0]) == 1]  # under a second name it needs memory of its own
+    return segments.get(Remainder(Goal(tuple(outputs), frozenset(on_host), tuple(pairs)), axis_names))
 
 
 def _names(names: Sequence[str] | None) -> tuple[str, ...] | None:

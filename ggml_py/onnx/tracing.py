@@ -124,12 +124,20 @@ class Tracing:
         }
         tensors = {value: content for value, content in produced.items() if _is_computed(content)}
         others = {value: content for value, content in produced.items() if value not in tensors}
+        given_up = {
+            output: position
+            for output, source in self._goal.shared
+            if source not in wanted and isinstance(position := self._given.get(source), int)
+        }
         results = []
         for value, content in (tensors | others).items():
             leaves: list[Node] = []
             trees.flatten(content, _is_computed, leaves)
             is_final = value not in read_later and self._goal.to_host is not None  # a subgraph's is never
-            results += [self._result(value, leaf, readers.get(value))._replace(is_final=is_final) for leaf in leaves]
+            overwrites = given_up.get(value) if value in tensors else None
+            for leaf in leaves:
+                result = self._result(value, leaf, readers.get(value))
+                results.append(result._replace(is_final=is_final, overwrites=overwrites))
 
         names = {value: axes for value, axes in self._axis_names.items() if value in wanted} | _varying(tensors)
         for node in on_host:  # its values decide its shapes

@@ -57,7 +57,7 @@ def concrete(tensor: Any) -> Any:
 
 @each_tensor
 def owned(tensor: Any) -> Any:
-    """A copy that nobody else can change. Nobody can change a DeviceArray."""
+    """A copy that nobody else can change. Nobody changes a DeviceArray that is shared."""
     return tensor if isinstance(tensor, DeviceArray) else tensor.copy()
 
 

@@ -61,7 +61,7 @@ class Program:
                     on_device.run(values, alive, explanation)
             for value, check in plan.range_checks:
                 check.check(values[value])
-        # Each result belongs to the caller alone. Nothing writes to a DeviceArray, so those may be shared.
+        # Each result belongs to the caller alone. Nothing writes to a DeviceArray that is shared, so those may be.
         return [
             values[value].copy() if is_borrowed and not isinstance(values[value], DeviceArray) else values[value]
             for value, is_borrowed in zip(plan.outputs, plan.borrowed)
@@ -106,13 +106,17 @@ class _DeviceStage:
             for value, view in stage.downloads
             if view.buffer.space == "output"
         ]
-        self._aliases = [
+        self._appends = [
             (
                 alias,
                 binding.buffer(alias.store.buffer),
                 [binding.size(size) for size in alias.shape + alias.store.shape],
             )
             for alias in stage.aliases
+            if alias.kind == "append"
+        ]
+        self._updates = [
+            (alias, binding.buffer(alias.store.buffer)) for alias in stage.aliases if alias.kind == "update"
         ]
         self._written, self._read = (
             [(value, HostView(binding, view)) for value, view in transfers if view.buffer.space == "mapped"]
@@ -146,7 +150,9 @@ class _DeviceStage:
             alive.append(executor.attach(binding, buffer, values[value]))
         for value, buffer, dtype, shape in self._outputs:
             values[value] = executor.attach(binding, buffer, executor.empty(tuple([sizes[at] for at in shape]), dtype))
-        for alias, buffer, indices in self._aliases:
+        for alias, buffer in self._updates:
+            values[alias.output] = executor.attach(binding, buffer, values[alias.input])
+        for alias, buffer, indices in self._appends:
             shapes, start = tuple([sizes[at] for at in indices]), np.asarray(values[alias.input])
             values[alias.output], address = extended(start, shapes[: start.ndim], shapes[start.ndim :])
             binding.attach_address(buffer, address)

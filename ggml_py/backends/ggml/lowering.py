@@ -12,6 +12,7 @@ from ggml_py.backends.numpy.kernels import add_in_numpy
 from ggml_py.compiler.lowering import Lowering, order_like, part_of
 from ggml_py.compiler.quantized import quantized_weights_of
 from ggml_py.compiler.rewriting import scalar_value
+from ggml_py.compiler.target import LoweredAlias
 from ggml_py.compiler.views import Order, View, channels_last, merge_views, new_view, reshaped
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
@@ -54,7 +55,7 @@ class CpuLowering(Lowering):
         whole = self.views[node] = store.slice_axis(axis, 0, node.shape[axis])
         for position, part in enumerate(node.inputs[1:], 1):
             self.copy(self.view(part), part_of(node, whole, position))
-        self.stage.aliases.append((node, store))
+        self.stage.aliases.append(LoweredAlias("append", node, start, store))
         return True
 
     def is_copied(self, node: Node) -> bool:
