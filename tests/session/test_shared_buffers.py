@@ -140,7 +140,7 @@ OTHER_READERS = {
     "the update": "key = ReduceSum(past, one) present = TensorScatter(past, key, at) y = Neg(present)",
     "a later segment": f"{WRITE} {LATER} y = Add(past, big)",
     "none, in a later segment": f"{LATER} key = Add(new, big) present = TensorScatter(past, key, at) y = Neg(present)",
-    "an earlier loop": f"""y = Loop(once, , past)
+    "an earlier loop": f"""y = Loop(never, , past)
         <body = b (int64 i, bool c, float[2,40,64] s) => (bool d, float[2,40,64] t)
         {{ d = Identity(c) t = Identity(s) }}> {LATER} key = Add(new, big) present = TensorScatter(past, key, at)""",
 }
@@ -148,7 +148,7 @@ OTHER_READERS = {
 
 @pytest.mark.parametrize("body", OTHER_READERS.values(), ids=OTHER_READERS)
 def test_other_readers_see_the_old_cache(device, place, body):
-    proto = cache_model(body, outputs=", float[2,40,64] y", one=np.array([1]), once=np.array(1))
+    proto = cache_model(body, outputs=", float[2,40,64] y", one=np.array([1]), never=np.array(0))
     session, past = gg.InferenceSession(proto, device=device), normal(*SHAPE)
     cache, kept, expected = gg.OrtValue.ortvalue_from_numpy(past.copy(), place), [], []
     for step in range(3):
