@@ -12,11 +12,12 @@ from ggml_py.core.enums import Type
 from ggml_py.errors import InvalidArgument, Unsupported
 from ggml_py.ir.limits import MAX_WINDOW
 from ggml_py.ir.node import Node, constant, emit, from_sizes, to_sizes
+from ggml_py.ir.primitives import PRIMITIVES
 from ggml_py.ir.reference import is_integer, window_count
 from ggml_py.ir.sizes import Dim, Shape, Size, agree, hint, product, same, total
 
 BOOL, INT64, FLOAT32 = np.dtype(np.bool_), np.dtype(np.int64), np.dtype(np.float32)
-COMPARISONS = {"equal", "not_equal", "less", "less_equal"}
+COMPARISONS = {name for name, primitive in PRIMITIVES.items() if primitive.compares}
 MOST_PARTS = 256  # of one concat: planning looks at the others for each
 Pads = tuple[tuple[Dim, Dim], ...]
 
@@ -132,6 +133,18 @@ def slice_(x: Node, starts: Shape, steps: tuple[int, ...], shape: Shape) -> Node
 
 def slice_axis(x: Node, axis: int, start: Dim, size: Dim) -> Node:
     return slice_(x, _replace((0,) * x.ndim, axis, start), (1,) * x.ndim, _replace(x.shape, axis, size))
+
+
+def update_slice(x: Node, update: Node, starts: Shape) -> Node:
+    """`x` with `update` in place of the block that begins at `starts`."""
+    require(
+        x.ndim == update.ndim == len(starts)
+        and all(start >= 0 and start + size <= room for start, size, room in zip(starts, update.shape, x.shape)),
+        f"cannot write {list(update.shape)} into {list(x.shape)} at {list(starts)}",
+    )
+    if same_shape(x.shape, update.shape):
+        return update
+    return emit("update_slice", (x, update), x.shape, x.dtype, starts=starts)
 
 
 def _replace(shape: Shape, axis: int, *sizes: Dim) -> Shape:

@@ -10,6 +10,7 @@ import numpy as np
 from ggml_py.errors import Error, Unsupported
 from ggml_py.ir.limits import MAX_BYTES, MAX_SIZES, check_array, check_bytes
 from ggml_py.ir.node import Node, ancestors, apply, current_trace, to_sizes
+from ggml_py.ir.primitives import PRIMITIVES
 from ggml_py.ir.sizes import Dim, Size, evaluate, hint, product, total
 
 CHEAP = 4096  # elements: the host computes such nodes before each run, to choose a trace
@@ -96,6 +97,18 @@ def read_sizes(node: Node) -> list[Dim]:
     return current_trace().scope.derive(value.ravel().tolist(), ValueAsSizes(nodes, value.shape))
 
 
+def is_free_to_read(node: Node) -> bool:
+    """Whether it follows cheaply from integers that lie on the host, so that `read_sizes` waits for no device."""
+    arguments = current_trace().arguments
+    needed = ancestors([node], stop_at=lambda source: source.is_constant or _is_costly(source))
+    return len(needed) <= MOST_CHEAP_NODES and not any(
+        _is_costly(source)
+        or (source.dtype.kind not in "iub" and not source.is_constant)
+        or (source.op == "input" and not isinstance(arguments[source.attrs["position"]], np.ndarray))
+        for source in needed
+    )
+
+
 class SameValue(NamedTuple):
     """A guard: the last of the nodes has this value."""
 
@@ -156,7 +169,7 @@ def _read(node: Node) -> tuple[list[Node], np.ndarray]:
 def _is_costly(node: Node) -> bool:
     if node.is_constant or node.op == "input":
         return False
-    return hint(node.size) > CHEAP or node.op in ("matmul", "conv") or bool(node.attrs.get("varies"))
+    return hint(node.size) > CHEAP or PRIMITIVES[node.op].multiply_adds is not None or bool(node.attrs.get("varies"))
 
 
 def _compute_again(nodes: list[Node], symbols: list[int], arguments: Sequence[Any]) -> np.ndarray | None:
