@@ -15,17 +15,6 @@ from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange
 Ints = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
 
-# Copies of the sets in `primitives`, for the back ends that import them from here.
-MOVEMENT = frozenset({"reshape", "transpose", "broadcast", "slice"})
-ELEMENTWISE = frozenset({
-    "abs", "negative", "sign", "floor", "ceil", "trunc", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan",
-    "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "add", "subtract", "multiply",
-    "divide", "maximum", "minimum", "equal", "not_equal", "less", "less_equal", "bitwise_and", "bitwise_or",
-    "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift", "where", "round", "erf", "sigmoid",
-    "silu", "gelu", "gelu_tanh", "floor_divide", "truncating_divide", "remainder", "fmod", "pow", "cast", "bitcast",
-    "check_index",
-})  # fmt: skip
-
 
 @functools.cache
 def is_float(dtype: np.dtype) -> bool:

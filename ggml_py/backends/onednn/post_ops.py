@@ -17,7 +17,7 @@ from ggml_py.compiler.rewriting import either_order, scalar_value
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.reference import ELEMENTWISE
+from ggml_py.ir.primitives import ELEMENTWISE
 from ggml_py.ir.sizes import same
 
 MAX_POST_OPS = 12  # each is up to two of oneDNN's, and it takes 32

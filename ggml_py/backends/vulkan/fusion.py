@@ -4,7 +4,7 @@ from ggml_py.compiler.fusion import FusionRules, Operation
 from ggml_py.compiler.rewriting import scalar_value
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
-from ggml_py.ir.reference import ELEMENTWISE
+from ggml_py.ir.primitives import ELEMENTWISE
 
 ROOTS = {"matmul", "conv", "attention", "pool", "reduce", "softmax", "normalize", "take", "pad", "iota"}
 MAX_LOADS = 5  # with a root's operands, the result and the status, as many addresses as a node has room for

@@ -20,7 +20,7 @@ from ggml_py.compiler.target import PlacedGraph
 from ggml_py.compiler.views import Order, View, channels_last, new_view
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.reference import MOVEMENT
+from ggml_py.ir.primitives import MOVEMENT
 from ggml_py.ir.sizes import Dim, ceil_div, divides, same
 
 
