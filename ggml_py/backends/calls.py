@@ -21,7 +21,7 @@ from ggml_py.raw.guard import failure, guarded
 
 UNCHECKED, RETURNS_STATUS, SETS_ERRNO = range(3)  # as in shim.h
 _ROW = struct.Struct("6q")  # the function, its check, and four arguments
-_WORDS, _SECOND_ARGUMENT = 6, 3
+_OFFSET_BITS = 40
 row = _ROW.pack
 Launch = Callable[[], object]
 
@@ -51,39 +51,43 @@ def joined(parts: Iterable[Calls]) -> Calls:
     return Calls(b"".join([part.rows for part in parts]), parts)
 
 
-class Relocatable:
-    """Templates, each repeated for the rows of its offsets, that still lack their operands' addresses.
+def placeholder(operand: int) -> int:
+    """Stands for an operand's address in a template. No other argument is negative. An offset may be added."""
+    return ~operand << _OFFSET_BITS
 
-    In a template's calls of `function`, the second argument numbers an operand.
+
+class SideBySide:
+    """Lists of calls, each for a thread of its own, that still lack their operands' addresses.
+
+    A list is made of templates. Each is repeated for the rows of its offsets, which have a column for each operand.
     """
 
-    def __init__(self, parts: Sequence[tuple[Calls, np.ndarray]], function: int) -> None:
-        self._templates = [template for template, _ in parts]
-        rows = b"".join([template.rows * len(offsets) for template, offsets in parts])
+    def __init__(self, lists: Sequence[Sequence[tuple[Calls, np.ndarray]]], on_each_thread: int) -> None:
+        self._on_each_thread = on_each_thread
+        self._templates, offsets = zip(*[part for parts in lists for part in parts])
+        repeats = [len(each) for each in offsets]
+        rows = b"".join([template.rows * count for template, count in zip(self._templates, repeats)])
         self._words = np.frombuffer(rows, np.int64).copy()
-        self._places = np.flatnonzero(self._words[::_WORDS] == function) * _WORDS + _SECOND_ARGUMENT
-        self._operands, done = self._words[self._places], 0
-        for template, offsets in parts:
-            count = np.count_nonzero(np.frombuffer(template.rows, np.int64)[::_WORDS] == function)
-            places = self._places[done : done + count * len(offsets)]
-            self._words[places] = offsets[:, self._operands[done : done + count]].ravel()
-            done += len(places)
+        self._places = np.flatnonzero(self._words < 0)
+        inverted, own_offsets = np.divmod(self._words[self._places], 1 << _OFFSET_BITS)
+        self._operands = ~inverted
+        ends = np.repeat([len(template.rows) for template in self._templates], repeats).cumsum()
+        repetitions = ends.searchsorted(self._places * self._words.itemsize, "right")
+        self._words[self._places] = np.concatenate(offsets)[repetitions, self._operands] + own_offsets
+        nbytes = [sum([len(template.rows) * len(each) for template, each in parts]) for parts in lists]
+        starts = itertools.accumulate(nbytes, initial=0)
+        self._spans = np.array([(start, size // _ROW.size) for start, size in zip(starts, nbytes)])
 
-    def at(self, addresses: np.ndarray) -> Calls:
+    def at(self, addresses: Sequence[int]) -> Calls:
         words = self._words.copy()
-        words[self._places] += addresses[self._operands]
-        return Calls(words.tobytes(), self._templates)
-
-
-def side_by_side(lanes: Sequence[Calls], on_each_thread: int) -> Calls:
-    """Each on a thread of its own."""
-    if len(lanes) == 1:
-        return lanes[0]
-    lists = np.array(
-        [(address_of(ffi.from_buffer(lane.rows)), len(lane.rows) // _ROW.size) for lane in lanes], np.int64
-    )
-    arguments = lists.ctypes.data, len(lanes), on_each_thread, 0
-    return Calls(row(shim_function("ggml_py_call_side_by_side"), RETURNS_STATUS, *arguments), (lanes, lists))
+        words[self._places] += np.array(addresses)[self._operands]
+        if len(self._spans) == 1:
+            return Calls(words.tobytes(), self._templates)
+        spans = self._spans.copy()
+        spans[:, 0] += address_of(ffi.from_buffer(words))
+        arguments = address_of(ffi.from_buffer(spans)), len(spans), self._on_each_thread, 0
+        call = row(shim_function("ggml_py_call_side_by_side"), RETURNS_STATUS, *arguments)
+        return Calls(call, (self._templates, words, spans))
 
 
 def merged(launches: Sequence[Launch]) -> list[Launch]:

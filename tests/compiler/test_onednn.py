@@ -170,6 +170,19 @@ def test_one_plan_of_attention_serves_any_length(cpu, threads):
         assert_close(jitted(q, k, mask), powers / powers.sum(-1, keepdims=True) @ k)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])
+def test_attention_with_one_row_of_mask_at_any_length(cpu, threads, hidden):
+    jitted = gg.jit(lambda q, k, mask: xp.softmax(q @ k.mT * 0.25 + mask) @ k, device=cpu, threads=threads)
+    for length in 20, 21, 23, 24, 25, 17, 2, 129, 135, 600, 21:
+        q, k, mask = normal(3, 2, length, 8), normal(3, 2, length, 8), normal(3, 1, 1, length)
+        mask[0, ..., 1::2] = mask[1] = hidden
+        scores = (wide(q) @ k.mT * 0.25 + mask).astype(np.float32)
+        with np.errstate(invalid="ignore"):
+            powers = np.exp(wide(scores) - scores.max(-1, keepdims=True))
+        assert_close(jitted(q, k, mask), powers / powers.sum(-1, keepdims=True) @ k)
+
+
 @pytest.mark.parametrize("mean", [0, 1000, np.nan, np.inf])
 def test_layer_norm(cpu, mean):
     x, (gain, shift) = normal(7, 96), normal(2, 96)

@@ -1,15 +1,17 @@
-"""Attention as two products and a softmax, on one head and a block of queries at a time.
+"""Attention as two matmuls and a softmax, on one head and a block of queries at a time.
 
 A thread takes each block through all three, so the scores never leave its cache.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ggml_py.backends.calls import Calls, Prepare, Relocatable, joined, side_by_side
+from ggml_py.backends.calls import Calls, Prepare, SideBySide, joined, placeholder
+from ggml_py.backends.onednn import gemm
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.cache import Family
 from ggml_py.backends.onednn.engine import Engine
@@ -27,7 +29,9 @@ FEWEST_SCORES = 1 << 10  # of all heads together
 WORK_FOR_THREADS = 1 << 13  # scores
 _LONGEST_SUM = 512  # keys: brg_matmul adds them all in one run, whose rounding grows, and gemm in blocks
 BLOCK = 128  # queries
-_OUT, _QUERIES, _KEYS, _VALUES, _MASK, _SCORES = 0, 1, 2, 3, 4, -1  # where a step has their addresses
+_STEP = gemm.MOST_SPARE_COLUMNS
+_OUT, _SCORES, _QUERIES, _KEYS, _VALUES, _MASK = range(6)  # where a dispatch has their addresses
+Families = tuple[tuple[Family, ...], ...]  # for each head's last block of queries, and for any others
 
 
 def _matrix(view: View) -> View:
@@ -35,7 +39,7 @@ def _matrix(view: View) -> View:
 
 
 def matrices(on: Lowering, view: View, batch: Shape) -> View:
-    """An operand of a product, with contiguous rows or columns."""
+    """An operand of a matmul, with contiguous rows or columns."""
     last = _matrix(view)
     fits = is_plain(last) and not view.runs_backwards and any(same(stride, 1) for stride in last.strides)
     return (view if fits else on.dense(view)).broadcast(batch + view.shape[-2:])
@@ -47,29 +51,45 @@ def _mask_rows(on: Lowering, mask: View) -> View:
     return mask if _matrix(mask).is_dense() else on.dense(mask)
 
 
-def _descriptors(node: Node, views: Sequence[View], rows: Dim) -> tuple[Descriptor, ...]:
-    """For a block of so many queries."""
+def _rounded_up(size: Dim) -> Dim:
+    return ceil_div(size, _STEP) * _STEP
+
+
+def _descriptors(node: Node, views: Sequence[View], rows: Dim, *, for_any_length: bool) -> tuple[Descriptor, ...]:
+    """For a block of so many queries. Kernels made for one length are faster, but take a millisecond to make."""
     out, q, k, v, *mask = map(_matrix, views)
     keys = k.shape[-1]
     scores = dense_layout(FLOAT32, (rows, keys))
     result, queries = (strided_layout(each.slice_axis(0, 0, rows)) for each in (out, q))
-    addends = [("add", dense_layout(FLOAT32, (1 if same(each.shape[0], 1) else rows, keys))) for each in mask]
-    scaling = ("linear", float(node.attrs["scale"]), 0.0), *addends
+    scale, k_layout, v_layout = float(node.attrs["scale"]), strided_layout(k), strided_layout(v)
+    addends = [dense_layout(FLOAT32, (1 if same(each.shape[0], 1) else rows, keys)) for each in mask]
+    factors = dnnl.DST, dnnl.SRC, dnnl.WEIGHTS
+    padded = scores
+    if for_any_length and scale:  # an sgemm by zero reads nothing, and would lose a NaN
+        if mask and same(mask[0].shape[0], 1):  # so that neighbouring lengths share a softmax
+            padded = dense_layout(FLOAT32, (_rounded_up(rows), _rounded_up(keys)))
+            scores = padded._replace(shape=scores.shape)
+        scoring = gemm.descriptor(queries, k_layout, padded, scale, *addends)
+    else:
+        post_ops = ("linear", scale, 0.0), *(("add", addend) for addend in addends)
+        scoring = Descriptor("matmul", (queries, k_layout, None, scores), factors, post_ops, alone=True)
     # Where a row of weights should be NaN, oneDNN's has NaN and zeros; and its relu makes NaN zero.
     zeroing = (("relu", 0.0, 0.0),) * node.attrs["zero_nan"]
-    softmax, factors = (dnnl.INFERENCE, dnnl.ACCURATE, scores, scores, 1), (dnnl.DST, dnnl.SRC, dnnl.WEIGHTS)
-    varies = bool(sizes_in((rows, keys)))  # so that each length adds kernels
-    is_long = varies or keys > _LONGEST_SUM
-    return (
-        Descriptor("matmul", (queries, strided_layout(k), None, scores), factors, scaling, alone=True, compact=varies),
-        Descriptor("softmax_forward", softmax, (dnnl.DST, dnnl.SRC), zeroing, alone=True),
-        Descriptor("matmul", (scores, strided_layout(v), None, result), factors, alone=True, compact=is_long),
-    )
+    arguments = dnnl.INFERENCE, dnnl.ACCURATE, padded, padded, 1
+    softmax = Descriptor("softmax_forward", arguments, (dnnl.DST, dnnl.SRC), zeroing, alone=True)
+    if for_any_length or (not isinstance(keys, Size) and keys > _LONGEST_SUM):
+        return scoring, softmax, gemm.descriptor(scores, v_layout, result)
+    return scoring, softmax, Descriptor("matmul", (scores, v_layout, None, result), factors, alone=True)
 
 
 def _one_block(primitives: Sequence[Runnable], lane: Lane) -> Calls:
     operands = (_SCORES, _QUERIES, _KEYS, _MASK), (_SCORES, _SCORES), (_OUT, _SCORES, _VALUES)
-    return joined(primitive.at(lane, *each) for primitive, each in zip(primitives, operands))
+    return joined(primitive.at(lane, *map(placeholder, each)) for primitive, each in zip(primitives, operands))
+
+
+def _families(on: PrimitiveLowering, descriptors: Sequence[Sequence[Descriptor]]) -> Families | None:
+    families: Any = tuple(tuple(on.family(each, sizes_in(each)) for each in three) for three in descriptors)
+    return families if all(map(all, families)) else None
 
 
 def attend(on: PrimitiveLowering, node: Node) -> bool:
@@ -80,26 +100,28 @@ def attend(on: PrimitiveLowering, node: Node) -> bool:
         return False
     q, k, v = (matrices(on, on.view(each), batch) for each in node.inputs[:3])
     mask = [_mask_rows(on, on.view(each).broadcast((*batch, queries, keys))) for each in node.inputs[3:]]
-    heads_inside = (0, node.ndim - 2, *range(1, node.ndim - 2), node.ndim - 1)  # as the next product will want them
+    heads_inside = (0, node.ndim - 2, *range(1, node.ndim - 2), node.ndim - 1)  # as the next matmul will want them
     out = new_view(FLOAT32, node.shape, heads_inside if node.ndim > 3 else None)
-    scores = new_view(FLOAT32, (on.primitives.team.threads, BLOCK, keys))
+    own_scores = _rounded_up(BLOCK) * (keys + _STEP)
+    scores = new_view(FLOAT32, (on.primitives.team.threads, own_scores))
     views = [out, q, k.swap_last_axes(), v, *mask]
 
     blocks = ceil_div(queries, BLOCK)
     last_rows = queries - (blocks - 1) * BLOCK
+    row_counts = [last_rows] if same(blocks, 1) else [last_rows, BLOCK]
     descriptors = tuple(
-        _descriptors(node, views, rows) for rows in ([last_rows] if same(blocks, 1) else [last_rows, BLOCK])
+        tuple(_descriptors(node, views, rows, for_any_length=each) for rows in row_counts)
+        for each in (False, bool(sizes_in((queries, keys))))
     )
     row_strides = (out.strides[-2], q.strides[-2], 0, 0, *(each.strides[-2] for each in mask))
     strides = tuple((*view.strides[:-2], stride * BLOCK) for view, stride in zip(views, row_strides))
-    loop = (*batch, blocks), (*strides, (0,) * (node.ndim - 1)), count, BLOCK * keys
-    sizes = sizes_in((descriptors, loop))
-    families: Any = tuple(tuple(on.family(descriptor, sizes) for descriptor in each) for each in descriptors)
-    if not all(map(all, families)):
+    loop = (*batch, blocks), (strides[0], (0,) * (node.ndim - 1), *strides[1:]), count, own_scores, keys
+    first, later = (_families(on, each) for each in descriptors)
+    if not (first and later):
         return False
     on.views[node] = out
-    kernel = on.shared((descriptors, loop), AttentionKernel(families, loop, sizes))
-    on.add(kernel, [*views[1:], scores], out, "oneDNN attention")
+    kernel = on.shared((descriptors, loop), AttentionKernel(first, later, loop, sizes_in((descriptors, loop))))
+    on.add(kernel, [scores, *views[1:]], out, "oneDNN attention")
     return True
 
 
@@ -107,37 +129,47 @@ def attend(on: PrimitiveLowering, node: Node) -> bool:
 class AttentionKernel:
     """Deals the blocks out to the threads. Layers that differ only in their addresses do that once for each shape."""
 
-    families: tuple[tuple[Family, ...], ...]  # for each head's last block of queries, and for any others
+    first: Families  # for the first sizes that it meets: many programs have no others, and sgemm takes 30 ms to start
+    later: Families
     loop: tuple[Any, ...]
     sizes: tuple[Size, ...]
 
     def bind(self, engine: Engine, _: Sequence[int]) -> Prepare:
         def prepare(addresses: Sequence[int], sizes: tuple[int, ...]) -> Calls:
-            dealt_for, lanes = engine.state.get(self, (None, None))
+            dealt_for, dealt = engine.state.get(self, (None, None))
             if dealt_for != sizes:
-                _, lanes = engine.state[self] = sizes, self._deal(engine, sizes)
-            starts = np.array(addresses)
-            return side_by_side([lane.at(starts) for lane in lanes], engine.library.entries.on_each_thread)
+                _, dealt = engine.state[self] = sizes, self._deal(engine, sizes)
+            return dealt.at(addresses)
 
         return prepare
 
-    def _deal(self, engine: Engine, sizes: tuple[int, ...]) -> list[Relocatable]:
-        counts, strides, work, own_scores = substitute(self.loop, dict(zip(self.sizes, sizes)).__getitem__)
-        indices = np.indices(counts).reshape(len(counts), -1, counts[-1])
-        offsets = np.einsum("ahb,oa->hbo", indices, strides) * FLOAT32.itemsize
+    def _deal(self, engine: Engine, sizes: tuple[int, ...]) -> SideBySide:
+        value_of = dict(zip(self.sizes, sizes)).__getitem__
+        counts, strides, work, own_scores, keys = substitute(self.loop, value_of)
+        offsets = _indices(counts) @ (np.array(strides).T * FLOAT32.itemsize)
         lasts, others = offsets[:, -1], offsets[:, :-1].reshape(-1, len(strides))
         count, lanes = engine.threads if work >= WORK_FOR_THREADS else 1, []
+        is_first = engine.primitives.first_sizes.setdefault(self, sizes) == sizes and keys <= _LONGEST_SUM
+        kinds = [
+            [engine.primitives.get(family, tuple(map(value_of, family.sizes)))[0] for family in families]
+            for families in (self.first if is_first else self.later)[: counts[-1]]
+        ]
         for lane in range(count):
             # A lane that gets fewer of one kind of block gets more of the other.
             portions = _share(lasts, lane, count), _share(others, count - 1 - lane, count)
             parts = []
-            for families, portion in zip(self.families, portions):
+            for primitives, portion in zip(kinds, portions):
                 if len(portion):
                     portion[:, _SCORES] = lane * own_scores * FLOAT32.itemsize
-                    primitives = [engine.primitives.get(family, sizes)[0] for family in families]
                     parts.append((_one_block(primitives, engine.lanes[lane]), portion))
-            lanes.append(Relocatable(parts, engine.library.entries.point))
-        return lanes
+            lanes.append(parts)
+        return SideBySide(lanes, engine.library.entries.on_each_thread)
+
+
+@functools.lru_cache(4)
+def _indices(counts: tuple[int, ...]) -> np.ndarray:
+    """For each head and each block, its position on every axis."""
+    return np.moveaxis(np.indices(counts), 0, -1).reshape(-1, counts[-1], len(counts))
 
 
 def _share(rows: np.ndarray, at: int, count: int) -> np.ndarray:

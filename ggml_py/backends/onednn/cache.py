@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from ggml_py.backends.onednn import matmul, signals
+from ggml_py.backends.onednn import gemm, matmul, signals
 from ggml_py.backends.onednn.layouts import Layout
 from ggml_py.backends.onednn.library import Library, Unimplemented
 from ggml_py.backends.onednn.packing import Packer
@@ -33,6 +33,7 @@ class PrimitiveCache:
     def __init__(self, library: Library, threads: int, store: WeightStore) -> None:
         self.team = Team(library, threads)
         self.packer = Packer(self.team, store)
+        self.first_sizes: weakref.WeakKeyDictionary[object, tuple[int, ...]] = weakref.WeakKeyDictionary()  # by kernel
         self._recent: OrderedDict[Hashable, Made] = OrderedDict()
         self._kilobytes = 0
 
@@ -51,6 +52,8 @@ class PrimitiveCache:
 
     def _new(self, family: Family, sizes: tuple[int, ...]) -> Made:
         concrete = Descriptor(*substitute(family.descriptor, dict(zip(family.sizes, sizes)).__getitem__))
+        if concrete.kind == gemm.KIND:
+            return gemm.Gemm(self.team.library, concrete), None
         if not family.packs:
             return Primitive(self.team, concrete), None
         if family.sizes and signals.is_long(concrete):

@@ -104,6 +104,7 @@ class Entries(NamedTuple):
     on_each_thread: int
     point: int
     execute: int
+    sgemm: int
 
 
 class Library:
@@ -113,9 +114,8 @@ class Library:
         c.dnnl_memory_desc_get_size.restype = ctypes.c_size_t
         self.openmp = OpenMp(c)
         threading = self.openmp.c.omp_set_num_threads, self.openmp.c.GOMP_parallel
-        self.entries = Entries(
-            *map(function_address, (*threading, c.dnnl_memory_set_data_handle, c.dnnl_primitive_execute))
-        )
+        own = c.dnnl_memory_set_data_handle, c.dnnl_primitive_execute, c.dnnl_sgemm
+        self.entries = Entries(*map(function_address, (*threading, *own)))
         self.engine = self.new("engine", "engine_create", constants.dnnl_cpu, ctypes.c_size_t(0))
         self.engine.destroy = None  # everything else refers to it, until the process ends
         # Its cache would hold 1,024 primitives, of up to 340 kB, beyond their sessions. Those keep their own.

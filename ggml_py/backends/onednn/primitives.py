@@ -34,7 +34,6 @@ class Descriptor(NamedTuple):
     operands: tuple[int, ...]  # oneDNN's numbers for them, the result first, and without the post-ops'
     post_ops: tuple[tuple[Any, ...], ...] = ()
     alone: bool = False  # on one thread, however large
-    compact: bool = False  # not by brg_matmul, which is a little faster than gemm and ten times its size
 
 
 @functools.lru_cache(_REMEMBERED)
@@ -138,7 +137,7 @@ class Primitive:
 
     def __init__(self, team: Team, descriptor: Descriptor, weights: Handle | None = None) -> None:
         """`weights` stands for the layout that the descriptor leaves open."""
-        kind, arguments, operands, post_ops, alone, compact = descriptor
+        kind, arguments, operands, post_ops, alone = descriptor
         self._library = library = team.library
         converted = [self._converted(each, weights) for each in arguments]
         if kind == "reorder":
@@ -154,8 +153,7 @@ class Primitive:
             "primitive_desc", f"{kind}_primitive_desc_create", *converted, _attributes(library, post_ops)
         )
         # On a processor with AVX-512, the AVX2-VNNI kernels give a group's last channels wrong post-op operands.
-        unwanted = {"avx2_vnni": library.has_avx512, "brg_matmul": compact}
-        while any(applies and name in self.implementation for name, applies in unwanted.items()):
+        while library.has_avx512 and "avx2_vnni" in self.implementation:
             library.call("primitive_desc_next_impl", self._description)
         self.kilobytes = next((size for name, size in _KILOBYTES.items() if name in self.implementation), 40)
 
