@@ -13,18 +13,18 @@ _SEAL = 32  # bytes
 
 
 def _sources_digest() -> bytes:
-    package, digest = Path(__file__).parent, blake3()
-    for folder in ("", "array", "backends", "compiler", "core", "ir", "onnx", "runtime"):
-        for source in sorted((package / folder).rglob("*.py") if folder else package.glob("*.py")):
-            digest.update(blake3(source.read_bytes()).digest())
-    return digest.digest()
+    """Empty for a package that has only compiled files, as in a frozen program."""
+    package = Path(__file__).parent
+    folders = "array", "backends", "compiler", "core", "ir", "onnx", "raw", "runtime"
+    sources = sorted([*package.glob("*.py"), *(each for name in folders for each in (package / name).rglob("*.py"))])
+    return blake3(b"".join([blake3(each.read_bytes()).digest() for each in sources])).digest() if sources else b""
 
 
 _SOURCES = _sources_digest()  # now, while the files are those that were imported: an upgrade may replace them
 
 
 def is_on() -> bool:
-    return os.environ.get("GGML_PY_CACHE") != "off"
+    return bool(_SOURCES) and os.environ.get("GGML_PY_CACHE") != "off"
 
 
 def digest(content: bytes) -> bytes:
@@ -44,7 +44,7 @@ def read(key: bytes) -> bytes | None:
     if not is_on():
         return None
     key, path = _place(key)
-    with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+    with contextlib.suppress(OSError), open(path, "rb", opener=_without_waiting) as file:
         sealed = file.read(MOST_BYTES) or b""
         if sealed[:_SEAL] == blake3(key + sealed[_SEAL:]).digest():
             with contextlib.suppress(OSError):
@@ -66,6 +66,10 @@ def write(key: bytes, content: bytes) -> None:
         _make_room(path.parent, size)
         with path.open("xb") as file:
             file.write(blake3(key + packed).digest() + packed)
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
 
 
 def _place(key: bytes) -> tuple[bytes, Path]:

@@ -1,5 +1,4 @@
 import os
-from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -79,9 +78,11 @@ def saved_plans(request):
 
     def through_bytes(*arguments):
         plan, constants = compile_(*arguments), _LargeConstants()
-        with suppress(NotData):
-            return loads(dumps(plan, constants), constants)
-        return plan
+        try:
+            content = dumps(plan, constants)
+        except NotData:
+            return plan
+        return loads(content, constants)
 
     with mock.patch.object(
         Runtime, "compile", through_bytes if request.config.getoption("--saved-plans") else compile_

@@ -74,5 +74,8 @@ def jit(function: Callable[..., Any], /, **settings: Any) -> Jitted: ...
 @overload
 def jit(**settings: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
-    """Decorate a function written on `ggml_py.array`. The settings are `device`, `precision`, `host` and `threads`."""
+    """Decorate a function written on `ggml_py.array`.
+
+    The settings are `device`, `precision`, `host`, `threads`, `rewrites`, `skip_passes` and `print_passes`.
+    """
     return functools.partial(jit, **settings) if function is None else Jitted(function, Runtime(**settings))

@@ -101,7 +101,9 @@ class _CpuExecutor(Executor):
     def commands(self, dispatches: Sequence[Dispatch], binding: Binding) -> CpuCommands:
         if (primitives := self._target.primitives()) and primitives not in self._engines:
             self._engines[primitives] = Engine(primitives)
-        return CpuCommands(dispatches, binding, self._threads, self._engines[primitives] if primitives else None)
+        engine = self._engines[primitives] if primitives else None
+        with engine.compiling_ahead() if engine else nullcontext():
+            return CpuCommands(dispatches, binding, self._threads, engine)
 
     def running(self) -> AbstractContextManager[object]:
         return self._target.running()

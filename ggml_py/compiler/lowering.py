@@ -31,6 +31,7 @@ class Lowering:
         self._in_place = {node for chain in graph.in_place.values() for node in chain[1:]}
         self.stage, self.origin = LoweredStage(), ""
         self.weight_buffers: dict[tuple[Node, Hashable], Buffer] = {}
+        self._first_writers: dict[Buffer, LoweredStage] = {}
         self._status = Buffer(INT64, 0, "mapped")
         self._origins: list[str] = []  # of the reports in it
         self._range_report: View | None = None
@@ -67,9 +68,10 @@ class Lowering:
 
     def download(self, node: Node, *, to_host: bool) -> None:
         view = self.view(node)
-        fills_buffer = _fills_buffer(view)
+        # A result gets its memory when its stage begins, which is too late for a buffer that an earlier one writes.
+        is_its_own = self._first_writers.get(view.buffer, self.stage) is self.stage and _fills_buffer(view)
         space: MemorySpace = "mapped" if self.is_copied(node) else "output"
-        if view.buffer.space == "arena" and view.dtype == node.dtype and fills_buffer:
+        if view.buffer.space == "arena" and view.dtype == node.dtype and is_its_own:
             view.buffer.space = space
         else:
             view, source = new_view(node.dtype, node.shape, space=space), view
@@ -88,6 +90,7 @@ class Lowering:
         self, kernel: Any, reads: Sequence[View], write: View, label: str, shape: Shape | None = None, work: Dim = 0
     ) -> None:
         shape = write.shape if shape is None else shape
+        self._first_writers.setdefault(write.buffer, self.stage)
         self.stage.dispatches.append(Dispatch(kernel, tuple(reads), write, label, shape, work, self.origin))
 
     def weights(self, node: Node, layout: Hashable = None) -> View:

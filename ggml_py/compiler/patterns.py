@@ -179,7 +179,7 @@ def padded_conv(node: Node) -> Node | None:
 
 
 def reshape_last(node: Node) -> Node | None:
-    """Moves a product's reshape past the bias or activation that follows, so that the two can fuse."""
+    """Moves a matmul's reshape past the bias or activation that follows, so that the two can fuse."""
     moved = [source for source in node.inputs if not source.is_constant]
     if node.op not in ("add", "multiply", "maximum", "gelu", "gelu_tanh", "silu") or len(set(moved)) != 1:
         return None

@@ -1,11 +1,11 @@
-"""float32's range for products with quantised or float16 weights.
+"""float32's range for matmuls with quantised or float16 weights.
 
 ggml rounds the other operand to float16, or to blocks of bytes with a float16 scale and sum. So a block of it can be
 too loud, or so quiet that it is lost. A run that one of these ways fails is repeated in the next:
 
 1. As it is. The program keeps its operands side by side, and measures their blocks at its end.
 2. Each row is divided by a power of two first, and the result's row multiplied by it. Those steps would slow decoding,
-   whose products are brief. Bytes cannot hold infinity or NaN, so the factor of a row that has one is NaN.
+   whose matmuls are brief. Bytes cannot hold infinity or NaN, so the factor of a row that has one is NaN.
 3. In float32, for weights that may ignore a row's loud blocks and so depend on those that no factor can save.
 """
 
@@ -92,7 +92,7 @@ def _scaled_check(x: Node, solid: np.ndarray, where: str) -> Checked:
 
 
 def _block_sums(x: Node, width: int, where: str) -> Node:
-    """[rows, blocks]. The CPU is fastest at it as a product, whose operands a GPU may keep in 16 bits."""
+    """[rows, blocks]. The CPU is fastest at it as a matmul, whose operands a GPU may keep in 16 bits."""
     rows, length, starts = x.size // width, min(width, BLOCK), block_starts(width)
     sizes = ops.reshape(ops.elementwise("abs", x), (rows, width))
     if width % length:

@@ -101,6 +101,9 @@ class Model:
     body: Callable[[], Body]  # which may take as long as a trace, the first time
     digest: bytes | None  # of its files and how they were loaded. Without one, its plans are not saved.
 
+    def has_its_digest(self) -> bool:
+        return all(file.is_untouched() for file in self.mapped_files)
+
     def check_files(self) -> None:
         for file in self.mapped_files:
             file.check()

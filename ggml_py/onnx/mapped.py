@@ -16,6 +16,13 @@ class MappedFile:
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._then = os.fstat(self._descriptor)
 
+    def is_untouched(self) -> bool:
+        """Stricter than `check`: a new name or mode counts too, and a write cannot be hidden."""
+        try:
+            return os.fstat(self._descriptor).st_ctime_ns == self._then.st_ctime_ns
+        except OSError:
+            return False
+
     def check(self) -> None:
         try:
             now, then = os.fstat(self._descriptor), self._then

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -23,6 +25,7 @@ from ggml_py.runtime.saved_plans import SavedPlans
 from ggml_py.runtime.serialization import NotData
 
 LONGEST_SERIES = 48  # segments: each walks all the nodes that are left, so after this many those are grouped
+_FIELDS = [field.name for field in dataclasses.fields(OnnxNode) if field.name != "state"]
 
 
 class Continuation(NamedTuple):
@@ -60,7 +63,7 @@ class Segments:
         self.has_read_values = False
         self._model, self._runtime, self._streams = model, runtime, streams
         self._alive: WeakValueDictionary[Remainder, Segment] = WeakValueDictionary()
-        self._identity = model.digest and runtime.identity() and (model.digest, runtime.identity())
+        self._identity = model.digest and (settings := runtime.identity()) and (model.digest, settings)
 
     def get(self, remainder: Remainder, nodes: Sequence[OnnxNode] | None = None) -> Segment:
         """Without `nodes`, the model's graph is built only once a trace needs it."""
@@ -69,7 +72,7 @@ class Segments:
         nodes_of = functools.cache(functools.partial(self._nodes_of, remainder, nodes))
         saved = None
         if self._identity and _is_the_models(remainder):
-            saved = SavedPlans((self._identity, remainder), self, self._model.check_files)
+            saved = SavedPlans((self._identity, remainder), self, self._model.has_its_digest)
         function = Function(self._runtime, functools.partial(self._trace, remainder, nodes_of), saved)
         return self._alive.setdefault(remainder, Segment(remainder, nodes_of, function))
 
@@ -101,6 +104,8 @@ class Segments:
             return (name := self._model.weights.name_of(value)) and ("weights", name)
         if isinstance(value, Segment):
             return _named("segment", value.remainder, _is_the_models(value.remainder))
+        if isinstance(value, OnnxNode) and _stands_alone(value):  # so that the graph need not be built for it
+            return "operator", {name: getattr(value, name) for name in _FIELDS}
         if isinstance(value, OnnxNode):
             return _named("node", value.number, value.number >= 0)
         if isinstance(value, np.random.RandomState):
@@ -113,10 +118,18 @@ class Segments:
                 return self._model.weights.find(which, self._model.body)
             case "segment", remainder:
                 return self.get(remainder)
+            case "operator", fields:
+                return OnnxNode(**fields)
             case "node", number:
                 return self._model.body().numbered[number]
             case "stream", origin:
                 return self._streams.of(*origin)
+
+
+def _stands_alone(node: OnnxNode) -> bool:
+    is_named = isinstance(node.function, FunctionType) and "<" not in node.function.__qualname__
+    has_plain_attributes = all(isinstance(each, (int, float, str)) for each in node.attributes.values())
+    return node.computes_on_host and node.number >= 0 and is_named and has_plain_attributes
 
 
 def _is_grouped(remainder: Remainder) -> bool:

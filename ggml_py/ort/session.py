@@ -1,5 +1,6 @@
 """Our session, with ONNX Runtime's providers, exceptions and remaining methods."""
 
+import inspect
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +23,11 @@ from ggml_py.ort.providers import device_for, providers_on
 from ggml_py.ort.swap import overrides
 from ggml_py.ort.tuning import ignore
 
-_SETTINGS = ("device", "precision", "host", "threads", "input_shapes", "seed", "rewrites", "weights", "external_data")
+_SETTINGS = [
+    name
+    for name, parameter in inspect.signature(session.InferenceSession).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY
+]
 _defaults: dict[str, Any] = {}
 
 

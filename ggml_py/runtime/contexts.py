@@ -10,7 +10,7 @@ from ggml_py.backends.executor import Executor
 from ggml_py.backends.memory import AnyArray
 from ggml_py.runtime.explanation import Explanation
 
-MOST_CONTEXTS = 16
+MAX_CONTEXTS = 16
 _SMALL_SHARE = 1 / 16  # of every running call's elements: such a call does not wait for them
 
 Value = TypeVar("Value")
@@ -50,7 +50,7 @@ class ContextPool:
     """
 
     def __init__(self, width: int, make: Callable[[], ExecutionContext]) -> None:
-        self._width, self._make = min(width, MOST_CONTEXTS), make
+        self._width, self._make = min(width, MAX_CONTEXTS), make
         self._slots = {0: make()}
 
     def current(self) -> ExecutionContext | None:

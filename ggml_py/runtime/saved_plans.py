@@ -1,6 +1,7 @@
 """Plans on disk, so that a later process need not trace and compile."""
 
 import math
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ class SavedPlans(NamedTuple):
 
     identity: Any
     externals: Externals
-    check: Callable[[], None]  # raises if the weights are no longer those of the identity
+    is_current: Callable[[], bool]  # whether the weights are surely still those of the identity
 
     def load(
         self, signature: Hashable, kinds: Kinds, arguments: Sequence[AnyArray]
@@ -46,7 +47,6 @@ class SavedPlans(NamedTuple):
         steps = sum(len(stage.host_steps) + len(stage.dispatches) for stage in plan.stages)
         if steps < FEWEST_STEPS or not (slots := self._slots(signature, cached.kinds)):
             return
-        self.check()
         sizes = iter(plan.hints)
         traced = _elements([[next(sizes) for _ in range(ndim)] for _, ndim, _ in cached.kinds.arguments])
         try:
@@ -56,15 +56,21 @@ class SavedPlans(NamedTuple):
             header = dumps((traced, plan.guards, name), self.externals)
         except NotData:
             return
-        disk_cache.write(name, content)
-        disk_cache.write(min(slots, key=disk_cache.last_use), header)
+        if self.is_current():
+            disk_cache.write(name, content)
+            disk_cache.write(min(slots, key=disk_cache.last_use), header)
 
     def _slots(self, signature: Hashable, kinds: Kinds) -> list[bytes]:
         try:
-            key = disk_cache.digest(dumps((self.identity, signature, kinds), self.externals))
+            key = disk_cache.digest(dumps((self.identity, signature, kinds, _keeps_denormals()), self.externals))
         except NotData:
             return []
         return [key + bytes([number]) for number in range(MAX_PLANS)]
+
+
+def _keeps_denormals() -> bool:
+    """A thread can be set to take them as zero, and constants are then folded so."""
+    return sys.float_info.min / 2 > 0
 
 
 def _elements(shapes: Sequence[Sequence[int]]) -> int:

@@ -2,7 +2,7 @@
 
 The form is a table in JSON, followed by the bytes of arrays. Each row of the table is a maker and the rows of its
 arguments. A maker is one of the few below, or one of this package's record types: a named tuple, a dataclass or an
-enum. The package's functions can be named, but reading calls none of them.
+enum. The package's functions can be named. Reading calls none of them, but running a plan does.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from ggml_py.ir.reference import is_numpys_own
 from ggml_py.ir.sizes import Scope, Size
 from ggml_py.ir.values import constant_value
 
-MOST_ARRAY_BYTES = 1 << 23
+MAX_ARRAY_BYTES = 1 << 23
 _ATOMS = (int, str, bool, float, type(None))
 _IMMUTABLE = (tuple, bytes, np.dtype)  # equal ones share a row
 _BUILT_IN_TYPES = {kind.__name__: kind for kind in (*_ATOMS, tuple, list, dict)}
@@ -131,7 +131,7 @@ class _Writer:
         return "node", node.op, node.inputs, node.shape, node.dtype, node.attrs, node.origin, node.is_constant
 
     def _count(self, nbytes: int) -> None:
-        if self._blob_bytes + nbytes > MOST_ARRAY_BYTES:
+        if self._blob_bytes + nbytes > MAX_ARRAY_BYTES:
             raise NotData("its arrays are too large")
 
 
@@ -162,6 +162,12 @@ def _function_parts(function: FunctionType) -> Sequence[Any]:
     return "name", name
 
 
+def _method_parts(method: MethodType) -> Sequence[Any]:
+    if vars(type(method.__self__)).get(method.__name__) is not method.__func__:
+        raise NotData(f"{method.__qualname__} is inherited")
+    return "method", method.__self__, method.__name__
+
+
 def _array(dtype: np.dtype, shape: tuple[int, ...], elements: Any) -> np.ndarray:
     flat = np.array(elements, object) if dtype.hasobject else np.frombuffer(elements, dtype).copy()
     return flat.reshape(shape)
@@ -181,7 +187,7 @@ _PARTS: dict[type, Callable[[Any], Sequence[Any]]] = {
     Scope: lambda scope: ("scope", tuple(scope.hints)),
     type: lambda kind: ("type", kind.__name__) if kind in _BUILT_IN_TYPES.values() else ("name", _name_of(kind)),
     FunctionType: _function_parts,
-    MethodType: lambda method: ("method", method.__self__, method.__name__),
+    MethodType: _method_parts,
     functools.partial: lambda partial: ("partial", partial.func, partial.args, partial.keywords),
 }
 _MAKERS: dict[str, Any] = {

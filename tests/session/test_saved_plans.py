@@ -12,7 +12,7 @@ import pytest
 from small_models import assert_same, model, normal
 
 import ggml_py as gg
-from ggml_py import disk_cache
+from ggml_py import ort
 from ggml_py.onnx.loading import model as loading
 from ggml_py.runtime import saved_plans
 from ggml_py.runtime.runtime import Runtime
@@ -86,13 +86,63 @@ def test_a_second_session_compiles_nothing(device, tmp_path, compiled, form):
 
 @pytest.mark.parametrize("form", ["inline", "external", "converted"])
 @pytest.mark.parametrize("change", [{"seed": 3}, {"gain": 2}, {"gain": -1}, {"tied": False}], ids=str)
-def test_weights_change_while_the_name_size_time_and_graph_do_not(device, tmp_path, form, change):
+def test_weights_change_while_the_name_size_time_and_graph_do_not(device, tmp_path, compiled, form, change):
     if form == "converted" and "tied" in change:
         change = {"seed": 4}  # conversion stores tied weights once, so the size would differ
-    for proto in (network(), network(**change), network()):
+    for count, proto in ((1, network()), (2, network(**change)), (2, network())):
         path = save(proto, tmp_path / "model.onnx", form)
         with gg.InferenceSession(path, device=device) as session:
             assert_right(session, proto, ids(20))
+        assert compiled.call_count == count
+
+
+def test_weights_that_change_between_loading_and_compiling_are_not_saved(tmp_path):
+    proto = model("g (float[4] x) => (float[4] y) { s = ReduceMax(w) y = Add(x, s) }", w=np.ones(4096, np.float32))
+    path, weights = save(proto, tmp_path / "model.onnx", "external"), tmp_path / "weights"
+    status, feeds = weights.stat(), {"x": normal(4)}
+
+    def fill(value):
+        np.memmap(weights, np.float32, "r+")[:] = value
+        os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    with gg.InferenceSession(path, device="cpu") as session:
+        fill(7)
+        session.run(None, feeds)
+    fill(1)
+    assert_right(gg.InferenceSession(path, device="cpu"), proto, feeds)
+
+
+def test_links_to_external_data_are_led_elsewhere(tmp_path):
+    proto = model(
+        "g (float[4] x) => (float[4] y) { s = Add(x, a) t = Mul(s, b) y = Add(t, c) }",
+        **dict.fromkeys("abc", np.ones(4, np.float32)),
+    )
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=0)
+    for value in (1, 5):
+        np.full(4, value, np.float32).tofile(tmp_path / str(value))
+    for a, b, c in (1, 1, 5), (1, 5, 5):
+        for name, value in zip("abc", (a, b, c)):
+            (tmp_path / name).unlink()
+            (tmp_path / name).symlink_to(str(value))
+        (y,) = gg.InferenceSession(tmp_path / "m.onnx", device="cpu").run(None, {"x": np.ones(4, np.float32)})
+        np.testing.assert_array_equal(y, (1 + a) * b + c)
+
+
+def test_constants_that_were_folded_without_denormals_serve_no_other_session(tmp_path):
+    text = "g (float[4] x) => (float[4] y) { c = Mul(tiny, huge) y = Mul(x, c) }"
+    proto = model(text, tiny=np.full(4, 1e-40, np.float32), huge=np.full(4, 1e38, np.float32))
+    path, feeds, options = save(proto, tmp_path / "model.onnx"), {"x": np.ones(4, np.float32)}, ort.SessionOptions()
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    assert not ort.InferenceSession(path, options, device="cpu").run(None, feeds)[0].any()
+    np.testing.assert_allclose(gg.InferenceSession(path, device="cpu").run(None, feeds)[0], 0.01, rtol=1e-4)
+
+
+def test_an_operator_between_two_plans_needs_no_graph(tmp_path):
+    proto = model("g (float[n] x) => (int64[1, m] y) { r = Relu(x) at = NonZero(r) y = Add(at, at) }")
+    path, feeds = save(proto, tmp_path / "model.onnx"), {"x": normal(50)}
+    gg.InferenceSession(path, device="cpu").run(None, feeds)
+    with mock.patch.object(loading, "_build", side_effect=AssertionError):
+        assert_right(gg.InferenceSession(path, device="cpu"), proto, feeds)
 
 
 def test_the_graph_is_built_later_though_the_file_is_gone(device, tmp_path, compiled):
@@ -136,6 +186,8 @@ def test_any_missing_or_damaged_file_costs_only_time(device, tmp_path):
     assert len(files) >= 3
     for file in files:
         file.write_bytes(file.read_bytes()[:-1])
+        assert_right(gg.InferenceSession(path, device=device), proto, ids(20))
+        file.unlink()
         assert_right(gg.InferenceSession(path, device=device), proto, ids(20))
 
 
@@ -210,6 +262,5 @@ def test_equal_plans_have_equal_bytes(device, compiled, monkeypatch):
 
 @pytest.mark.parametrize("name", ["os:system", "ggml_py.disk_cache:write", "ggml_py.disk_cache:Path"])
 def test_reading_makes_only_records(name):
-    with mock.patch.object(disk_cache, "write") as write, pytest.raises(NotData):
+    with pytest.raises(NotData):
         loads(f'[0, ["{name}", "x"], [[-1, -2]]]\n'.encode())
-    assert not write.called

@@ -231,3 +231,20 @@ def test_group_query_attention_decodes_in_place(device, plans):
         assert_same(binding.copy_outputs_to_cpu(), [y, *pasts])
     assert len(plans) == 2
     assert largest_write(session, binding) < keys.numpy().size
+
+
+def test_an_update_of_what_was_computed_before_a_host_step(device):
+    proto = model(
+        """g (float[1,400,64] past, float[2,2] m, float[1,1,64] new) => (float[1,400,64] y) {
+        cache = Tanh(past) bent = Tanh(m) factor = Det(bent) key = Mul(new, factor)
+        y = TensorScatter(cache, key)
+    }""",
+        opset=24,
+    )
+    feeds = {"past": normal(1, 400, 64), "m": normal(2, 2), "new": normal(1, 1, 64)}
+    session, expected = gg.InferenceSession(proto, device=device), np.tanh(feeds["past"])
+    expected[:, 0] = feeds["new"][:, 0] * np.linalg.det(np.tanh(feeds["m"]))
+    binding = bind(session, feeds, {})
+    binding.bind_output("y", "gpu")
+    session.run_with_iobinding(binding)
+    assert_same(binding.copy_outputs_to_cpu(), [expected])

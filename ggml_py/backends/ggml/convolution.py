@@ -9,7 +9,7 @@ from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import Size, divides, product, same
 
-_VECTOR = 8  # ggml's tiled product needs a depth that is a multiple of this
+_VECTOR = 8  # ggml's tiled matmul needs a depth that is a multiple of this
 
 
 def _arranged(on: Lowering, w: Node, axes: tuple[int, ...]) -> View:
@@ -29,7 +29,7 @@ def _padded(on: Lowering, x: View, pads: ops.Pads) -> View:
 
 
 def _unfolded(on: Lowering, node: Node) -> bool:
-    """One product of patches, with channels last. ggml's own convolution gathers them an element at a time."""
+    """One matmul of patches, with channels last. ggml's own convolution gathers them an element at a time."""
     (x, w), order = node.inputs, channels_last(node.ndim)
     signal = _padded(on, on.dense(on.view(x), order), node.attrs["pads"]).transpose(order)
     first, *inner, last = signal.strides

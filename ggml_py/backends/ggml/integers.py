@@ -1,4 +1,4 @@
-"""Quantised arithmetic as oneDNN's products of bytes where those are exact, and otherwise in floats."""
+"""Quantised arithmetic as oneDNN's matmuls of bytes where those are exact, and otherwise in floats."""
 
 import functools
 
@@ -46,7 +46,7 @@ def _as_integers(whole: Node) -> Node:
 
 
 def integer_matmul(node: Node) -> Node | None:
-    """numpy has no fast integer products. Floats are exact for sums short enough, so add up several of those."""
+    """numpy has no fast integer matmuls. Floats are exact for sums short enough, so add up several of those."""
     if node.op not in ("matmul", "conv") or node.dtype != np.int32:
         return None
     x, w = node.inputs
@@ -102,7 +102,7 @@ def _as_stored(w: Node) -> Node:
 
 
 def _of_bytes(node: Node, x: Node, w: Node, largest_weight: int) -> Node | None:
-    """The product `node` of these whole numbers, as x · w - zero · sum(w), in float32."""
+    """The matmul `node` of these whole numbers, as x · w - zero · sum(w), in float32."""
     is_conv = node.op == "conv"
     if not (w.is_constant and w.ndim in ((3, 4, 5) if is_conv else (2,)) and (found := _levels_and_zero(x))):
         return None
@@ -136,7 +136,7 @@ def _by_channel(numbers: Node, layer: Node) -> Node:
 
 
 def byte_matmul(largest_weight: int, node: Node) -> Node | None:
-    """A product of integers, if float32 holds its result exactly."""
+    """A matmul of integers, if float32 holds its result exactly."""
     if node.op not in ("matmul", "conv") or node.dtype != _INT32:
         return None
     x, w = node.inputs
@@ -145,7 +145,7 @@ def byte_matmul(largest_weight: int, node: Node) -> Node | None:
 
 
 def qdq_matmul(largest_weight: int, node: Node) -> Node | None:
-    """A product of floats that were bytes: one scale for the input, and one for each output channel's weights."""
+    """A matmul of floats that were bytes: one scale for the input, and one for each output channel's weights."""
     if node.op not in ("matmul", "conv") or node.dtype != FLOAT32 or any(each.op != "multiply" for each in node.inputs):
         return None
     (x, x_scale), (w, w_scale) = (each.inputs for each in node.inputs)
@@ -178,7 +178,7 @@ def skip_integers(node: Node) -> Node | None:
     return node.inputs[0].inputs[0] if is_round_trip else None
 
 
-def in_floats(product: Node) -> list[Node]:
-    """For a product of bytes that oneDNN has no kernel for: the nodes that compute it in float32."""
-    x, w = (ops.cast(each, FLOAT32) for each in product.inputs)
-    return [x, emit(product.op.removeprefix("byte_"), (x, w), product.shape, FLOAT32, **product.attrs)]
+def in_floats(matmul: Node) -> list[Node]:
+    """For a matmul of bytes that oneDNN has no kernel for: the nodes that compute it in float32."""
+    x, w = (ops.cast(each, FLOAT32) for each in matmul.inputs)
+    return [x, emit(matmul.op.removeprefix("byte_"), (x, w), matmul.shape, FLOAT32, **matmul.attrs)]

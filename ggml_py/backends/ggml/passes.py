@@ -16,12 +16,12 @@ def attention(node: Node) -> Node | None:
 
 
 def residual_before_reshape(node: Node) -> Node | None:
-    """Exporters flatten the rows around a Gemm. A residual that is added to them flat can join the product."""
+    """Exporters flatten the rows around a Gemm. A residual that is added to them flat can join the matmul."""
     for moved, residual in either_order(node, "add"):
         if moved.op == "reshape" and ops.same_shape(moved.shape, residual.shape) and not residual.is_constant:
             flat = moved.inputs[0]
-            has_product = any(each.op == "matmul" for each in (flat, *flat.inputs * (flat.op == "add")))
-            if has_product and flat.ndim == 2 and node.ndim > 2 and same(flat.shape[-1], node.shape[-1]):
+            has_matmul = any(each.op == "matmul" for each in (flat, *flat.inputs * (flat.op == "add")))
+            if has_matmul and flat.ndim == 2 and node.ndim > 2 and same(flat.shape[-1], node.shape[-1]):
                 return ops.reshape(ops.elementwise("add", flat, ops.reshape(residual, flat.shape)), node.shape)
     return None
 

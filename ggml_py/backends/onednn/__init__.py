@@ -1,1 +1,1 @@
-"""oneDNN for the CPU's large convolutions and products, and for the elementwise work that follows them."""
+"""oneDNN for the CPU's large convolutions and matmuls, and for the elementwise work that follows them."""

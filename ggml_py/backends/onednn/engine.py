@@ -1,7 +1,8 @@
 """One execution context's use of oneDNN, and the kernel that runs one primitive."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,10 +11,12 @@ from ggml_py.backends.calls import UNCHECKED, Calls, Prepare, row, shim_function
 from ggml_py.backends.memory import Allocation
 from ggml_py.backends.onednn.cache import Family, PrimitiveCache
 from ggml_py.backends.onednn.library import Library
-from ggml_py.backends.onednn.primitives import Lane
+from ggml_py.backends.onednn.primitives import Lane, Primitive
+from ggml_py.busy import Helpers
 from ggml_py.ir.node import Node
 from ggml_py.ir.sizes import Size
 
+_MOST_COMPILERS = 4
 _UNREAD = ctypes.c_int32()
 
 
@@ -22,6 +25,19 @@ class Engine:
         self.primitives, (self.library, self.threads) = primitives, primitives.team
         self.lanes = [Lane(self.library) for _ in range(self.threads)]
         self.state: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # of the kernels that keep any
+        self.compilers: Helpers | None = None
+
+    @contextmanager
+    def compiling_ahead(self) -> Iterator[None]:
+        """Other threads generate the code of the kernels that are bound inside."""
+        if self.threads == 1:
+            yield
+            return
+        with closing(Helpers(min(self.threads - 1, _MOST_COMPILERS), "compiler")) as self.compilers:
+            try:
+                yield
+            finally:
+                self.compilers = None
 
 
 @dataclass(frozen=True)
@@ -53,8 +69,11 @@ class PrimitiveKernel:
             calls = primitive.at(engine.lanes[0], out, *weights_in(layout), *operands)
             return _watched(engine.library, calls, primitive.threads, addresses[-1]) if self.watched else calls
 
-        if self.packed:  # now, so that a session that is planned ahead has them ready
-            weights_in(primitives.get(self.family, tuple([size.evaluate(symbols) for size in self.sizes]))[1])
+        # Now, so that a session that is planned ahead has the weights ready, and code is generated meanwhile.
+        primitive, layout = primitives.get(self.family, tuple([size.evaluate(symbols) for size in self.sizes]))
+        if engine.compilers and isinstance(primitive, Primitive):
+            primitive.compile_on(engine.compilers)
+        weights_in(layout)
         return prepare
 
 

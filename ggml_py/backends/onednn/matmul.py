@@ -1,4 +1,4 @@
-"""Products with packed weights. One layout serves any number of rows, by whichever primitives are fastest for it."""
+"""Matmuls with packed weights. One layout serves any number of rows, by whichever primitives are fastest for it."""
 
 import ctypes
 from collections.abc import Callable
@@ -80,7 +80,7 @@ def best_for(team: Team, matmul: Descriptor, layout: Handle) -> Primitive:
 
 
 def is_uneven(descriptor: Descriptor) -> bool:
-    """Whether its last rows should be a product of their own. With many rows, that lets lengths share kernels."""
+    """Whether its last rows should be a matmul of their own. With many rows, that lets lengths share kernels."""
     if descriptor.kind != "inner_product_forward":
         return False
     rows = _sizes(descriptor)[0]

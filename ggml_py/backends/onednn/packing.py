@@ -45,8 +45,8 @@ class Packer:
         if descriptor.kind == "inner_product_forward":
             with suppress(Unimplemented):
                 layout = known[0] if known else known.add(matmul.layout_for(team, descriptor))
-                if (product := matmul.best_for(team, descriptor, layout)).is_fast:
-                    return product, layout
+                if (best := matmul.best_for(team, descriptor, layout)).is_fast:
+                    return best, layout
         for layout in known:
             with suppress(Unimplemented):
                 if (primitive := Primitive(team, descriptor, layout)).is_fast:

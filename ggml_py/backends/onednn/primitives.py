@@ -6,6 +6,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ from ggml_py.backends.host_memory import allocate
 from ggml_py.backends.memory import GROWTH, Allocation
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.library import Handle, Library
+from ggml_py.busy import Helpers
 from ggml_py.core import quotas
 
 _WORK_FOR_THREADS, _COST_OF_ELEMENT = 1 << 20, 8  # in multiply-adds
@@ -146,6 +148,7 @@ class Primitive:
             converted.insert(0, library.engine)
         self._operands = [*operands, *(dnnl.post_op_argument(at) for at, op in enumerate(post_ops) if len(op) == 2)]
         self._handle: Handle | None = None
+        self._compiling: Future[Handle] | None = None
         self.threads = 1 if alone or _is_small(descriptor) else team.threads  # it must run with as many
         self._bound: dict[Lane, _Bound] = {}
         library.openmp.set_threads(self.threads)
@@ -183,21 +186,25 @@ class Primitive:
     def weights_layout(self) -> Handle:
         return self._library.new("memory_desc", "memory_desc_clone", self._layout_of(dnnl.WEIGHTS))
 
-    def compile(self) -> None:
-        """Generates its code. Any thread may do that, while others compile other primitives."""
-        if self._handle is None:
-            library = self._library
-            library.openmp.set_threads(self.threads)
+    def compile_on(self, helpers: Helpers) -> None:
+        """Starts to generate its code."""
+        if not (self._handle or self._compiling):
             quotas.check_headroom()
-            self._handle = library.new("primitive", "primitive_create", self._description)
+            self._compiling = helpers.submit(self._compiled)
+
+    def _compiled(self) -> Handle:
+        self._library.openmp.set_threads(self.threads)
+        return self._library.new("primitive", "primitive_create", self._description)
+
+    def _bind(self, lane: Lane) -> _Bound:
+        library, entries = self._library, self._library.entries
+        if self._handle is None:
+            quotas.check_headroom()
+            compiling, self._compiling = self._compiling, None
+            self._handle = compiling.result() if compiling else self._compiled()
             # The primitive has a copy of the description, which is most of its size. Let the original go.
             library.call("primitive_get_primitive_desc", self._handle, ctypes.byref(copy := Handle()))
             self._description = copy
-
-    def _bind(self, lane: Lane) -> _Bound:
-        self.compile()
-        assert self._handle
-        library, entries = self._library, self._library.entries
         lane.reserve(library.c.dnnl_memory_desc_get_size(self._layout_of(dnnl.SCRATCHPAD)))
         memories = [_memory(library, self._layout_of(each)) for each in self._operands]
         pairs = zip((*self._operands, dnnl.SCRATCHPAD), (*memories, lane.scratchpad))

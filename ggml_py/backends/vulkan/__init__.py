@@ -1,1 +1,1 @@
-"""The Vulkan target: kernels generated as SPIR-V, which ggml runs as the nodes of a graph."""
+"""The Vulkan target: kernels generated as SPIR-V, dispatched from commands that are recorded once."""

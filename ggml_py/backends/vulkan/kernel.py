@@ -28,7 +28,7 @@ class Limits(NamedTuple):
     core_count: int
     shared_bytes: int
     matrix: tuple[int, int, int] | None  # m, n and k of the device's cooperative matrices
-    splits: bool  # whether three 16-bit matrix products are quicker than one in float32
+    splits: bool  # whether three 16-bit matmuls are quicker than one in float32
     is_software: bool  # it takes long to compile long kernels
 
 

@@ -24,7 +24,7 @@ _LARGEST_HEAD = 128  # its queries and sums live in registers
 
 
 def flash_blocks(node: Node, arithmetic: Arithmetic, limits: Limits) -> AttentionTiling | None:
-    """None if separate products would serve this attention better."""
+    """None if separate matmuls would serve this attention better."""
     q, _, v, *_ = node.inputs
     arithmetic = arithmetic_for(arithmetic, limits, multiply_adds(node))
     if arithmetic == "plain" or q.shape[-2] <= MOST_THIN_ROWS:
@@ -76,7 +76,7 @@ def _weights_of(node: Node) -> Node | None:
 
 
 def joined_projections(nodes: Sequence[Node]) -> Rule:
-    """Three or more products of one input with weights, such as Q, K and V, become one. So do their biases."""
+    """Three or more matmuls of one input with weights, such as Q, K and V, become one. So do their biases."""
     readers, siblings = defaultdict(list), defaultdict(list)
     for node in nodes:
         for source in node.inputs:

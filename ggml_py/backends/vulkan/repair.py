@@ -121,7 +121,7 @@ class Repairs:
 
 
 class ProductRepair:
-    """A tiled product's sums on their way out: the weights' scales are undone, and small sums are repaired."""
+    """A tiled matmul's sums on their way out: the weights' scales are undone, and small sums are repaired."""
 
     def __init__(
         self, kernel: Kernel, tiles: Sequence[Tile], corner: tuple[Value, Value, Value], depths: tuple[Any, Value]

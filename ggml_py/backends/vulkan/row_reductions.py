@@ -1,4 +1,4 @@
-"""Kernels in which a team of threads shares a row: reductions, softmax, normalisation and thin products."""
+"""Kernels in which a team of threads shares a row: reductions, softmax, normalisation and thin matmuls."""
 
 import functools
 import operator

@@ -53,7 +53,7 @@ class GpuTarget(RunnableTarget):
         if odd := [each.dtype for each in (node, *node.inputs) if not has_type(each.dtype)]:
             return f"the GPU's kernels have no {odd[0]}"
         if node.op in ("matmul", "conv") and node.dtype.itemsize != 4:
-            return f"the GPU's products have no {node.dtype}"
+            return f"the GPU's matmuls have no {node.dtype}"
         if node.op == "argsort" and node.shape[-1] > _LONGEST_SORT:
             return f"the GPU sorts rows of at most {_LONGEST_SORT}"
         if (

@@ -1,4 +1,4 @@
-"""Tiled matrix products and convolutions, on cooperative matrices or in plain arithmetic."""
+"""Tiled matmuls and convolutions, on cooperative matrices or in plain arithmetic."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
 
 
 class Axes(NamedTuple):
-    """Which axes of the result make up the product's parts, batch, rows and columns."""
+    """Which axes of the result make up the matmul's parts, batch, rows and columns."""
 
     parts: tuple[int, ...]
     batch: tuple[int, ...]
@@ -104,7 +104,7 @@ def multiply(kernel: Kernel, epilogue: Epilogue, axes: Axes, tiling: Tiling, a: 
 
 
 def may_overflow(arithmetic: Arithmetic, *sources: Source) -> bool:
-    """Whether some value may have become infinite on its way into the product."""
+    """Whether some value may have become infinite on its way into the matmul."""
     return arithmetic != "plain" or any(source.view.dtype.name == "float16" for source in sources)
 
 

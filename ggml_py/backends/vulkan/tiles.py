@@ -1,4 +1,4 @@
-"""Bringing tiles of a product's operands into shared memory, in the form that the arithmetic wants."""
+"""Bringing tiles of a matmul's operands into shared memory, in the form that the arithmetic wants."""
 
 import functools
 import math

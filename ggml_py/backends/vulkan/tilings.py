@@ -1,4 +1,4 @@
-"""Choosing how to compute a product, from its sizes and the device's properties."""
+"""Choosing how to compute a matmul, from its sizes and the device's properties."""
 
 import functools
 from collections.abc import Iterator
@@ -9,12 +9,12 @@ from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.tiled_matmul import Tiling
 from ggml_py.ir.sizes import Dim, Size, hint
 
-MOST_THIN_ROWS = 4  # with no more, a product is a reduction for each result
-SMALLEST_SPLIT_WORK = 1 << 21  # multiply-adds: smaller products gain nothing from the matrix units
+MOST_THIN_ROWS = 4  # with no more, a matmul is a reduction for each result
+SMALLEST_SPLIT_WORK = 1 << 21  # multiply-adds: smaller matmuls gain nothing from the matrix units
 
 
 class _Costs(NamedTuple):
-    """One core's picoseconds, fitted to timings of 18 products in some 60 tilings. Only their ratios matter."""
+    """One core's picoseconds, fitted to timings of 18 matmuls in some 60 tilings. Only their ratios matter."""
 
     multiply_add: float
     operand: float  # an element brought into shared memory
@@ -49,7 +49,7 @@ def arithmetic_for(wanted: Arithmetic, limits: Limits, work: Dim) -> Arithmetic:
 
 def choose_tiling(arithmetic: Arithmetic, limits: Limits, *sizes: Dim) -> Tiling:
     """For a batch, rows, columns and depth."""
-    if limits.is_software and limits.matrix and arithmetic != "plain":  # each matrix product takes long to compile
+    if limits.is_software and limits.matrix and arithmetic != "plain":  # each matmul takes long to compile
         return Tiling(arithmetic, 2 * limits.matrix[0], 2 * limits.matrix[1], limits.matrix[2], (2, 2))
     return _cheapest(arithmetic, limits, *map(_typical, sizes), can_part=not isinstance(sizes[-1], Size))
 

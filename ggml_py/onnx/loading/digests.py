@@ -38,21 +38,21 @@ def file_digest(file: BinaryIO, helpers: Helpers, most_bytes: int) -> bytes | No
     return blake3(b"".join(piece.result() for piece in pieces)).digest()
 
 
-def files_digest(stamps: Mapping[Path, Stamp], helpers: Helpers, most_bytes: int) -> bytes | None:
+def files_digest(stamps: Mapping[Path, Stamp], helpers: Helpers, most_bytes: int) -> dict[Path, bytes] | None:
     """None if they are larger than that, or one is no longer as it was when it got its stamp."""
     if sum(each.size for each in stamps.values()) > most_bytes:
         return None
-    digests = []
+    digests = {}
     for path, then in stamps.items():
         try:
             with path.open("rb") as file:
                 digest = file_digest(file, helpers, most_bytes)
                 if digest is None or stamp(file) != then:
                     return None
-                digests.append(digest)
+                digests[path] = digest
         except OSError:
             return None
-    return b"".join(digests)
+    return digests
 
 
 def _piece_digest(descriptor: int, start: int) -> bytes:

@@ -1,6 +1,6 @@
 """What an earlier load of the same file found out, from the disk cache, and the digest that tells it is the same."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -9,8 +9,9 @@ from ggml_py import disk_cache
 from ggml_py.busy import Helpers
 from ggml_py.onnx.graph import ModelMetadata, Ports
 from ggml_py.onnx.loading.constants import Listed
-from ggml_py.onnx.loading.digests import Stamp, file_digest, files_digest, stamp
+from ggml_py.onnx.loading.digests import file_digest, files_digest, stamp
 from ggml_py.onnx.loading.protos import ONNX_VERSION
+from ggml_py.onnx.loading.tensors import TensorReader
 from ggml_py.onnx.loading.wire import Stripped
 from ggml_py.runtime.serialization import NotData, dumps, loads
 
@@ -27,7 +28,7 @@ class Summary(NamedTuple):
 
 
 class History:
-    """Nothing of a model that comes as bytes goes to disk: its owner may keep it encrypted."""
+    """A model that comes as bytes has none, and so no saved plans: its owner may keep it encrypted."""
 
     def __init__(self, file: BinaryIO, path: Path | None, settings: Any, helpers: Helpers, threads: int) -> None:
         self._file, self._path, self._settings, self._helpers, self._threads = file, path, settings, helpers, threads
@@ -48,14 +49,14 @@ class History:
             with suppress(NotData):
                 disk_cache.write(self._key, dumps(summary))
 
-    def digest(self, external_files: Mapping[Path, Stamp], graph_bytes: Callable[[], int]) -> bytes | None:
+    def digest(self, tensors: TensorReader, graph_bytes: Callable[[], int]) -> bytes | None:
         """Of the model as it was loaded. None if that is not known for sure."""
         if not (self._key and self._is_unchanged()):
             return None
-        others = (
-            files_digest(external_files, self._helpers, self._most_hashed(graph_bytes())) if external_files else b""
-        )
-        return None if others is None else disk_cache.digest(self._key + others)
+        files = tensors.external_files
+        if (digests := files_digest(files, self._helpers, self._most_hashed(graph_bytes()) if files else 0)) is None:
+            return None
+        return disk_cache.digest(self._key + b"".join([digests[path] for path in tensors.external_reads]))
 
     def _most_hashed(self, graph_bytes: int) -> int:
         return _HASHED_PER_GRAPH_BYTE * graph_bytes * self._threads

@@ -61,7 +61,7 @@ def load(source: Any, weights: Any = None, external_data: Path | None = None, *,
             body, summary = _Later(None, built), Summary(stripped, ports, _metadata(proto), constants.listed)
             if constants.is_all_listed and not tensors.external_files:
                 history.remember(summary)
-        digest = history.digest(tensors.external_files, proto.ByteSize)
+        digest = history.digest(tensors, proto.ByteSize)
     inputs, outputs, defaults, denotations = summary.ports
     metadata, files = summary.metadata, tensors.mapped_files
     return Model(inputs, outputs, defaults, denotations, metadata, files, constants.weights, body, digest)

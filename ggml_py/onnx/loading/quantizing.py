@@ -1,4 +1,4 @@
-"""`weights=`: the large float32 matrices of products and embeddings, in one of ggml's narrow types."""
+"""`weights=`: the large float32 matrices of matmuls and embeddings, in one of ggml's narrow types."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -63,7 +63,7 @@ def quantize_weights(model: pb.ModelProto, tensors: TensorReader, kind: Type | N
 
 
 def matrices_read(graph: pb.GraphProto) -> Iterator[tuple[str, str, bool]]:
-    """Each product or lookup: its operator, the matrix's name, and whether it reads that column by column."""
+    """Each matmul or lookup: its operator, the matrix's name, and whether it reads that column by column."""
     nodes = [node for node in graph.node if not domain_of(node) and node.input and node.output]
     aliases = {node.output[0]: node for node in nodes if node.op_type in ("Identity", "Transpose")}
     for node in nodes:

@@ -79,6 +79,7 @@ class TensorReader:
         self.mapped_files: list[MappedFile] = []
         self.onnx_file: Path | None = None
         self.external_files: dict[Path, Stamp] = {}
+        self.external_reads: list[Path] = []  # one for each tensor: links may lead several names to one file
         self._slabs, self._keys = Slabs(), {span: key for key, span in self._spans.items()}
         self._unread = set(self._keys)
         self._ahead: dict[Span, tuple[np.ndarray, list[Future[bool]]]] = {}
@@ -201,6 +202,7 @@ class TensorReader:
         span = Span(_number(entries, "offset"), _number(entries, "length") or length)
         with open_file(path, "its external data") as file:
             size = os.fstat(file.fileno()).st_size
+            self.external_reads.append(path)
             if path not in self.external_files:
                 refuse_stand_in(file, path)
                 self.external_files[path] = stamp(file)

@@ -1,4 +1,4 @@
-"""Exporters write tied weights twice: as an embedding, and transposed for the last product."""
+"""Exporters write tied weights twice: as an embedding, and transposed for the last matmul."""
 
 import numpy as np
 

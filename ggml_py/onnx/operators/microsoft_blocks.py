@@ -42,7 +42,7 @@ def matmul_n_bits(
     bits: Bits = 4,
     weight_prepacked: Literal[0] = 0,
 ) -> Array:
-    """`accuracy_level` only permits a coarser product. Empty weights stand for zeros."""
+    """`accuracy_level` only permits a coarser matmul. Empty weights stand for zeros."""
     require(block_size > 0 and a.shape[-1:] == (K,), f"cannot multiply {list(a.shape)} by {K} rows in {block_size}s")
     require_shape("bias", bias, (N,))
     if packed.size == 0:

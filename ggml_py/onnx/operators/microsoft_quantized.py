@@ -178,7 +178,7 @@ def dynamic_quantize_lstm(
 
     projected = product(xp.flatten(x, 0, 2), centred(w, w_zero), w_scale)
     inputs = with_biases(xp.moveaxis(xp.reshape(projected, (net.directions, *x.shape[:2], 4 * hidden)), 0, 1), bias)
-    # The steps may run in numpy, whose integer products are slow. Float32 holds short sums exactly.
+    # The steps may run in numpy, whose integer matmuls are slow. Float32 holds short sums exactly.
     recurrent = centred(r, r_zero).astype(np.float32 if hidden * 255 * 255 <= 1 << 24 else np.int32)
     return run_lstm(net, inputs, product, [recurrent, r_scale], lengths, h0, c0, peepholes, input_forget, x.dtype)
 

@@ -1,4 +1,4 @@
-"""Products with 4-bit weights that keep their size, and float32's accuracy.
+"""Matmuls with 4-bit weights that keep their size, and float32's accuracy.
 
 Each run decodes a piece at a time. The bytes are stored with scales and columns along the last axis, and the low and
 the high nibbles each make a matrix of their own, so that decoding is plain arithmetic on long rows.

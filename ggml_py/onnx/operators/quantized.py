@@ -1,4 +1,4 @@
-"""Quantising, dequantising, and products of quantised values, which are exact in int32."""
+"""Quantising, dequantising, and matmuls of quantised values, which are exact in int32."""
 
 import numpy as np
 
@@ -137,7 +137,7 @@ def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
 
 
 def by_rows(parameter: Array, a: Array) -> Array:
-    """A scale or zero point of a product's left operand, shaped to broadcast with it and with the result."""
+    """A scale or zero point of a matmul's left operand, shaped to broadcast with it and with the result."""
     if parameter.ndim <= 1:
         return spread(parameter, a, -2)
     require_shape("a scale or zero point of A", parameter, (*a.shape[:-1], 1), (1,) * a.ndim, A=a)
