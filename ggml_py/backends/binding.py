@@ -145,8 +145,14 @@ class HostView:
         self.buffer = binding.buffer(view.buffer)
         in_bytes = [size * itemsize for size in (*view.strides, view.offset, view.buffer.size)]
         self.sizes = [binding.size(size) for size in (*view.shape, *in_bytes)]
+        self._version = -1
 
     def array(self) -> np.ndarray:
+        if self._version != self._binding.version:
+            self._array, self._version = self._made(), self._binding.version
+        return self._array
+
+    def _made(self) -> np.ndarray:
         sizes = self._binding.size_list
         *geometry, offset, nbytes = [sizes[index] for index in self.sizes]
         memory: Any = ffi.buffer(ffi.cast("char *", self._binding.host_addresses.item(self.buffer)), nbytes)

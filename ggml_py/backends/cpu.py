@@ -19,6 +19,7 @@ from ggml_py.backends.onednn.engine import Engine
 from ggml_py.backends.onednn.library import find_library
 from ggml_py.backends.onednn.lowering import OneDnnLowering
 from ggml_py.backends.onednn.openmp import FullTeams
+from ggml_py.backends.onednn.packing import LayoutsInUse
 from ggml_py.backends.weights import WeightStore
 from ggml_py.compiler.modes import Mode
 from ggml_py.compiler.passes import Pass
@@ -37,7 +38,7 @@ class CpuTarget(RunnableTarget):
 
     def __init__(self, threads: int | None) -> None:
         self.threads, self.library = Backend("cpu", threads=threads).threads, find_library()
-        self._store = WeightStore()
+        self._store, self._layouts = WeightStore(), LayoutsInUse()
         self._primitives: dict[int, PrimitiveCache] = {}  # by their number of threads
 
     def usable_threads(self) -> int:
@@ -61,19 +62,21 @@ class CpuTarget(RunnableTarget):
 
     def lower(self, graph: PlacedGraph) -> Lowered:
         with self.running():
-            primitives = self.primitives()
+            primitives = self.primitives(self.threads)
             return (OneDnnLowering(graph, primitives, self._store) if primitives else CpuLowering(graph)).lower()
 
-    def executor(self) -> Executor:
-        return _CpuExecutor(self)
+    def executor(self, most_threads: int | None = None) -> Executor:
+        """A plan runs on fewer threads than it was made for, too."""
+        return _CpuExecutor(self, min(self.threads, most_threads or self.threads))
 
     def running(self) -> AbstractContextManager[object]:
         return FullTeams(self.library.openmp) if self.library else nullcontext()
 
-    def primitives(self) -> PrimitiveCache | None:
-        if self.library and (threads := self.usable_threads()) not in self._primitives:
-            self._primitives[threads] = PrimitiveCache(self.library, threads, self._store)
-        return self._primitives.get(self.usable_threads())
+    def primitives(self, most_threads: int) -> PrimitiveCache | None:
+        threads = min(self.usable_threads(), most_threads)
+        if self.library and threads not in self._primitives:
+            self._primitives[threads] = PrimitiveCache(self.library, threads, self._store, self._layouts)
+        return self._primitives.get(threads)
 
     def weights(self, buffer: Buffer) -> Allocation:
         node, layout = buffer.weights, buffer.layout
@@ -90,8 +93,8 @@ def _in_place(weights: Node) -> Allocation:
 
 
 class _CpuExecutor(Executor):
-    def __init__(self, target: CpuTarget) -> None:
-        self._target, self._threads = target, GgmlThreads(target.threads)
+    def __init__(self, target: CpuTarget, threads: int) -> None:
+        self._target, self._threads, self._ggml = target, threads, GgmlThreads(threads)
         self.arenas = {"arena": Arena(host_memory.allocate), "mapped": Arena(host_memory.allocate)}
         self._engines: dict[PrimitiveCache, Engine] = {}
 
@@ -99,11 +102,11 @@ class _CpuExecutor(Executor):
         return self._target.weights(buffer)
 
     def commands(self, dispatches: Sequence[Dispatch], binding: Binding) -> CpuCommands:
-        if (primitives := self._target.primitives()) and primitives not in self._engines:
+        if (primitives := self._target.primitives(self._threads)) and primitives not in self._engines:
             self._engines[primitives] = Engine(primitives)
         engine = self._engines[primitives] if primitives else None
         with engine.compiling_ahead() if engine else nullcontext():
-            return CpuCommands(dispatches, binding, self._threads, engine)
+            return CpuCommands(dispatches, binding, self._ggml, engine)
 
     def running(self) -> AbstractContextManager[object]:
         return self._target.running()

@@ -16,6 +16,7 @@ from ggml_py.backends.numpy.kernels import NumpyKernel
 from ggml_py.backends.onednn.engine import Engine
 from ggml_py.backends.timing import seconds_for, seconds_without_start
 from ggml_py.compiler.plan import Dispatch
+from ggml_py.compiler.views import View
 from ggml_py.core.backend import Backend
 from ggml_py.ir.sizes import evaluate, total
 
@@ -56,9 +57,9 @@ class _Graph(_Part):
 
 
 class _InNumpy(_Part):
-    def __init__(self, dispatch: Dispatch, binding: Binding) -> None:
+    def __init__(self, dispatch: Dispatch, binding: Binding, host_view: Callable[[View], HostView]) -> None:
         self._binding, self._dispatch = binding, dispatch
-        self._views = [HostView(binding, view) for view in (dispatch.write, *dispatch.reads)]
+        self._views = [host_view(view) for view in (dispatch.write, *dispatch.reads)]
         self._own = [binding.size(size) for size in dispatch.kernel.sizes]
         self.sizes = [*self._own, *(size for view in self._views for size in view.sizes)]
         self.buffers = [view.buffer for view in self._views]
@@ -92,12 +93,13 @@ class CpuCommands:
         self._dispatches, self._binding, self._threads = dispatches, binding, threads
         self._tensors = Tensors(binding, [each for each in dispatches if _is_ggml(each)])
         self._parts: list[_Part] = []
+        host_view = functools.cache(functools.partial(HostView, binding))
         for is_ggml, group in itertools.groupby(dispatches, _is_ggml):
             if is_ggml:
                 self._parts.append(_Graph(list(group), self._tensors, threads))
             else:
                 self._parts += [
-                    _InNumpy(each, binding)
+                    _InNumpy(each, binding, host_view)
                     if isinstance(each.kernel, NumpyKernel)
                     else _InLibrary(each, binding, engine)
                     for each in group

@@ -49,9 +49,10 @@ class ContextPool:
     Only a context's lock keeps runs apart. If two threads choose at the same moment, one of them merely waits.
     """
 
-    def __init__(self, width: int, make: Callable[[], ExecutionContext]) -> None:
+    def __init__(self, width: int, make: Callable[[bool], ExecutionContext]) -> None:
+        """`make` is told whether the context is the one for small runs."""
         self._width, self._make = min(width, MAX_CONTEXTS), make
-        self._slots = {0: make()}
+        self._slots = {0: make(False)}
 
     def current(self) -> ExecutionContext | None:
         """The one in which this thread is working."""
@@ -65,14 +66,16 @@ class ContextPool:
         """The first that is free, so that a lone caller needs only one."""
         if context := self.current():
             return context
+        if not self._slots[0].callers:
+            return self._slots[0]
+        others = [context for slot, context in self._slots.copy().items() if slot < self._width]
+        running = [each for context in others for each in list(context.callers.values())]
+        if _elements(arguments) < _SMALL_SHARE * min(map(_elements, running), default=0):
+            return self._at(self._width)
         for slot in range(self._width):
             if not (context := self._at(slot)).callers:
                 return context
-        taken = [self._at(slot) for slot in range(self._width)]
-        smallest = min((_elements(each) for context in taken for each in list(context.callers.values())), default=0)
-        if _elements(arguments) < _SMALL_SHARE * smallest:
-            return self._at(self._width)
-        return min(taken, key=lambda context: len(context.callers))
+        return min(map(self._at, range(self._width)), key=lambda context: len(context.callers))
 
     @contextmanager
     def exclusively(self) -> Iterator[ExecutionContext]:
@@ -92,7 +95,7 @@ class ContextPool:
         return [own] if (own := self.current()) else [context for _, context in sorted(self._slots.copy().items())]
 
     def _at(self, slot: int) -> ExecutionContext:
-        return self._slots.get(slot) or self._slots.setdefault(slot, self._make())
+        return self._slots.get(slot) or self._slots.setdefault(slot, self._make(slot == self._width))
 
 
 def _elements(arguments: Sequence[AnyArray]) -> int:

@@ -9,7 +9,7 @@ from ggml_py.backends.memory import AnyArray, DeviceArray
 from ggml_py.busy import busy
 from ggml_py.collector import paused_collector
 from ggml_py.compiler.modes import Mode, Retry
-from ggml_py.errors import Error, blamed
+from ggml_py.errors import blamed
 from ggml_py.ir.node import Node, Result, Trace, emit
 from ggml_py.ir.sizes import Dim, agree
 from ggml_py.runtime.contexts import ExecutionContext
@@ -67,41 +67,29 @@ class Function(Generic[Note]):
     def _run(
         self, signature: Hashable, version: object, arguments: Sequence[AnyArray], context: ExecutionContext
     ) -> tuple[list[AnyArray], Note]:
-        lock = self._runtime.lock
-        with lock:
+        with self._runtime.lock:
             bucket = self._cache.bucket(signature, version)
             first = mode = bucket.backoff.first_mode(self._runtime.mode)
             cached, symbols = self._find(bucket, mode, arguments, context)
-        while (outcome := self._try(bucket, cached, symbols, arguments, context)).__class__ is Mode:
-            with lock:
-                cached, symbols = self._find(bucket, mode := outcome, arguments, context)
-        bucket.backoff.record(first, mode)
-        return outcome, cached.note
-
-    def _try(
-        self,
-        bucket: Bucket,
-        cached: CachedPlan,
-        symbols: list[int],
-        arguments: Sequence[AnyArray],
-        context: ExecutionContext,
-    ) -> Any:
-        """The results, or the mode to try next."""
-        outcome: Any
-        try:
-            outcome = cached.programs[context].run(arguments, symbols, context.explanation)
-        except Retry as retry:
-            outcome = retry.mode
-        except Error:
-            raise
-        except BaseException:  # Ctrl-C strikes anywhere, and may have left the program half updated
-            cached.programs.pop(context, None)
-            raise
-        cached.has_run = True
-        if not cached.is_saved and self._saved:
+        while True:
+            try:
+                results = cached.run(context, arguments, symbols)
+                break
+            except Retry as retry:
+                mode = retry.mode
             with self._runtime.lock:
-                self._saved.save(bucket.signature, cached)
-        return outcome
+                self._note_run(signature, cached)
+                cached, symbols = self._find(bucket, mode, arguments, context)
+        bucket.backoff.record(first, mode)
+        self._note_run(signature, cached)
+        return results, cached.note
+
+    def _note_run(self, signature: Hashable, cached: CachedPlan) -> None:
+        """Only a plan that has run is saved."""
+        cached.has_run = True
+        if self._saved and not cached.is_saved:
+            with self._runtime.lock:
+                self._saved.save(signature, cached)
 
     def _find(
         self, bucket: Bucket, mode: Mode, arguments: Sequence[AnyArray], context: ExecutionContext

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggml_py.backends.memory import AnyArray
-from ggml_py.compiler.modes import Mode
+from ggml_py.compiler.modes import Mode, Retry
 from ggml_py.compiler.plan import Plan
+from ggml_py.errors import Error
 from ggml_py.ir.guards import bind
 from ggml_py.runtime.backoff import Backoff
 from ggml_py.runtime.contexts import ExecutionContext
@@ -49,6 +50,15 @@ class CachedPlan:
                     self._calls.clear()
                 self._calls[key] = symbols
         return symbols
+
+    def run(self, context: ExecutionContext, arguments: Sequence[AnyArray], symbols: list[int]) -> list[AnyArray]:
+        try:
+            return self.programs[context].run(arguments, symbols, context.explanation)
+        except (Retry, Error):
+            raise
+        except BaseException:  # Ctrl-C strikes anywhere, and may have left the program half updated
+            self.programs.pop(context, None)
+            raise
 
 
 def _as_key(argument: AnyArray) -> bytes | None:

@@ -27,6 +27,8 @@ from ggml_py.runtime.contexts import ContextPool, ExecutionContext
 from ggml_py.runtime.explanation import ExplainedStep, Explanation
 from ggml_py.runtime.pass_names import skipped_passes
 
+_FEWEST_CPU_RUNS = 8  # at once: callers that take turns lose more, since each wakes a team of its own
+_THREADS_TO_OVERTAKE = 1  # a second full team would wait for cores at every barrier
 _GPU_RUNS = 2  # at once: one copies its arrays while the other computes
 
 Value = TypeVar("Value")
@@ -71,7 +73,7 @@ class Runtime:
             self.device.check_process()
             cpu = CpuTarget(threads)
             gpu = GpuTarget(self.device, cpu.threads) if self.device.is_gpu else None
-            width = _GPU_RUNS if gpu else max(default_threads() // cpu.threads, 1)
+            width = _GPU_RUNS if gpu else max(default_threads() // cpu.threads, _FEWEST_CPU_RUNS)
             self._shared: _Shared | None = _Shared(
                 cpu, gpu, ContextPool(width, functools.partial(_new_context, cpu, gpu))
             )
@@ -154,8 +156,9 @@ class Runtime:
         self._shared = None
 
 
-def _new_context(cpu: CpuTarget, gpu: GpuTarget | None) -> ExecutionContext:
-    return ExecutionContext({target.where: target.executor() for target in (cpu, gpu) if target})
+def _new_context(cpu: CpuTarget, gpu: GpuTarget | None, overtakes: bool) -> ExecutionContext:
+    executors = {cpu.where: cpu.executor(_THREADS_TO_OVERTAKE if overtakes else None)}
+    return ExecutionContext(executors | ({gpu.where: gpu.executor()} if gpu else {}))
 
 
 @functools.cache

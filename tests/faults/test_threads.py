@@ -107,14 +107,17 @@ def test_runs_overlap_on_one_copy_of_the_weights_and_give_a_lone_run_s_bits(devi
 
 def test_only_a_small_call_overtakes_when_the_cores_are_taken(monkeypatch):
     monkeypatch.setattr(runtime, "default_threads", lambda: 2)
+    monkeypatch.setattr(runtime, "_FEWEST_CPU_RUNS", 1)
     started, may_end = threading.Event(), threading.Event()
     network = two_layers("cpu", lambda h: len(h) == 100 and (started.set(), may_end.wait(60)), threads=2)
     large, alike, small = (np.ones((rows, 256), np.float32) for rows in (100, 90, 2))
+    network(alike)
     with ThreadPoolExecutor(2) as pool:
         running = pool.submit(network, large)
         assert started.wait(60)
         waiting = pool.submit(network, alike)
-        assert_two_layers(network(small), small)
+        with mock.patch.object(Packer, "_pack", side_effect=AssertionError):
+            assert_two_layers(network(small), small)
         assert not running.done() and not waiting.done()
         may_end.set()
         assert_two_layers(running.result(), large)

@@ -101,6 +101,13 @@ def _as_stored(w: Node) -> Node:
     return wide.inputs[0] if wide.op == "cast" and wide.inputs[0].dtype == _INT8 else w
 
 
+def _in_int8(w: Node) -> Node:
+    """Weights that are known to fit. Taking a zero point off in bytes wraps around to the same, without wide copies."""
+    if w.op == "subtract" and w.dtype == _INT32 and widens_bytes(w.inputs[0]):
+        return ops.elementwise("subtract", ops.cast(w.inputs[0].inputs[0], _INT8), ops.cast(w.inputs[1], _INT8))
+    return ops.cast(w, _INT8)
+
+
 def _of_bytes(node: Node, x: Node, w: Node, largest_weight: int) -> Node | None:
     """The matmul `node` of these whole numbers, as x · w - zero · sum(w), in float32."""
     is_conv = node.op == "conv"
@@ -111,7 +118,7 @@ def _of_bytes(node: Node, x: Node, w: Node, largest_weight: int) -> Node | None:
         return None
     if value.max() > min(largest_weight, 127):
         return None
-    zero, attrs = zero and ops.cast(zero, FLOAT32), node.attrs
+    w, zero, attrs = _in_int8(w), zero and ops.cast(zero, FLOAT32), node.attrs
     if levels.dtype == _INT8:  # oneDNN wants them unsigned
         shifted, zero = (
             ops.elementwise("add", each, ops.scalar(128, FLOAT32))
@@ -122,7 +129,7 @@ def _of_bytes(node: Node, x: Node, w: Node, largest_weight: int) -> Node | None:
     if is_conv and zero:  # the padding is the level that stands for 0
         levels = ops.pad(levels, ops.reshape(ops.cast(zero, _UINT8), ()), ((0, 0), (0, 0), *attrs["pads"]))
         attrs = {**attrs, "pads": ((0, 0),) * (node.ndim - 2)}
-    sums = emit(f"byte_{node.op}", (levels, ops.cast(w, _INT8)), node.shape, FLOAT32, **attrs)
+    sums = emit(f"byte_{node.op}", (levels, w), node.shape, FLOAT32, **attrs)
     if not zero:
         return sums
     totals = ops.cast(ops.reduce(ops.cast(w, _INT32), "sum", _summed_axes(node.op, w)), FLOAT32)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ggml_py.backends.onednn import gemm, matmul, signals
 from ggml_py.backends.onednn.layouts import Layout
 from ggml_py.backends.onednn.library import Library, Unimplemented
-from ggml_py.backends.onednn.packing import Packer
+from ggml_py.backends.onednn.packing import LayoutsInUse, Packer
 from ggml_py.backends.onednn.primitives import Descriptor, Made, Primitive, Team
 from ggml_py.backends.weights import WeightStore
 from ggml_py.ir.sizes import Size, hint
@@ -30,9 +30,9 @@ class Family:
 class PrimitiveCache:
     """For one number of threads. All execution contexts share it, under the runtime's lock."""
 
-    def __init__(self, library: Library, threads: int, store: WeightStore) -> None:
+    def __init__(self, library: Library, threads: int, store: WeightStore, layouts: LayoutsInUse) -> None:
         self.team = Team(library, threads)
-        self.packer = Packer(self.team, store)
+        self.packer = Packer(self.team, store, layouts)
         self.first_sizes: weakref.WeakKeyDictionary[object, tuple[int, ...]] = weakref.WeakKeyDictionary()  # by kernel
         self._recent: OrderedDict[Hashable, Made] = OrderedDict()
         self._kilobytes = 0

@@ -19,6 +19,7 @@ from ggml_py.ir.node import Node
 from ggml_py.ir.values import constant_value
 
 _REMEMBERED_PACKINGS = 16
+_WORTH_FREEING = 1 << 16  # bytes: unpacking for another reader takes a kernel of its own
 
 
 class _Layouts(list[Handle]):
@@ -30,10 +31,13 @@ class _Layouts(list[Handle]):
         return layout
 
 
+LayoutsInUse = WeakValueDictionary[object, _Layouts]
+
+
 class Packer:
-    def __init__(self, team: Team, store: WeightStore) -> None:
+    def __init__(self, team: Team, store: WeightStore, layouts: LayoutsInUse) -> None:
         self._team, self._store, self._lane = team, store, Lane(team.library)
-        self._layouts: WeakValueDictionary[object, _Layouts] = WeakValueDictionary()
+        self._layouts = layouts  # teams of any size share these, and so the packed weights
         self._packings: dict[object, tuple[Primitive, Handle, Handle]] = {}
         self._slabs = Slabs()
 
@@ -86,7 +90,7 @@ class Packer:
                 _reorder(own, layout, _described(own, plain)).at(Lane(library), plain.ctypes.data, packed.address)()
             return plain
 
-        if team.library.holds(layout, dtype):
+        if value.nbytes > _WORTH_FREEING and team.library.holds(layout, dtype):
             keep_as(weights, unpack)
         let_go_of_pages(value)
         return packed
