@@ -1,6 +1,7 @@
 """The settings, devices and memory that the functions of one model share."""
 
 import functools
+import math
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -28,7 +29,7 @@ from ggml_py.runtime.explanation import ExplainedStep, Explanation
 from ggml_py.runtime.pass_names import skipped_passes
 
 _FEWEST_CPU_RUNS = 8  # at once: callers that take turns lose more, since each wakes a team of its own
-_THREADS_TO_OVERTAKE = 1  # a second full team would wait for cores at every barrier
+_SHARE_TO_OVERTAKE = 1 / 4  # of the threads: a second full team would wait for cores at every barrier
 _GPU_RUNS = 2  # at once: one copies its arrays while the other computes
 
 Value = TypeVar("Value")
@@ -157,7 +158,7 @@ class Runtime:
 
 
 def _new_context(cpu: CpuTarget, gpu: GpuTarget | None, overtakes: bool) -> ExecutionContext:
-    executors = {cpu.where: cpu.executor(_THREADS_TO_OVERTAKE if overtakes else None)}
+    executors = {cpu.where: cpu.executor(math.ceil(cpu.threads * _SHARE_TO_OVERTAKE) if overtakes else None)}
     return ExecutionContext(executors | ({gpu.where: gpu.executor()} if gpu else {}))
 
 
