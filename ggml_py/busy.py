@@ -11,9 +11,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 _PATIENCE_AT_EXIT = 30  # seconds
 
@@ -47,6 +47,30 @@ def busy() -> AbstractContextManager[object]:
     return lock
 
 
+class Job(Generic[Value]):
+    """Work that any thread may wait for. Ctrl-C can leave a `Future` locked for good, since its lock is in Python."""
+
+    def __init__(self, work: Callable[[], Value]) -> None:
+        self.error: BaseException | None = None
+        self._work, self._pending = work, threading.Lock()
+        self._pending.acquire()
+
+    def do(self) -> None:
+        try:
+            self._value = self._work()
+        except BaseException as error:
+            self.error = error
+        finally:
+            del self._work
+            self._pending.release()
+
+    def result(self) -> Value:
+        with self._pending:
+            if self.error:
+                raise self.error
+            return self._value
+
+
 class Helpers:
     """Threads that work for a busy thread, which waits for them. A pause must therefore let them go on."""
 
@@ -58,13 +82,14 @@ class Helpers:
         _this_thread.lock = threading.RLock()
         _this_thread.lock.acquire()
 
-    def submit(self, work: Callable[[], Value]) -> Future[Value]:
+    def submit(self, work: Callable[[], Value]) -> Job[Value]:
+        job = Job(work)
         try:
-            return self._pool.submit(work)
+            self._pool.submit(job.do)
         except RuntimeError:  # the main thread has ended, or there is no room for another
-            done: Future[Value] = Future()
-            done.set_result(work())
-            return done
+            job = Job(work)  # the first may still be in the queue
+            job.do()
+        return job
 
     def close(self) -> None:
         self._pool.shutdown()

@@ -12,6 +12,8 @@ from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import same
 
+_SMALLEST_LATE_SCALE = 2.0**-10  # of attention's operands: without a smaller one, their scores might overflow
+
 
 def _near(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=2e-6)
@@ -142,6 +144,8 @@ def attention(node: Node) -> Node | None:
         scale, scores = _unscaled(scores)
         if scores.op == "matmul" and ops.same_shape(scores.shape[-2:], weights.shape[-2:]):
             (q_scale, q), (k_scale, keys) = map(_unscaled, scores.inputs)
+            if abs(q_scale * k_scale) < _SMALLEST_LATE_SCALE:
+                (q, keys), q_scale, k_scale = scores.inputs, 1.0, 1.0
             mask = ops.elementwise("add", *masks) if len(masks) == 2 else next(iter(masks), None)
             fused = _grouped_attention(q, ops.swap_last_axes(keys), v, mask, scale * q_scale * k_scale, zero_nan)
             return ops.reshape(fused, node.shape)

@@ -23,6 +23,7 @@ class ExecutionContext:
         self.executors = executors
         self.lock = threading.RLock()
         self.callers: dict[int, Sequence[AnyArray]] = {}  # the arguments of each thread that is here, or waits to be
+        self.is_in_call = False  # which its own thread can see from a callback or a signal handler
         self.explanation: Explanation | None = None
 
     def do(self, work: Callable[["ExecutionContext"], Value], arguments: Sequence[AnyArray]) -> Value:
@@ -38,7 +39,7 @@ class ExecutionContext:
 
     def release_memory(self) -> None:
         with self.lock:
-            for executor in self.executors.values():
+            for executor in () if self.is_in_call else self.executors.values():
                 for arena in executor.arenas.values():
                     arena.allocation = None
 

@@ -9,7 +9,7 @@ from ggml_py.backends.memory import AnyArray, DeviceArray
 from ggml_py.busy import busy
 from ggml_py.collector import paused_collector
 from ggml_py.compiler.modes import Mode, Retry
-from ggml_py.errors import blamed
+from ggml_py.errors import InvalidState, blamed
 from ggml_py.ir.node import Node, Result, Trace, emit
 from ggml_py.ir.sizes import Dim, agree
 from ggml_py.runtime.contexts import ExecutionContext
@@ -41,7 +41,7 @@ class Function(Generic[Note]):
         self, signature: Hashable, arguments: Sequence[AnyArray], version: object = None
     ) -> tuple[list[AnyArray], Note]:
         """`signature` is all that the tracer knows beside the arguments. A new `version` of it retires its plans."""
-        runtime, work = self._runtime, functools.partial(self._run, signature, version, arguments)
+        runtime, work = self._runtime, functools.partial(self._run_unless_nested, signature, version, arguments)
         try:
             return runtime.in_context(work, arguments)
         except MemoryError as error:
@@ -63,6 +63,17 @@ class Function(Generic[Note]):
                 self._find(self._cache.bucket(signature, None), self._runtime.mode, arguments, context)
 
         self._runtime.in_context(work, arguments)
+
+    def _run_unless_nested(
+        self, signature: Hashable, version: object, arguments: Sequence[AnyArray], context: ExecutionContext
+    ) -> tuple[list[AnyArray], Note]:
+        if context.is_in_call:  # a second call would overwrite the first one's activations
+            raise InvalidState("it was called from within its own call, as by a signal handler or an on_host function")
+        try:
+            context.is_in_call = True
+            return self._run(signature, version, arguments, context)
+        finally:
+            context.is_in_call = False
 
     def _run(
         self, signature: Hashable, version: object, arguments: Sequence[AnyArray], context: ExecutionContext

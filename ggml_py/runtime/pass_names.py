@@ -1,6 +1,6 @@
 """The passes that only gain speed, and so can be skipped."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from ggml_py.backends.ggml import passes as on_cpu
 from ggml_py.backends.vulkan import passes as on_gpu
@@ -13,10 +13,9 @@ OPTIONAL_PASSES = (*_PATTERNS, *on_cpu.OPTIONAL, *on_gpu.OPTIONAL, FUSION)  # in
 REWRITES = frozenset({*_PATTERNS, "joined_projections", FUSION})  # what `rewrites=False` skips
 
 
-def skipped_passes(names: Iterable[str], *, rewrites: bool) -> frozenset[str]:
-    if isinstance(names, (str, bytes)) or not isinstance(names, Iterable):
+def skipped_passes(names: Collection[str], *, rewrites: bool) -> frozenset[str]:
+    if not isinstance(names, (list, tuple, set, frozenset)):
         raise InvalidType(f"skip_passes must be a list of names, not {names!r}")
-    names = list(names)
     if unknown := [name for name in names if name not in OPTIONAL_PASSES]:
         raise InvalidArgument(f"no pass called {unknown[0]!r} can be skipped; these can: {', '.join(OPTIONAL_PASSES)}")
     return frozenset(names) if rewrites else REWRITES.union(names)

@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -54,7 +54,7 @@ class Runtime:
         threads: int | None = None,
         *,
         rewrites: bool = True,
-        skip_passes: Iterable[str] = (),
+        skip_passes: Collection[str] = (),
         print_passes: bool = False,
     ) -> None:
         for name, value, choices in (("precision", precision, ("exact", "fast")), ("host", host, ("allow", "forbid"))):

@@ -331,14 +331,14 @@ def test_one_copy_of_the_weights_serves_any_number_of_rows(cpu, depth, width):
 
 @needs_onednn
 def test_packed_weights_replace_the_original_and_can_be_read_again():
-    w = normal(96, 80)
+    w = normal(96, 200)
     original, weights = weakref.ref(w), xp.Array(constant(w))
     del w
     x = normal(5, 96)
-    assert_close(gg.jit(lambda x: x @ weights, device="cpu")(x), wide(x) @ normal(96, 80))
+    assert_close(gg.jit(lambda x: x @ weights, device="cpu")(x), wide(x) @ normal(96, 200))
     gc.collect()
     assert original() is None
-    np.testing.assert_array_equal(gg.jit(lambda rows: weights[rows], device="cpu")(np.arange(96)), normal(96, 80))
+    np.testing.assert_array_equal(gg.jit(lambda rows: weights[rows], device="cpu")(np.arange(96)), normal(96, 200))
 
 
 def test_a_library_that_cannot_be_loaded_is_an_error(monkeypatch, tmp_path):

@@ -151,3 +151,10 @@ def test_what_trained_layers_have_costs_no_repeat(device, repeats):
     x, bias = x * np.float32(1e-9), np.float32(random.uniform(1, 2, 128))
     assert_each_is_close(gg.jit(lambda x: x @ w + bias, device=device)(x), wide(x) @ w + bias, bias)
     assert not repeats
+
+
+def test_attention_keeps_a_scale_that_its_operands_need(device):
+    x = np.random.default_rng(0).standard_normal((40, 16), np.float32)
+    powers = np.exp(x.astype(float) @ x.T - (x @ x.T).max(-1, keepdims=True))
+    actual = gg.jit(lambda big, v: xp.softmax((big * 1e-20) @ (big * 1e-20).mT) @ v, device=device)(x * 1e20, x)
+    np.testing.assert_allclose(actual, powers / powers.sum(-1, keepdims=True) @ x, atol=1e-4)

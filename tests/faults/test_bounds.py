@@ -4,7 +4,6 @@ import ctypes
 import gc
 import itertools
 import os
-from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from benchmarks.memory import bytes_of
 from ggml_py.backends.memory import Allocation
 from ggml_py.backends.onednn import cache
 from ggml_py.backends.vulkan import device as gpu_device
+from ggml_py.busy import Job
 from ggml_py.core import quotas
 from ggml_py.ir.node import Node
 from ggml_py.runtime import backoff, plan_cache
@@ -137,11 +137,11 @@ def test_weights_are_stored_once_for_all_traces(device):
 def test_kernels_beyond_the_bound_are_freed_with_their_programs(gpu, monkeypatch):
     monkeypatch.setattr(gpu_device, "MAX_KERNELS", 2)
     gpu_device.gpu_for.cache_clear()
-    before, session = count(Future), gg.InferenceSession(load.NETWORK, device=gpu)
+    before, session = count(Job), gg.InferenceSession(load.NETWORK, device=gpu)
     for _ in range(2):
         assert_works(session, load.feeds_for(2, 5))
     session.close()
-    assert count(Future) <= before + 2
+    assert count(Job) <= before + 2
 
 
 def test_safer_arithmetic_is_left_again(gpu, monkeypatch):

@@ -16,7 +16,7 @@ from ggml_py.backends import cpu
 from ggml_py.backends.onednn.packing import Packer
 from ggml_py.backends.vulkan.target import GpuTarget
 from ggml_py.runtime import runtime
-from ggml_py.runtime.program import Program
+from ggml_py.runtime.program import Program, _DeviceStage
 
 THREADS = 8
 SHAPES = [(1, 1), (2, 5), (3, 7), (8, 40)]
@@ -261,3 +261,30 @@ def test_python_runs_during_compute(device):
         return np.diff([*times, time.process_time()]).max() / (time.process_time() - times[0])
 
     assert any(largest_share() < 0.25 for _ in range(20))
+
+
+def test_a_call_from_within_itself_is_refused(device):
+    x, refusals = np.ones((4, 256), np.float32), []
+
+    def again(_):
+        with pytest.raises(gg.InvalidState, match="within its own call") as refusal:
+            network(2 * x)
+        refusals.append(refusal)
+
+    network = two_layers(device, again)
+    for _ in range(2):
+        assert_two_layers(network(x), x)
+    assert len(refusals) == 2
+
+
+def test_closing_from_within_a_run_leaves_its_memory(device):
+    session, feeds, attach = gg.InferenceSession(NETWORK, device=device), feeds_for(8, 40), _DeviceStage._attach
+    contexts = session._runtime._shared.contexts
+
+    def as_a_signal_handler(*arguments):
+        session.close()
+        assert any(arena.allocation for each in contexts.current().executors.values() for arena in each.arenas.values())
+        attach(*arguments)
+
+    with mock.patch.object(_DeviceStage, "_attach", as_a_signal_handler):
+        assert_right(session.run(None, feeds), feeds)

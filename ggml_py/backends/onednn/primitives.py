@@ -6,7 +6,6 @@ import ctypes
 import functools
 import math
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,7 +15,7 @@ from ggml_py.backends.host_memory import allocate
 from ggml_py.backends.memory import GROWTH, Allocation
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.library import Handle, Library
-from ggml_py.busy import Helpers
+from ggml_py.busy import Helpers, Job
 from ggml_py.core import quotas
 
 _WORK_FOR_THREADS, _COST_OF_ELEMENT = 1 << 20, 8  # in multiply-adds
@@ -148,7 +147,7 @@ class Primitive:
             converted.insert(0, library.engine)
         self._operands = [*operands, *(dnnl.post_op_argument(at) for at, op in enumerate(post_ops) if len(op) == 2)]
         self._handle: Handle | None = None
-        self._compiling: Future[Handle] | None = None
+        self._compiling: Job[Handle] | None = None
         self.threads = 1 if alone or _is_small(descriptor) else team.threads  # it must run with as many
         self._bound: dict[Lane, _Bound] = {}
         library.openmp.set_threads(self.threads)

@@ -5,7 +5,6 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from ggml_py.backends.memory import Allocation, address_of
 from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.tables import Tables
-from ggml_py.busy import Helpers, busy
+from ggml_py.busy import Helpers, Job, busy
 from ggml_py.core import quotas
 from ggml_py.core.device import Device, default_threads
 from ggml_py.errors import DeviceError, InvalidArgument, OutOfMemory
@@ -66,7 +65,7 @@ class Gpu:
             usable and not is_software,
             is_software,
         )
-        self._pipelines: OrderedDict[bytes, Future[Any]] = OrderedDict()
+        self._pipelines: OrderedDict[bytes, Job[Any]] = OrderedDict()
         self.tables = Tables(device)
         self._lock = threading.Lock()
         self._compilers = Helpers(default_threads(), "compiler")
@@ -113,11 +112,11 @@ class Gpu:
         with busy():
             function(tensor, ffi.cast("void *", array.ctypes.data), start, array.nbytes)
 
-    def pipeline(self, name: str, spirv: bytes) -> Future[Any]:
+    def pipeline(self, name: str, spirv: bytes) -> Job[Any]:
         """The driver compiles on other cores, while the caller goes on."""
         with self._lock:
             pipeline = self._pipelines.pop(spirv, None)
-        if not pipeline or (pipeline.done() and pipeline.exception()):
+        if not pipeline or pipeline.error:
             pipeline = self._compilers.submit(functools.partial(self._compile, name, spirv))
         with self._lock:
             self._pipelines[spirv] = pipeline

@@ -8,14 +8,13 @@ import mmap
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
-from ggml_py.busy import Helpers
+from ggml_py.busy import Helpers, Job
 from ggml_py.core.context import natural_type
 from ggml_py.core.quantize import Quantized
 from ggml_py.core.weight_memory import Slabs
@@ -82,7 +81,7 @@ class TensorReader:
         self.external_reads: list[Path] = []  # one for each tensor: links may lead several names to one file
         self._slabs, self._keys = Slabs(), {span: key for key, span in self._spans.items()}
         self._unread = set(self._keys)
-        self._ahead: dict[Span, tuple[np.ndarray, list[Future[bool]]]] = {}
+        self._ahead: dict[Span, tuple[np.ndarray, list[Job[bool]]]] = {}
 
     def read(self, tensor: pb.TensorProto | pb.SparseTensorProto) -> np.ndarray:
         array = self._dense(tensor) if isinstance(tensor, pb.TensorProto) else self._sparse(tensor)
