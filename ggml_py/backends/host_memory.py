@@ -1,10 +1,14 @@
 """The CPU's allocations are numpy arrays."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from ggml_py.backends.memory import ALIGNMENT, Allocation
 from ggml_py.core import quotas
 from ggml_py.errors import OutOfMemory
+
+_LARGEST_NOTED_BLOCK = 31 << 20  # bytes
 
 
 def holding(array: np.ndarray) -> Allocation:
@@ -28,3 +32,12 @@ def _aligned_bytes(nbytes: int) -> np.ndarray:
 
 def allocate(nbytes: int) -> Allocation:
     return holding(_aligned_bytes(nbytes))
+
+
+def keep_freed_pages() -> None:
+    """glibc gives freed memory back to the kernel beyond twice the largest block that it has seen freed.
+
+    A run's many results, such as a decoder's cache, would so be paged in afresh each time. No page is touched here.
+    """
+    with suppress(MemoryError):
+        np.empty(_LARGEST_NOTED_BLOCK, np.uint8)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ggml_py.backends.cpu import CpuTarget
+from ggml_py.backends.host_memory import keep_freed_pages
 from ggml_py.backends.memory import AnyArray
 from ggml_py.backends.vulkan.device import why_unusable
 from ggml_py.backends.vulkan.target import GpuTarget
@@ -69,6 +70,7 @@ class Runtime:
         self.lock = threading.RLock()
         self.constants = ConstantPool()  # copies of the arrays that its functions close over
         self._is_closed = False
+        keep_freed_pages()
         with busy():
             self.device = best_device() if self.chooses else find_device(device)
             self.device.check_process()

@@ -36,6 +36,7 @@ def cpu(request, monkeypatch):
     monkeypatch.setattr(lowering, "SMALLEST_MATMUL", 2)
     monkeypatch.setattr(primitive_lowering, "FEWEST_ELEMENTS", 2)
     monkeypatch.setattr(primitive_lowering, "_COST_OF_VARYING", 1)
+    monkeypatch.setattr(lowering, "SMALLEST_VARYING_CHAIN", 0)
     monkeypatch.setattr(layers, "SMALLEST_WEIGHTS", 2)
     monkeypatch.setattr(attention, "FEWEST_SCORES", 2)
     return "cpu"

@@ -26,6 +26,7 @@ from ggml_py.ir.sizes import Size, hint, same
 
 # Below these, a kernel, and another for each new shape, cost more than oneDNN saves.
 SMALLEST_MATMUL = 1 << 19  # multiply-adds of one without weights
+SMALLEST_VARYING_CHAIN = 1 << 16  # elements of arithmetic that ggml has too
 _IN_GGML = {*dnnl.BINARY, "negative"}
 
 
@@ -72,7 +73,8 @@ class OneDnnLowering(PrimitiveLowering):
         if self.is_worth_a_primitive(first.last.size) and is_plain(source := self.view(first.source)):
             channels = [axis for axis in source.order if not same(source.shape[axis], 1)][-1]
             suited = suited_to(channels, post_ops)
-            beats_ggml = len(suited) > 1 or any(each.name not in _IN_GGML for each in suited)
+            repays_its_kernels = not isinstance(source.size, Size) or hint(source.size) >= SMALLEST_VARYING_CHAIN
+            beats_ggml = (len(suited) > 1 and repays_its_kernels) or any(each.name not in _IN_GGML for each in suited)
             if beats_ggml and self._add_binary(source, channels, suited):
                 return len(suited)
         for node in first.nodes:
