@@ -72,7 +72,7 @@ class Segments:
         nodes_of = functools.cache(functools.partial(self._nodes_of, remainder, nodes))
         saved = None
         if self._identity and _is_the_models(remainder):
-            saved = SavedPlans((self._identity, remainder), self, self._model.has_its_digest)
+            saved = SavedPlans((self._identity, _packed(remainder)), self, self._model.has_its_digest)
         function = Function(self._runtime, functools.partial(self._trace, remainder, nodes_of), saved)
         return self._alive.setdefault(remainder, Segment(remainder, nodes_of, function))
 
@@ -103,7 +103,7 @@ class Segments:
         if isinstance(value, Node):
             return (name := self._model.weights.name_of(value)) and ("weights", name)
         if isinstance(value, Segment):
-            return _named("segment", value.remainder, _is_the_models(value.remainder))
+            return _named("segment", _packed(value.remainder), _is_the_models(value.remainder))
         if isinstance(value, OnnxNode) and _stands_alone(value):  # so that the graph need not be built for it
             return "operator", {name: getattr(value, name) for name in _FIELDS}
         if isinstance(value, OnnxNode):
@@ -116,14 +116,19 @@ class Segments:
         match name:
             case "weights", which:
                 return self._model.weights.find(which, self._model.body)
-            case "segment", remainder:
-                return self.get(remainder)
+            case "segment", (remainder, numbers):
+                return self.get(remainder._replace(nodes=tuple(numbers.tolist())))
             case "operator", fields:
                 return OnnxNode(**fields)
             case "node", number:
                 return self._model.body().numbered[number]
             case "stream", origin:
                 return self._streams.of(*origin)
+
+
+def _packed(remainder: Remainder) -> tuple[Remainder, np.ndarray]:
+    """Thousands of numbers are saved faster as an array."""
+    return remainder._replace(nodes=remainder.nodes and ()), np.array(remainder.nodes or (), np.int32)
 
 
 def _stands_alone(node: OnnxNode) -> bool:

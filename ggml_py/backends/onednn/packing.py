@@ -19,6 +19,7 @@ from ggml_py.ir.node import Node
 from ggml_py.ir.values import constant_value
 
 _REMEMBERED_PACKINGS = 16
+_BYTES_FOR_THREADS = 1 << 19
 _WORTH_FREEING = 1 << 16  # bytes: unpacking for another reader takes a kernel of its own
 
 
@@ -97,7 +98,8 @@ class Packer:
 
 
 def _reorder(team: Team, source: Handle, target: Handle) -> Primitive:
-    return Primitive(team, Descriptor("reorder", (source, target), (DST, SRC)))
+    is_small = team.library.c.dnnl_memory_desc_get_size(target) < _BYTES_FOR_THREADS
+    return Primitive(team, Descriptor("reorder", (source, target), (DST, SRC), alone=is_small))
 
 
 def _described(team: Team, array: np.ndarray) -> Handle:
