@@ -61,7 +61,7 @@ def compute(nodes: Sequence[Node], symbols: Sequence[int] = (), arguments: Seque
 
 def check_memory(nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
     """Refuse a plan that is far too large to run. A later call on which it grows that large is traced afresh."""
-    arrays = {(node.shape, node.dtype) for node in nodes}
+    arrays = dict.fromkeys((node.shape, node.dtype) for node in nodes)
     nbytes = (product(size for size in shape if hint(size)) * dtype.itemsize for shape, dtype in arrays)
     if total(nbytes) > MAX_BYTES:  # one guard, and not one for each shape
         for node in nodes:

@@ -26,6 +26,7 @@ _loading = threading.RLock()
 _SPINS = 5000  # about 0.1 ms: long enough to bridge the Python between two steps
 _OMP_PAUSE_SOFT = 1
 vulkan_is_inherited = False
+_FOR_GOOD = os.RTLD_NOW | os.RTLD_NODELETE  # cffi closes a library at exit, while finalisers may still call it
 
 
 def _once(load: Callable[[], Any]) -> Callable[[], Any]:
@@ -41,7 +42,7 @@ def _once(load: Callable[[], Any]) -> Callable[[], Any]:
 
 def _open(name: str) -> Any:
     try:
-        return ffi.dlopen(str(LIBRARIES / name))
+        return ffi.dlopen(str(LIBRARIES / name), _FOR_GOOD)
     except OSError as error:
         raise InvalidState(f"cannot load {name}; build it with ./build_ggml.sh or pip install ({error})") from None
 
@@ -134,7 +135,7 @@ def _registry() -> Any:
 
 def _register(path: Path) -> Any:
     """The back end's library, or None if it cannot run here."""
-    return ffi.dlopen(str(path)) if _registry().ggml_backend_load(os.fsencode(path)) else None
+    return ffi.dlopen(str(path), _FOR_GOOD) if _registry().ggml_backend_load(os.fsencode(path)) else None
 
 
 @_once

@@ -227,3 +227,13 @@ def interrupting_by_signal(device):
 
 def test_a_real_ctrl_c(device):
     alone(interrupting_by_signal, device)
+
+
+def outliving_the_modules(device):
+    session = gg.InferenceSession(NETWORK, device=device)
+    assert_works(session, feeds_for(2, 5))
+    os.register_at_fork(before=lambda: session)  # the interpreter drops these last of all
+
+
+def test_a_session_that_is_freed_last_at_exit(device):
+    alone(outliving_the_modules, device)
