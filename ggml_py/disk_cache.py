@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-import zlib
 from pathlib import Path
 
+import zstandard
 from blake3 import blake3
 
 _FOLDERS = 256
@@ -49,14 +49,14 @@ def read(key: bytes) -> bytes | None:
         if sealed[:_SEAL] == blake3(key + sealed[_SEAL:]).digest():
             with contextlib.suppress(OSError):
                 os.utime(file.fileno())
-            return zlib.decompress(sealed[_SEAL:])
+            return zstandard.decompress(sealed[_SEAL:])
     return None
 
 
 def write(key: bytes, content: bytes) -> None:
     if not is_on():
         return
-    (key, path), packed = _place(key), zlib.compress(content, 1)
+    (key, path), packed = _place(key), zstandard.compress(content, 1)
     if (size := _SEAL + len(packed)) > MOST_BYTES:
         return
     with contextlib.suppress(OSError):

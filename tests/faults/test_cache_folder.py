@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import zstandard
 from fault_trials import alone, assert_works, finish, start
 from hypothesis import given
 from hypothesis import strategies as st
@@ -49,7 +50,7 @@ def start_afresh():
 
 def with_other_code(content):
     """Still well formed, so that only the seal can tell."""
-    return content[:32] + zlib.compress(zlib.decompress(content[32:])[:-4] + b"\xff" * 4)
+    return content[:32] + zstandard.compress(zstandard.decompress(content[32:])[:-4] + b"\xff" * 4)
 
 
 DAMAGES = {

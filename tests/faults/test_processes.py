@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from fault_trials import alone, assert_works
 
 import ggml_py as gg
 from benchmarks.load import NETWORK, feeds_for, model
+from ggml_py.raw import ffi, libraries
 
 FEEDS = feeds_for(16, 70)  # enough work for a team of threads
 
@@ -229,11 +231,10 @@ def test_a_real_ctrl_c(device):
     alone(interrupting_by_signal, device)
 
 
-def outliving_the_modules(device):
-    session = gg.InferenceSession(NETWORK, device=device)
-    assert_works(session, feeds_for(2, 5))
-    os.register_at_fork(before=lambda: session)  # the interpreter drops these last of all
+def closing_the_shim():
+    ffi.dlclose(libraries._open("libggml-shim.so"))
+    assert "libggml-shim" in Path("/proc/self/maps").read_text()
 
 
-def test_a_session_that_is_freed_last_at_exit(device):
-    alone(outliving_the_modules, device)
+def test_a_library_outlives_its_handle_since_finalisers_call_it_at_exit():
+    alone(closing_the_shim)
