@@ -91,10 +91,11 @@ def main() -> None:
             path = ours = zoo.path(name)
             if arguments.converted:
                 gg.convert(path, ours := Path(folder, "model.gguf"), arguments.weights)
-            filling = (second, ours)
-            _, *runs = [
+            in_new_process(second, name, ours, arguments.sentences)  # fills the cache
+            turns = (theirs, path), (first, ours), (second, ours)
+            runs = [
                 [in_new_process(who, name, file, arguments.sentences) for who, file in turns]
-                for turns in [[filling], *[[(theirs, path), (first, ours), filling]] * arguments.repeats]
+                for _ in range(arguments.repeats)
             ]
         medians = np.median(runs, 0) * [1000, 1, 1, 1]
         speedups.append(medians[0, 0] / medians[2, 0])

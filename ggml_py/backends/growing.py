@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.ir.sizes import Shape, ceil_div, hint, product
+from ggml_py.ir.sizes import Shape, ceil_div, hint, product, round_up
 
 _LARGEST_STEP = 128  # along the axis: the array is copied once in so many
 _MOST_SPARE = 1 << 20  # elements
@@ -24,7 +24,7 @@ def room_for(shape: Shape, axis: int) -> Shape:
     """The store's shape. It follows from the array's, so one plan serves every length."""
     before, length, after = shape[:axis], shape[axis], shape[axis + 1 :]
     step = min(_LARGEST_STEP, ceil_div(_MOST_SPARE, hint(product(before + after))))
-    return (*before, ceil_div(length, step) * step, *after)
+    return (*before, round_up(length, step), *after)
 
 
 def extended(start: np.ndarray, shape: tuple[int, ...], room: tuple[int, ...]) -> tuple[np.ndarray, int]:

@@ -250,3 +250,7 @@ def total(sizes: Iterable[Dim]) -> Dim:
 
 def ceil_div(size: Dim, by: Dim) -> Dim:
     return (size + by - 1) // by
+
+
+def round_up(size: Dim, step: Dim) -> Dim:
+    return ceil_div(size, step) * step

@@ -39,7 +39,9 @@ class ExecutionContext:
 
     def release_memory(self) -> None:
         with self.lock:
-            for executor in () if self.is_in_call else self.executors.values():
+            if self.is_in_call:
+                return
+            for executor in self.executors.values():
                 for arena in executor.arenas.values():
                     arena.allocation = None
 

@@ -1,6 +1,7 @@
 """A traced function. A call finds a plan in memory, or on disk, or traces and compiles one; then it runs the plan."""
 
 import functools
+import itertools
 import traceback
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
@@ -135,9 +136,7 @@ class _Arguments:
 
     def __init__(self, trace: Trace, bucket: Bucket) -> None:
         self._trace, self._bucket = trace, bucket
-        self._first_symbols = [0]
-        for argument in trace.arguments:
-            self._first_symbols.append(self._first_symbols[-1] + argument.ndim)
+        self._first_symbols = list(itertools.accumulate((each.ndim for each in trace.arguments), initial=0))
         self._named: dict[Hashable, Dim] = {}
 
     def __call__(self, position: int, names: AxisNames | None = None) -> Node:

@@ -22,7 +22,7 @@ from ggml_py.compiler.lowering import Lowering
 from ggml_py.compiler.views import View, new_view
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.sizes import Dim, Shape, Size, ceil_div, product, same
+from ggml_py.ir.sizes import Dim, Shape, Size, ceil_div, product, round_up, same
 from ggml_py.ir.values import sizes_in, substitute
 
 FEWEST_SCORES = 1 << 10  # of all heads together
@@ -51,10 +51,6 @@ def _mask_rows(on: Lowering, mask: View) -> View:
     return mask if _matrix(mask).is_dense() else on.dense(mask)
 
 
-def _rounded_up(size: Dim) -> Dim:
-    return ceil_div(size, _STEP) * _STEP
-
-
 def _descriptors(node: Node, views: Sequence[View], rows: Dim, *, for_any_length: bool) -> tuple[Descriptor, ...]:
     """For a block of so many queries. Kernels made for one length are faster, but take a millisecond to make."""
     out, q, k, v, *mask = map(_matrix, views)
@@ -67,7 +63,7 @@ def _descriptors(node: Node, views: Sequence[View], rows: Dim, *, for_any_length
     padded = scores
     if for_any_length and scale:  # an sgemm by zero reads nothing, and would lose a NaN
         if mask and same(mask[0].shape[0], 1):  # so that neighbouring lengths share a softmax
-            padded = dense_layout(FLOAT32, (_rounded_up(rows), _rounded_up(keys)))
+            padded = dense_layout(FLOAT32, (round_up(rows, _STEP), round_up(keys, _STEP)))
             scores = padded._replace(shape=scores.shape)
         scoring = gemm.descriptor(queries, k_layout, padded, scale, *addends)
     else:
@@ -102,7 +98,7 @@ def attend(on: PrimitiveLowering, node: Node) -> bool:
     mask = [_mask_rows(on, on.view(each).broadcast((*batch, queries, keys))) for each in node.inputs[3:]]
     heads_inside = (0, node.ndim - 2, *range(1, node.ndim - 2), node.ndim - 1)  # as the next matmul will want them
     out = new_view(FLOAT32, node.shape, heads_inside if node.ndim > 3 else None)
-    own_scores = _rounded_up(BLOCK) * (keys + _STEP)
+    own_scores = round_up(BLOCK, _STEP) * (keys + _STEP)
     scores = new_view(FLOAT32, (on.primitives.team.threads, own_scores))
     views = [out, q, k.swap_last_axes(), v, *mask]
 
@@ -111,12 +107,13 @@ def attend(on: PrimitiveLowering, node: Node) -> bool:
     row_counts = [last_rows] if same(blocks, 1) else [last_rows, BLOCK]
     descriptors = tuple(
         tuple(_descriptors(node, views, rows, for_any_length=each) for rows in row_counts)
-        for each in (False, bool(sizes_in((queries, keys))))
+        for each in ((False, True) if sizes_in((queries, keys)) else (False,))
     )
     row_strides = (out.strides[-2], q.strides[-2], 0, 0, *(each.strides[-2] for each in mask))
     strides = tuple((*view.strides[:-2], stride * BLOCK) for view, stride in zip(views, row_strides))
     loop = (*batch, blocks), (strides[0], (0,) * (node.ndim - 1), *strides[1:]), count, own_scores, keys
-    first, later = (_families(on, each) for each in descriptors)
+    families = [_families(on, each) for each in descriptors]
+    first, later = families[0], families[-1]
     if not (first and later):
         return False
     on.views[node] = out

@@ -21,7 +21,7 @@ from ggml_py.deferred import ml_dtypes
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.sizes import Dim, Size, ceil_div, divides, hint, product, same
+from ggml_py.ir.sizes import Dim, Size, divides, hint, product, round_up, same
 
 SMALLEST_WEIGHTS = 1 << 12  # elements of a matmul's: with fewer, making kernels costs more than oneDNN saves
 SMALLEST_HALVED = 1 << 18  # multiply-adds
@@ -182,7 +182,7 @@ class Layers:
             if view is not out and view.buffer not in self._cleared:  # stale integers would be NaN or slow subnormals
                 add_zeroing(self._on, View(view.buffer, (size - view.size,), (1,), view.size))
             self._cleared.add(view.buffer)
-        return ceil_div(rows, _ROW_STEP) * _ROW_STEP
+        return round_up(rows, _ROW_STEP)
 
     def _add(
         self,

@@ -188,17 +188,16 @@ class Primitive:
     def compile_on(self, helpers: Helpers) -> None:
         """Starts to generate its code."""
         if not (self._handle or self._compiling):
-            quotas.check_headroom()
             self._compiling = helpers.submit(self._compiled)
 
     def _compiled(self) -> Handle:
+        quotas.check_headroom()
         self._library.openmp.set_threads(self.threads)
         return self._library.new("primitive", "primitive_create", self._description)
 
     def _bind(self, lane: Lane) -> _Bound:
         library, entries = self._library, self._library.entries
         if self._handle is None:
-            quotas.check_headroom()
             compiling, self._compiling = self._compiling, None
             self._handle = compiling.result() if compiling else self._compiled()
             # The primitive has a copy of the description, which is most of its size. Let the original go.
