@@ -27,6 +27,7 @@ class ExecutionContext:
         self.explanation: Explanation | None = None
 
     def do(self, work: Callable[["ExecutionContext"], Value], arguments: Sequence[AnyArray]) -> Value:
+        """Waits for its turn."""
         thread = threading.get_ident()
         if thread in self.callers and self.lock._is_owned():  # type: ignore[attr-defined]
             return work(self)
@@ -49,7 +50,8 @@ class ExecutionContext:
 class ContextPool:
     """Up to `width` runs go on at once, and one more if it is small. A context is made when it is first needed.
 
-    Only a context's lock keeps runs apart. If two threads choose at the same moment, one of them merely waits.
+    Choosing takes no lock, which a signal handler or a fork could find held. A thread signs in to a context, and has
+    it if it was the first to do so.
     """
 
     def __init__(self, width: int, make: Callable[[bool], ExecutionContext]) -> None:
@@ -65,20 +67,28 @@ class ContextPool:
                 return context
         return None
 
-    def choose(self, arguments: Sequence[AnyArray]) -> ExecutionContext:
-        """The first that is free, so that a lone caller needs only one."""
-        if context := self.current():
-            return context
-        if not self._slots[0].callers:
-            return self._slots[0]
-        others = [context for slot, context in self._slots.copy().items() if slot < self._width]
-        running = [each for context in others for each in list(context.callers.values())]
-        if _elements(arguments) < _SMALL_SHARE * min(map(_elements, running), default=0):
-            return self._at(self._width)
+    def do(self, work: Callable[[ExecutionContext], Value], arguments: Sequence[AnyArray]) -> Value:
+        """In the first context that is free, so that a lone caller needs only one."""
+        if own := self.current():
+            return own.do(work, arguments)
+        thread = threading.get_ident()
         for slot in range(self._width):
             if not (context := self._at(slot)).callers:
-                return context
-        return min(map(self._at, range(self._width)), key=lambda context: len(context.callers))
+                try:
+                    context.callers[thread] = arguments
+                    if list(context.callers)[:1] == [thread]:
+                        with context.lock:
+                            return work(context)
+                finally:
+                    context.callers.pop(thread, None)
+            if slot == 0 and self._is_small(arguments):
+                return self._at(self._width).do(work, arguments)
+        return min(map(self._at, range(self._width)), key=lambda each: len(each.callers)).do(work, arguments)
+
+    def _is_small(self, arguments: Sequence[AnyArray]) -> bool:
+        others = [context for slot, context in self._slots.copy().items() if slot < self._width]
+        running = [each for context in others for each in list(context.callers.values())]
+        return _elements(arguments) < _SMALL_SHARE * min(map(_elements, running), default=0)
 
     @contextmanager
     def exclusively(self) -> Iterator[ExecutionContext]:

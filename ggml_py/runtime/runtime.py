@@ -108,7 +108,7 @@ class Runtime:
     def in_context(self, work: Callable[[ExecutionContext], Value], arguments: Sequence[AnyArray] = ()) -> Value:
         """Do work on these arguments in a context that no other thread has."""
         with busy():
-            return self._open().contexts.choose(arguments).do(work, arguments)
+            return self._open().contexts.do(work, arguments)
 
     def with_all_memory(self, work: Callable[[ExecutionContext], Value], arguments: Sequence[AnyArray]) -> Value:
         """The same, once all that was kept for other runs is freed, and with none of those under way."""

@@ -15,7 +15,7 @@ from ggml_py import array as xp
 from ggml_py.backends import cpu
 from ggml_py.backends.onednn.packing import Packer
 from ggml_py.backends.vulkan.target import GpuTarget
-from ggml_py.runtime import runtime
+from ggml_py.runtime import contexts, runtime
 from ggml_py.runtime.program import Program, _DeviceStage
 
 THREADS = 8
@@ -103,6 +103,61 @@ def test_runs_overlap_on_one_copy_of_the_weights_and_give_a_lone_run_s_bits(devi
             np.testing.assert_equal([network(inputs[first]), other.result()], [one_by_one[first], one_by_one[second]])
     for pair in zip(one_by_one, inputs):
         assert_two_layers(*pair)
+
+
+def call_with_interruption(pool, work, line, interruption):
+    """Stops before that many lines of the pool's own code have run. Says whether there were so many."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            interruption()
+        return trace if frame.f_code.co_filename == contexts.__file__ else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        pool.do(work, ())
+    finally:
+        sys.settrace(before)
+    return next(lines) > line
+
+
+def arrive_together(line):
+    pool = contexts.ContextPool(2, lambda _: contexts.ExecutionContext({}))
+    has_entered, may_leave, taken = threading.Event(), threading.Event(), []
+
+    def stay(context):
+        taken.append(context)
+        has_entered.set()
+        may_leave.wait(20)
+        taken.remove(context)
+
+    def overtake():
+        other.submit(pool.do, stay, ())
+        assert has_entered.wait(20)
+
+    def work(context):
+        sys.settrace(None)
+        assert not has_entered.is_set() or (taken and taken != [context])
+
+    with ThreadPoolExecutor(1) as other:
+        try:
+            return call_with_interruption(pool, work, line, overtake)
+        finally:
+            may_leave.set()
+
+
+def test_two_callers_get_two_contexts_wherever_the_threads_switch():
+    assert len(list(itertools.takewhile(arrive_together, itertools.count()))) > 5
+
+
+def test_a_signal_handler_may_call_wherever_a_context_is_being_chosen():
+    pool, used = contexts.ContextPool(2, lambda _: contexts.ExecutionContext({})), []
+    line = 0
+    while call_with_interruption(pool, used.append, line, lambda: pool.do(used.append, ())):
+        line += 1
+        assert len(used) == 2 * line and not any(context.callers for context in used)
 
 
 def test_only_a_small_call_overtakes_when_the_cores_are_taken(monkeypatch):
