@@ -1,0 +1,1 @@
+"""Llama-shaped models, timed beside llama.cpp and ONNX Runtime on the same weights."""
