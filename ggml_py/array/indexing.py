@@ -71,6 +71,11 @@ def update_slice(x: Array, update: Array, starts: Sequence[Dim], /) -> Array:
     return Array(ops.update_slice(x.node, update.astype(x.dtype).node, tuple(starts)))
 
 
+def update_rows(x: Array, update: Array, starts: Array, /, *, axis: int) -> Array:
+    """The same, where each row's block begins at its own place along one axis. The caller keeps them inside."""
+    return Array(ops.update_rows(x.node, update.astype(x.dtype).node, starts.astype(ops.INT64).node, axis))
+
+
 def _rows(x: Array, indices: Array, batch_dims: int) -> tuple[Array, Array]:
     """`x` with its indexed axes merged, and the row of that which each index tuple names."""
     ops.require(

@@ -60,6 +60,10 @@ class Lowering:
         """The shapes are equal."""
         raise NotImplementedError
 
+    def copy_rows(self, source: View, target: View, shifts: View, axis: int) -> None:
+        """Each row goes to its own place along an axis of the target."""
+        raise NotImplementedError
+
     def upload(self, node: Node) -> View:
         """A view of an argument or of something that the host computed."""
         view = new_view(node.dtype, node.shape, space="mapped" if self.is_copied(node) else "input")
@@ -177,19 +181,22 @@ class Lowering:
         if result := self._overwritten.get(source := node.inputs[0]):
             self.views[source] = new_view(source.dtype, source.shape, space="input")
             self.stage.aliases.append(LoweredAlias("update", result, source, self.views[source]))
-        x, update = map(self.view, node.inputs)
+        x, update, *shifts = map(self.view, node.inputs)
         if node in self._in_place or self._may_overwrite(node):
             self.views[node] = x
         else:
             self.copy(x, self.output(node, tuple(range(x.ndim)) if node in self.kept else x.order))
-        self.copy(update, self.views[node].slice(node.attrs["starts"], (1,) * x.ndim, update.shape))
+        if shifts:
+            self.copy_rows(update, self.views[node], shifts[0], node.attrs["axis"])
+        else:
+            self.copy(update, self.views[node].slice(node.attrs["starts"], (1,) * x.ndim, update.shape))
 
     def _may_overwrite(self, node: Node) -> bool:
         """Whether the first operand fills an arena buffer that nothing else reads, through any view.
 
         Earlier readers count too, since fusion may have put their dispatches off.
         """
-        x, update = (self.views[source] for source in node.inputs)
+        x, update = (self.views[source] for source in node.inputs[:2])
         if x.buffer.space != "arena" or x.buffer is update.buffer or x.dtype != self.storage(node):
             return False
         # A back end may hand out a reordered or converted copy again.

@@ -200,14 +200,3 @@ def reshape_last(node: Node) -> Node | None:
 
 PASSES = tuple(Pass(rule.__name__, rule) for rule in (drop_neutral, activation, normalization, attention, padded_conv))
 LATER_PASSES = (Pass("reshape_last", reshape_last),)  # which would take a layer apart before it is whole
-
-
-def unfused_attention(node: Node) -> Node:
-    """For a target that has no kernel for this attention."""
-    q, k, v, *mask = node.inputs
-    scores = _scaled(ops.matmul(q, ops.swap_last_axes(k)), node.attrs["scale"])
-    weights = ops.softmax(ops.elementwise("add", scores, *mask) if mask else scores)
-    if node.attrs["zero_nan"]:
-        undefined = ops.elementwise("not_equal", weights, weights)
-        weights = ops.elementwise("where", undefined, ops.scalar(0, node.dtype), weights)
-    return ops.matmul(weights, v)

@@ -11,7 +11,7 @@ from ggml_py.compiler.passes import FUSION, PassRunner
 from ggml_py.compiler.placement import Placement
 from ggml_py.compiler.plan import Plan
 from ggml_py.compiler.plan_printing import plan_text
-from ggml_py.compiler.precision import amplifiers, unscaled_arguments
+from ggml_py.compiler.precision import ATTENTIONS, amplifiers, unscaled_arguments
 from ggml_py.compiler.target import PlacedGraph, Target
 from ggml_py.errors import Unsupported
 from ggml_py.ir.node import Node, Result, Trace, ancestors
@@ -50,7 +50,7 @@ def compile_plan(
         unfinished = {output for output, result in zip(outputs, results) if not result.is_final}
         wide = amplifiers(nodes, outputs, unfinished, roundoff)
     # The passes must leave only attention for which there is a kernel in either precision.
-    widest = Mode.FULL if any(node.op == "attention" for node in _live(wide)) else mode
+    widest = Mode.FULL if any(node.op in ATTENTIONS for node in _live(wide)) else mode
     rewritten = passes.run(target.passes(nodes, widest), [*outputs, *wide], frozen)
     outputs, wide = rewritten[: len(outputs)], _live(rewritten[len(outputs) :])
 

@@ -18,7 +18,8 @@ from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import product, same
 
 FLOAT16_ROUNDOFF, BFLOAT16_ROUNDOFF = 2.0**-11, 2.0**-8
-LAYERS = ("matmul", "conv", "attention")
+ATTENTIONS = ("attention", "causal_attention")
+LAYERS = ("matmul", "conv", *ATTENTIONS)
 
 # Fitted to the errors of trained models on real inputs: see docs/precision.md.
 _GAIN_BUDGET = 0.06  # roundoff · gain²
@@ -69,7 +70,7 @@ def _of_unknown_size(nodes: Sequence[Node]) -> set[Node]:
     """Arguments that hold measurements, and what grows with them. Longer integers are taken for ids and masks."""
     found = {node for node in nodes if node.op == "input" and _holds_measurements(node.dtype)}
     for node in nodes:
-        sources = {"attention": node.inputs[2:3], "take": node.inputs[:1]}.get(node.op, node.inputs)
+        sources = node.inputs[2:3] if node.op in ATTENTIONS else node.inputs[:1] if node.op == "take" else node.inputs
         if node.dtype.kind != "b" and node.op not in ("normalize", *_SATURATING) and not found.isdisjoint(sources):
             found.add(node)
     return found
@@ -103,7 +104,7 @@ class _Judge:
         is_gate = node.op == "multiply" and self.rounded.issuperset(node.inputs)
         if node.op in _ACTIVATIONS or is_leaky_relu(node) or is_gate:
             return not all(self._is_moderate(each) for each in node.inputs if each in self.rounded)
-        if node.op == "attention":
+        if node.op in ATTENTIONS:
             return not self._powers.of_scores(node) <= self._largest_gain
         return not self._is_harmless(node)
 
@@ -111,7 +112,7 @@ class _Judge:
         """An argument may be of any size, which saturates, and have any offset, which the first layer takes away."""
         if has_weights(node):
             return node.inputs[0] in self._unscaled and node.inputs[0] not in self.rounded
-        return node.op in ("attention", *_SATURATING) and not self._unscaled.isdisjoint(node.inputs[:2])
+        return node.op in (*ATTENTIONS, *_SATURATING) and not self._unscaled.isdisjoint(node.inputs[:2])
 
     def _is_moderate(self, node: Node) -> bool:
         power = self._powers[node]

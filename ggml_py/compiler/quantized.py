@@ -1,5 +1,6 @@
 """Matrices kept in one of ggml's types. To a trace each is a float32 constant; kernels read it as it is stored."""
 
+from ggml_py.core.enums import Type
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 
@@ -16,4 +17,5 @@ def quantized_weights_of(node: Node) -> Node | None:
 
 
 def is_quantized_matrix(node: Node) -> bool:
-    return node.op == "dequantize" and node.is_constant and node.ndim == node.inputs[0].ndim == 2
+    is_matrix = node.op == "dequantize" and node.is_constant and node.ndim == node.inputs[0].ndim == 2
+    return is_matrix and isinstance(node.attrs["format"], Type)

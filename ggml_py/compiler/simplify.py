@@ -9,7 +9,7 @@ from ggml_py.compiler.rewriting import unmoved
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node, emit
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.primitives import PRIMITIVES
+from ggml_py.ir.primitives import MOVEMENT, PRIMITIVES
 from ggml_py.ir.reference import identity
 
 
@@ -44,21 +44,34 @@ def _is_short(dtype: np.dtype) -> bool:
 def _widened(node: Node) -> Node:
     if node.attrs.get("implicit"):
         return node.inputs[0]
+    if node.is_constant and node.op in MOVEMENT and unmoved(node).attrs.get("implicit"):  # no pass visits constants
+        return emit(node.op, [_widened(node.inputs[0])], node.shape, FLOAT32, **node.attrs)
     return emit("cast", [node], node.shape, FLOAT32, dtype=FLOAT32, widening=True) if _is_short(node.dtype) else node
 
 
 def was_float16(node: Node) -> bool:
     """Whether the model itself computes with this operand in float16."""
     node = unmoved(node, also=("concat", "pad"))
-    return "widening" in node.attrs and node.inputs[0].dtype == np.float16
+    return bool(node.attrs.get("is_half")) or ("widening" in node.attrs and node.inputs[0].dtype == np.float16)
+
+
+def _extends_argument(node: Node) -> bool:
+    """As a decoder's cache is. What is added to one is rounded, so that the rest need not be widened."""
+    while node.op in ("concat", "update_slice"):
+        node = node.inputs[0]
+        if node.op == "input":
+            return True
+    return False
 
 
 def compute_in_float32(node: Node) -> Node | None:
     """A 16-bit result is rounded only where the model casts, or where it leaves the trace."""
     moves = PRIMITIVES[node.op].kind in ("movement", "copy")
-    if node.op in ("input", "bitcast", "host") or not any(_is_short(source.dtype) for source in node.inputs):
+    if node.op in ("input", "bitcast", "host", "dequantize") or not any(
+        _is_short(source.dtype) for source in node.inputs
+    ):
         return None
-    if moves and not any(source.attrs.get("implicit") for source in node.inputs):
+    if moves and (_extends_argument(node) or not any(source.attrs.get("implicit") for source in node.inputs)):
         return None
     inputs = [_widened(source) for source in node.inputs]
     if node.op == "cast":

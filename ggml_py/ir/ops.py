@@ -10,6 +10,7 @@ import numpy as np
 
 from ggml_py.core.enums import Type
 from ggml_py.errors import InvalidArgument, Unsupported
+from ggml_py.ir.blocks import BlockFormat
 from ggml_py.ir.limits import MAX_WINDOW
 from ggml_py.ir.node import Node, constant, emit, from_sizes, to_sizes
 from ggml_py.ir.primitives import PRIMITIVES
@@ -84,9 +85,21 @@ def bitcast(x: Node, dtype: np.dtype) -> Node:
     return x if x.dtype == dtype else emit("bitcast", (x,), x.shape, dtype, dtype=dtype)
 
 
-def dequantize(data: Node, format: Type, shape: Shape) -> Node:
-    """Bytes that hold rows in one of ggml's types, as float32. A matmul or a lookup reads constant ones as they are."""
-    return emit("dequantize", (data,), shape, FLOAT32, format=format, shape=shape)
+def dequantize(
+    operands: Sequence[Node],
+    format: Type | BlockFormat,
+    shape: Shape,
+    dtype: np.dtype = FLOAT32,
+    *,
+    is_coarse: bool = False,
+) -> Node:
+    """Bytes in one of ggml's types, or a matrix in blocks. A matmul or a lookup reads constant ones as they are.
+
+    A matmul may round its other operand: to `dtype`, and to 8 bits as well if the weights are coarse.
+    """
+    attrs = {"format": format, "shape": shape, "is_half": dtype == np.float16, "is_coarse": is_coarse}
+    wide = emit("dequantize", operands, shape, FLOAT32, **attrs)
+    return emit("cast", (wide,), shape, dtype, dtype=dtype, implicit=True) if dtype.itemsize == 2 else cast(wide, dtype)
 
 
 def check_index(indices: Node, size: Dim, from_end: bool = True) -> Node:
@@ -145,6 +158,12 @@ def update_slice(x: Node, update: Node, starts: Shape) -> Node:
     if same_shape(x.shape, update.shape):
         return update
     return emit("update_slice", (x, update), x.shape, x.dtype, starts=starts)
+
+
+def update_rows(x: Node, update: Node, shifts: Node, axis: int) -> Node:
+    """An `update_slice` in which each row begins at its own place along an axis. The caller keeps them inside."""
+    assert axis > 0 and shifts.ndim == 1
+    return emit("update_slice", (x, update, shifts), x.shape, x.dtype, starts=(0,) * x.ndim, axis=axis)
 
 
 def _replace(shape: Shape, axis: int, *sizes: Dim) -> Shape:
@@ -278,6 +297,26 @@ def attention(q: Node, k: Node, v: Node, mask: Node | None, scale: float, zero_n
     inputs = (q, k, v) if mask is None else (q, k, v, mask)
     shape = (*broadcast_shapes(*(x.shape[:-2] for x in inputs)), q.shape[-2], v.shape[-1])
     return emit("attention", inputs, shape, q.dtype, scale=scale, zero_nan=zero_nan)
+
+
+def causal_attention(q: Node, k: Node, v: Node, shifts: Node | None, scale: float, offset: Dim, window: int) -> Node:
+    """Query i sees the keys up to i + offset + shift, or with a `window` only the last so many of those.
+
+    `shifts` are integers [..., 1, 1]. A query that sees no key gives zeros. Past the last query's last key, keys and
+    values may hold anything.
+    """
+    inputs = (q, k, v) if shifts is None else (q, k, v, shifts)
+    shape = (*broadcast_shapes(*(x.shape[:-2] for x in inputs)), q.shape[-2], v.shape[-1])
+    return emit("causal_attention", inputs, shape, q.dtype, scale=scale, offset=offset, window=window)
+
+
+def rotary(x: Node, cos: Node, sin: Node, pairs: int, interleaved: bool) -> Node:
+    """Turns pairs of the last axis's leading elements: neighbours, or else those that are `pairs` apart.
+
+    The tables broadcast to `x` but for that axis, where they have an entry for each pair, or for each of its elements.
+    """
+    require(2 * pairs <= x.shape[-1], f"{pairs} angles are too many for heads of shape {list(x.shape)}")
+    return emit("rotary", (x, cos, sin), x.shape, x.dtype, pairs=pairs, interleaved=interleaved) if pairs else x
 
 
 def host(

@@ -101,6 +101,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "matmul": Primitive("compute", np.matmul, _matmul_cost),
     "conv": Primitive("compute", reference.conv, _conv_cost),
     "attention": Primitive("compute", reference.attention, _attention_cost),
+    "causal_attention": Primitive("compute", reference.causal_attention, _attention_cost),
+    "rotary": Primitive("compute", reference.rotary),
     # A pass for the CPU makes these two, of 8-bit operands, and only its kernels run them.
     "byte_matmul": Primitive("compute", None, _matmul_cost),
     "byte_conv": Primitive("compute", None, _conv_cost),

@@ -11,6 +11,7 @@ from ggml_py.core.enums import Type
 from ggml_py.core.quantize import QUANTIZED_TYPES, Quantized, dtype_of
 from ggml_py.deferred import ml_dtypes
 from ggml_py.errors import InvalidArgument, InvalidType, OutOfRange
+from ggml_py.ir.blocks import BlockFormat
 
 Ints = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
@@ -141,11 +142,24 @@ def scatter(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, kind: st
     return result
 
 
-def update_slice(x: np.ndarray, update: np.ndarray, *, starts: Ints) -> np.ndarray:
-    result = np.array(x)
-    block: tuple[Any, ...] = (..., *(slice(at, at + size) for at, size in zip(starts, update.shape, strict=True)))
-    result[block] = update
-    return result
+def update_slice(
+    x: np.ndarray, update: np.ndarray, shifts: np.ndarray | None = None, *, starts: Ints, axis: int = 0
+) -> np.ndarray:
+    return write_slice(np.array(x), update, shifts, starts=starts, axis=axis)
+
+
+def write_slice(
+    x: np.ndarray, update: np.ndarray, shifts: np.ndarray | None = None, *, starts: Ints, axis: int = 0
+) -> np.ndarray:
+    """`update_slice` in place."""
+    block: list[Any] = [slice(at, at + size) for at, size in zip(starts, update.shape, strict=True)]
+    if shifts is None:
+        x[(..., *block)] = update
+        return x
+    for row, shift in enumerate(shifts.tolist()):
+        block[0], block[axis] = starts[0] + row, slice(starts[axis] + shift, starts[axis] + shift + update.shape[axis])
+        x[tuple(block)] = update[row]
+    return x
 
 
 def pad(x: np.ndarray, value: np.ndarray, *, pads: Pads) -> np.ndarray:
@@ -204,6 +218,36 @@ def attention(
     return (np.where(np.isnan(weights), 0, weights) if zero_nan else weights) @ v
 
 
-def dequantize(data: np.ndarray, *, format: Type, shape: Ints) -> np.ndarray:
+def causal_attention(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    shifts: np.ndarray | int = 0,
+    *,
+    scale: float,
+    offset: int,
+    window: int,
+) -> np.ndarray:
+    behind = np.arange(q.shape[-2])[:, None] + offset + shifts - np.arange(k.shape[-2])
+    visible = (behind >= 0) & (behind < window if window else True)
+    scores = np.where(visible, q @ k.swapaxes(-1, -2) * scale, -np.inf)
+    weights = np.where(visible.any(-1, keepdims=True), softmax(scores), 0)
+    return weights @ np.where(behind[..., -1, :, None] >= 0, v, 0)
+
+
+def rotary(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, *, pairs: int, interleaved: bool) -> np.ndarray:
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    for_first, for_second = (slice(None),) * 2 if cos.shape[-1] == pairs else (first, second)
+    result = np.array(x)
+    result[..., first] = x[..., first] * cos[..., for_first] - x[..., second] * sin[..., for_first]
+    result[..., second] = x[..., first] * sin[..., for_second] + x[..., second] * cos[..., for_second]
+    return result
+
+
+def dequantize(data: np.ndarray, *others: np.ndarray, format: Type | BlockFormat, shape: Ints, **_: bool) -> np.ndarray:
+    if isinstance(format, BlockFormat):
+        return format.decode(data, *others)[:, : shape[1]]
     values = Quantized(format, data).dequantize() if format in QUANTIZED_TYPES else data.view(dtype_of(format))
     return values.reshape(shape)

@@ -23,7 +23,7 @@ class NeedsValue(Exception):
 
 def substitute(value: Any, value_of: Callable[[Size], int]) -> Any:
     """An attribute with its sizes made integers."""
-    if isinstance(value, tuple):
+    if type(value) is tuple:
         return tuple([substitute(part, value_of) for part in value])
     return value_of(value) if isinstance(value, Size) else value
 

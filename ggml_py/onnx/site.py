@@ -1,6 +1,6 @@
 """What an operator may know of the place where it is applied, and what it may ask for there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ class Site:
     node: OnnxNode
     stream: Callable[[int, float | None], np.random.RandomState]
     run_graph: Callable[[Graph, Sequence[Any]], list[Any]] | None = None
+    shared: Collection[tuple[int, int]] = ()  # pairs of an output and the input whose memory it is bound to
 
     @property
     def opset(self) -> int:
@@ -30,6 +31,13 @@ class Site:
     @property
     def output_count(self) -> int:
         return len(self.node.outputs)
+
+    def is_wanted(self, output: int) -> bool:
+        return output < len(self.node.outputs) and self.node.outputs[output] is not None
+
+    def shares_buffer(self, output: int, source: int) -> bool:
+        """Whether the caller has bound this output of the node to the memory of this input."""
+        return self.is_wanted(output) and (self.node.outputs[output], self.node.inputs[source]) in self.shared
 
     def call(self, body: Graph, inputs: Sequence[Any]) -> list[Any]:
         """Run a subgraph, from an eager operator. Large results stay on the device."""

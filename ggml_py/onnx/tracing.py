@@ -87,7 +87,7 @@ class Tracing:
             for value in node.reads
         )
         try:
-            result = call(Site(node, self._stream), inputs)
+            result = call(Site(node, self._stream, shared=self._goal.shared), inputs)
         except NeedsValue:
             self._blocked.append(node)
             self.rest.append(node)

@@ -77,15 +77,15 @@ def test_one_plan_writes_each_position_and_copies_nothing(device, place, plans):
     assert_same(cache.numpy(), expected)
 
 
-@pytest.mark.parametrize(("key", "in_place"), [("Cast<to = 10>(new)", True), ("Neg(half)", False)])
-def test_a_cache_of_16_bits(device, key, in_place):
+@pytest.mark.parametrize("key", ["Cast<to = 10>(new)", "Neg(half)"])
+def test_a_cache_of_16_bits(device, key):
     ports = "float16[2,40,64] past, float[2,1,64] new, int64[2] at"
     body = f"half = Cast<to = 10>(new) key = {key} present = TensorScatter(past, key, at)"
     proto = model(f"g ({ports}) => (float16[2,40,64] present) {{ {body} }}", opset=24)
     session, past = gg.InferenceSession(proto, device=device), normal(*SHAPE).astype(np.float16)
     cache = gg.OrtValue.ortvalue_from_numpy(past, "gpu")
     binding = bind(session, step_feeds(1) | {"past": cache}, {"present": cache})
-    assert (largest_write(session, binding) < past.size) == in_place
+    assert largest_write(session, binding) < past.size
     assert_same([cache.numpy()], reference(proto, step_feeds(1) | {"past": past}))
 
 
@@ -220,14 +220,16 @@ def test_group_query_attention_decodes_in_place(device, plans):
     )
     proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     session, pasts, total = gg.InferenceSession(proto, device=device), list(normal(2, 1, 2, 24, 16)), 0
-    keys, values = (gg.OrtValue.ortvalue_from_numpy(past, "gpu") for past in pasts)
+    keys, values = (gg.OrtValue.ortvalue_from_numpy(past.copy(), "gpu") for past in pasts)
     for steps in [3] + [1] * 12:
         total += steps
         feeds = {name: normal(1, steps, width, seed=total + ord(name)) for name, width in zip("qkv", (64, 32, 32))}
         feeds |= {"last": np.int32([total - 1]), "total": np.array(total, np.int32)}
         binding = bind(session, feeds | {"past_k": keys, "past_v": values}, {"present_k": keys, "present_v": values})
         session.run_with_iobinding(binding)
-        y, *pasts = reference(proto, feeds | dict(zip(["past_k", "past_v"], pasts)))
+        y, *presents = reference(proto, feeds | dict(zip(["past_k", "past_v"], pasts)))
+        for past, present in zip(pasts, presents):  # a shared buffer's spare room is left alone
+            past[:, :, :total] = present[:, :, :total]
         assert_same(binding.copy_outputs_to_cpu(), [y, *pasts])
     assert len(plans) == 2
     assert largest_write(session, binding) < keys.numpy().size

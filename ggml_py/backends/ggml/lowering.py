@@ -8,7 +8,7 @@ from ggml_py.backends.ggml.convolution import convolve
 from ggml_py.backends.ggml.kernels import MaskedSoftmax, Operator, add_operator
 from ggml_py.backends.ggml.quantized import add_quantized
 from ggml_py.backends.growing import room_for
-from ggml_py.backends.numpy.kernels import add_in_numpy
+from ggml_py.backends.numpy.kernels import NumpyKernel, add_in_numpy
 from ggml_py.compiler.lowering import Lowering, order_like, part_of
 from ggml_py.compiler.quantized import quantized_weights_of
 from ggml_py.compiler.rewriting import scalar_value
@@ -57,6 +57,10 @@ class CpuLowering(Lowering):
             self.copy(self.view(part), part_of(node, whole, position))
         self.stage.aliases.append(LoweredAlias("append", node, start, store))
         return True
+
+    def copy_rows(self, source: View, target: View, shifts: View, axis: int) -> None:
+        kernel = NumpyKernel("update_slice", {"starts": (0,) * source.ndim, "axis": axis}, ())
+        self.add(kernel, [source, shifts], target, "numpy update_slice", source.shape)
 
     def is_copied(self, node: Node) -> bool:
         """Copying a small array costs less than pointing the steps at it. A decoder's cache does not stay small."""

@@ -3,15 +3,19 @@
 import functools
 
 from ggml_py.backends.ggml import integers
+from ggml_py.compiler.expansions import masked_attention, unfused_attention, unfused_rotary
 from ggml_py.compiler.passes import Pass
-from ggml_py.compiler.patterns import unfused_attention
 from ggml_py.compiler.rewriting import either_order
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.sizes import same
 
 
-def attention(node: Node) -> Node | None:
+def expand(node: Node) -> Node | None:
+    if node.op == "rotary":
+        return unfused_rotary(node)
+    if node.op == "causal_attention":
+        return masked_attention(node)
     return unfused_attention(node) if node.op == "attention" and node.ndim > 5 else None
 
 
@@ -33,7 +37,7 @@ def passes_for(largest_weight: int | None) -> list[Pass]:
         Pass("qdq_matmul", functools.partial(integers.qdq_matmul, largest_weight or 0)),
     ]
     return [
-        Pass("unfused_attention", attention),
+        Pass("expand", expand),
         *(of_bytes if largest_weight else ()),
         Pass("integer_matmul", integers.integer_matmul),
         Pass("skip_integers", integers.skip_integers),
@@ -42,4 +46,4 @@ def passes_for(largest_weight: int | None) -> list[Pass]:
     ]
 
 
-OPTIONAL = tuple(each.name for each in passes_for(64) if each.name != "unfused_attention")
+OPTIONAL = tuple(each.name for each in passes_for(64) if each.name != "expand")

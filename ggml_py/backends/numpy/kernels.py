@@ -12,7 +12,7 @@ from ggml_py.compiler.lowering import Lowering
 from ggml_py.compiler.views import View
 from ggml_py.errors import BAD_VALUES, blamed
 from ggml_py.ir.primitives import REFERENCES
-from ggml_py.ir.reference import REDUCERS, identity
+from ggml_py.ir.reference import REDUCERS, identity, write_slice
 from ggml_py.ir.sizes import Size
 from ggml_py.ir.values import sizes_in, substitute
 
@@ -80,7 +80,14 @@ def pool(out: np.ndarray, x: np.ndarray, *, kind: str, **geometry: Any) -> Call:
     return functools.partial(call_all, calls)
 
 
-IN_PLACE: dict[str, Callable[..., Call]] = {step.__name__: step for step in (cast, sigmoid, where, reduce, take, pool)}
+def update_slice(out: np.ndarray, update: np.ndarray, shifts: np.ndarray, **place: Any) -> Call:
+    """`out` already holds the first operand."""
+    return functools.partial(write_slice, out, update, shifts, **place)
+
+
+IN_PLACE: dict[str, Callable[..., Call]] = {
+    step.__name__: step for step in (cast, sigmoid, where, reduce, take, pool, update_slice)
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from ggml_py.backends.vulkan.kernel import Kernel
 from ggml_py.backends.vulkan.values import BOOL, F32, I32, I64, Value
 from ggml_py.compiler.checks import Fault
 from ggml_py.compiler.views import View, merge_views
-from ggml_py.ir.sizes import divides, same
+from ggml_py.ir.sizes import Dim, divides, same
 
 LARGEST_FLOAT16 = 65504
 # Some axes of the result, and a position in them counted in that order.
@@ -31,6 +31,8 @@ class Term(NamedTuple):
 class Epilogue(NamedTuple):
     terms: tuple[Term, ...]
     out: View
+    shifts: View | None = None  # of the shape of `out`: each result goes this many steps further
+    step: Dim = 0
 
     @classmethod
     def copying(cls, source: View, out: View) -> "Epilogue":
@@ -42,11 +44,12 @@ class Epilogue(NamedTuple):
 
     def viewed(self, change: Callable[[View], View]) -> "Epilogue":
         terms = (term._replace(detail=change(term.detail)) if term.op == "load" else term for term in self.terms)
-        return Epilogue(tuple(terms), change(self.out))
+        return Epilogue(tuple(terms), change(self.out), self.shifts and change(self.shifts), self.step)
 
     def merged(self) -> "Epilogue":
         """With as few axes as its views allow."""
         views = [*(term.detail for term in self.terms if term.op == "load"), self.out]
+        views += [self.shifts] if self.shifts else []
         merged = iter(merge_views(views, self.out.order))
         return self.viewed(lambda _: next(merged))
 
@@ -73,6 +76,8 @@ class Epilogue(NamedTuple):
         """How many neighbours along an axis one thread should finish: 16 bytes' worth, if the result allows."""
         if not self.out.ndim or not same(self.out.strides[axis], 1):
             return 1
+        if self.shifts and not (same(self.shifts.strides[axis], 0) and divides(8, self.step)):
+            return 1
         widths = (8, 4) if self.out.dtype.itemsize <= 2 else (4,)
         return next((width for width in widths if divides(width, self.out.shape[axis])), 1)
 
@@ -95,6 +100,10 @@ class Epilogue(NamedTuple):
             if term.op == "load"
         }
 
+        place = offset(self.out)
+        if self.shifts:
+            place += kernel.read(self.shifts, offset(self.shifts))[0].to(I32) * kernel.size(self.step)
+
         def finish(root: Sequence[Value], *, check_root: bool = False) -> None:
             values: list[Sequence[Value]] = []
             for at, term in enumerate(self.terms):
@@ -109,7 +118,7 @@ class Epilogue(NamedTuple):
             lost = [~(abs(value) < math.inf) for value in root] if check_root else []
             if self.stores_half:
                 lost += [abs(value) > LARGEST_FLOAT16 for value in values[-1]]
-            kernel.write(self.out, offset(self.out), list(values[-1]), axis)
+            kernel.write(self.out, place, list(values[-1]), axis)
             if lost:
                 kernel.fail(any_of(lost), Fault.RANGE)
 

@@ -190,3 +190,8 @@ class GpuLowering(Lowering):
 
     def copy(self, source: View, target: View) -> None:
         self.pointwise(Epilogue.copying(source, target))
+
+    def copy_rows(self, source: View, target: View, shifts: View, axis: int) -> None:
+        block = target.slice((0,) * target.ndim, (1,) * target.ndim, source.shape)
+        by_row = shifts._replace(shape=source.shape, strides=(*shifts.strides, *[0] * (source.ndim - 1)))
+        self.pointwise(Epilogue.copying(source, block)._replace(shifts=by_row, step=target.strides[axis]))

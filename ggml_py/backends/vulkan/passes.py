@@ -9,10 +9,10 @@ from ggml_py.backends.vulkan.attention import AttentionTiling, choose_blocks
 from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, arithmetic_for
 from ggml_py.compiler.costs import multiply_adds
+from ggml_py.compiler.expansions import masked_attention, unfused_attention, unfused_rotary
 from ggml_py.compiler.passes import Pass
-from ggml_py.compiler.patterns import unfused_attention
 from ggml_py.compiler.quantized import quantized_weights_of
-from ggml_py.compiler.rewriting import Rule, either_order
+from ggml_py.compiler.rewriting import Rule, either_order, rewrite
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
@@ -37,6 +37,10 @@ def flash_blocks(node: Node, arithmetic: Arithmetic, limits: Limits) -> Attentio
 
 
 def _attention(arithmetic: Arithmetic, limits: Limits, node: Node) -> Node | None:
+    if node.op == "rotary":
+        return unfused_rotary(node)
+    if node.op == "causal_attention":
+        return rewrite([masked_attention(node)], [functools.partial(_attention, arithmetic, limits)], node.inputs)[0]
     return unfused_attention(node) if node.op == "attention" and not flash_blocks(node, arithmetic, limits) else None
 
 

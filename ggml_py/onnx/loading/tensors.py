@@ -119,7 +119,7 @@ class TensorReader:
         if (kind := natural_type(values)).name.lower() not in WEIGHT_TYPES:
             raise Unsupported(f"weights of type {kind.name}")
         if name not in self._matrices:
-            self._matrices[name] = ops.dequantize(constant(_bytes(values).reshape(rows[0], -1)), kind, rows)
+            self._matrices[name] = ops.dequantize([constant(_bytes(values).reshape(rows[0], -1))], kind, rows)
         return self._matrices[name] if along == "rows" else ops.swap_last_axes(self._matrices[name])
 
     def hold(self, tensor: pb.TensorProto, values: Held, quantized_along: str = "") -> None:

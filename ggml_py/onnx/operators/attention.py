@@ -3,12 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array, ArrayLike
-from ggml_py.array.base import FLOAT32
+from ggml_py.array.base import FLOAT32, promote
+from ggml_py.ir import ops
 from ggml_py.ir.ops import require
 from ggml_py.ir.sizes import Dim
 from ggml_py.onnx.graph import Graph, OnnxNode, new_value
@@ -56,6 +58,22 @@ def _scores(q: Array, k: Array, scale: float | None) -> Array:
     return widen(q) @ keys.mT * (1 / math.sqrt(int(q.shape[-1])) if scale is None else scale)
 
 
+def attend_causally(
+    q: Array, k: Array, v: Array, scale: float, offset: Dim, shifts: Array | None = None, window: int = 0
+) -> Array:
+    """As `ops.causal_attention`, with a shift for each row, and with heads that share keys.
+
+    The result is [batch, steps, heads, size].
+    """
+    (batch, heads, steps, size), groups = q.shape, k.shape[1]
+    require(groups > 0 and heads % groups == 0, f"{heads} query heads cannot share {groups} key heads")
+    q = xp.reshape(q, (batch, groups, heads // groups, steps, size))
+    queries, keys, values = promote(widen(q), widen(k[:, :, None]), widen(v[:, :, None]))
+    by_row = None if shifts is None else along(shifts.astype(xp.int64), 0, 5).node
+    y = Array(ops.causal_attention(queries, keys, values, by_row, scale, offset, window))
+    return xp.reshape(xp.moveaxis(y, 3, 1), (batch, steps, heads, v.shape[3]))
+
+
 def _visible(queries: Dim, keys: Dim, offset: ArrayLike, left: int, right: int, length: Array | None) -> list[Array]:
     """The conditions for a query to see a key. A negative bound is no bound."""
     ahead = xp.arange(keys) - (xp.arange(queries)[:, None] + offset)
@@ -83,7 +101,7 @@ def attention(
     softcap: float = 0.0,
     softmax_precision: np.dtype = FLOAT32,
     site: Site,
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, ...]:
     require(q.ndim == k.ndim == v.ndim in (3, 4), f"needs ranks of 3 or of 4, not {q.ndim}, {k.ndim} and {v.ndim}")
     require(past_k is None or lengths is None, "nonpad_kv_seqlen cannot be given with past_key")
     require(0 <= qk_matmul_output_mode <= 3, f"unknown qk_matmul_output_mode {qk_matmul_output_mode}")
@@ -92,10 +110,16 @@ def attention(
         q, k, v = split_heads(q, q_num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     require_heads(q, k, v, past_k, past_v)
     require_shape("nonpad_kv_seqlen", lengths, q.shape[:1], query=q)
-    offset: ArrayLike = 0
+    offset: Any = 0
     if past_k is not None and past_v is not None:
         offset, k, v = past_k.shape[2], xp.concat([past_k, k], axis=2), xp.concat([past_v, v], axis=2)
     (_, heads, queries, _), keys = q.shape, k.shape[2]
+    is_plain = mask is None and softcap <= 0 and softmax_precision != np.float64 and not site.is_wanted(3)
+    if is_causal and is_plain:
+        factor = 1 / math.sqrt(int(q.shape[-1])) if scale is None else scale
+        first = -queries if lengths is not None else offset
+        y = attend_causally(q, k, v, factor, first, lengths, max(left_window_size + 1, 0))
+        return (xp.flatten(y, 2) if packed else xp.moveaxis(y, 1, 2)).astype(q.dtype), k, v
     if lengths is not None:
         lengths = along(lengths, 0, 4)
         offset = lengths - queries
@@ -162,13 +186,8 @@ def require_tables(cos: Array, sin: Array, *rows: Dim | None) -> None:
 
 def rotate(x: Array, cos: Array, sin: Array, interleaved: int) -> Array:
     """Turn a pair of the last axis's leading elements by each angle. The elements beyond them stay."""
-    half = cos.shape[-1]
-    require(2 * half <= x.shape[-1], f"{half} angles are too many for heads of shape {list(x.shape)}")
-    a, b = (
-        (x[..., : 2 * half : 2], x[..., 1 : 2 * half : 2]) if interleaved else (x[..., :half], x[..., half : 2 * half])
-    )
-    turned = xp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1 if interleaved else -2)
-    return xp.concat([xp.flatten(turned, -2), x[..., 2 * half :]], axis=-1)
+    turning, cosines, sines = promote(x, cos, sin)
+    return Array(ops.rotary(turning, cosines, sines, int(cos.shape[-1]), bool(interleaved)))
 
 
 @operator("RotaryEmbedding", since=23)

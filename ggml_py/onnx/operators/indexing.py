@@ -10,16 +10,15 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.array.creation import in_numpy
-from ggml_py.array.indexing import Combine, update_slice
+from ggml_py.array.indexing import Combine, update_rows, update_slice
 from ggml_py.ir.ops import require
 from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import Dim
 from ggml_py.ir.values import is_free_to_read
-from ggml_py.onnx.operators.common import along, require_shape, widen
+from ggml_py.onnx.operators.common import along, require_shape, size, widen
 from ggml_py.onnx.registry import operator
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
-_MOST_BLOCKS = 16  # rows of a TensorScatter: each takes a dispatch
 _COMBINE: dict[str, Combine] = {"none": "replace", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
@@ -106,14 +105,13 @@ def _written_as_blocks(cache: Array, update: Array, starts: Array | None, axis: 
     corner: list[Dim] = [0] * cache.ndim
     if starts is None:
         return update_slice(cache, update, corner)
-    if starts.dtype.kind not in "iu" or not is_free_to_read(starts.node) or cache.shape[0] > _MOST_BLOCKS:
+    if starts.dtype.kind not in "iu" or not is_free_to_read(starts.node) or cache.shape[0] == 0:
         return None
-    for row, start in enumerate(starts.sizes()):
-        if not 0 <= start <= cache.shape[axis] - update.shape[axis]:
-            return None
-        corner[0], corner[axis] = row, start
-        cache = update_slice(cache, update[row : row + 1], corner)
-    return cache
+    first, last = (size(extreme(starts)) for extreme in (xp.min, xp.max))
+    if not (first >= 0 and last <= cache.shape[axis] - update.shape[axis]):
+        return None
+    corner[axis] = first
+    return update_slice(cache, update, corner) if first == last else update_rows(cache, update, starts, axis=axis)
 
 
 def reverse_prefixes(x: Array, lengths: Array, time_axis: int, batch_axis: int) -> Array:

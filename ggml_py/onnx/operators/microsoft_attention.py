@@ -6,12 +6,13 @@ from typing import Literal
 
 from ggml_py import array as xp
 from ggml_py.array import Array
-from ggml_py.array.indexing import update_slice
+from ggml_py.array.indexing import update_rows, update_slice
 from ggml_py.errors import InvalidModel
 from ggml_py.ir.ops import require
-from ggml_py.ir.sizes import Dim, Shape
+from ggml_py.ir.sizes import Dim, Shape, same
 from ggml_py.onnx.operators.attention import (
     as_bias,
+    attend_causally,
     merge_heads,
     require_heads,
     require_tables,
@@ -24,6 +25,7 @@ from ggml_py.onnx.operators.attention import (
 from ggml_py.onnx.operators.common import along, require_shape, rows_of, scalar, size, widen
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, plus
 from ggml_py.onnx.registry import Flag, operator
+from ggml_py.onnx.site import Site
 
 MASK_FILTER = -10000.0
 
@@ -217,11 +219,18 @@ def _written_at(cache: Array, new: Array, starts: Array, capacity: Dim) -> Array
     return xp.where(offsets < 0, old, xp.where(offsets < new.shape[2], placed, 0))
 
 
+def _written_in_place(cache: Array, new: Array, starts: Array | Dim) -> Array:
+    """The same, but that what lies after the new steps stays."""
+    if isinstance(starts, Array):
+        return update_rows(cache, new, xp.flatten(starts), axis=2)
+    return update_slice(cache, new, (0, 0, starts, 0))
+
+
 def _written_as_block(cache: Array, new: Array, start: Dim) -> Array:
-    """The same, where all rows have one start and the cache has room."""
+    """As `_written_at`, where all rows have one start and the cache has room."""
     (batch, heads, capacity, width), end = cache.shape, start + new.shape[2]
     zeros = xp.zeros((batch, heads, capacity - end, width), dtype=cache.dtype)
-    return update_slice(update_slice(cache, new, (0, 0, start, 0)), zeros, (0, 0, end, 0))
+    return update_slice(_written_in_place(cache, new, start), zeros, (0, 0, end, 0))
 
 
 def _softmax_with_sink(scores: Array, sink: Array | None) -> Array:
@@ -267,8 +276,12 @@ def group_query_attention(
     smooth_softmax: int = -1,
     softcap: float = 0.0,
     v_quant_type: Literal["NONE"] = "NONE",
-) -> tuple[Array, Array, Array, Array]:
-    """Rows may differ in length: a prompt is padded on the right, and the cache may have room to spare."""
+    site: Site,
+) -> tuple[Array, ...]:
+    """Rows may differ in length: a prompt is padded on the right, and the cache may have room to spare.
+
+    That room is zeroed, unless past and present share a buffer.
+    """
     require((k is None) == (v is None), "key and value must be given together")
     if k is None or v is None:
         q, k, v = xp.split(
@@ -289,8 +302,10 @@ def group_query_attention(
         shortest > 0 and longest <= total <= room + steps,
         f"lengths of {shortest} to {longest} and a total of {total} do not fit {room} cached and {steps} new steps",
     )
-    appends = shortest == room + steps
-    lengths = xp.full((1, 1, 1, 1), shortest) if appends else along(xp.flatten(last_positions), 0, 4) + 1
+    is_shared = site.shares_buffer(1, 3) and site.shares_buffer(2, 4) and steps <= total <= room
+    is_even = steps <= shortest and (same(batch, 1) or shortest == longest)
+    start: Dim = shortest - steps  # of every row, if they are even
+    lengths = xp.full((1, 1, 1, 1), shortest) if is_even else along(xp.flatten(last_positions), 0, 4) + 1
     starts = xp.maximum(lengths - steps, 0)
     places = starts + xp.arange(steps)[:, None]
     if do_rotary:
@@ -301,16 +316,26 @@ def group_query_attention(
         turns = places[:, 0, :, 0] if positions is None else positions
         cosines, sines = (rows_of(table, turns)[:, None] for table in (cos, sin))
         q, k = (rotate(widen(x), cosines, sines, rotary_interleaved).astype(x.dtype) for x in (q, k))
-    if appends:
+    if is_shared:
+        k, v = (_written_in_place(*each, start if is_even else starts) for each in ((past_k, k), (past_v, v)))
+    elif is_even and start == room:
         k, v = xp.concat([past_k, k], axis=2), xp.concat([past_v, v], axis=2)
-    elif shortest == longest and steps <= shortest and total <= room:
-        k, v = _written_as_block(past_k, k, shortest - steps), _written_as_block(past_v, v, shortest - steps)
+    elif is_even and total <= room:
+        k, v = _written_as_block(past_k, k, start), _written_as_block(past_v, v, start)
     else:
         k, v = _written_at(past_k, k, starts, max(total, room)), _written_at(past_v, v, starts, max(total, room))
+    keys, values = k[:, :, :total], v[:, :, :total]
+    has_sink = head_sink is not None or smooth_softmax == 1
+    if not (softcap > 0 or has_sink or attention_bias is not None or site.is_wanted(3) or local_window_size == 0):
+        offset, shifts = (start, None) if is_even else (0, xp.flatten(starts))
+        scale = scale or 1 / math.sqrt(int(q.shape[-1]))
+        y = attend_causally(q, keys, values, scale, offset, shifts, max(local_window_size, 0))
+        return xp.flatten(y, 2).astype(v.dtype), k, v
+    if is_shared and not (is_even and shortest == total):  # the room may hold NaN
+        keys, values = (xp.where(xp.arange(total)[:, None] < starts + steps, each, 0) for each in (keys, values))
     behind = places - xp.arange(total)
     visible = (behind >= 0) & (behind < local_window_size) if local_window_size >= 0 else behind >= 0
-    scores = soft_capped(_scores(q, k[:, :, :total], scale), softcap)
-    masked = plus(scores, _sum(as_bias(visible), attention_bias))
-    weights = _softmax_with_sink(masked, xp.zeros(1) if head_sink is None and smooth_softmax == 1 else head_sink)
+    masked = plus(soft_capped(_scores(q, keys, scale), softcap), _sum(as_bias(visible), attention_bias))
+    weights = _softmax_with_sink(masked, xp.zeros(1) if head_sink is None and has_sink else head_sink)
     shown = weights if qk_output == 2 else xp.where(visible, masked, 0)
-    return _mix(weights, v[:, :, :total]), k, v, shown.astype(q.dtype)
+    return _mix(weights, values), k, v, shown.astype(q.dtype)

@@ -7,18 +7,19 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
+from ggml_py.ir import ops
+from ggml_py.ir.blocks import BlockFormat
 from ggml_py.ir.ops import require
 from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import ceil_div
 from ggml_py.onnx.operators.casts import convert
 from ggml_py.onnx.operators.common import along, require_shape, widen
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, plus
-from ggml_py.onnx.operators.nibbles import times_nibbles
 from ggml_py.onnx.operators.quantized import FLOAT32, UINT8, spread
 from ggml_py.onnx.registry import operator
 
 Bits = Literal[2, 4, 8]
-_MOST_EXPANDED = 1 << 12  # bytes of weights
+_INT8_ACTIVATIONS = 4  # an accuracy_level
 
 
 def _unpacked(packed: Array, bits: int) -> Array:
@@ -58,9 +59,10 @@ def matmul_n_bits(
     if zero_points is not None and packs_zeros:
         zero_points = _unpacked(xp.reshape(zero_points, (N, -1)), bits)[:, :blocks]
     numbers = [xp.reshape(each, (N, blocks)) for each in (scales, zero_points) if each is not None]
-    is_plain = bits == 4 and column_blocks is None and block_size % 2 == K % block_size == 0
-    if is_plain and rows.size > _MOST_EXPANDED and all(each.node.is_constant for each in (packed, *numbers)):
-        return plus(times_nibbles(a, packed, scales, zero_points, N, block_size), bias)
+    if column_blocks is None and block_size * bits % 8 == 0:
+        operands, format = [each.node for each in (rows, *numbers)], BlockFormat(bits, block_size)
+        weights = ops.dequantize(operands, format, (N, K), a.dtype, is_coarse=accuracy_level == _INT8_ACTIVATIONS)
+        return plus(a @ Array(weights).T, bias)
     levels = _unpacked(rows, bits)[:, :K]
 
     def by_column(parameter: Array) -> Array:

@@ -54,4 +54,4 @@ def dequantize_packed(x: Array, *, format: Format, shape: Sequence[int], output_
         f"{list(x.shape)} bytes are not shape {list(shape)} in {format}, which has {elements} elements to {size}",
     )
     require(x.dtype == np.uint8, f"its input must be bytes, not {x.dtype}")
-    return Array(ops.dequantize(x.node, kind, tuple(shape))).astype(output_dtype)
+    return Array(ops.dequantize([x.node], kind, tuple(shape))).astype(output_dtype)
