@@ -96,6 +96,7 @@ class _CpuExecutor(Executor):
     def __init__(self, target: CpuTarget, threads: int) -> None:
         self._target, self._threads, self._ggml = target, threads, GgmlThreads(threads)
         self.arenas = {"arena": Arena(host_memory.allocate), "mapped": Arena(host_memory.allocate)}
+        self.results = host_memory.ResultPool()
         self._engines: dict[PrimitiveCache, Engine] = {}
 
     def weights(self, buffer: Buffer) -> Allocation:
@@ -117,4 +118,5 @@ class _CpuExecutor(Executor):
         binding.attach_address(buffer, array.__array_interface__["data"][0])
         return array
 
-    empty = staticmethod(host_memory.empty)
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return self.results.empty(shape, dtype)

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from ggml_py.backends.binding import Binding
+from ggml_py.backends.host_memory import ResultPool
 from ggml_py.backends.memory import Allocation, AnyArray, Arena
 from ggml_py.compiler.plan import Dispatch
 from ggml_py.compiler.target import Target
@@ -29,6 +30,7 @@ class Executor(Protocol):
     """One execution context's part of a device."""
 
     arenas: dict[str, Arena]  # by memory space
+    results: ResultPool  # on the host
 
     def weights(self, buffer: Buffer) -> Allocation: ...
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from ggml_py.backends.host_memory import is_whole
 from ggml_py.backends.memory import DeviceArray
 from ggml_py.onnx.ortvalue import OrtValue
 
@@ -43,8 +44,8 @@ def _is_writable(value: OrtValue) -> bool:
         return False
     if not value.for_device:
         return bool(value.content.flags.writeable)
-    is_whole = isinstance(value.content, DeviceArray) or (value.content.flags.owndata and value.content.flags.writeable)
-    return is_whole and _references(value) == _UNSHARED
+    is_own = isinstance(value.content, DeviceArray) or (is_whole(value.content) and value.content.flags.writeable)
+    return is_own and _references(value) == _UNSHARED
 
 
 def _references(value: OrtValue) -> int:

@@ -43,6 +43,7 @@ class ExecutionContext:
             if self.is_in_call:
                 return
             for executor in self.executors.values():
+                executor.results.clear()
                 for arena in executor.arenas.values():
                     arena.allocation = None
 

@@ -10,6 +10,7 @@ import numpy as np
 from ggml_py.backends.binding import Binding, HostView
 from ggml_py.backends.executor import Executor
 from ggml_py.backends.growing import extended
+from ggml_py.backends.host_memory import SMALLEST_POOLED
 from ggml_py.backends.memory import AnyArray, DeviceArray
 from ggml_py.compiler.checks import check_loud_enough, check_status
 from ggml_py.compiler.plan import HostStep, Plan, Stage
@@ -142,7 +143,9 @@ class _DeviceStage:
         if self._plan.status and self._reports.tobytes() != self._no_reports:
             check_status(np.frombuffer(self._reports, np.int64), self._plan.status.origins, self._plan.mode)
         for value, array in self._read_arrays:
-            values[value] = executor.copy(np.empty_like(array), array)
+            is_pooled = array.nbytes >= SMALLEST_POOLED and array.flags.c_contiguous
+            result = executor.results.empty(array.shape, array.dtype) if is_pooled else np.empty_like(array)
+            values[value] = executor.copy(result, array)
 
     def _attach(self, values: list[Any], alive: list[AnyArray]) -> None:
         executor, binding, sizes = self._executor, self._binding, self._binding.size_list

@@ -6,6 +6,7 @@ import numpy as np
 
 from ggml_py.backends.binding import Binding
 from ggml_py.backends.executor import Commands, Executor, RunnableTarget
+from ggml_py.backends.host_memory import ResultPool
 from ggml_py.backends.memory import Allocation, AnyArray, Arena, DeviceArray, DevicePool, aligned
 from ggml_py.backends.vulkan import matmul_lowering, passes, simple_lowering
 from ggml_py.backends.vulkan.arithmetic import arithmetic_in
@@ -98,6 +99,7 @@ class _GpuExecutor(Executor):
     def __init__(self, target: GpuTarget) -> None:
         self._target, self._gpu = target, target.gpu
         self.arenas = {"arena": Arena(self._gpu.allocate), "mapped": Arena(self._gpu.allocate_mapped)}
+        self.results = ResultPool()
         self._copier = Copier(target.host_threads)
         self._backend: Backend | None = None
 
