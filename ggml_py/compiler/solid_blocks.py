@@ -24,7 +24,8 @@ def solid_blocks(matrix: Node) -> np.ndarray:
         data, width = constant_value(matrix.inputs[0]), int(matrix.shape[1])
         picked = np.random.default_rng(0).choice(len(data), min(len(data), _SAMPLED_ROWS), replace=False)
         with np.errstate(all="ignore"):
-            sizes = np.abs(apply(matrix, [data[picked]], matrix.attrs | {"shape": (len(picked), width)}))
+            with np.errstate(all="ignore"):
+                sizes = np.abs(apply(matrix, [data[picked]], matrix.attrs | {"shape": (len(picked), width)}))
             sizes = sizes[sizes.any(1)]
             sizes /= sizes.mean(1, keepdims=True)
         elements = np.add.outer(block_starts(width), range(min(width, BLOCK)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from ggml_py.ir.polynomials import Terms, as_text, value_of
 
 RELATIONS = {"==": operator.eq, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_OPPOSITES = {"==": "!=", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+OPPOSITES = {"==": "!=", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 
 class Guard(Protocol):
@@ -35,7 +35,7 @@ class Comparison(NamedTuple):
 
     def __str__(self) -> str:
         varying = {monomial: factor for monomial, factor in self.size.items() if monomial}
-        relation = self.relation if self.outcome else _OPPOSITES[self.relation]
+        relation = self.relation if self.outcome else OPPOSITES[self.relation]
         return f"{as_text(varying)} {relation} {-self.size.get((), 0)}"
 
 

@@ -68,6 +68,7 @@ class Trace:
         self.origin = ""
         self.first_number = next(_numbers)
         self.read: list[Node] = []  # nodes whose values steered the tracing
+        self.sizes_read: dict[Node, list[Dim]] = {}  # the symbols that stand for some of those
         self.reads_anything = True  # or only what costs the host little
         self.nodes: dict[tuple[Any, ...], Node] = {}
 
@@ -138,7 +139,8 @@ def emit(op: str, inputs: Iterable[Node], shape: Shape, dtype: np.dtype, /, **at
     if all(source.is_constant for source in node.inputs):
         check_array(map(hint, shape), dtype)
         if size <= SMALL and all(source.value is not None for source in node.inputs):
-            return constant(apply(node, [source.value for source in node.inputs], attrs).copy())
+            with np.errstate(all="ignore"):
+                return constant(apply(node, [source.value for source in node.inputs], attrs).copy())
         sources = sum(hint(source.size) for source in node.inputs)
         is_never_stored = op in MOVEMENT or op == "dequantize"  # devices read its input
         node.is_constant = is_never_stored or size <= max(sources, LARGEST_GROWN_CONSTANT)
@@ -194,10 +196,9 @@ def _share(node: Node) -> Node:
 
 
 def apply(node: Node, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> np.ndarray:
-    """Run one node in numpy. `attrs` are its own, with sizes resolved."""
+    """Run one node in numpy, whose warnings the caller has turned off. `attrs` are its own, with sizes resolved."""
     try:
-        with np.errstate(all="ignore"):
-            return np.asarray(REFERENCES[node.op](*inputs, **attrs)).astype(node.dtype, copy=False)
+        return np.asarray(REFERENCES[node.op](*inputs, **attrs)).astype(node.dtype, copy=False)
     except BAD_VALUES as error:
         raise blamed("", error) from error
 

@@ -85,7 +85,8 @@ def power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
 
 def check_index(indices: np.ndarray, *, size: int, from_end: bool) -> np.ndarray:
     if indices.size:
-        low, high, lowest = int(indices.min()), int(indices.max()), -size * from_end
+        low, high = (indices.item(),) * 2 if indices.size == 1 else (int(indices.min()), int(indices.max()))
+        lowest = -size * from_end
         if low < lowest or high >= size:
             raise OutOfRange(f"index {low if low < lowest else high} is out of range for an axis of size {size}")
         if low < 0:

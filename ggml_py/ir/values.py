@@ -1,9 +1,10 @@
 """Computing a node's value on the host: for constants, and for inputs whose values steer the tracing."""
 
+import functools
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -38,25 +39,37 @@ def resolve_attrs(attrs: Mapping[str, Any], symbols: Sequence[int]) -> dict[str,
     return {name: substitute(value, lambda size: size.evaluate(symbols)) for name, value in attrs.items()}
 
 
-def compute(nodes: Sequence[Node], symbols: Sequence[int] = (), arguments: Sequence[Any] = ()) -> np.ndarray:
-    """The value of the last of `nodes`, which are its ancestors."""
-    for node in nodes:
-        if not node.is_constant:  # those were checked when they were made
-            check_array((evaluate(size, symbols) for size in node.shape), node.dtype)
-    values: dict[Node, np.ndarray] = {}
-    uses = Counter(source for node in nodes for source in node.inputs)
-    for node in nodes:
-        if node.op == "input":
-            values[node] = np.asarray(arguments[node.attrs["position"]])
-        elif node.value is not None:
-            values[node] = node.value
-        else:
-            values[node] = apply(node, [values[source] for source in node.inputs], resolve_attrs(node.attrs, symbols))
-        for source in node.inputs:
-            uses[source] -= 1
-            if not uses[source]:
-                del values[source]
-    return values[nodes[-1]]
+class Computation:
+    """Gives the value of the last of some nodes, which are its ancestors, on any number of calls."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._last = nodes[-1]
+        computed = [node for node in nodes if not node.is_constant]  # constants were checked when they were made
+        self._arrays = [(node.shape, node.dtype) for node in computed if not _is_always_small(node)]
+        self._sized = {node for node in nodes if sizes_in(tuple(node.attrs.values()))}
+        last_readers = {source: node for node in nodes for source in node.inputs}
+        self._steps = [(node, {each for each in node.inputs if last_readers[each] is node}) for node in nodes]
+
+    def __call__(self, symbols: Sequence[int] = (), arguments: Sequence[Any] = ()) -> np.ndarray:
+        for shape, dtype in self._arrays:
+            check_array([evaluate(size, symbols) for size in shape], dtype)
+        values: dict[Node, np.ndarray] = {}
+        with np.errstate(all="ignore"):
+            for node, spent in self._steps:
+                if (value := node.value) is not None:
+                    values[node] = value
+                elif node.op == "input":
+                    values[node] = np.asarray(arguments[node.attrs["position"]])
+                else:
+                    attrs = resolve_attrs(node.attrs, symbols) if node in self._sized else node.attrs
+                    values[node] = apply(node, [values[source] for source in node.inputs], attrs)
+                for source in spent:
+                    del values[source]
+        return values[self._last]
+
+
+def _is_always_small(node: Node) -> bool:
+    return not sizes_in(node.shape) and 0 < node.size <= CHEAP
 
 
 def check_memory(nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
@@ -71,7 +84,7 @@ def check_memory(nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
 
 
 def constant_value(node: Node) -> np.ndarray:
-    return node.value if node.value is not None else compute(ancestors([node]))
+    return node.value if node.value is not None else Computation(ancestors([node]))()
 
 
 def read_value(node: Node) -> np.ndarray:
@@ -93,8 +106,11 @@ def read_sizes(node: Node) -> list[Dim]:
         return [int(size) for size in constant_value(node).flat]
     if (known := to_sizes(node)) is not None:
         return list(known.flat)
-    nodes, value = _read(node)
-    return current_trace().scope.derive(value.ravel().tolist(), ValueAsSizes(nodes, value.shape))
+    trace = current_trace()
+    if node not in trace.sizes_read:  # every layer of a decoder asks for the same lengths
+        nodes, value = _read(node)
+        trace.sizes_read[node] = trace.scope.derive(value.ravel().tolist(), ValueAsSizes(nodes, value.shape))
+    return list(trace.sizes_read[node])
 
 
 def is_free_to_read(node: Node) -> bool:
@@ -109,10 +125,25 @@ def is_free_to_read(node: Node) -> bool:
     )
 
 
-class SameValue(NamedTuple):
+@dataclass
+class _ValueGuard:
+    nodes: list[Node]
+
+    @functools.cached_property
+    def _computation(self) -> Computation:
+        return Computation(self.nodes)
+
+    def _compute_again(self, symbols: list[int], arguments: Sequence[Any]) -> np.ndarray | None:
+        try:
+            return self._computation(symbols, arguments)
+        except Error:
+            return None  # tracing afresh meets the same fault, and can say where it is
+
+
+@dataclass
+class SameValue(_ValueGuard):
     """A guard: the last of the nodes has this value."""
 
-    nodes: list[Node]
     value: np.ndarray
 
     @property
@@ -120,7 +151,7 @@ class SameValue(NamedTuple):
         return 0
 
     def holds(self, symbols: list[int], arguments: Sequence[Any]) -> bool:
-        again = _compute_again(self.nodes, symbols, arguments)
+        again = self._compute_again(symbols, arguments)
         if again is None or again.shape != self.value.shape:
             return False
         if self.value.dtype.hasobject:
@@ -131,10 +162,10 @@ class SameValue(NamedTuple):
         return f"{self.nodes[-1]} is {self.value.ravel()[:8].tolist()!r}"
 
 
-class ValueAsSizes(NamedTuple):
+@dataclass
+class ValueAsSizes(_ValueGuard):
     """A guard that defines a symbol for each element of the last of the nodes."""
 
-    nodes: list[Node]
     shape: tuple[int, ...]
 
     @property
@@ -142,7 +173,7 @@ class ValueAsSizes(NamedTuple):
         return math.prod(self.shape)
 
     def holds(self, symbols: list[int], arguments: Sequence[Any]) -> bool:
-        again = _compute_again(self.nodes, symbols, arguments)
+        again = self._compute_again(symbols, arguments)
         if again is None or again.shape != self.shape:
             return False
         symbols += again.ravel().tolist()
@@ -163,17 +194,10 @@ def _read(node: Node) -> tuple[list[Node], np.ndarray]:
         raise Unsupported("a random value decides a shape or a branch")
     trace.read.append(node)
     trace.scope.reads_values |= any(source.op == "input" for source in nodes)
-    return nodes, compute(nodes, trace.scope.hints, trace.arguments).copy()
+    return nodes, Computation(nodes)(trace.scope.hints, trace.arguments).copy()
 
 
 def _is_costly(node: Node) -> bool:
     if node.is_constant or node.op == "input":
         return False
     return hint(node.size) > CHEAP or PRIMITIVES[node.op].multiply_adds is not None or bool(node.attrs.get("varies"))
-
-
-def _compute_again(nodes: list[Node], symbols: list[int], arguments: Sequence[Any]) -> np.ndarray | None:
-    try:
-        return compute(nodes, symbols, arguments)
-    except Error:
-        return None  # tracing afresh meets the same fault, and can say where it is

@@ -1,5 +1,6 @@
 """The plans of one function, in memory. A call finds one by its signature, and then by the plans' guards."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from ggml_py.backends.memory import AnyArray
 from ggml_py.compiler.modes import Mode, Retry
 from ggml_py.compiler.plan import Plan
 from ggml_py.errors import Error
-from ggml_py.ir.guards import bind
+from ggml_py.ir.guard_checker import GuardChecker
 from ggml_py.runtime.backoff import Backoff
 from ggml_py.runtime.contexts import ExecutionContext
 from ggml_py.runtime.program import Program
@@ -41,10 +42,14 @@ class CachedPlan:
     programs: dict[ExecutionContext, Program] = field(default_factory=dict)
     _calls: dict[tuple[Any, ...], list[int] | None] = field(default_factory=dict)  # what the guards said of them
 
+    @functools.cached_property
+    def _checker(self) -> GuardChecker:
+        return GuardChecker(self.plan.guards, sum(ndim for _, ndim, _ in self.kinds.arguments))
+
     def bind(self, shapes: tuple[Any, ...], arguments: Sequence[AnyArray]) -> list[int] | None:
         values = [_as_key(arguments[position]) for position in self.plan.steering]
         if (symbols := self._calls.get(key := (shapes, *values), _UNSEEN)) is _UNSEEN:
-            symbols = bind(self.plan.guards, arguments)
+            symbols = self._checker.bind(shapes, arguments)
             if None not in values:
                 if len(self._calls) >= MAX_REMEMBERED_CALLS:
                     self._calls.clear()

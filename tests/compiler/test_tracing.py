@@ -22,7 +22,8 @@ import ggml_py as gg
 from ggml_py import array as xp
 from ggml_py.compiler.memory_planning import shared_layout
 from ggml_py.compiler.views import Buffer
-from ggml_py.ir.guards import bind
+from ggml_py.ir.guard_checker import GuardChecker
+from ggml_py.ir.guards import RELATIONS, bind
 from ggml_py.ir.sizes import Scope, evaluate
 from ggml_py.raw import checked
 
@@ -49,6 +50,24 @@ def test_a_size_is_right_wherever_its_guards_hold(expression, first, others):
     for values in (first, *others):
         if (symbols := bind(scope.guards, [SimpleNamespace(shape=values)])) is not None:
             assert evaluate(size, symbols) == value_of(expression, dict(zip("abc", values)))
+
+
+@settings(max_examples=300)
+@given(
+    questions=st.lists(st.tuples(st.sampled_from(list(RELATIONS.values())), EXPRESSIONS, EXPRESSIONS), max_size=4),
+    first=st.tuples(*[st.integers(0, 4)] * 3),
+)
+def test_merged_guards_hold_where_the_recorded_ones_do(questions, first):
+    scope = Scope(first)
+    names = {name: scope.symbol(at) for at, name in enumerate("abc")}
+    try:
+        for relation, left, right in questions:
+            relation(value_of(left, names), value_of(right, names))
+    except ZeroDivisionError:
+        assume(False)
+    checker = GuardChecker(scope.guards, len(first))
+    for shape in itertools.product(range(5), repeat=3):
+        assert checker.bind([shape], []) == bind(scope.guards, [SimpleNamespace(shape=shape)])
 
 
 @given(
