@@ -24,8 +24,8 @@ class NeedsValue(Exception):
 
 def substitute(value: Any, value_of: Callable[[Size], int]) -> Any:
     """An attribute with its sizes made integers."""
-    if type(value) is tuple:
-        return tuple([substitute(part, value_of) for part in value])
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), [substitute(part, value_of) for part in value])  # a named one stays so
     return value_of(value) if isinstance(value, Size) else value
 
 
