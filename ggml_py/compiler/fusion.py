@@ -1,4 +1,4 @@
-"""Which nodes share a kernel: an epilogue of elementwise operations, and at most one other node, its root."""
+"""Which nodes share a kernel: an epilogue of elementwise operations, and the root that they follow, if any."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -33,6 +33,7 @@ class FusionRules(Generic[Op]):
     operations_ending_at: Callable[[Node], Iterable[Op]]  # the best first
     max_operations: float = math.inf  # in one group. A back end that sets none cuts long groups as it lowers them.
     max_loads: float = math.inf
+    are_twins: Callable[[Node, Node], bool] | None = None  # whether a root's kernel can make a second one too
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Group(Generic[Op]):
 
     last: Node
     root: Node | None = None
+    twin: Node | None = None
     epilogue: list[Op] = field(default_factory=list)
     loads: set[Node] = field(default_factory=set)  # the epilogue's sources that are read from memory
 
@@ -65,8 +67,10 @@ def fuse(graph: PlacedGraph, readers: Readers, rules: FusionRules[Op]) -> dict[N
         if node in operations:
             loads = group.loads_with(operations[node])
             fits = len(group.epilogue) < rules.max_operations and len(loads) <= rules.max_loads
+        elif group.root:
+            fits = not group.twin and rules.are_twins is not None and rules.are_twins(group.root, node)
         else:
-            fits = group.root is None and rules.room_after(node) > 0
+            fits = rules.room_after(node) > 0
         return fits and ops.same_shape(node.shape, group.last.shape)
 
     for node in reversed(nodes):
@@ -81,7 +85,7 @@ def fuse(graph: PlacedGraph, readers: Readers, rules: FusionRules[Op]) -> dict[N
             for each in operation.nodes:
                 group_of[each], operation_of[each] = group, operation
         else:
-            group.root = node
+            group.root, group.twin = node, group.root
             group.loads.discard(node)
     for group in groups.values():
         group.epilogue.reverse()  # it grew backwards

@@ -60,8 +60,8 @@ class Lowering:
         """The shapes are equal."""
         raise NotImplementedError
 
-    def copy_rows(self, source: View, target: View, shifts: View, axis: int) -> None:
-        """Each row goes to its own place along an axis of the target."""
+    def write_update(self, node: Node, whole: View) -> None:
+        """Put the second operand of an `update_slice` in its place."""
         raise NotImplementedError
 
     def upload(self, node: Node) -> View:
@@ -181,22 +181,19 @@ class Lowering:
         if result := self._overwritten.get(source := node.inputs[0]):
             self.views[source] = new_view(source.dtype, source.shape, space="input")
             self.stage.aliases.append(LoweredAlias("update", result, source, self.views[source]))
-        x, update, *shifts = map(self.view, node.inputs)
+        x = self.view(source)
         if node in self._in_place or self._may_overwrite(node):
             self.views[node] = x
         else:
             self.copy(x, self.output(node, tuple(range(x.ndim)) if node in self.kept else x.order))
-        if shifts:
-            self.copy_rows(update, self.views[node], shifts[0], node.attrs["axis"])
-        else:
-            self.copy(update, self.views[node].slice(node.attrs["starts"], (1,) * x.ndim, update.shape))
+        self.write_update(node, self.views[node])
 
     def _may_overwrite(self, node: Node) -> bool:
         """Whether the first operand fills an arena buffer that nothing else reads, through any view.
 
         Earlier readers count too, since fusion may have put their dispatches off.
         """
-        x, update = (self.views[source] for source in node.inputs[:2])
+        x, update = map(self.view, node.inputs[:2])
         if x.buffer.space != "arena" or x.buffer is update.buffer or x.dtype != self.storage(node):
             return False
         # A back end may hand out a reordered or converted copy again.

@@ -55,6 +55,14 @@ def was_float16(node: Node) -> bool:
     return bool(node.attrs.get("is_half")) or ("widening" in node.attrs and node.inputs[0].dtype == np.float16)
 
 
+def unwidened(node: Node) -> Node:
+    """The 16-bit array that a node only widens and moves, moved alike; or else the node itself."""
+    if node.op in MOVEMENT:
+        source = unwidened(node.inputs[0])
+        return node if source is node.inputs[0] else emit(node.op, [source], node.shape, source.dtype, **node.attrs)
+    return node.inputs[0] if "widening" in node.attrs else node
+
+
 def _extends_argument(node: Node) -> bool:
     """As a decoder's cache is. What is added to one is rounded, so that the rest need not be widened."""
     while node.op in ("concat", "update_slice"):

@@ -11,7 +11,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from ggml_py.ir.guards import RELATIONS, Comparison, Guard, Product, Quotient
 from ggml_py.ir.polynomials import Monomial, Terms, value_of
@@ -248,6 +248,10 @@ def total(sizes: Iterable[Dim]) -> Dim:
     return scope.polynomial(terms) if scope else terms[()]
 
 
+@overload
+def ceil_div(size: int, by: int) -> int: ...
+@overload
+def ceil_div(size: Dim, by: Dim) -> Dim: ...
 def ceil_div(size: Dim, by: Dim) -> Dim:
     return (size + by - 1) // by
 

@@ -58,9 +58,13 @@ class CpuLowering(Lowering):
         self.stage.aliases.append(LoweredAlias("append", node, start, store))
         return True
 
-    def copy_rows(self, source: View, target: View, shifts: View, axis: int) -> None:
-        kernel = NumpyKernel("update_slice", {"starts": (0,) * source.ndim, "axis": axis}, ())
-        self.add(kernel, [source, shifts], target, "numpy update_slice", source.shape)
+    def write_update(self, node: Node, whole: View) -> None:
+        update, *shifts = map(self.view, node.inputs[1:])
+        if shifts:
+            kernel = NumpyKernel("update_slice", node.attrs, ())
+            self.add(kernel, [update, *shifts], whole, "numpy update_slice", update.shape)
+        else:
+            self.copy(update, whole.slice(node.attrs["starts"], (1,) * whole.ndim, update.shape))
 
     def is_copied(self, node: Node) -> bool:
         """Copying a small array costs less than pointing the steps at it. A decoder's cache does not stay small."""

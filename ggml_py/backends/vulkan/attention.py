@@ -9,6 +9,7 @@ from ggml_py.backends.vulkan import transcendental as real
 from ggml_py.backends.vulkan.arithmetic import Arithmetic
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.kernel import Kernel, Limits, is_aligned
+from ggml_py.backends.vulkan.masks import Causal, Mask
 from ggml_py.backends.vulkan.repair import FLOOR_PER_NORM, Floors, Repairs
 from ggml_py.backends.vulkan.spirv import Shared, Variable
 from ggml_py.backends.vulkan.tiled_matmul import Matrices
@@ -67,18 +68,19 @@ def attend(
     q: View,
     k: View,
     v: View,
-    mask: View | None,
+    mask: Mask,
     scale: float,
     zero_nan: bool,
 ) -> None:
     """The operands have the result's batch axes."""
     group = _Workgroup(kernel, blocks, q, k, v, mask, scale)
-    last_block = (group.key_count - 1) // blocks.keys * blocks.keys
     with kernel.when(group.batch < kernel.size(product(q.shape[:-2]))):
-        queries = group.start()
+        first_block, stop = group.keys_seen()
+        last_block = (stop - 1).at_least(0) // blocks.keys * blocks.keys
+        queries = group.start(first_block.at_most(last_block))
         sums = [Variable(group.nothing) for _ in range(0, group.layout.v.rows, group.matrices.n)]
         peak, total, lowest = (Variable(kernel.constant(start, F32)) for start in (-math.inf, 0, 0))
-        for first_key in kernel.loop(0, group.key_count, blocks.keys, unroll=False):
+        for first_key in kernel.loop(first_block, stop, blocks.keys, unroll=False):
             upcoming = group.fetch((first_key + blocks.keys).at_most(last_block))
             scores = group.scores(queries)
             lowest.set(functools.reduce(Value.at_most, scores, lowest.get()))
@@ -102,7 +104,7 @@ class _Workgroup:
     There a few threads share each row, eight columns at a time."""
 
     def __init__(
-        self, kernel: Kernel, blocks: AttentionTiling, q: View, k: View, v: View, mask: View | None, scale: float
+        self, kernel: Kernel, blocks: AttentionTiling, q: View, k: View, v: View, mask: Mask, scale: float
     ) -> None:
         self._kernel, self._blocks, self._rank, self._mask, self._scale = kernel, blocks, q.ndim - 2, mask, scale
         sources = (Matrix(view, self._rank) for view in (q, k, v.swap_last_axes()))
@@ -115,19 +117,41 @@ class _Workgroup:
         self._has_part_block = not divides(blocks.keys, k.shape[-2])
         down = ceil_div(self._query_count, blocks.queries)
         self._first_query, self.batch = kernel.group % down * blocks.queries, kernel.group // down
+        self._batch_shape = q.shape[:-2]
+        if isinstance(mask, Causal):  # the last queries take longest, so they start first
+            count = kernel.size(product(self._batch_shape))
+            block, batch = down - 1 - kernel.group // count, kernel.group % count
+            self._first_query, self.batch = block * blocks.queries, (block < 0).select(count, batch)
         self.sharers = subgroup_size // self.matrices.m
         self._top = kernel.thread // subgroup_size * self.matrices.m  # the subgroup's first row
         self._row = kernel.thread // self.sharers
         self._columns = [kernel.thread % self.sharers * 8 + at for at in range(0, blocks.keys, 8 * self.sharers)]
 
-    def start(self) -> list[list[Value]]:
+    def keys_seen(self) -> tuple[Value, Value]:
+        """By any of the workgroup's queries: where the first block of them begins, and where they end."""
+        kernel, mask, blocks = self._kernel, self._mask, self._blocks
+        if not isinstance(mask, Causal):
+            return kernel.value(0), kernel.value(self.key_count)
+        last = mask.last_key(kernel, kernel.unravel(self.batch, self._batch_shape), self._first_query)
+        self._seen = mask.keys_seen(last + self._row, self.key_count)
+        others = (self._query_count - self._first_query).at_most(blocks.queries) - 1
+        (first, _), (_, stop) = (mask.keys_seen(each, self.key_count) for each in (last, last + others))
+        return first // blocks.keys * blocks.keys, stop
+
+    def _hidden(self, key: Value, score: Value) -> Value:
+        """Under a causal mask."""
+        first, stop = self._seen
+        has_window = isinstance(self._mask, Causal) and self._mask.window
+        return ((key >= first) & (key < stop) if has_window else key < stop).select(score, -math.inf)
+
+    def start(self, first_key: Value) -> list[list[Value]]:
         """Bring in the first keys and values, and give the subgroup's queries."""
         q = self.layout.q
         q.aim(self._kernel, self.batch, self._first_query)
         self.layout.v.aim(self._kernel, self.batch, 0)
         if self._blocks.arithmetic == "split":
             self._floors = Floors(self._kernel, self.layout.v)
-        fetched, upcoming = q.fetch(0), self.fetch(0)
+        fetched, upcoming = q.fetch(0), self.fetch(first_key)
         q.keep(fetched, self._shared, 0)
         self._kernel.barrier()
         queries = self._left(q, 0)
@@ -177,7 +201,9 @@ class _Workgroup:
 
     def masked(self, scores: list[Value], first_key: Value) -> list[Value]:
         kernel, keys = self._kernel, [first_key + column + at for column in self._columns for at in range(8)]
-        if mask := self._mask:
+        if isinstance(mask := self._mask, Causal):
+            return list(map(self._hidden, keys, scores))
+        if mask:
             query = (self._first_query + self._row).at_most(self._query_count - 1)
             first, width = kernel.offset(mask, range(self._rank), self.batch), 4 if is_aligned(mask, -1, 4) else 1
             places = (
@@ -233,6 +259,8 @@ class _Workgroup:
             a, b = element(kernel, q, self.batch, query, depth), element(kernel, k, self.batch, key, depth)
             total.set(total.get() + a * b)
         score = total.get() * self._scale
+        if isinstance(self._mask, Causal):
+            return self._hidden(key, score)
         return score + element(kernel, Matrix(self._mask, self._rank), self.batch, query, key) if self._mask else score
 
     def store(

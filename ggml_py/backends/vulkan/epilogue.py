@@ -22,7 +22,7 @@ Position = tuple[Sequence[int], Value]
 
 
 class Term(NamedTuple):
-    op: str  # a primitive; or "root" for the kernel's own result, "load" of a view, or "number" of some bytes
+    op: str  # a primitive; or "root" or "twin" for the kernel's own results, "load" of a view, or "number" of bytes
     dtype: np.dtype
     inputs: tuple[int, ...] = ()
     detail: Any = None
@@ -94,35 +94,47 @@ class Epilogue(NamedTuple):
         def offset(view: View) -> Any:
             return sum(kernel.offset(view, axes, index) for axes, index in positions)
 
-        loaded = {
-            at: kernel.read(term.detail, offset(term.detail), axis, lanes)
-            for at, term in enumerate(self.terms)
-            if term.op == "load"
-        }
-
+        evaluate = begin_terms(kernel, self.terms, offset, axis, lanes)
         place = offset(self.out)
         if self.shifts:
             place += kernel.read(self.shifts, offset(self.shifts))[0].to(I32) * kernel.size(self.step)
 
-        def finish(root: Sequence[Value], *, check_root: bool = False) -> None:
-            values: list[Sequence[Value]] = []
-            for at, term in enumerate(self.terms):
-                if term.op == "number":
-                    number = np.frombuffer(term.detail, term.dtype).item()
-                    values.append([kernel.constant(number, storage.register_type(term.dtype))] * lanes)
-                elif term.inputs:
-                    dtype, operands = self.terms[term.inputs[0]].dtype, zip(*(values[each] for each in term.inputs))
-                    values.append([_apply(kernel, term, dtype, *each) for each in operands])
-                else:
-                    values.append(loaded.get(at, root))
-            lost = [~(abs(value) < math.inf) for value in root] if check_root else []
+        def finish(root: Sequence[Value], twin: Sequence[Value] = (), *, check_root: bool = False) -> None:
+            results = evaluate(root, twin)
+            lost = [~(abs(value) < math.inf) for value in (*root, *twin)] if check_root else []
             if self.stores_half:
-                lost += [abs(value) > LARGEST_FLOAT16 for value in values[-1]]
-            kernel.write(self.out, place, list(values[-1]), axis)
+                lost += [abs(value) > LARGEST_FLOAT16 for value in results]
+            kernel.write(self.out, place, results, axis)
             if lost:
                 kernel.fail(any_of(lost), Fault.RANGE)
 
         return finish
+
+
+def begin_terms(
+    kernel: Kernel, terms: Sequence[Term], offset: Callable[[View], Any], axis: int, lanes: int
+) -> Callable[..., list[Value]]:
+    """Start the loads, and return what gives the last term's values from the root's."""
+    loaded = {
+        at: kernel.read(term.detail, offset(term.detail), axis, lanes)
+        for at, term in enumerate(terms)
+        if term.op == "load"
+    }
+
+    def evaluate(root: Sequence[Value], twin: Sequence[Value] = ()) -> list[Value]:
+        values: list[Sequence[Value]] = []
+        for at, term in enumerate(terms):
+            if term.op == "number":
+                number = np.frombuffer(term.detail, term.dtype).item()
+                values.append([kernel.constant(number, storage.register_type(term.dtype))] * lanes)
+            elif term.inputs:
+                dtype, operands = terms[term.inputs[0]].dtype, zip(*(values[each] for each in term.inputs))
+                values.append([_apply(kernel, term, dtype, *each) for each in operands])
+            else:
+                values.append(twin if term.op == "twin" else loaded.get(at, root))
+        return list(values[-1])
+
+    return evaluate
 
 
 def any_of(conditions: Sequence[Value]) -> Value:

@@ -1,12 +1,26 @@
 """What a shader can take in: any tree of elementwise nodes, after one of these roots or by itself."""
 
+from ggml_py.backends.vulkan.stored_weights import are_twins
 from ggml_py.compiler.fusion import FusionRules, Operation
 from ggml_py.compiler.rewriting import scalar_value
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.primitives import ELEMENTWISE
 
-ROOTS = {"matmul", "conv", "attention", "pool", "reduce", "softmax", "normalize", "take", "pad", "iota"}
+ROOTS = {
+    "matmul",
+    "conv",
+    "attention",
+    "causal_attention",
+    "rotary",
+    "pool",
+    "reduce",
+    "softmax",
+    "normalize",
+    "take",
+    "pad",
+    "iota",
+}
 MAX_LOADS = 5  # with a root's operands, the result and the status, as many addresses as a node has room for
 MAX_OPERATIONS = 48
 
@@ -27,4 +41,4 @@ def _operations_ending_at(node: Node) -> list[Operation]:
     return [Operation((node,), tuple(source for source in node.inputs if not _is_built_in(source, node)))]
 
 
-FUSION_RULES = FusionRules(_room_after, _operations_ending_at, MAX_OPERATIONS, MAX_LOADS)
+FUSION_RULES = FusionRules(_room_after, _operations_ending_at, MAX_OPERATIONS, MAX_LOADS, are_twins)

@@ -11,20 +11,26 @@ from ggml_py.backends.vulkan.epilogue import Epilogue, Term
 from ggml_py.backends.vulkan.functions import DIVISIONS
 from ggml_py.backends.vulkan.fusion import FUSION_RULES
 from ggml_py.backends.vulkan.kernel import THREADS, Limits
+from ggml_py.backends.vulkan.passes import has_float16_keys
 from ggml_py.backends.vulkan.shaders import shader_for
 from ggml_py.backends.vulkan.storage import FLOAT16
+from ggml_py.backends.vulkan.stored_weights import is_matvec
 from ggml_py.compiler.fusion import Group, Operation, fuse
 from ggml_py.compiler.lowering import Lowering, order_like, part_of
+from ggml_py.compiler.precision import LAYERS
 from ggml_py.compiler.simplify import was_float16
 from ggml_py.compiler.target import PlacedGraph
 from ggml_py.compiler.views import Order, View, channels_last, new_view
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.primitives import MOVEMENT
+from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import Dim, ceil_div, divides, same
 
 
 class GpuLowering(Lowering):
+    group: Group[Operation]  # the one that is being lowered
+
     def __init__(
         self,
         graph: PlacedGraph,
@@ -41,13 +47,13 @@ class GpuLowering(Lowering):
         self._rules = {rule.__name__: rule for rule in rules}
         self._groups = fuse(graph, self.readers, FUSION_RULES)
         self._half_precision = self._half_precision_nodes()
-        self._group: Group[Operation] | None = None
+        self._destination: Epilogue | None = None  # of the current group's result, where that is given
 
     def arithmetic_of(self, node: Node) -> Arithmetic:
         """For a matmul, a convolution or attention."""
         if node.dtype != FLOAT32 or self.arithmetic == "plain":
             return "plain"
-        if node.inputs[1].is_constant and was_float16(node.inputs[1]):
+        if (node.inputs[1].is_constant and was_float16(node.inputs[1])) or has_float16_keys(node):
             return "half"
         return "split" if node in self.graph.wide else self.arithmetic
 
@@ -61,7 +67,7 @@ class GpuLowering(Lowering):
                         rounded.add(node)
                     if reader in needed_in_full:
                         needed_in_full.add(node)
-                elif reader.op in ("matmul", "conv", "attention") and self.arithmetic_of(reader) == "half":
+                elif reader.op in LAYERS and self.arithmetic_of(reader) == "half":
                     if node in reader.inputs[:3]:
                         rounded.add(node)
                 elif reader in self.graph.wide:
@@ -104,9 +110,28 @@ class GpuLowering(Lowering):
         return None
 
     def compute(self, node: Node) -> None:
-        self._group = group = self._groups.get(node)
-        if group is None:
-            return
+        if node in self._groups and not (self._is_written_in_place(node) or self.prologue_of(node)):
+            self._lower_group(self._groups[node])
+
+    def _is_written_in_place(self, node: Node) -> bool:
+        """Whether its kernel waits for the update that reads it, to write straight into the argument."""
+        group, readers = self._groups.get(node), self.readers[node]
+        if not group or (group.root and group.root.op != "rotary") or node in self.graph.unfused or len(readers) != 1:
+            return False
+        return readers[0] in self._in_place and readers[0].inputs[1] is node and readers[0].inputs.count(node) == 1
+
+    def prologue_of(self, node: Node) -> Group[Operation] | None:
+        """A norm with its weights, if only matrix-vector products read it. Each of those then computes it."""
+        group = self._groups.get(node)
+        if not (group and group.root and group.root.op == "normalize") or node in self.graph.unfused:
+            return None
+        is_plain = all(each.is_constant for each in group.loads) and all(
+            is_float(each.dtype) for each in _nodes_of(group)
+        )
+        return group if is_plain and all(map(is_matvec, self.readers[node])) else None
+
+    def _lower_group(self, group: Group[Operation]) -> None:
+        self.group, node = group, group.last
         if group.root:
             self.origin = group.root.origin
             self._rules[group.root.op](self, group.root)
@@ -117,10 +142,14 @@ class GpuLowering(Lowering):
 
     def epilogue(self, order: Order | None = None) -> Epilogue:
         """The current group's elementwise nodes, and the place for its result."""
-        assert self._group
-        group = self._group
-        terms = {group.root: Term("root", group.root.dtype)} if group.root else {}
-        for node in self._epilogue_nodes():
+        terms = self.terms_of(self.group)
+        if self._destination:
+            return self._destination._replace(terms=terms)
+        return Epilogue(terms, self.output(self.group.last, order))
+
+    def terms_of(self, group: Group[Operation]) -> tuple[Term, ...]:
+        terms = {node: Term(op, node.dtype) for op, node in (("root", group.root), ("twin", group.twin)) if node}
+        for node in _nodes_of(group):
             for source in node.inputs:
                 if source in group.loads:
                     terms.setdefault(source, Term("load", source.dtype, detail=self.view(source).broadcast(node.shape)))
@@ -129,11 +158,7 @@ class GpuLowering(Lowering):
                     terms[source] = Term("number", source.dtype, detail=source.value.tobytes())
             bounds = (node.attrs["size"], node.attrs["from_end"]) if node.op == "check_index" else None
             terms[node] = Term(node.op, node.dtype, tuple(map(list(terms).index, node.inputs)), bounds)
-        return Epilogue(tuple(terms.values()), self.output(group.last, order))
-
-    def _epilogue_nodes(self) -> list[Node]:
-        assert self._group
-        return [node for operation in self._group.epilogue for node in operation.nodes]
+        return tuple(terms.values())
 
     def launch(
         self,
@@ -151,7 +176,7 @@ class GpuLowering(Lowering):
             out = first.out
             names += [term.op for term in first.terms if term.inputs]
             if first.can_raise:
-                checks = [each for each in self._epilogue_nodes() if each.op in ("check_index", *DIVISIONS)]
+                checks = [each for each in _nodes_of(self.group) if each.op in ("check_index", *DIVISIONS)]
                 status = self.report(checks[-1].origin)
             may_overflow |= first.stores_half
         if may_overflow and status is None:
@@ -191,7 +216,21 @@ class GpuLowering(Lowering):
     def copy(self, source: View, target: View) -> None:
         self.pointwise(Epilogue.copying(source, target))
 
-    def copy_rows(self, source: View, target: View, shifts: View, axis: int) -> None:
-        block = target.slice((0,) * target.ndim, (1,) * target.ndim, source.shape)
-        by_row = shifts._replace(shape=source.shape, strides=(*shifts.strides, *[0] * (source.ndim - 1)))
-        self.pointwise(Epilogue.copying(source, block)._replace(shifts=by_row, step=target.strides[axis]))
+    def write_update(self, node: Node, whole: View) -> None:
+        _, update, *shifts = node.inputs
+        block = whole.slice(node.attrs["starts"], (1,) * whole.ndim, update.shape)
+        self._destination = Epilogue((), block)
+        if shifts:
+            by_row = self.view(shifts[0])
+            by_row = by_row._replace(shape=block.shape, strides=(*by_row.strides, *[0] * (block.ndim - 1)))
+            self._destination = Epilogue((), block, by_row, whole.strides[node.attrs["axis"]])
+        if self._is_written_in_place(update):
+            self._lower_group(self._groups[update])
+        else:
+            self.pointwise(self._destination._replace(terms=Epilogue.copying(self.view(update), block).terms))
+        self._destination = None
+
+
+def _nodes_of(group: Group[Operation]) -> list[Node]:
+    """In its epilogue."""
+    return [node for operation in group.epilogue for node in operation.nodes]

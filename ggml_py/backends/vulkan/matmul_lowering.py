@@ -1,17 +1,20 @@
-"""The kernels, and their operands, for matmuls, convolutions and attention."""
+"""The kernels, and their operands, for matmuls and convolutions."""
 
-from ggml_py.backends.vulkan import pointwise, row_reductions, tiled_matmul
-from ggml_py.backends.vulkan.attention import attend
+import math
+
+from ggml_py.backends.vulkan import matvec, pointwise, row_reductions, tiled_matmul
+from ggml_py.backends.vulkan.block_matrices import BlockMatrix
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.lowering import GpuLowering
-from ggml_py.backends.vulkan.passes import flash_blocks
 from ggml_py.backends.vulkan.quantized_lowering import lower_quantized
-from ggml_py.backends.vulkan.repair import weight_scales
+from ggml_py.backends.vulkan.repair import block_scales, weight_scales
 from ggml_py.backends.vulkan.samples import sample_of
 from ggml_py.backends.vulkan.storage import FLOAT16
-from ggml_py.backends.vulkan.tiles import Matrix, Patches, Source
+from ggml_py.backends.vulkan.stored_weights import in_blocks, is_matvec, rows_of
+from ggml_py.backends.vulkan.tiles import Matrix, Patches
 from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, arithmetic_for, choose_tiling
 from ggml_py.compiler.quantized import quantized_weights_of
+from ggml_py.compiler.simplify import unwidened, was_float16
 from ggml_py.compiler.views import View, channels_last, new_view
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
@@ -27,14 +30,66 @@ def _second_operand(on: GpuLowering, node: Node, arranged: Node) -> View:
     """Weights are stored as arranged."""
     if not arranged.is_constant:
         return on.view(arranged)
-    is_half_precision = on.arithmetic_of(node) == "half" and sample_of(arranged).magnitude > _SMALLEST_WEIGHTS
-    return on.weights(ops.cast(arranged, FLOAT16) if is_half_precision else arranged)
+    if on.arithmetic_of(node) != "half" or sample_of(arranged).magnitude <= _SMALLEST_WEIGHTS:
+        return on.weights(arranged)
+    return on.weights(
+        _as_stored(arranged) if was_float16(arranged) and arranged.ndim == 2 else ops.cast(arranged, FLOAT16)
+    )
+
+
+def _as_stored(matrix: Node) -> Node:
+    """In the model's own type, and as the same node as a table that it is tied to."""
+    stored = unwidened(matrix)
+    if stored.op == "transpose" and stored.inputs[0].op == "transpose":
+        return ops.transpose(stored.inputs[0], stored.attrs["axes"])
+    return stored
+
+
+def block_matrix(on: GpuLowering, matrix: Node) -> BlockMatrix:
+    return BlockMatrix(matrix.attrs["format"], int(matrix.shape[1]), *map(on.weights, matrix.inputs))
+
+
+def _matvec(on: GpuLowering, node: Node) -> None:
+    matrices: list[matvec.Weights] = []
+    is_narrowed = False  # so that a weight may have become infinite
+    for each in (node, on.group.twin) if on.group.twin else (node,):
+        if in_blocks(matrix := rows_of(each)):
+            matrices.append(block_matrix(on, matrix))
+        elif (stored := _as_stored(matrix)).dtype != FLOAT32:
+            matrices.append(matvec.DenseMatrix(on.weights(stored)))
+        else:
+            matrices.append(matvec.DenseMatrix(view := _second_operand(on, each, matrix)))
+            is_narrowed |= view.dtype == FLOAT16
+    if len({each.width for each in matrices}) > 1:
+        matrices = [matvec.DenseMatrix(on.weights(rows_of(each))) for each in (node, on.group.twin) if each]
+    if (prologue := on.prologue_of(node.inputs[0])) and (norm := prologue.root):
+        rows = matvec.Rows(on.view(norm.inputs[0]), on.terms_of(prologue), norm.attrs["epsilon"], norm.attrs["centre"])
+    else:
+        rows = matvec.Rows(on.view(node.inputs[0]))
+    rows = rows._replace(x=rows.x._replace(shape=(*rows.x.shape[:-1], matrices[0].depth)))
+    count = product(node.shape[:-1])
+    tiling = matvec.choose_tiling(on.limits, next(n for n in (1, 2, 4, 8) if count <= n), matrices)
+    on.launch(
+        matvec.matvec,
+        on.epilogue(),
+        ceil_div(matrices[0].rows, tiling.columns),
+        *(tiling, rows, tuple(matrices), is_narrowed),
+        may_overflow=is_narrowed,
+        what="normalize + " * bool(rows.terms) + " + ".join(["matvec"] * len(matrices)),
+    )
 
 
 def matmul(on: GpuLowering, node: Node) -> None:
+    if is_matvec(node):
+        return _matvec(on, node)
+    arranged = rows_of(node)
+    if in_blocks(arranged):
+        axes = tiled_matmul.Axes((), (), tuple(range(node.ndim - 1)), (node.ndim - 1,))
+        x = on.view(node.inputs[0])
+        x = x._replace(shape=(*x.shape[:-1], int(x.shape[-1])))
+        return _multiply(on, node, on.epilogue(), axes, Matrix(x, 0), block_matrix(on, arranged), arranged)
     if quantized_weights_of(node):
         return lower_quantized(on, node)
-    arranged = ops.swap_last_axes(node.inputs[1])
     a, b = on.view(node.inputs[0]), _second_operand(on, node, arranged)
     a, b = (each.broadcast((*node.shape[:-2], *each.shape[-2:])) for each in (a, b))
     rank = node.ndim - 2
@@ -56,24 +111,6 @@ def _thin_matmul(on: GpuLowering, node: Node, a: View, b: View) -> None:
     operands = (plan, "sum", a, b)
     on.launch(
         row_reductions.reduce, on.epilogue(), plan.groups(a), *operands, what="thin matmul", may_overflow=may_overflow
-    )
-
-
-def attention(on: GpuLowering, node: Node) -> None:
-    blocks, batch = flash_blocks(node, on.arithmetic_of(node), on.limits), node.shape[:-2]
-    assert blocks
-    q, k, v = (each.broadcast((*batch, each.shape[-2], int(each.shape[-1]))) for each in map(on.view, node.inputs[:3]))
-    mask = on.view(node.inputs[3]).broadcast((*node.shape[:-1], k.shape[-2])) if len(node.inputs) > 3 else None
-    groups = product(batch) * ceil_div(node.shape[-2], blocks.queries)
-    operands = (blocks, q, k, v, mask, node.attrs["scale"], node.attrs["zero_nan"])
-    on.launch(
-        attend,
-        on.epilogue(),
-        groups,
-        *operands,
-        may_overflow=True,
-        matrices=True,
-        what=f"attention {blocks.arithmetic}",
     )
 
 
@@ -119,12 +156,30 @@ def _scaled(on: GpuLowering, b: Matrix, weights: Node, addend: View | None, axes
     return b._replace(biases=addend._replace(shape=shape, strides=(*strides, 0)))
 
 
+def _scaled_blocks(on: GpuLowering, b: BlockMatrix, weights: Node, addend: View | None) -> BlockMatrix:
+    format = b.format
+    largest = math.ceil(max(map(abs, format.table), default=1 << format.bits))
+    scales = ops.host(block_scales, weights.inputs[1:], (b.rows, 1), FLOAT32, (format.block, largest), False)
+    is_by_column = addend is not None and all(same(stride, 0) for stride in addend.strides[:-1])
+    biases = addend._replace(shape=(b.rows, 1), strides=(addend.strides[-1], 0)) if addend and is_by_column else None
+    return b._replace(scales=on.weights(scales), biases=biases)
+
+
 def _multiply(
-    on: GpuLowering, node: Node, epilogue: Epilogue, axes: tiled_matmul.Axes, a: Source, b: Matrix, arranged: Node
+    on: GpuLowering,
+    node: Node,
+    epilogue: Epilogue,
+    axes: tiled_matmul.Axes,
+    a: Matrix | Patches,
+    b: Matrix | BlockMatrix,
+    arranged: Node,
 ) -> None:
     """`b` is a view of `arranged`."""
     out, wanted = epilogue.out, on.arithmetic_of(node)
-    if wanted != "plain" and arranged.is_constant:
+    if isinstance(b, BlockMatrix):
+        if wanted == "half" and not was_float16(arranged):  # its scales may be beyond float16's range
+            wanted = "split"
+    elif wanted != "plain" and arranged.is_constant:
         magnitude, density = sample_of(arranged)
         if magnitude <= _SMALLEST_WEIGHTS:
             wanted = "split"
@@ -133,7 +188,9 @@ def _multiply(
         if wanted == "split" and is_sparse:
             wanted = "plain"
     arithmetic = arithmetic_for(wanted, on.limits, out.size * a.depth)
-    if arithmetic == "split" and arranged.is_constant and b.along_depth:
+    if arithmetic == "split" and isinstance(b, BlockMatrix):
+        b = _scaled_blocks(on, b, arranged, epilogue.addend)
+    elif arithmetic == "split" and isinstance(b, Matrix) and arranged.is_constant and b.along_depth:
         b = _scaled(on, b, arranged, epilogue.addend, axes)
     batch = product(out.shape[axis] for axis in axes.batch)
     tiling = choose_tiling(arithmetic, on.limits, batch, a.rows, b.rows, a.depth)
@@ -158,4 +215,4 @@ def _multiply(
         on.pointwise(epilogue, pointwise.combine_parts, partial_sums, "sum")
 
 
-RULES = (matmul, attention, conv)
+RULES = (matmul, conv)

@@ -4,15 +4,20 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from ggml_py.backends.vulkan import thin_attention
 from ggml_py.backends.vulkan.arithmetic import Arithmetic
 from ggml_py.backends.vulkan.attention import AttentionTiling, choose_blocks
 from ggml_py.backends.vulkan.kernel import Limits
+from ggml_py.backends.vulkan.storage import FLOAT16
+from ggml_py.backends.vulkan.stored_weights import in_blocks, rows_of
 from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, arithmetic_for
 from ggml_py.compiler.costs import multiply_adds
-from ggml_py.compiler.expansions import masked_attention, unfused_attention, unfused_rotary
+from ggml_py.compiler.expansions import masked_attention, unfused_attention
 from ggml_py.compiler.passes import Pass
+from ggml_py.compiler.precision import ATTENTIONS
 from ggml_py.compiler.quantized import quantized_weights_of
 from ggml_py.compiler.rewriting import Rule, either_order, rewrite
+from ggml_py.compiler.simplify import unwidened
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
@@ -36,12 +41,25 @@ def flash_blocks(node: Node, arithmetic: Arithmetic, limits: Limits) -> Attentio
     return choose_blocks(arithmetic, limits, int(q.shape[-1]), int(v.shape[-1]))
 
 
+def has_float16_keys(node: Node) -> bool:
+    """Attention in a model that computes in float16."""
+    return node.op in ATTENTIONS and node.inputs[1].dtype == node.inputs[2].dtype == FLOAT16
+
+
 def _attention(arithmetic: Arithmetic, limits: Limits, node: Node) -> Node | None:
-    if node.op == "rotary":
-        return unfused_rotary(node)
-    if node.op == "causal_attention":
-        return rewrite([masked_attention(node)], [functools.partial(_attention, arithmetic, limits)], node.inputs)[0]
-    return unfused_attention(node) if node.op == "attention" and not flash_blocks(node, arithmetic, limits) else None
+    """Its kernels read 16-bit operands as they are. Where none of them serves, it is taken apart."""
+    if node.op not in ATTENTIONS:
+        return None
+    direct = ops.with_inputs(node, [*map(unwidened, node.inputs[:3]), *node.inputs[3:]])
+    if flash_blocks(direct, "half" if arithmetic != "plain" and has_float16_keys(direct) else arithmetic, limits):
+        return direct
+    q, _, v, *_ = node.inputs
+    is_thin = q.shape[-2] <= MOST_THIN_ROWS or node.op == "causal_attention"
+    if is_thin and max(q.shape[-1], v.shape[-1]) <= thin_attention.LARGEST_HEAD:
+        return direct
+    if node.op == "attention":
+        return unfused_attention(node)
+    return rewrite([masked_attention(node)], [functools.partial(_attention, arithmetic, limits)], node.inputs)[0]
 
 
 def whole_channel_vectors(node: Node) -> Node | None:
@@ -85,7 +103,7 @@ def joined_projections(nodes: Sequence[Node]) -> Rule:
     for node in nodes:
         for source in node.inputs:
             readers[source].append(node)
-        if _weights_of(node) and node.dtype == FLOAT32 and not quantized_weights_of(node):
+        if _weights_of(node) and node.dtype == FLOAT32 and not (quantized_weights_of(node) or in_blocks(rows_of(node))):
             siblings[node.inputs[0]].append(node)
     members: dict[tuple[Node, Node | None], tuple[Node, Node, Dim]] = {}
     for family in (each for each in siblings.values() if 3 <= len(each) <= _MOST_JOINED):
@@ -124,7 +142,7 @@ OPTIONAL = ("whole_channel_vectors", "reduction_in_two_steps", "joined_projectio
 
 def passes_for(nodes: Sequence[Node], arithmetic: Arithmetic, limits: Limits) -> list[Pass]:
     return [
-        Pass("unfused_attention", functools.partial(_attention, arithmetic, limits)),
+        Pass("attention_kernel", functools.partial(_attention, arithmetic, limits)),
         Pass("whole_channel_vectors", whole_channel_vectors),
         Pass("reduction_in_two_steps", reduction_in_two_steps),
         Pass("joined_projections", joined_projections(nodes)),

@@ -72,6 +72,35 @@ def take(kernel: Kernel, place: Place, x: View, indices: View, step: Dim) -> lis
     return [kernel.read(x, first + index.to(I32) * kernel.size(step))[0] for index in chosen]
 
 
+def rotary(kernel: Kernel, place: Place, x: View, cos: View, sin: View, pairs: int, interleaved: bool) -> list[Value]:
+    """The tables have the result's leading axes. Lanes lie along the last axis, and never across the end of a half."""
+    *row, first = place.coordinates
+    first, count = kernel.value(first), place.lanes
+    is_turned, at = first < 2 * pairs, first.at_most(2 * pairs - count)
+
+    def read(view: View, at: Value, count: int) -> list[Value]:
+        return kernel.read(view, kernel.dot([*row, at], view.strides), -1, count)
+
+    own = read(x, first, count)
+    if interleaved:
+        partners = [own[lane ^ 1] for lane in range(count)] if count > 1 else read(x, at ^ 1, 1)
+        are_first, pair, entries = [((at + lane) % 2).equals(0) for lane in range(count)], at // 2, max(count // 2, 1)
+    else:
+        partners = read(x, (at < pairs).select(at + pairs, at - pairs), count)
+        are_first, pair, entries = [at < pairs] * count, at % pairs, count
+    cosines, sines = (
+        [each for each in read(table, pair, entries) for _ in range(count // entries)]
+        if table.shape[-1] == pairs
+        else read(table, at, count)
+        for table in (cos, sin)
+    )
+    turned = (
+        value * cosine + is_first.select(-partner, partner) * sine
+        for value, partner, is_first, cosine, sine in zip(own, partners, are_first, cosines, sines)
+    )
+    return [is_turned.select(new, old) for new, old in zip(turned, own)]
+
+
 def inside(kernel: Kernel, coordinates: Sequence[Any], shape: Shape, padded: Sequence[bool]) -> Value | None:
     """None if no axis is padded."""
     outside = [

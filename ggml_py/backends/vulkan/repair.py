@@ -38,6 +38,16 @@ def weight_scales(weights: np.ndarray) -> np.ndarray:
     return np.ldexp(np.float32(norms != 0), exponents)
 
 
+def block_scales(scales: np.ndarray, *others: Any) -> np.ndarray:
+    """The same for a matrix in blocks, from a bound on each 1-norm.
+
+    `others` are the zero points if there are any, the size of a block, and a bound on the levels.
+    """
+    *zeros, block, largest = others
+    reach = largest + sum(np.abs(each, dtype=np.float32) for each in zeros if each.dtype.kind not in "iu")
+    return weight_scales(scales.astype(np.float32) * (block * reach))
+
+
 class Floors:
     """Each row's share in the floors of its sums, for one tile. It is -∞ for a row of zeros, or one past the end."""
 

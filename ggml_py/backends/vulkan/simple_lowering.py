@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ggml_py.backends.vulkan import pointwise, row_reductions
+from ggml_py.backends.vulkan.block_matrices import look_up
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.kernel import THREADS
 from ggml_py.backends.vulkan.lowering import GpuLowering
+from ggml_py.backends.vulkan.matmul_lowering import block_matrix
 from ggml_py.backends.vulkan.quantized_lowering import lower_quantized
+from ggml_py.backends.vulkan.stored_weights import in_blocks
 from ggml_py.compiler.quantized import quantized_weights_of
 from ggml_py.ir.node import Node
 from ggml_py.ir.sizes import ceil_div, product
@@ -22,11 +25,22 @@ def iota(on: GpuLowering, node: Node) -> None:
 def take(on: GpuLowering, node: Node) -> None:
     if quantized_weights_of(node):
         return lower_quantized(on, node)
+    if in_blocks(node.inputs[0]) and node.attrs["axis"] == 0:
+        ids = on.view(node.inputs[1])
+        ids = ids._replace(shape=node.shape, strides=(*ids.strides, 0))
+        return on.pointwise(on.epilogue(), look_up, block_matrix(on, node.inputs[0]), ids, lane_axes=())
     (x, indices), axis = map(on.view, node.inputs), node.attrs["axis"]
     before, after = x.strides[:axis], x.strides[axis + 1 :]
     table = x._replace(shape=node.shape, strides=(*before, *[0] * indices.ndim, *after))
     indices = indices._replace(shape=node.shape, strides=(*[0] * axis, *indices.strides, *[0] * len(after)))
     on.pointwise(on.epilogue(x.order if x.ndim == node.ndim else None), pointwise.take, table, indices, x.strides[axis])
+
+
+def rotary(on: GpuLowering, node: Node) -> None:
+    x, *tables = (view.broadcast((*node.shape[:-1], int(view.shape[-1]))) for view in map(on.view, node.inputs))
+    pairs, interleaved = node.attrs["pairs"], node.attrs["interleaved"]
+    lane_axes = (node.ndim - 1,) if pairs % 8 == 0 else ()
+    on.pointwise(on.epilogue(), pointwise.rotary, x, *tables, pairs, interleaved, lane_axes=lane_axes)
 
 
 def pad(on: GpuLowering, node: Node) -> None:
@@ -92,4 +106,4 @@ def _along_rows(on: GpuLowering, generator: Callable[..., None], node: Node, *se
     on.launch(generator, on.epilogue(x.order), plan.groups(x), plan, x, *settings)
 
 
-RULES = (iota, take, pad, pool, scatter, cumsum, argsort, reduce, softmax, normalize, GpuLowering.concat)
+RULES = (iota, take, rotary, pad, pool, scatter, cumsum, argsort, reduce, softmax, normalize, GpuLowering.concat)

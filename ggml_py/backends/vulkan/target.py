@@ -8,7 +8,7 @@ from ggml_py.backends.binding import Binding
 from ggml_py.backends.executor import Commands, Executor, RunnableTarget
 from ggml_py.backends.host_memory import ResultPool
 from ggml_py.backends.memory import Allocation, AnyArray, Arena, DeviceArray, DevicePool, aligned
-from ggml_py.backends.vulkan import matmul_lowering, passes, simple_lowering
+from ggml_py.backends.vulkan import attention_lowering, matmul_lowering, passes, simple_lowering
 from ggml_py.backends.vulkan.arithmetic import arithmetic_in
 from ggml_py.backends.vulkan.commands import commands_for
 from ggml_py.backends.vulkan.device import gpu_for
@@ -66,7 +66,7 @@ class GpuTarget(RunnableTarget):
         return None
 
     def lower(self, graph: PlacedGraph) -> Lowered:
-        rules = (*simple_lowering.RULES, *matmul_lowering.RULES)
+        rules = (*simple_lowering.RULES, *matmul_lowering.RULES, *attention_lowering.RULES)
         return GpuLowering(graph, self.gpu.limits, rules, self.gpu.pipeline).lower()
 
     def executor(self) -> Executor:

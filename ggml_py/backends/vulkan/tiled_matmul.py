@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ggml_py.backends.vulkan.arithmetic import Arithmetic
+from ggml_py.backends.vulkan.block_matrices import BlockMatrix
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.kernel import Kernel, Limits
 from ggml_py.backends.vulkan.repair import ProductRepair
 from ggml_py.backends.vulkan.spirv import Shared, Variable
 from ggml_py.backends.vulkan.storage import register_type
-from ggml_py.backends.vulkan.tiles import LOW_PART_SCALE, Source, Tile
+from ggml_py.backends.vulkan.tiles import LOW_PART_SCALE, BlockTile, Matrix, Patches, Source, Tile
 from ggml_py.backends.vulkan.values import F16, F32, U32, Type, Value
 from ggml_py.ir.sizes import Dim, ceil_div, product
 
@@ -45,11 +46,11 @@ class Axes(NamedTuple):
     columns: tuple[int, ...]
 
 
-def multiply(kernel: Kernel, epilogue: Epilogue, axes: Axes, tiling: Tiling, a: Source, b: Source) -> None:
+def multiply(kernel: Kernel, epilogue: Epilogue, axes: Axes, tiling: Tiling, a: Matrix | Patches, b: Source) -> None:
     """a @ bᵀ. While one tile is multiplied, the next is on its way from memory."""
     tiles = [
         Tile(a, tiling.rows, tiling.depth, tiling.arithmetic),
-        Tile(b, tiling.columns, tiling.depth, tiling.arithmetic),
+        (BlockTile if isinstance(b, BlockMatrix) else Tile)(b, tiling.columns, tiling.depth, tiling.arithmetic),
     ]
     type_ = register_type(a.view.dtype)
     sums = (_PlainSums if tiling.arithmetic == "plain" else _MatrixSums)(kernel, tiling, type_)
@@ -105,7 +106,9 @@ def multiply(kernel: Kernel, epilogue: Epilogue, axes: Axes, tiling: Tiling, a: 
 
 def may_overflow(arithmetic: Arithmetic, *sources: Source) -> bool:
     """Whether some value may have become infinite on its way into the matmul."""
-    return arithmetic != "plain" or any(source.view.dtype.name == "float16" for source in sources)
+    return arithmetic != "plain" or any(
+        not isinstance(each, BlockMatrix) and each.view.dtype.name == "float16" for each in sources
+    )
 
 
 class _Exit:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ggml_py.backends.vulkan import storage
 from ggml_py.backends.vulkan.arithmetic import Arithmetic
+from ggml_py.backends.vulkan.block_matrices import BlockMatrix
 from ggml_py.backends.vulkan.kernel import Kernel, is_aligned
 from ggml_py.backends.vulkan.pointwise import Windows, inside, is_padded
 from ggml_py.backends.vulkan.spirv import Shared, Variable
@@ -98,11 +99,13 @@ class Patches(NamedTuple):
         return first + kernel.dot([*steps, channel], self.view.strides[2:]), valid
 
 
-Source = Matrix | Patches
+Source = Matrix | Patches | BlockMatrix
 Fetched = list[list[tuple[list[Value], Value | None]]]  # for each chunk its pieces: words, and whether they count
 
 
 def element(kernel: Kernel, source: Source, batch: Value, row: Value, depth: Value) -> Value:
+    if isinstance(source, BlockMatrix):
+        return source.element(kernel, row, depth)
     offset, valid = source.locate(kernel, source.start(kernel, batch, row), depth)
     if valid is None:
         return kernel.read(source.view, offset)[0]
@@ -123,7 +126,7 @@ class Tile:
         self.pitch = (depth if self.by_rows else rows) // self.per_chunk + 1
         self.plane = self.pitch * (rows if self.by_rows else depth)
         self.chunks = self.plane * (2 if arithmetic == "split" else 1)
-        self.is_scaled = isinstance(source, Matrix) and source.scales is not None
+        self.is_scaled = isinstance(source, Matrix | BlockMatrix) and source.scales is not None
         self._norms: list[Variable] = []
 
     def aim(self, kernel: Kernel, batch: Value, first_row: Any) -> None:
@@ -196,6 +199,46 @@ class Tile:
         for (first, _, _), norm in zip(self._mine, self._norms):
             for row in self._kernel.loop(first, first + rows, unroll=False) if rows > 1 else [first]:
                 yield row, norm.get() * float(sharers)
+
+
+class BlockTile(Tile):
+    """Of a `BlockMatrix`. A thread loads a run of one block, which fills several chunks."""
+
+    def aim(self, kernel: Kernel, batch: Value, first_row: Any) -> None:
+        self._kernel, source = kernel, self.source
+        self._width = math.gcd(source.width, self.depth)
+        while self._width > 8 and self.rows * self.depth < self._width * kernel.threads:
+            self._width //= 2
+        per_line = self.depth // self._width
+        count = self.rows * per_line
+        self._runs = []
+        for first in range(0, count, kernel.threads):
+            line, along = kernel.unravel((kernel.thread + first).at_most(count - 1), (self.rows, per_line))
+            row = (first_row + line).at_most(source.rows - 1)
+            scale = source.of_row(kernel, source.scales, batch, row) if self.is_scaled else None
+            self._runs.append((line, kernel.value(along * self._width), row, scale))
+
+    def fetch(self, first_depth: Any) -> Any:
+        """Past the end, the other operand is zero, and the last weights stand in."""
+        source = self.source
+        last = (source.depth - 1) // self._width * self._width
+        return [
+            source.fetch(self._kernel, row, (first_depth + depth).at_most(last), self._width)
+            for _, depth, row, _ in self._runs
+        ]
+
+    def keep(self, fetched: Any, shared: Shared, first_chunk: Any) -> None:
+        kernel, source = self._kernel, self.source
+        for (line, depth, _, row_scale), run in zip(self._runs, fetched):
+            if self.arithmetic == "half" and source.decodes_in_float16:
+                planes = [source.float16_words(kernel, run, self._width)]
+            else:
+                scale = run.scale if row_scale is None else (run.scale * row_scale).exactly()
+                planes = to_planes([each * scale for each in source.unscaled(run, self._width)], self.arithmetic)
+            for plane, words in enumerate(planes):
+                start = first_chunk + plane * self.plane + self.chunk_at(line, depth)
+                for at in range(len(words) // 4):
+                    shared[start + at] = kernel.vector(words[4 * at : 4 * at + 4])
 
 
 def to_planes(values: Sequence[Value], arithmetic: Arithmetic) -> list[list[Value]]:
