@@ -82,6 +82,8 @@ class GpuLowering(Lowering):
             return super().upload(node)
         mapped, view = new_view(node.dtype, node.shape, space="mapped"), new_view(node.dtype, node.shape)
         self.stage.uploads.append((node, mapped))
+        if same(node.size, 1) and all(each.op == "take" for each in self.readers[node]):
+            return mapped  # a copy would cost a barrier
         self.copy(mapped, view)  # the bus is crossed once, however many kernels read it
         return view
 

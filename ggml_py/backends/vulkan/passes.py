@@ -62,6 +62,11 @@ def _attention(arithmetic: Arithmetic, limits: Limits, node: Node) -> Node | Non
     return rewrite([masked_attention(node)], [functools.partial(_attention, arithmetic, limits)], node.inputs)[0]
 
 
+def short_rotary_operands(node: Node) -> Node | None:
+    """The kernel reads 16-bit ones as they are."""
+    return ops.with_inputs(node, list(map(unwidened, node.inputs))) if node.op == "rotary" else None
+
+
 def whole_channel_vectors(node: Node) -> Node | None:
     """An image's three channels become four, which a convolution loads as one."""
     if node.op != "conv" or node.attrs["groups"] > 1 or node.inputs[1].shape[0] < 4:
@@ -137,12 +142,13 @@ def joined_projections(nodes: Sequence[Node]) -> Rule:
     return rule
 
 
-OPTIONAL = ("whole_channel_vectors", "reduction_in_two_steps", "joined_projections")
+OPTIONAL = ("short_rotary_operands", "whole_channel_vectors", "reduction_in_two_steps", "joined_projections")
 
 
 def passes_for(nodes: Sequence[Node], arithmetic: Arithmetic, limits: Limits) -> list[Pass]:
     return [
         Pass("attention_kernel", functools.partial(_attention, arithmetic, limits)),
+        Pass("short_rotary_operands", short_rotary_operands),
         Pass("whole_channel_vectors", whole_channel_vectors),
         Pass("reduction_in_two_steps", reduction_in_two_steps),
         Pass("joined_projections", joined_projections(nodes)),

@@ -68,7 +68,7 @@ def attend_causally(
     (batch, heads, steps, size), groups = q.shape, k.shape[1]
     require(groups > 0 and heads % groups == 0, f"{heads} query heads cannot share {groups} key heads")
     q = xp.reshape(q, (batch, groups, heads // groups, steps, size))
-    queries, keys, values = promote(widen(q), widen(k[:, :, None]), widen(v[:, :, None]))
+    queries, keys, values = promote(q, k[:, :, None], v[:, :, None])
     by_row = None if shifts is None else along(shifts.astype(xp.int64), 0, 5).node
     y = Array(ops.causal_attention(queries, keys, values, by_row, scale, offset, window))
     return xp.reshape(xp.moveaxis(y, 3, 1), (batch, steps, heads, v.shape[3]))

@@ -315,7 +315,8 @@ def group_query_attention(
         require_shape("position_ids", positions, (batch, steps), query=q)
         turns = places[:, 0, :, 0] if positions is None else positions
         cosines, sines = (rows_of(table, turns)[:, None] for table in (cos, sin))
-        q, k = (rotate(widen(x), cosines, sines, rotary_interleaved).astype(x.dtype) for x in (q, k))
+        q, k = (rotate(x, cosines, sines, rotary_interleaved).astype(x.dtype) for x in (q, k))
+    k, v = (widen(x).astype(x.dtype) for x in (k, v))  # rounded, as later steps will find them
     if is_shared:
         k, v = (_written_in_place(*each, start if is_even else starts) for each in ((past_k, k), (past_v, v)))
     elif is_even and start == room:
