@@ -32,6 +32,7 @@ class Binding:
         self._sizes: dict[Dim, int] = {}
         self._buffers: dict[Buffer, int] = {}
         self._weights: dict[Buffer, Allocation] = {}
+        self._attached: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
 
     def size(self, size: Dim) -> int:
         """Where `sizes` will hold its value."""
@@ -79,6 +80,13 @@ class Binding:
     def attach(self, buffer: int, allocation: Allocation) -> None:
         if tuple(self._places[:, buffer].tolist()) != allocation.place:
             self._places[:, buffer] = allocation.place
+            self.version += 1
+
+    def attach_all(self, buffers: tuple[int, ...], places: list[tuple[int, ...]]) -> None:
+        """For buffers that are only ever attached together."""
+        if self._attached.get(buffers) != places:
+            self._places[:, buffers] = np.array(places).T
+            self._attached[buffers] = places
             self.version += 1
 
     def attach_address(self, buffer: int, address: int) -> None:

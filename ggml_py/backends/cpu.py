@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ggml_py.backends.ggml import passes
 from ggml_py.backends.ggml.lowering import CpuLowering
 from ggml_py.backends.ggml.quantized import Interleaved
 from ggml_py.backends.ggml.repacking import interleaved
+from ggml_py.backends.growing import extended
 from ggml_py.backends.memory import Allocation, AnyArray, Arena
 from ggml_py.backends.onednn.cache import PrimitiveCache
 from ggml_py.backends.onednn.engine import Engine
@@ -30,6 +32,7 @@ from ggml_py.compiler.views import Buffer
 from ggml_py.core.backend import Backend
 from ggml_py.ir.constants import keep_as_view, row_major
 from ggml_py.ir.node import Node
+from ggml_py.ir.reference import Ints
 from ggml_py.ir.values import constant_value
 
 
@@ -112,11 +115,24 @@ class _CpuExecutor(Executor):
     def running(self) -> AbstractContextManager[object]:
         return self._target.running()
 
-    def attach(self, binding: Binding, buffer: int, value: AnyArray) -> AnyArray:
-        array = np.asarray(value, order="C")
-        array = array if array.flags.aligned else array.copy()
-        binding.attach_address(buffer, array.__array_interface__["data"][0])
-        return array
+    def attach(self, binding: Binding, buffers: tuple[int, ...], values: list[Any]) -> list[AnyArray]:
+        arrays: list[AnyArray] = []
+        for buffer, value in zip(buffers, values):
+            array = np.asarray(value, order="C")
+            array = array if array.flags.aligned else array.copy()
+            binding.attach_address(buffer, array.__array_interface__["data"][0])
+            arrays.append(array)
+        return arrays
+
+    def extend(
+        self, binding: Binding, buffers: tuple[int, ...], starts: list[Any], shape: Ints, room: Ints
+    ) -> list[AnyArray]:
+        arrays: list[AnyArray] = []
+        for buffer, start in zip(buffers, starts):
+            array, address = extended(np.asarray(start), shape, room)
+            binding.attach_address(buffer, address)
+            arrays.append(array)
+        return arrays
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return self.results.empty(shape, dtype)

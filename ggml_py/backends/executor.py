@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ggml_py.backends.memory import Allocation, AnyArray, Arena
 from ggml_py.compiler.plan import Dispatch
 from ggml_py.compiler.target import Target
 from ggml_py.compiler.views import Buffer
+from ggml_py.ir.reference import Ints
 
 
 class Commands(Protocol):
@@ -40,8 +41,13 @@ class Executor(Protocol):
         """Commands are made and run inside this."""
         return nullcontext()
 
-    def attach(self, binding: Binding, buffer: int, value: AnyArray) -> AnyArray:
-        """Point a buffer at a value. What is returned must live until the run ends."""
+    def attach(self, binding: Binding, buffers: tuple[int, ...], values: list[Any]) -> list[AnyArray]:
+        """Point buffers at values. What is returned must live until the run ends."""
+
+    def extend(
+        self, binding: Binding, buffers: tuple[int, ...], starts: list[Any], shape: Ints, room: Ints
+    ) -> list[AnyArray]:
+        """Point buffers at stores of the shape `room` that begin with `starts`. Gives their corners of `shape`."""
 
     def copy(self, target: np.ndarray, source: np.ndarray) -> np.ndarray:
         """To or from a mapped buffer. Returns `target`."""

@@ -64,23 +64,36 @@ class Arena:
 
 
 class DeviceArray:
-    """A result that stays on the GPU. `np.asarray` fetches it."""
+    """A result that stays on the GPU. `np.asarray` fetches it.
 
-    __slots__ = ("_pool", "allocation", "dtype", "ndim", "shape")
+    One that grows in place is the corner of a larger array, its `store`. Only the longest array of a store may grow,
+    and only once: that array's shape is taken out of the store's `unclaimed`.
+    """
 
-    def __init__(self, pool: Any, allocation: Allocation, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._pool, self.allocation, self.shape, self.dtype, self.ndim = pool, allocation, shape, dtype, len(shape)
+    __slots__ = ("allocation", "dtype", "ndim", "pool", "shape", "store", "unclaimed")
+    unclaimed: dict[tuple[int, ...], bool]
+
+    def __init__(
+        self,
+        pool: DevicePool,
+        allocation: Allocation,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        store: DeviceArray | None = None,
+    ) -> None:
+        self.pool, self.allocation, self.store = pool, allocation, store
+        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        result = np.empty(self.shape, self.dtype)
-        self._pool.device.read(self.allocation, result)
+        result = np.empty((self.store or self).shape, self.dtype)
+        self.pool.device.read(self.allocation, result)
+        if self.store:
+            result = result[tuple(map(slice, self.shape))].copy()
         return result if dtype is None else result.astype(dtype)
 
-    def is_on(self, device: Any) -> bool:
-        return self._pool.device is device
-
     def __del__(self) -> None:
-        self._pool.give_back(self.allocation)
+        if not self.store:
+            self.pool.give_back(self.allocation)
 
     def __repr__(self) -> str:
         return f"DeviceArray({self.dtype}{list(self.shape)})"

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ggml_py.backends.host_memory import is_whole
-from ggml_py.backends.memory import DeviceArray
+from ggml_py.backends.memory import AnyArray, DeviceArray
 from ggml_py.onnx.ortvalue import OrtValue
 
 
@@ -44,8 +44,11 @@ def _is_writable(value: OrtValue) -> bool:
         return False
     if not value.for_device:
         return bool(value.content.flags.writeable)
-    is_own = isinstance(value.content, DeviceArray) or (is_whole(value.content) and value.content.flags.writeable)
-    return is_own and _references(value) == _UNSHARED
+    return _is_own(value.content) and _references(value) == _UNSHARED
+
+
+def _is_own(content: AnyArray) -> bool:
+    return not content.store if isinstance(content, DeviceArray) else is_whole(content) and content.flags.writeable
 
 
 def _references(value: OrtValue) -> int:

@@ -9,7 +9,6 @@ import numpy as np
 
 from ggml_py.backends.binding import Binding, HostView
 from ggml_py.backends.executor import Executor
-from ggml_py.backends.growing import extended
 from ggml_py.backends.host_memory import SMALLEST_POOLED
 from ggml_py.backends.memory import AnyArray, DeviceArray
 from ggml_py.compiler.checks import check_loud_enough, check_status
@@ -19,6 +18,7 @@ from ggml_py.errors import BAD_VALUES, blamed
 from ggml_py.ir.primitives import REFERENCES
 from ggml_py.ir.sizes import evaluate
 from ggml_py.ir.values import constant_value, resolve_attrs, sizes_in
+from ggml_py.runtime.attachments import Attachments
 from ggml_py.runtime.explanation import ExplainedStep, Explanation
 
 Lock = AbstractContextManager[object]
@@ -99,26 +99,7 @@ class _DeviceStage:
         self._executor, self._binding, self._lock = executor, binding, lock
         if not stage.dispatches:
             return
-        self._inputs = [
-            (value, binding.buffer(view.buffer)) for value, view in stage.uploads if view.buffer.space == "input"
-        ]
-        self._outputs = [
-            (value, binding.buffer(view.buffer), view.dtype, [binding.size(size) for size in view.shape])
-            for value, view in stage.downloads
-            if view.buffer.space == "output"
-        ]
-        self._appends = [
-            (
-                alias,
-                binding.buffer(alias.store.buffer),
-                [binding.size(size) for size in alias.shape + alias.store.shape],
-            )
-            for alias in stage.aliases
-            if alias.kind == "append"
-        ]
-        self._updates = [
-            (alias, binding.buffer(alias.store.buffer)) for alias in stage.aliases if alias.kind == "update"
-        ]
+        self._attachments = Attachments(stage, executor, binding)
         self._written, self._read = (
             [(value, HostView(binding, view)) for value, view in transfers if view.buffer.space == "mapped"]
             for transfers in (stage.uploads, stage.downloads)
@@ -129,7 +110,7 @@ class _DeviceStage:
 
     def run(self, values: list[Any], alive: list[AnyArray], explanation: Explanation | None) -> None:
         executor, binding = self._executor, self._binding
-        self._attach(values, alive)
+        self._attachments.attach(values, alive)
         with executor.running():
             if self._version != binding.version:
                 self._refresh()
@@ -146,19 +127,6 @@ class _DeviceStage:
             is_pooled = array.nbytes >= SMALLEST_POOLED and array.flags.c_contiguous
             result = executor.results.empty(array.shape, array.dtype) if is_pooled else np.empty_like(array)
             values[value] = executor.copy(result, array)
-
-    def _attach(self, values: list[Any], alive: list[AnyArray]) -> None:
-        executor, binding, sizes = self._executor, self._binding, self._binding.size_list
-        for value, buffer in self._inputs:
-            alive.append(executor.attach(binding, buffer, values[value]))
-        for value, buffer, dtype, shape in self._outputs:
-            values[value] = executor.attach(binding, buffer, executor.empty(tuple([sizes[at] for at in shape]), dtype))
-        for alias, buffer in self._updates:
-            values[alias.output] = executor.attach(binding, buffer, values[alias.input])
-        for alias, buffer, indices in self._appends:
-            shapes, start = tuple([sizes[at] for at in indices]), np.asarray(values[alias.input])
-            values[alias.output], address = extended(start, shapes[: start.ndim], shapes[start.ndim :])
-            binding.attach_address(buffer, address)
 
     def _refresh(self) -> None:
         with self._lock:

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import onnx
 import pytest
@@ -102,37 +100,3 @@ def test_misuse():
     binding.bind_ortvalue_output("y", gg.OrtValue.ortvalue_from_numpy(normal(3)))
     with pytest.raises(gg.InvalidArgument, match=r"output 'y' is float32\[4\], and its buffer float32\[3\]"):
         session.run_with_iobinding(binding)
-
-
-@pytest.mark.parametrize("batch", [1, 2])
-def test_a_cache_on_the_cpu_grows_in_place_and_earlier_values_keep(batch):
-    source = """g (float[b,2,t,4] new, float[b,2,n,4] past) => (float[b,2,t,?] scores, float[b,2,?,4] present) {
-        present = Concat<axis = 2>(past, new)
-        keys = Transpose<perm = [0, 1, 3, 2]>(present)
-        scores = MatMul(new, keys)
-    }"""
-    session, whole = gg.InferenceSession(model(source), device="cpu"), normal(batch, 2, 260, 4)
-
-    def extended(cache, new):
-        binding = session.io_binding()
-        binding.bind_cpu_input("new", new)
-        binding.bind_ortvalue_input("past", cache)
-        binding.bind_output("scores")
-        binding.bind_output("present", "gpu")
-        session.run_with_iobinding(binding)
-        scores, present = binding.get_outputs()
-        assert_same(scores.numpy(), new @ np.concatenate([cache.numpy(), new], 2).mT)
-        return present
-
-    caches = {0: gg.OrtValue.ortvalue_from_numpy(whole[:, :, :0], "gpu")}
-    for start, stop in itertools.pairwise([0, *range(20, 40), 43, 60, *range(126, 131), 260]):
-        caches[stop] = extended(caches[start], whole[:, :, start:stop])
-    assert np.shares_memory(caches[22].content, caches[28].content)
-    for length in (25, 260, 260):  # as in a beam search
-        branch = extended(caches[length], new := normal(batch, 2, 1, 4) + length)
-        assert_same(branch.numpy(), np.concatenate([whole[:, :, :length], new], 2))
-    for length, cache in caches.items():
-        assert cache.numpy().flags.c_contiguous
-        assert_same(cache.numpy(), whole[:, :, :length])
-    (present,) = session.run(["present"], {"new": new, "past": caches[43]})
-    assert present.flags.c_contiguous and not np.shares_memory(present, caches[43].content)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ggml_py.backends.vulkan import pointwise
+from ggml_py.backends.vulkan.appending import appending_concats, corner_for
 from ggml_py.backends.vulkan.arithmetic import Arithmetic, arithmetic_in
 from ggml_py.backends.vulkan.epilogue import Epilogue, Term
 from ggml_py.backends.vulkan.functions import DIVISIONS
@@ -48,6 +49,8 @@ class GpuLowering(Lowering):
         self._groups = fuse(graph, self.readers, FUSION_RULES)
         self._half_precision = self._half_precision_nodes()
         self._destination: Epilogue | None = None  # of the current group's result, where that is given
+        self._appending = appending_concats(graph)
+        self._group: Group[Operation] | None = None
 
     def arithmetic_of(self, node: Node) -> Arithmetic:
         """For a matmul, a convolution or attention."""
@@ -77,7 +80,14 @@ class GpuLowering(Lowering):
     def storage(self, node: Node) -> np.dtype:
         return FLOAT16 if node in self._half_precision else node.dtype
 
+    def extend_in_place(self, node: Node) -> bool:
+        if appends := self._appending.get(node) is node:
+            self.concat(node)
+        return appends
+
     def upload(self, node: Node) -> View:
+        if node in self._appending:
+            return corner_for(self, node, self._appending[node])
         if node in self.placement.on_device:
             return super().upload(node)
         mapped, view = new_view(node.dtype, node.shape, space="mapped"), new_view(node.dtype, node.shape)
@@ -95,6 +105,8 @@ class GpuLowering(Lowering):
         self.stage.downloads.append((node, mapped))
 
     def output(self, node: Node, order: Order | None = None) -> View:
+        if node in self._appending:
+            return corner_for(self, node, node)
         return super().output(node, self._order_for_readers(node) if order is None or node.op == "pad" else order)
 
     def slot_in(self, concat: Node, position: int, order: Order | None) -> View:

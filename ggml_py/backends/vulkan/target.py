@@ -1,6 +1,7 @@
 """A Vulkan GPU as a device."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from ggml_py.backends.memory import Allocation, AnyArray, Arena, DeviceArray, De
 from ggml_py.backends.vulkan import attention_lowering, matmul_lowering, passes, simple_lowering
 from ggml_py.backends.vulkan.arithmetic import arithmetic_in
 from ggml_py.backends.vulkan.commands import commands_for
-from ggml_py.backends.vulkan.device import gpu_for
+from ggml_py.backends.vulkan.device import Gpu, gpu_for
 from ggml_py.backends.vulkan.lowering import GpuLowering
 from ggml_py.backends.vulkan.storage import has_type
+from ggml_py.backends.vulkan.stores import Stores
 from ggml_py.backends.vulkan.transfers import Copier
 from ggml_py.backends.weights import WeightStore
 from ggml_py.compiler.modes import Mode
@@ -26,6 +28,7 @@ from ggml_py.core.backend import Backend
 from ggml_py.core.device import Device
 from ggml_py.ir.constants import row_major
 from ggml_py.ir.node import Node
+from ggml_py.ir.reference import Ints
 from ggml_py.ir.values import constant_value
 
 _SLAB = 1 << 20  # bytes: small weights share allocations, of which a device has only so many
@@ -95,20 +98,32 @@ class GpuTarget(RunnableTarget):
         return self._slab.part(start, array.nbytes)
 
 
+class _CommandMaker:
+    """One execution context's ggml back end, which is started only if something runs on the GPU."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._backend: Backend | None = None
+
+    def __call__(self, dispatches: Sequence[Dispatch], binding: Binding) -> Commands:
+        self._backend = self._backend or Backend(self._gpu.device)
+        return commands_for(self._gpu, self._backend, dispatches, binding)
+
+
 class _GpuExecutor(Executor):
     def __init__(self, target: GpuTarget) -> None:
         self._target, self._gpu = target, target.gpu
         self.arenas = {"arena": Arena(self._gpu.allocate), "mapped": Arena(self._gpu.allocate_mapped)}
         self.results = ResultPool()
         self._copier = Copier(target.host_threads)
-        self._backend: Backend | None = None
+        self._commands = _CommandMaker(self._gpu)
+        self._stores = Stores(target.pool, self._gpu.limits, self._commands)
 
     def weights(self, buffer: Buffer) -> Allocation:
         return self._target.weights(buffer)
 
     def commands(self, dispatches: Sequence[Dispatch], binding: Binding) -> Commands:
-        self._backend = self._backend or Backend(self._gpu.device)
-        return commands_for(self._gpu, self._backend, dispatches, binding)
+        return self._commands(dispatches, binding)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
         return self._target.pool.empty(shape, dtype)
@@ -116,9 +131,22 @@ class _GpuExecutor(Executor):
     def copy(self, target: np.ndarray, source: np.ndarray) -> np.ndarray:
         return self._copier(target, source)
 
-    def attach(self, binding: Binding, buffer: int, value: AnyArray) -> AnyArray:
-        is_here = isinstance(value, DeviceArray) and value.is_on(self._gpu)
-        here = value if is_here else self._target.put(np.asarray(value))
-        assert isinstance(here, DeviceArray)
-        binding.attach(buffer, here.allocation)
-        return here
+    def attach(self, binding: Binding, buffers: tuple[int, ...], values: list[Any]) -> list[AnyArray]:
+        arrays = self._here(values)
+        if any(each.store for each in arrays):
+            arrays = self._stores.without_gaps(arrays)
+        binding.attach_all(buffers, [each.allocation.place for each in arrays])
+        return list(arrays)
+
+    def extend(
+        self, binding: Binding, buffers: tuple[int, ...], starts: list[Any], shape: Ints, room: Ints
+    ) -> list[AnyArray]:
+        arrays = self._stores.extended(self._here(starts), shape, room)
+        binding.attach_all(buffers, [each.allocation.place for each in arrays])
+        return list(arrays)
+
+    def _here(self, values: list[Any]) -> list[Any]:
+        gpu, put = self._gpu, self._target.put
+        return [
+            each if type(each) is DeviceArray and each.pool.device is gpu else put(np.asarray(each)) for each in values
+        ]
