@@ -1,8 +1,17 @@
 """Matrices kept in one of ggml's types. To a trace each is a float32 constant; kernels read it as it is stored."""
 
+import numpy as np
+
 from ggml_py.core.enums import Type
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
+
+LARGEST_WEIGHT = 2.0**100  # beyond it, a product could overflow before the factor of the other operand is applied
+
+
+def factors_for(peaks: np.ndarray, exponent: int, dtype: np.dtype) -> np.ndarray:
+    """For rows beyond the range of ggml's float16 scales: powers of two that bring the peaks below 2 ** `exponent`."""
+    return np.ldexp(dtype.type(1), np.maximum(np.frexp(peaks)[1] - exponent, np.finfo(dtype).minexp))
 
 
 def quantized_weights_of(node: Node) -> Node | None:

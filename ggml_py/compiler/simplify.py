@@ -41,11 +41,18 @@ def _is_short(dtype: np.dtype) -> bool:
     return dtype.name in ("float16", "bfloat16")
 
 
+def _is_unrounded(node: Node) -> bool:
+    """Whether float32 stands behind it. No pass visits constants, so quantised weights may be moved and scaled."""
+    while node.is_constant and (node.op in MOVEMENT or node.op == "multiply"):
+        node = node.inputs[0]
+    return bool(node.attrs.get("implicit"))
+
+
 def _widened(node: Node) -> Node:
     if node.attrs.get("implicit"):
         return node.inputs[0]
-    if node.is_constant and node.op in MOVEMENT and unmoved(node).attrs.get("implicit"):  # no pass visits constants
-        return emit(node.op, [_widened(node.inputs[0])], node.shape, FLOAT32, **node.attrs)
+    if _is_unrounded(node):
+        return emit(node.op, map(_widened, node.inputs), node.shape, FLOAT32, **node.attrs)
     return emit("cast", [node], node.shape, FLOAT32, dtype=FLOAT32, widening=True) if _is_short(node.dtype) else node
 
 
@@ -79,7 +86,7 @@ def compute_in_float32(node: Node) -> Node | None:
         _is_short(source.dtype) for source in node.inputs
     ):
         return None
-    if moves and (_extends_argument(node) or not any(source.attrs.get("implicit") for source in node.inputs)):
+    if moves and (_extends_argument(node) or not any(map(_is_unrounded, node.inputs))):
         return None
     inputs = [_widened(source) for source in node.inputs]
     if node.op == "cast":

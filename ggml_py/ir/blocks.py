@@ -1,5 +1,6 @@
 """Matrices whose rows are quantised in blocks, each with a scale and perhaps a zero point."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -23,11 +24,22 @@ class BlockFormat(NamedTuple):
 
     def decode(self, levels: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None = None) -> np.ndarray:
         """As float32, in whole blocks."""
-        fields = levels[..., None] >> np.arange(0, 8, self.bits, dtype=np.uint8) & (1 << self.bits) - 1
-        fields = fields.reshape(*scales.shape, self.block)
-        if self.table:
-            values = np.array(self.table, np.float32)[fields]
-        else:
-            values = fields - (np.float32(self.middle) if zeros is None else zeros.astype(np.float32)[..., None])
+        meanings = self.table or np.arange(1 << self.bits) - (self.middle if zeros is None else 0)
+        by_byte = np.array(meanings, np.float32)[unpack(np.arange(256, dtype=np.uint8)[:, None], self.bits)]
+        values = by_byte.take(levels, 0).reshape(*scales.shape, self.block)
+        if zeros is not None:
+            values -= zeros.astype(np.float32)[..., None]
         values *= scales.astype(np.float32)[..., None]
-        return values.reshape(len(scales), -1)
+        return values.reshape(len(scales), scales.shape[1] * self.block)
+
+
+def unpack(data: np.ndarray, bits: int) -> np.ndarray:
+    """Each byte of the last axis as its fields, the lowest bits first."""
+    fields = np.stack([data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1)
+    return fields.reshape(*data.shape[:-1], data.shape[-1] * 8 // bits)
+
+
+def pack(fields: np.ndarray, bits: int) -> np.ndarray:
+    """The inverse of `unpack`."""
+    step = 8 // bits
+    return functools.reduce(np.bitwise_or, [fields[..., at::step] << at * bits for at in range(step)])

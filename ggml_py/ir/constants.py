@@ -1,13 +1,14 @@
 """Keeping each large constant once: finding equal ones, and freeing one that a device has in another form."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from ggml_py.ir import ops
-from ggml_py.ir.node import SMALL, Node, constant
+from ggml_py.ir.node import SMALL, Node, constant, shared_constant
+from ggml_py.ir.sizes import Shape
 from ggml_py.ir.values import constant_value
 
 _BAND = 128
@@ -74,6 +75,13 @@ def row_major(value: np.ndarray) -> np.ndarray:
     for start in range(0, value.shape[1], _BAND):
         result[:, start : start + _BAND] = value[:, start : start + _BAND]
     return result
+
+
+def derived(
+    function: Callable[..., np.ndarray], sources: Sequence[Node], shape: Shape, dtype: np.dtype, *numbers: int
+) -> Node:
+    """The constant `function(*sources, *numbers)`, however large. It is computed each time that it is wanted."""
+    return shared_constant(Node("host", tuple(sources), shape, dtype, {"function": function, "sizes": numbers}))
 
 
 def keep_as(node: Node, rebuild: Callable[[], np.ndarray]) -> None:

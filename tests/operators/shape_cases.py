@@ -190,6 +190,7 @@ CASES = [
     microsoft(
         "GroupQueryAttention", *STEP, *CACHE, i32([5, 5, 5]), i32(6), *x(2, 9, 8), ids(3, 1), do_rotary=1, **GROUPED
     ),
+    microsoft("MatMulBnb4", x(2, 5, 64), u8(96), x(12), K=64, N=3, block_size=16, quant_type=1),
     microsoft("MatMulIntegerToFloat", u8(2, 3, 4), u8(4, 5), x(), x(5), u8(), u8(5), x(5)),
     microsoft("MatMulNBits", x(2, 5, 64), u8(3, 4, 8), x(3, 4), u8(3, 2), **BLOCKS),
     microsoft("MatMulNBits", x(2, 5, 64), u8(3, 4, 8), x(3, 4), x(3, 4), ids(64, dtype=np.int32), **BLOCKS),

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from node_trials import assert_close, f32, one_node, oracle, run, session_of, trials
+from node_trials import assert_close, f32, model_of, one_node, oracle, run, session_of, trials
 from onnx import helper
 
 import ggml_py as gg
@@ -269,10 +269,53 @@ def test_matmul_n_bits(t):
     assert_close(session_of(model, t.device).run(None, feeds), oracle(model).run(None, feeds))
 
 
-@trials(15)
+@trials(12)
+def test_matmul_bnb4(t):
+    block, columns, depth, turned = t.pick(16, 64, 256), t.pick(1, 6, 72), t.pick(7, 24, 128), t.pick(0, 1, 1)
+    packed, peaks = levels(t, np.uint8, -(-columns * depth // 2)), scales(t, -(-columns * depth // block))
+    inputs, fed = (t.floats(*t.shape(1, 3), depth if turned else columns), packed, peaks), t.pick(1, 1, 3)
+    attributes = {"K": depth, "N": columns, "block_size": block, "quant_type": t.int(0, 1), **MICROSOFT}
+    model, feeds = one_node("MatMulBnb4", *inputs, fed=lambda position: position < fed, **attributes)
+    if turned:
+        expected = oracle(model).run(None, feeds)
+    else:
+        (matrix,) = oracle(model).run(
+            None, feeds | {"x0": np.eye(depth, dtype=np.float32)[(None,) * (inputs[0].ndim - 2)]}
+        )
+        expected = [inputs[0] @ matrix.reshape(depth, columns).T]
+        model.graph.node[0].attribute.append(helper.make_attribute("transB", 0))
+    assert_close(session_of(model, t.device).run(None, feeds), expected)
+
+
+@trials(20)
+def test_constant_matrices_in_blocks_are_multiplied_and_looked_up(t):
+    dtype, block = t.pick(*BYTES, *WHOLE[4:]), t.pick(3, 16, 32, 512)
+    axis, real = t.int(0, 1), t.pick(np.float32, np.float16)
+    depth, columns = t.pick(96, 135), t.pick(8, 200)
+    x, scale = levels(t, dtype, columns, depth), scales(t, columns, -(-depth // block)).astype(real)
+    zero = t.maybe(levels(t, dtype, *scale.shape))
+    spread = lambda each: each.astype(float).repeat(block, 1)[:, :depth]  # noqa: E731
+    w = (x.astype(float) - (0 if zero is None else spread(zero))) * spread(scale)
+    given = {name: each if axis else each.T for name, each in zip("xsz", (x, scale, zero)) if each is not None}
+    nodes = [
+        helper.make_node("DequantizeLinear", list(given), ["w"], axis=axis, block_size=block),
+        helper.make_node("Transpose", ["w"], ["turned"]),
+        helper.make_node("MatMul", ["a", "turned" if axis else "w"], ["y"]),
+        helper.make_node("Gather", ["w" if axis else "turned", "ids"], ["rows"]),
+    ]
+    feeds = {"a": t.floats(t.pick(1, 3, 40), depth).astype(real), "ids": t.between(-columns, columns - 1, 2, 3)}
+    results = session_of(model_of(nodes, feeds, ["y", "rows"], given, 25), t.device).run(None, feeds)
+    assert_close(results, [(feeds["a"] @ w.T).astype(real), w[feeds["ids"]].astype(real)])
+
+
+@trials(25)
 def test_gather_block_quantized(t):
-    dtype, shape = t.pick(np.uint8, ml_dtypes.int4, ml_dtypes.uint4), [t.pick(5, 35), *t.shape(0, 1), t.pick(16, 48)]
+    dtype, shape = (
+        t.pick(np.uint8, ml_dtypes.int4, ml_dtypes.uint4),
+        [t.pick(5, 35, 700), *t.shape(0, 1), t.pick(16, 48)],
+    )
     bits, axis, blocked = (t.pick(2, 4, 8), 0, -1) if dtype is np.uint8 else (4, t.axis(len(shape)), t.axis(len(shape)))
+    axis, blocked = t.pick((axis, blocked), (0, -1))
     fields, blocks = 8 // bits if dtype is np.uint8 else 1, list(shape)
     blocks[blocked] = -(-shape[blocked] // 16)
     table, zero = (levels(t, dtype, *size[:-1], -(-size[-1] // fields)) for size in (shape, blocks))

@@ -10,7 +10,6 @@ from small_models import model, normal
 
 import ggml_py as gg
 from ggml_py.onnx.loading.tensors import WEIGHT_TYPES
-from ggml_py.onnx.operators import nibbles
 
 TIED = """g (int64[b, n] ids) => (float[b, n, 256] rows, float[b, n, 40] y) {
     rows = Gather(table, ids)
@@ -76,6 +75,21 @@ def test_rows_that_are_not_whole_blocks(depth, steps):
     assert ggml_steps(session, {"x": x}) == steps
 
 
+@pytest.mark.parametrize("weights", ["f16", "q8_0", "q4_k"])
+@pytest.mark.parametrize("factor", [1, 2.0**-8])
+def test_float16_models_have_narrow_weights_too(tmp_path, weights, factor):
+    table = np.float16(TABLE * factor)
+    given = {"table": table, "up": np.float16(UP / 16), "bias": np.float16(BIAS), "head": table.T.copy()}
+    gg.convert(model(TIED.replace("float", "float16"), **given), tmp_path / "m.gguf", weights)
+    session, ids = gg.InferenceSession(tmp_path / "m.gguf", device="cpu"), np.array([[3, 39, -2]])
+    table, up = decoded(np.float32(table) / factor, weights) * factor, decoded(np.float32(given["up"].T), weights).T
+    rows, y = session.run(None, {"ids": ids})
+    assert rows.dtype == y.dtype == np.float16
+    assert_near(rows, table[ids], 1e-3)
+    assert_near(y, np.maximum(table[ids] @ up + BIAS, 0) @ table.T, 2e-2)
+    assert ggml_steps(session, {"ids": ids}) == [f"ggml get_rows {weights}", *[f"ggml mul_mat {weights}"] * 2]
+
+
 def test_other_readers_get_the_decoded_values():
     text = "g (float[2, 256] x) => (float[2, 256] y, float[256, 256] z) { y = MatMul(x, w) z = Neg(w) }"
     session = gg.InferenceSession(model(text, w=UP), device="cpu", weights="q4_0")
@@ -124,7 +138,6 @@ def test_four_bit_weights_use_ggmls_kernels_where_that_is_allowed(tmp_path, bloc
 
 @pytest.mark.parametrize(("block", "has_zeros"), [(16, True), (64, False)])
 def test_four_bit_weights_are_otherwise_decoded_a_piece_at_a_time(monkeypatch, device, block, has_zeros):
-    monkeypatch.setattr(nibbles, "_LARGEST_PIECE", 5000)
     proto, w, bias = four_bit_model(block, has_zeros)
     session = gg.InferenceSession(proto, device=device, host="forbid")
     for shape in (1, 1), (2, 5), (1, 0):

@@ -66,8 +66,8 @@ class ConstantReader:
 
     def _list(self, stub: Stub, tensor: pb.TensorProto) -> Node:
         entry = Listed(stub)
-        if self.tensors.quantized_along(tensor):
-            node = self.tensors.quantized_matrix(tensor)
+        if self.tensors.stays_packed(tensor):
+            node = self.tensors.packed_constant(tensor)
         elif twin := self._outside.find(value := self.tensors.read(tensor)):
             node, name = twin, self.weights.name_of(twin.inputs[0] if twin.inputs else twin)
             assert name
@@ -88,8 +88,8 @@ class ConstantReader:
             if entry.twin is not None:
                 node = self._known[listed[entry.twin].stub]
                 self._keep(entry, ops.swap_last_axes(node) if entry.is_transposed else node)
-            elif self.tensors.quantized_along(tensor := self._tensor(entry.stub)):
-                self._keep(entry, self.tensors.quantized_matrix(tensor))
+            elif self.tensors.stays_packed(tensor := self._tensor(entry.stub)):
+                self._keep(entry, self.tensors.packed_constant(tensor))
             else:
                 self._keep(entry, constant(self.tensors.read(tensor)))
 

@@ -34,6 +34,7 @@ from ggml_py.onnx.loading.scope import NameScope
 from ggml_py.onnx.loading.tensors import TensorReader, text
 from ggml_py.onnx.loading.tying import tie_weights
 from ggml_py.onnx.loading.weight_scales import operands_of, scaled_inputs
+from ggml_py.onnx.operators.microsoft_blocks import INT8_ACTIVATIONS
 
 _MOST_READERS = 8  # threads
 
@@ -135,16 +136,18 @@ def _prepare(
         raise not_a_model(file, path, "it has no graph")
     if not proto.opset_import and proto.ir_version >= 3:
         raise not_a_model(file, path, "it imports no opset")
-    if not coarse:
-        _clear_accuracy_levels(proto)
+    if kind is not None or not coarse:
+        _set_accuracy_levels(proto, 0 if kind is None else INT8_ACTIVATIONS)
     quantize_weights(proto, tensors, kind, progress)
 
 
-def _clear_accuracy_levels(proto: pb.ModelProto) -> None:
+def _set_accuracy_levels(proto: pb.ModelProto, level: int) -> None:
     for node in messages_in(proto, pb.NodeProto):
-        for attribute in node.attribute:
-            if (node.op_type, attribute.name) == ("MatMulNBits", "accuracy_level"):
-                attribute.i = 0
+        if (node.op_type, node.domain) == ("MatMulNBits", "com.microsoft"):
+            given = next((each for each in node.attribute if each.name == "accuracy_level"), None)
+            (given or node.attribute.add()).CopyFrom(
+                pb.AttributeProto(name="accuracy_level", type=pb.AttributeProto.INT, i=level)
+            )
 
 
 def _build(proto: pb.ModelProto, constants: ConstantReader) -> tuple[Ports, Body]:

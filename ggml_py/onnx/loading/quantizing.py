@@ -1,21 +1,21 @@
-"""`weights=`: the large float32 matrices of matmuls and embeddings, in one of ggml's narrow types."""
+"""`weights=`: the large float32 and float16 matrices of matmuls and embeddings, in one of ggml's narrow types."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from ggml_py.compiler.quantized import LARGEST_WEIGHT, factors_for
 from ggml_py.core.enums import Type
 from ggml_py.core.quantize import QUANTIZED_TYPES, Quantized, dtype_of, quantize
 from ggml_py.core.weight_memory import Slabs
 from ggml_py.errors import InvalidArgument
 from ggml_py.ir.constants import ConstantPool, row_major
 from ggml_py.ir.node import Node
-from ggml_py.onnx.loading.four_bits import keep_four_bits
 from ggml_py.onnx.loading.functions import domain_of
 from ggml_py.onnx.loading.protos import integer_attribute, pb
-from ggml_py.onnx.loading.tensors import SMALLEST_QUANTIZED, WEIGHT_TYPES, Held, TensorReader
-from ggml_py.onnx.loading.weight_scales import LARGEST_WEIGHT, factors_for, multiply_by
+from ggml_py.onnx.loading.tensors import QUANTIZABLE, SMALLEST_QUANTIZED, WEIGHT_TYPES, Held, TensorReader
+from ggml_py.onnx.loading.weight_scales import multiply_by
 from ggml_py.raw import lib
 
 Progress = Callable[[list[Any]], Iterable[Any]]  # such as tqdm
@@ -32,7 +32,6 @@ def weight_type(weights: Any) -> Type | None:
 
 def quantize_weights(model: pb.ModelProto, tensors: TensorReader, kind: Type | None, progress: Progress = iter) -> None:
     """Makes initializers refer to narrow values that `tensors` holds."""
-    keep_four_bits(model, tensors, always=kind is not None)
     if kind is None:
         return
     graph = model.graph
@@ -47,12 +46,12 @@ def quantize_weights(model: pb.ModelProto, tensors: TensorReader, kind: Type | N
     slabs, pool = Slabs(), ConstantPool()
     for tensor, by_columns, fitting in progress(matrices):
         value = tensors.read(tensor)
-        rows, name = row_major(value.T if by_columns else value), tensor.name
+        rows, name = row_major(value.T if by_columns else value).astype(np.float32, copy=False), tensor.name
         peaks = _finite_peaks(rows)
         if fitting != Type.BF16 and ((peaks > _HIGHEST_PEAK) | ((peaks > 0) & (peaks < _LOWEST_PEAK))).any():
             if peaks.max() > LARGEST_WEIGHT:
                 continue
-            factors = factors_for(peaks, _SCALED_EXPONENT)
+            factors = factors_for(peaks, _SCALED_EXPONENT, value.dtype)
             rows = rows / factors[:, None]
             multiply_by(graph, tensor, factors, by_columns=by_columns)
         data = _encoded(rows, fitting, name)
@@ -80,7 +79,7 @@ def matrices_read(graph: pb.GraphProto) -> Iterator[tuple[str, str, bool]]:
 
 
 def is_large_matrix(tensor: pb.TensorProto) -> bool:
-    is_matrix = tensor.data_type == pb.TensorProto.FLOAT and len(tensor.dims) == 2
+    is_matrix = tensor.data_type in QUANTIZABLE and len(tensor.dims) == 2
     return (
         is_matrix and tensor.dims[0] * tensor.dims[1] >= SMALLEST_QUANTIZED and not TensorReader.quantized_along(tensor)
     )

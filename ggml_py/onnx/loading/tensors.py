@@ -21,6 +21,8 @@ from ggml_py.core.weight_memory import Slabs
 from ggml_py.deferred import onnx
 from ggml_py.errors import InvalidModel, Unsupported
 from ggml_py.ir import ops
+from ggml_py.ir.blocks import unpack
+from ggml_py.ir.constants import derived
 from ggml_py.ir.node import Node, constant
 from ggml_py.onnx.dtypes import to_dtype
 from ggml_py.onnx.loading.digests import Stamp, stamp
@@ -34,6 +36,7 @@ Held: TypeAlias = np.ndarray | Quantized
 
 WEIGHT_TYPES = ("f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k")
 SMALLEST_QUANTIZED = 1 << 12  # elements
+QUANTIZABLE = (pb.TensorProto.FLOAT, pb.TensorProto.FLOAT16)
 _READ = 1 << 22  # bytes that one thread reads at a time
 _SHRANK = "its file shrank while it was being read"
 MAX_RANK = 32
@@ -110,17 +113,30 @@ class TensorReader:
         """What stands for it as a tensor's `raw_data`."""
         return self._keys[span]
 
-    def quantized_matrix(self, tensor: pb.TensorProto) -> Node:
+    def stays_packed(self, tensor: pb.TensorProto) -> bool:
+        """Whether the tensor, which lies outside the protobuf, is best read by `packed_constant`."""
+        is_large = math.prod(tensor.dims) >= SMALLEST_QUANTIZED
+        return bool(self.quantized_along(tensor)) or (is_large and _PACKED_BITS.get(tensor.data_type) in (2, 4))
+
+    def packed_constant(self, tensor: pb.TensorProto) -> Node:
+        """It is derived from the bytes as they are stored."""
+        if self.quantized_along(tensor):
+            return self._quantized_matrix(tensor)
+        data, shape = constant(self.bytes_of(tensor)), tuple(tensor.dims)
+        return derived(_unpacked, [data], shape, element_type(tensor.data_type), tensor.data_type, *shape)
+
+    def _quantized_matrix(self, tensor: pb.TensorProto) -> Node:
         along = self.quantized_along(tensor)
         values, name, shape = self._held(tensor), self.name_of(tensor), tuple(tensor.dims)
         rows = shape if along == "rows" else shape[::-1]
-        if tensor.data_type != pb.TensorProto.FLOAT or len(rows) != 2 or 0 in rows or values.shape not in _forms(rows):
+        if tensor.data_type not in QUANTIZABLE or len(rows) != 2 or 0 in rows or values.shape not in _forms(rows):
             raise InvalidModel(f"its shape {list(shape)} is not that of the narrow matrix {name!r}")
         if (kind := natural_type(values)).name.lower() not in WEIGHT_TYPES:
             raise Unsupported(f"weights of type {kind.name}")
         if name not in self._matrices:
-            self._matrices[name] = ops.dequantize([constant(_bytes(values).reshape(rows[0], -1))], kind, rows)
-        return self._matrices[name] if along == "rows" else ops.swap_last_axes(self._matrices[name])
+            self._matrices[name] = constant(_bytes(values).reshape(rows[0], -1))
+        matrix = ops.dequantize([self._matrices[name]], kind, rows, element_type(tensor.data_type))
+        return matrix if along == "rows" else ops.swap_last_axes(matrix)
 
     def hold(self, tensor: pb.TensorProto, values: Held, quantized_along: str = "") -> None:
         """Let the tensor refer to these values from now on."""
@@ -128,7 +144,7 @@ class TensorReader:
         names = (f"{number}.{label}" for number in itertools.count(len(self.held)))
         name = self._names.setdefault(id(values), next(name for name in names if name not in self.held))
         self.held[name] = values
-        for field in ("raw_data", "float_data", "external_data"):
+        for field in ("raw_data", "float_data", "int32_data", "external_data"):
             tensor.ClearField(field)  # type: ignore[arg-type]
         tensor.data_location = pb.TensorProto.EXTERNAL
         for key, value in ("gguf", name), ("narrow", quantized_along):
@@ -270,6 +286,10 @@ def _fitted(numbers: Sequence[float], dtype: np.dtype) -> np.ndarray:
     if dtype.itemsize < 4 and not np.array_equal(array, numbers):
         raise InvalidModel(f"it lists a number that {dtype} cannot hold")
     return array
+
+
+def _unpacked(data: np.ndarray, data_type: int, *shape: int) -> np.ndarray:
+    return unpack(data, _PACKED_BITS[data_type])[: math.prod(shape)].view(to_dtype(data_type)).reshape(shape)
 
 
 def _decoded(tensor: pb.TensorProto) -> np.ndarray:

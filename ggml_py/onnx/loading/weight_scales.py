@@ -3,14 +3,7 @@
 import numpy as np
 
 from ggml_py.onnx.loading.protos import pb
-from ggml_py.onnx.loading.tensors import TensorReader
-
-LARGEST_WEIGHT = 2.0**100  # beyond it, a product could overflow before the factor of the other operand is applied
-
-
-def factors_for(peaks: np.ndarray, exponent: int) -> np.ndarray:
-    """Divided by these powers of two, the peaks lie just below 2 ** `exponent`."""
-    return np.ldexp(np.float32(1), np.maximum(np.frexp(peaks)[1] - exponent, -126))
+from ggml_py.onnx.loading.tensors import QUANTIZABLE, TensorReader
 
 
 def operands_of(name: str) -> tuple[str, str]:
@@ -22,14 +15,14 @@ def multiply_by(graph: pb.GraphProto, matrix: pb.TensorProto, factors: np.ndarra
     """The initializer gets a new name, and its old one means its product with the factors."""
     name, dims = matrix.name, (1, len(factors)) if by_columns else (len(factors), 1)
     matrix.name, scales = operands_of(name)
-    graph.initializer.add(name=scales, data_type=pb.TensorProto.FLOAT, dims=dims, raw_data=factors.tobytes())
+    graph.initializer.add(name=scales, data_type=matrix.data_type, dims=dims, raw_data=factors.tobytes())
     if all(each.name != name for each in graph.input):  # no node may define an input: see `scaled_inputs`
         graph.node.add(op_type="Mul", input=[matrix.name, scales], output=[name])
 
 
 def scaled_inputs(graph: pb.GraphProto) -> list[str]:
     """Inputs that, unless they are fed, are the product of their `operands_of`."""
-    floats = {each.name: each for each in graph.initializer if each.data_type == pb.TensorProto.FLOAT}
+    floats = {each.name: each for each in graph.initializer if each.data_type in QUANTIZABLE}
     return [
         each.name
         for each in graph.input

@@ -1,5 +1,6 @@
 """Weights quantised in blocks and packed several to a byte, as language models have them."""
 
+import math
 from typing import Literal
 
 import numpy as np
@@ -12,14 +13,22 @@ from ggml_py.ir.blocks import BlockFormat
 from ggml_py.ir.ops import require
 from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import ceil_div
+from ggml_py.onnx.operators.blocks import are_constant, as_scales, in_blocks
 from ggml_py.onnx.operators.casts import convert
 from ggml_py.onnx.operators.common import along, require_shape, widen
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, plus
 from ggml_py.onnx.operators.quantized import FLOAT32, UINT8, spread
-from ggml_py.onnx.registry import operator
+from ggml_py.onnx.registry import Flag, operator
 
 Bits = Literal[2, 4, 8]
-_INT8_ACTIVATIONS = 4  # an accuracy_level
+INT8_ACTIVATIONS = 4  # an accuracy_level
+# What bitsandbytes' levels stand for. In FP4, the highest bit is the sign.
+_FP4 = tuple(sign * size / 12 for sign in (1, -1) for size in (0.0, 0.0625, 8, 12, 4, 6, 2, 3))
+_NF4 = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
+    -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
 
 
 def _unpacked(packed: Array, bits: int) -> Array:
@@ -61,7 +70,7 @@ def matmul_n_bits(
     numbers = [xp.reshape(each, (N, blocks)) for each in (scales, zero_points) if each is not None]
     if column_blocks is None and block_size * bits % 8 == 0:
         operands, format = [each.node for each in (rows, *numbers)], BlockFormat(bits, block_size)
-        weights = ops.dequantize(operands, format, (N, K), a.dtype, is_coarse=accuracy_level == _INT8_ACTIVATIONS)
+        weights = ops.dequantize(operands, format, (N, K), a.dtype, is_coarse=accuracy_level == INT8_ACTIVATIONS)
         return plus(a @ Array(weights).T, bias)
     levels = _unpacked(rows, bits)[:, :K]
 
@@ -71,6 +80,47 @@ def matmul_n_bits(
 
     middle = 2.0 ** (bits - 1) if zero_points is None else by_column(zero_points)
     return plus(a @ ((levels - middle) * by_column(scales)).astype(a.dtype).T, bias)
+
+
+@operator("MatMulBnb4", domain=MICROSOFT)
+def matmul_bnb4(
+    a: Array,
+    packed: Array,
+    peaks: Array,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: Literal[0, 1],
+    training_mode: Flag = 0,
+    transB: Flag = 1,
+) -> Array:
+    """Its blocks run on from one row into the next, and a byte's high bits come first."""
+    require(K > 0 and N > 0, f"cannot multiply by {N} rows of {K}")
+    require(block_size > 0 and block_size % 2 == 0, f"blocks of {block_size} do not fill whole bytes")
+    require(a.shape[-1:] == (K if transB else N,), f"cannot multiply {list(a.shape)} by {N} rows of {K}")
+    packed, peaks = xp.flatten(packed), as_scales(xp.flatten(peaks))
+    require_shape("B", packed, (ceil_div(N * K, 2),))
+    require_shape("absmax", peaks, (ceil_div(N * K, block_size),))
+    rows, width = (1, N * K) if K % 2 else (N, K)
+    block = math.gcd(width + width % 2, block_size)  # these end where the rows do
+    scales = xp.repeat(peaks, min(block_size, N * K + 1) // block)[: rows * ceil_div(width, block)]
+    operands = [xp.reshape(each, (rows, -1)).node for each in (packed << 4 | packed >> 4, scales)]
+    format = BlockFormat(4, block, _NF4 if quant_type else _FP4)
+    weights = xp.reshape(Array(ops.dequantize(operands, format, (rows, width), a.dtype)), (N, K))
+    return a @ (weights.T if transB else weights)
+
+
+def _table_in_blocks(table: Array, scales: Array, zero_points: Array | None, bits: int, block: int) -> Array | None:
+    """A constant matrix with blocks along its rows. Bytes hold it as they do for MatMulNBits, which may share them."""
+    if table.dtype != UINT8:
+        return in_blocks(table, scales, zero_points, 1, block, scales.dtype)
+    shape = (table.shape[0], table.shape[1] * 8 // bits)
+    if not are_constant(table, scales, zero_points) or block <= 0 or block * bits % 8 or shape[1] % block:
+        return None
+    zeros = [] if zero_points is None else [_unpacked(zero_points, bits)[:, : scales.shape[1]]]
+    operands = [each.node for each in (table, as_scales(scales), *zeros)]
+    return Array(ops.dequantize(operands, BlockFormat(bits, block), shape, scales.dtype))
 
 
 @operator("GatherBlockQuantized", domain=MICROSOFT)
@@ -91,8 +141,14 @@ def gather_block_quantized(
     require(fields == 1 or axis < table.ndim - 1, "cannot gather along the packed axis")
     shape = (*table.shape[:-1], table.shape[-1] * fields)
     block_size = block_size or int(shape[blocked])
+    per_block = (*shape[:blocked], ceil_div(shape[blocked], block_size), *shape[blocked + 1 :])
+    require_shape("scales", scales, per_block, data=table)
+    require_shape("zero_points", zero_points, (*per_block[:-1], ceil_div(per_block[-1], fields)), scales=scales)
     inside = (-shape[axis] <= indices) & (indices < shape[axis])
     rows = xp.check_index(xp.where(inside, indices, 0), shape[axis])
+    has_rows = (table.ndim, axis, blocked) == (2, 0, 1)
+    if has_rows and (matrix := _table_in_blocks(table, scales, zero_points, bits, block_size)) is not None:
+        return xp.where(inside[..., None], Array(ops.take(matrix.node, rows.node, 0)), 0)
 
     def picked(x: Array, rows: Array) -> Array:
         if x.dtype == UINT8:
@@ -109,9 +165,6 @@ def gather_block_quantized(
             else spread(chosen, levels, blocked + (blocked > axis) * (rows.ndim - 1), block_size)
         )
 
-    per_block = (*shape[:blocked], ceil_div(shape[blocked], block_size), *shape[blocked + 1 :])
-    require_shape("scales", scales, per_block, data=table)
-    require_shape("zero_points", zero_points, (*per_block[:-1], ceil_div(per_block[-1], fields)), scales=scales)
     middle = 2 ** (bits - 1) if table.dtype == UINT8 else 0
     if zero_points is not None:
         middle = by_element(zero_points, int(per_block[-1]) if fields > 1 else 0)

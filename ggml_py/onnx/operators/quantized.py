@@ -8,6 +8,7 @@ from ggml_py.array.base import normalize_axis
 from ggml_py.ir.ops import require
 from ggml_py.ir.reference import integer_limits, is_float
 from ggml_py.ir.sizes import ceil_div
+from ggml_py.onnx.operators.blocks import in_blocks
 from ggml_py.onnx.operators.casts import convert
 from ggml_py.onnx.operators.common import along, require_shape, scalar, widen
 from ggml_py.onnx.operators.convolution import AutoPad, Ints, add_bias, conv
@@ -118,8 +119,10 @@ def dequantize(
     output_dtype: np.dtype | None = None,
 ) -> Array:
     require_pair(scale, zero_point)
+    dtype = scale.dtype if output_dtype is None else output_dtype
     y = centred(x, zero_point, axis, block_size) * spread(convert(scale, FLOAT32), x, axis, block_size)
-    return y.astype(scale.dtype if output_dtype is None else output_dtype)
+    matrix = in_blocks(x, scale, zero_point, axis, block_size, dtype)
+    return y.astype(dtype) if matrix is None else matrix
 
 
 def quantize_to_range(x: Array, axes: tuple[int, ...] | None = None) -> tuple[Array, Array, Array]:
