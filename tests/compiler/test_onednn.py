@@ -342,6 +342,33 @@ def test_packed_weights_replace_the_original_and_can_be_read_again():
     np.testing.assert_array_equal(gg.jit(lambda rows: weights[rows], device="cpu")(np.arange(96)), normal(96, 200))
 
 
+@pytest.mark.parametrize("cpu", [pytest.param("oneDNN", marks=needs_onednn)], indirect=True)
+@pytest.mark.parametrize(
+    "shape, groups",
+    [((64, 32, 3, 3), 1), ((24, 3, 3, 3), 1), ((1, 129, 3), 1), ((70, 17, 1, 1), 1), ((40, 1, 3, 3), 40)],
+)
+def test_numpy_packs_small_weights_as_onednn_does(cpu, monkeypatch, shape, groups):
+    packed, pack, take = [], packing.Packer._pack, packing.Slabs.take
+
+    def dirty(*arguments):
+        memory = take(*arguments)
+        memory.fill(255)
+        return memory
+
+    def both_ways(*arguments):
+        packed.append(pack(*arguments))
+        with mock.patch.object(packing, "_packed_by_numpy", return_value=False):
+            packed.append(pack(*arguments))
+        return packed[0]
+
+    monkeypatch.setattr(packing.Slabs, "take", dirty)
+    monkeypatch.setattr(packing.Packer, "_pack", both_ways)
+    weights, x = normal(*shape), normal(1, shape[1] * groups, *[12] * (len(shape) - 2))
+    gg.jit(lambda x: xp.conv(x, weights, groups=groups), device=cpu)(x)
+    by_numpy, by_onednn = (ctypes.string_at(each.address, each.nbytes) for each in packed)
+    assert by_numpy == by_onednn
+
+
 def test_a_library_that_cannot_be_loaded_is_an_error(monkeypatch, tmp_path):
     monkeypatch.setenv("GGML_PY_ONEDNN", str(tmp_path / "absent.so"))
     with pytest.raises(gg.DeviceError, match=r"absent\.so is not oneDNN 3"):

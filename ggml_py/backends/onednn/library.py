@@ -145,18 +145,22 @@ class Library:
         self.call("memory_desc_query", layout, constants.dnnl_query_data_type, ctypes.byref(code := ctypes.c_int()))
         return code.value == TYPES[dtype.name]
 
-    def arrangement(self, matrix: Handle) -> object:
-        """Equal for layouts that put each element in the same place, however they are described."""
+    def blocking(self, layout: Handle, ndim: int) -> tuple[list[int], list[tuple[int, int]]]:
+        """Each axis's stride from block to block; and the axes and sizes within a block, the outermost first."""
 
         def query(what: int, count: int) -> list[int]:
-            self.call("memory_desc_query", matrix, what, ctypes.byref(found := ctypes.POINTER(ctypes.c_int64)()))
+            self.call("memory_desc_query", layout, what, ctypes.byref(found := ctypes.POINTER(ctypes.c_int64)()))
             return found[:count]
 
         count = ctypes.c_int()
-        self.call("memory_desc_query", matrix, constants.dnnl_query_inner_nblks_s32, ctypes.byref(count))
+        self.call("memory_desc_query", layout, constants.dnnl_query_inner_nblks_s32, ctypes.byref(count))
         axes = query(constants.dnnl_query_inner_idxs, count.value)
         blocks = list(zip(axes, query(constants.dnnl_query_inner_blks, count.value)))
-        row_stride, column_stride = query(constants.dnnl_query_strides, 2)
+        return query(constants.dnnl_query_strides, ndim), blocks
+
+    def arrangement(self, matrix: Handle) -> object:
+        """Equal for layouts that put each element in the same place, however they are described."""
+        (row_stride, column_stride), blocks = self.blocking(matrix, 2)
         if blocks and blocks[0][0] == 1 and column_stride == math.prod(size for _, size in blocks):
             column_stride //= blocks.pop(0)[1]  # blocks of columns that follow one another are just columns
         return blocks, row_stride, column_stride, self.c.dnnl_memory_desc_get_size(matrix)

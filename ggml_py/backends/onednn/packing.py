@@ -8,7 +8,7 @@ import numpy as np
 from ggml_py.backends.host_memory import holding
 from ggml_py.backends.memory import Allocation
 from ggml_py.backends.onednn import matmul
-from ggml_py.backends.onednn.library import DST, SRC, Handle, Unimplemented
+from ggml_py.backends.onednn.library import DST, SRC, Handle, Library, Unimplemented
 from ggml_py.backends.onednn.openmp import FullTeams
 from ggml_py.backends.onednn.primitives import Descriptor, Lane, Primitive, Runnable, Team, describe
 from ggml_py.backends.weights import WeightStore
@@ -78,11 +78,13 @@ class Packer:
         team, value = self._team, constant_value(weights)
         if not value.flags.aligned or not value.T.flags.c_contiguous:
             value = np.require(value, requirements=["C", "A"])
-        packed = holding(self._slabs.take(team.library.c.dnnl_memory_desc_get_size(layout)))
+        packed = holding(memory := self._slabs.take(team.library.c.dnnl_memory_desc_get_size(layout)))
         packed.owner = packed.owner, layout  # whose address is the store's key, and so must not come back
         shape, dtype = value.shape, value.dtype
-        with FullTeams(team.library.openmp):
-            self._packing(_described(team, value), layout).at(self._lane, packed.address, value.ctypes.data)()
+        is_small = value.nbytes < _BYTES_FOR_THREADS  # numpy is then done before oneDNN has made its kernel
+        if not (is_small and _packed_by_numpy(team.library, value, layout, memory)):
+            with FullTeams(team.library.openmp):
+                self._packing(_described(team, value), layout).at(self._lane, packed.address, value.ctypes.data)()
 
         def unpack() -> np.ndarray:
             plain, library = np.empty(shape, dtype), team.library
@@ -95,6 +97,24 @@ class Packer:
             keep_as(weights, unpack)
         let_go_of_pages(value)
         return packed
+
+
+def _packed_by_numpy(library: Library, value: np.ndarray, layout: Handle, memory: np.ndarray) -> bool:
+    """It knows float32 in blocks of the first axis, as convolutions take it. Bytes come with sums to correct them."""
+    if value.dtype != np.float32 or not library.holds(layout, value.dtype):
+        return False
+    (outer, *others), blocks = library.blocking(layout, value.ndim)
+    if [axis for axis, _ in blocks] != [0]:
+        return False
+    block, inner = blocks[0][1], value.shape[1:]
+    whole, rest = divmod(len(value), block)
+    strides = [stride * value.itemsize for stride in (outer, 1, *others)]
+    packed = np.ndarray((whole + bool(rest), block, *inner), value.dtype, memory, 0, strides)
+    if memory.nbytes > value.nbytes:
+        memory.fill(0)
+    packed[:whole] = value[: whole * block].reshape(whole, block, *inner)
+    packed[whole:, :rest] = value[whole * block :]
+    return True
 
 
 def _reorder(team: Team, source: Handle, target: Handle) -> Primitive:
