@@ -26,6 +26,7 @@ class SavedPlans(NamedTuple):
     externals: Externals
     is_current: Callable[[], bool]  # whether the weights are surely still those of the identity
 
+    @paused_collector()
     def load(
         self, signature: Hashable, kinds: Kinds, arguments: Sequence[AnyArray]
     ) -> tuple[CachedPlan, list[int]] | None:
@@ -37,8 +38,7 @@ class SavedPlans(NamedTuple):
             if traced > _LIKE_SIZE * elements or elements > _LIKE_SIZE * traced:
                 continue
             if (symbols := bind(guards, arguments)) is not None and (content := disk_cache.read(name)):
-                with paused_collector():
-                    note, plan = loads(content, self.externals)
+                note, plan = loads(content, self.externals)
                 return CachedPlan(kinds, plan, note, is_saved=True), symbols
         return None
 
