@@ -5,6 +5,7 @@ dispatches there are.
 """
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from ggml_py.ir.sizes import Dim, terms_of
 from ggml_py.raw import ffi
 
 _SMALL_ROOM = 1 << 18  # bytes: up to this, room grows fourfold, since each move costs more than the memory
+_POINTER = ffi.typeof("char *")
 _WORD = (1 << 64) - 1
 
 
@@ -133,7 +135,7 @@ class _Region:
         """The arena's memory and each buffer's start in it, unless all stay where they are."""
         needed, starts = sizes[self._sizes] * self._itemsizes + self._leads, self._starts
         room = self._room if self._arena.allocation else np.zeros_like(self._room)  # memory ran out: take none to spare
-        if (outgrown := needed > room).any():
+        if np.count_nonzero(outgrown := needed > room):
             grown = np.maximum((room * GROWTH).astype(np.int64), np.minimum(4 * room, _SMALL_ROOM))
             room = np.where(outgrown, aligned(np.maximum(needed, grown)), room)
             starts = self._layout.starts(room)
@@ -153,6 +155,7 @@ class HostView:
         self.buffer = binding.buffer(view.buffer)
         in_bytes = [size * itemsize for size in (*view.strides, view.offset, view.buffer.size)]
         self.sizes = [binding.size(size) for size in (*view.shape, *in_bytes)]
+        self._pick = operator.itemgetter(*self.sizes)
         self._version = -1
 
     def array(self) -> np.ndarray:
@@ -161,7 +164,6 @@ class HostView:
         return self._array
 
     def _made(self) -> np.ndarray:
-        sizes = self._binding.size_list
-        *geometry, offset, nbytes = [sizes[index] for index in self.sizes]
-        memory: Any = ffi.buffer(ffi.cast("char *", self._binding.host_addresses.item(self.buffer)), nbytes)
+        *geometry, offset, nbytes = self._pick(self._binding.size_list)
+        memory: Any = ffi.buffer(ffi.cast(_POINTER, self._binding.host_addresses.item(self.buffer)), nbytes)
         return np.ndarray(geometry[: self._ndim], self._dtype, memory, offset, geometry[self._ndim :])

@@ -22,6 +22,8 @@ from ggml_py.raw.guard import failure, guarded
 UNCHECKED, RETURNS_STATUS, SETS_ERRNO = range(3)  # as in shim.h
 _ROW = struct.Struct("6q")  # the function, its check, and four arguments
 _OFFSET_BITS = 40
+_SPAN_BYTES = 16
+_FROM_START, _AS_IT_IS = -2, -1  # what a word of `SideBySide` is relative to, if not to an operand
 row = _ROW.pack
 Launch = Callable[[], object]
 
@@ -59,35 +61,37 @@ def placeholder(operand: int) -> int:
 class SideBySide:
     """Lists of calls, each for a thread of its own, that still lack their operands' addresses.
 
-    A list is made of templates. Each is repeated for the rows of its offsets, which have a column for each operand.
+    A list is made of templates. Each is repeated for the rows of its offsets, which have a column for each operand,
+    and then one of zeros.
     """
 
     def __init__(self, lists: Sequence[Sequence[tuple[Calls, np.ndarray]]], on_each_thread: int) -> None:
-        self._on_each_thread = on_each_thread
-        self._templates, offsets = zip(*[part for parts in lists for part in parts])
-        repeats = [len(each) for each in offsets]
-        rows = b"".join([template.rows * count for template, count in zip(self._templates, repeats)])
-        self._words = np.frombuffer(rows, np.int64).copy()
-        self._places = np.flatnonzero(self._words < 0)
-        inverted, own_offsets = np.divmod(self._words[self._places], 1 << _OFFSET_BITS)
-        self._operands = ~inverted
-        ends = np.repeat([len(template.rows) for template in self._templates], repeats).cumsum()
-        repetitions = ends.searchsorted(self._places * self._words.itemsize, "right")
-        self._words[self._places] = np.concatenate(offsets)[repetitions, self._operands] + own_offsets
-        nbytes = [sum([len(template.rows) * len(each) for template, each in parts]) for parts in lists]
-        starts = itertools.accumulate(nbytes, initial=0)
-        self._spans = np.array([(start, size // _ROW.size) for start, size in zip(starts, nbytes)])
+        self._count, self._on_each_thread = len(lists), on_each_thread
+        self._templates = [template for parts in lists for template, _ in parts]
+        # One array holds where each list starts and how many rows it has, and then the lists.
+        spans, start = [], self._count * _SPAN_BYTES
+        blocks, bases = [], [np.array([_FROM_START, _AS_IT_IS] * self._count)]
+        for parts in lists:
+            nbytes = sum([len(template.rows) * len(offsets) for template, offsets in parts])
+            spans += [start, nbytes // _ROW.size]
+            start += nbytes
+            for template, offsets in parts:
+                words = np.frombuffer(template.rows, np.int64)
+                marks = np.minimum(words >> _OFFSET_BITS, 0)
+                operands = ~marks  # _AS_IT_IS for a word that is no placeholder
+                blocks.append(words - (marks << _OFFSET_BITS) + offsets.take(operands, 1))
+                bases += [operands] * len(offsets)
+        self._words, self._bases = np.concatenate([spans, *blocks], None), np.concatenate(bases)
 
     def at(self, addresses: Sequence[int]) -> Calls:
-        words = self._words.copy()
-        words[self._places] += np.array(addresses)[self._operands]
-        if len(self._spans) == 1:
-            return Calls(words.tobytes(), self._templates)
-        spans = self._spans.copy()
-        spans[:, 0] += address_of(ffi.from_buffer(words))
-        arguments = address_of(ffi.from_buffer(spans)), len(spans), self._on_each_thread, 0
+        words = np.empty_like(self._words)
+        start = address_of(ffi.from_buffer(words))
+        np.add(self._words, np.array([*addresses, start, 0]).take(self._bases), words)
+        if self._count == 1:
+            return Calls(words.tobytes()[_SPAN_BYTES:], self._templates)
+        arguments = start, self._count, self._on_each_thread, 0
         call = row(shim_function("ggml_py_call_side_by_side"), RETURNS_STATUS, *arguments)
-        return Calls(call, (self._templates, words, spans))
+        return Calls(call, (self._templates, words))
 
 
 def merged(launches: Sequence[Launch]) -> list[Launch]:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ggml_py.backends.ggml.kernels import Operator
 from ggml_py.backends.numpy.kernels import NumpyKernel
 from ggml_py.backends.onednn.engine import Engine
 from ggml_py.backends.timing import seconds_for, seconds_without_start
+from ggml_py.collector import paused_collector
 from ggml_py.compiler.plan import Dispatch
 from ggml_py.compiler.views import View
 from ggml_py.core.backend import Backend
@@ -28,9 +30,10 @@ class GgmlThreads:
     def __init__(self, threads: int) -> None:
         self._all, self._one = Backend("cpu", threads=threads), Backend("cpu", threads=1)
 
-    def computing(self, graph: Any, nodes: int, work: int) -> Calls:
-        gains_from_threads = work > _WORK_FOR_THREADS + nodes * _WORK_FOR_BARRIER
-        return calls.computing(self._all if gains_from_threads else self._one, graph)
+    def computing(self, graph: Any, nodes: int) -> Callable[[int], Calls]:
+        """Gives the call that suits an amount of work."""
+        together, alone = calls.computing(self._all, graph), calls.computing(self._one, graph)
+        return lambda work: together if work > _WORK_FOR_THREADS + nodes * _WORK_FOR_BARRIER else alone
 
 
 class _Part:
@@ -47,13 +50,13 @@ class _Graph(_Part):
     """Neighbouring ggml operators."""
 
     def __init__(self, dispatches: Sequence[Dispatch], tensors: Tensors, threads: GgmlThreads) -> None:
-        self._binding, self._threads = tensors.binding, threads
+        self._binding = tensors.binding
         self.nodes = [each.kernel.node(tensors, each) for each in dispatches]
-        self._graph = tensors.graph(self.nodes)
+        self._computing = threads.computing(tensors.graph(self.nodes), len(self.nodes))
         self.sizes, self.buffers = [self._binding.size(total(each.work for each in dispatches))], []
 
     def prepare(self) -> Launch:
-        return self._threads.computing(self._graph, len(self.nodes), self._binding.size_list[self.sizes[0]])
+        return self._computing(self._binding.size_list[self.sizes[0]])
 
 
 class _InNumpy(_Part):
@@ -108,7 +111,7 @@ class CpuCommands:
         buffers = [(at, index) for at, part in enumerate(self._parts) for index in part.buffers]
         self._owners = np.array([at for at, _ in sizes + buffers], np.int64)
         self._sizes, self._buffers = (np.array([index for _, index in each], np.int64) for each in (sizes, buffers))
-        self._seen = np.full(len(self._owners), -1)
+        self._seen = self._unseen = np.full(len(self._owners), -1)
         self._prepared: list[Any] = [None] * len(self._parts)
         self._launches: list[Launch] = []
 
@@ -116,10 +119,11 @@ class CpuCommands:
         """All at once, and not each before its turn, when the one before has emptied the caches."""
         self._tensors.refresh()
         now = np.concatenate([self._binding.sizes[self._sizes], self._binding.addresses[self._buffers]])
-        seen, self._seen = self._seen, np.full_like(now, -1)  # in case one fails
+        seen, self._seen = self._seen, self._unseen  # in case one fails
         if changed := set(self._owners[now != seen].tolist()):
-            for at in changed:
-                self._prepared[at] = self._parts[at].prepare()
+            with nullcontext() if self._launches else paused_collector():
+                for at in changed:
+                    self._prepared[at] = self._parts[at].prepare()
             self._launches = calls.merged(self._prepared)
         self._seen = now
 
@@ -134,7 +138,7 @@ class CpuCommands:
         work = evaluate(self._dispatches[position].work, self._binding.symbols)
 
         def repeated(count: int) -> Callable[[], object]:
-            return self._threads.computing(lone_graph([part.nodes[within]] * count), count, work * count)
+            return self._threads.computing(lone_graph([part.nodes[within]] * count), count)(work * count)
 
         return seconds_without_start(repeated)
 

@@ -14,6 +14,7 @@ from ggml_py.raw import ffi
 
 ALIGNMENT = 256
 GROWTH = 1.25
+_ADDRESS = ffi.typeof("uintptr_t")
 
 
 def aligned(nbytes: Any) -> Any:
@@ -21,7 +22,7 @@ def aligned(nbytes: Any) -> Any:
 
 
 def address_of(pointer: Any) -> int:
-    return int(ffi.cast("uintptr_t", pointer))
+    return int(ffi.cast(_ADDRESS, pointer))
 
 
 class Allocation:

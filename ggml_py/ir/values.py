@@ -16,6 +16,7 @@ from ggml_py.ir.sizes import Dim, Size, evaluate, hint, product, total
 
 CHEAP = 4096  # elements: the host computes such nodes before each run, to choose a trace
 MOST_CHEAP_NODES = 512
+_MAY_VARY = (tuple, Size)
 
 
 class NeedsValue(Exception):
@@ -25,7 +26,8 @@ class NeedsValue(Exception):
 def substitute(value: Any, value_of: Callable[[Size], int]) -> Any:
     """An attribute with its sizes made integers."""
     if isinstance(value, tuple):
-        return tuple.__new__(type(value), [substitute(part, value_of) for part in value])  # a named one stays so
+        parts = [substitute(part, value_of) if isinstance(part, _MAY_VARY) else part for part in value]
+        return tuple.__new__(type(value), parts)  # a named one stays so
     return value_of(value) if isinstance(value, Size) else value
 
 

@@ -31,6 +31,8 @@ _LONGEST_SUM = 512  # keys: brg_matmul adds them all in one run, whose rounding 
 BLOCK = 128  # queries
 _STEP = gemm.MOST_SPARE_COLUMNS
 _OUT, _SCORES, _QUERIES, _KEYS, _VALUES, _MASK = range(6)  # where a dispatch has their addresses
+_OPERANDS = (_SCORES, _QUERIES, _KEYS, _MASK), (_SCORES, _SCORES), (_OUT, _SCORES, _VALUES)  # of the three steps
+_PLACEHOLDERS = [[placeholder(operand) for operand in step] for step in _OPERANDS]
 Families = tuple[tuple[Family, ...], ...]  # for each head's last block of queries, and for any others
 
 
@@ -79,8 +81,7 @@ def _descriptors(node: Node, views: Sequence[View], rows: Dim, *, for_any_length
 
 
 def _one_block(primitives: Sequence[Runnable], lane: Lane) -> Calls:
-    operands = (_SCORES, _QUERIES, _KEYS, _MASK), (_SCORES, _SCORES), (_OUT, _SCORES, _VALUES)
-    return joined(primitive.at(lane, *map(placeholder, each)) for primitive, each in zip(primitives, operands))
+    return joined([primitive.at(lane, *addresses) for primitive, addresses in zip(primitives, _PLACEHOLDERS)])
 
 
 def _families(on: PrimitiveLowering, descriptors: Sequence[Sequence[Descriptor]]) -> Families | None:
@@ -111,7 +112,10 @@ def attend(on: PrimitiveLowering, node: Node) -> bool:
     )
     row_strides = (out.strides[-2], q.strides[-2], 0, 0, *(each.strides[-2] for each in mask))
     strides = tuple((*view.strides[:-2], stride * BLOCK) for view, stride in zip(views, row_strides))
-    loop = (*batch, blocks), (strides[0], (0,) * (node.ndim - 1), *strides[1:]), count, own_scores, keys
+    zeros = (0,) * (node.ndim - 1)
+    columns = (strides[0], zeros, *strides[1:], zeros)  # as SideBySide takes its offsets
+    steps = tuple(stride * FLOAT32.itemsize for axis in zip(*columns) for stride in axis)
+    loop = (*batch, blocks), steps, count, own_scores, keys
     families = [_families(on, each) for each in descriptors]
     first, later = families[0], families[-1]
     if not (first and later):
@@ -142,9 +146,9 @@ class AttentionKernel:
 
     def _deal(self, engine: Engine, sizes: tuple[int, ...]) -> SideBySide:
         value_of = dict(zip(self.sizes, sizes)).__getitem__
-        counts, strides, work, own_scores, keys = substitute(self.loop, value_of)
-        offsets = _indices(counts) @ (np.array(strides).T * FLOAT32.itemsize)
-        lasts, others = offsets[:, -1], offsets[:, :-1].reshape(-1, len(strides))
+        counts, steps, work, own_scores, keys = substitute(self.loop, value_of)
+        offsets = _indices(counts) @ np.array(steps).reshape(len(counts), -1)
+        lasts, others = offsets[:, -1], offsets[:, :-1].reshape(-1, offsets.shape[-1])
         count, lanes = engine.threads if work >= WORK_FOR_THREADS else 1, []
         is_first = engine.primitives.first_sizes.setdefault(self, sizes) == sizes and keys <= _LONGEST_SUM
         kinds = [

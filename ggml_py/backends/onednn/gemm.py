@@ -40,6 +40,7 @@ class Gemm:
         sizes = rows, columns, inner, a_stride, b_stride, out_stride
         packed = _ARGUMENTS.pack(library.entries.sgemm, a_form, b_form, *sizes, alpha, mask is not None)
         self._arguments = ffi.from_buffer(packed)
+        self._multiply = shim_function("ggml_py_sgemm"), RETURNS_STATUS, address_of(self._arguments)
         self._one_thread = row(library.entries.set_threads, UNCHECKED, 1, 0, 0, 0)
         self._out_bytes, self._mask_bytes = _nbytes(out), _nbytes(mask) if mask else 0
         self._spare_bytes = (out_stride - columns) * _SPARE.itemsize
@@ -47,8 +48,7 @@ class Gemm:
     def at(self, lane: Lane, *addresses: int) -> Calls:
         out, a, b, *mask = addresses
         start = self._filling(out, *mask) if self._mask_bytes else []
-        multiply = row(shim_function("ggml_py_sgemm"), RETURNS_STATUS, address_of(self._arguments), a, b, out)
-        return Calls(b"".join([self._one_thread, *start, multiply]), self)
+        return Calls(b"".join([self._one_thread, *start, row(*self._multiply, a, b, out)]), self)
 
     def _filling(self, out: int, mask: int) -> list[bytes]:
         """Copies the mask once, then doubles what has been filled."""
