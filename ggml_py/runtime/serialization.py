@@ -20,9 +20,10 @@ from ggml_py.deferred import ml_dtypes
 from ggml_py.ir.node import SMALL, Node, ancestors, constant, shared_constant
 from ggml_py.ir.reference import is_numpys_own
 from ggml_py.ir.sizes import Scope, Size
-from ggml_py.ir.values import constant_value
+from ggml_py.ir.values import CHEAP, constant_value
 
 MAX_ARRAY_BYTES = 1 << 23
+_MOST_COMPUTED_BYTES = 1 << 20
 _ATOMS = (int, str, bool, float, type(None))
 _IMMUTABLE = (tuple, bytes, np.dtype)  # equal ones share a row
 _BUILT_IN_TYPES = {kind.__name__: kind for kind in (*_ATOMS, tuple, list, dict)}
@@ -125,10 +126,17 @@ class _Writer:
         if node.op == "constant":
             self._count(int(node.size) * node.dtype.itemsize * (node.size > SMALL))  # before it is rebuilt
             return "constant", constant_value(node)
+        if self._is_worth_computing_now(node):
+            return "constant", constant_value(node)
         if not all(id(source) in self._seen for source in node.inputs):  # chains may be too long for recursion
             for source in ancestors(node.inputs, stop_at=lambda each: id(each) in self._seen):
                 self.write(source)
         return "node", node.op, node.inputs, node.shape, node.dtype, node.attrs, node.origin, node.is_constant
+
+    def _is_worth_computing_now(self, node: Node) -> bool:
+        """A few sums over weights, as quantised layers need, are read much faster than they are added up again."""
+        is_few_sums = node.op == "reduce" and node.is_constant and node.size <= CHEAP < node.inputs[0].size
+        return is_few_sums and self._blob_bytes < _MOST_COMPUTED_BYTES
 
     def _count(self, nbytes: int) -> None:
         if self._blob_bytes + nbytes > MAX_ARRAY_BYTES:

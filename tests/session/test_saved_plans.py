@@ -13,6 +13,8 @@ from small_models import assert_same, model, normal
 
 import ggml_py as gg
 from ggml_py import ort
+from ggml_py.ir import ops
+from ggml_py.ir.node import constant
 from ggml_py.onnx.loading import model as loading
 from ggml_py.runtime import saved_plans
 from ggml_py.runtime.runtime import Runtime
@@ -247,6 +249,13 @@ print(session.run(None, {{"x": np.arange(9, dtype=np.float32), "count": np.array
         for turn in ("first", "second")
     )
     assert first == second and "array" in first
+
+
+def test_sums_over_weights_are_saved_as_numbers():
+    weights = normal(300, 200)
+    content = dumps(ops.reduce(constant(weights), "sum", (0,)))
+    assert len(content) < weights.nbytes / 100
+    np.testing.assert_allclose(loads(content).value[0], weights.sum(0, float), rtol=1e-6)
 
 
 def test_equal_plans_have_equal_bytes(device, compiled, monkeypatch):
