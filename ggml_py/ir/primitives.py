@@ -103,6 +103,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "attention": Primitive("compute", reference.attention, _attention_cost),
     "causal_attention": Primitive("compute", reference.causal_attention, _attention_cost),
     "rotary": Primitive("compute", reference.rotary),
+    "byte_range": Primitive("compute", reference.byte_range),  # a pass for the CPU makes it
     # A pass for the CPU makes these two, of 8-bit operands, and only its kernels run them.
     "byte_matmul": Primitive("compute", None, _matmul_cost),
     "byte_conv": Primitive("compute", None, _conv_cost),

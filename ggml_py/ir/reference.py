@@ -115,6 +115,14 @@ def identity(kind: str, dtype: np.dtype) -> Any:
 REDUCERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
+def byte_range(x: np.ndarray) -> np.ndarray:
+    """The scale and the zero point of uint8 levels that span `x` and 0."""
+    low, high = np.minimum.reduce(x, None, initial=0), np.maximum.reduce(x, None, initial=0)
+    scale = 1 if high == low else (high - low) / 255
+    zero_point = np.rint(-low / scale)
+    return np.array([scale, min(zero_point, 255) if zero_point > 0 else 0], x.dtype)
+
+
 def reduce(x: np.ndarray, *, kind: str, axes: Ints) -> np.ndarray:
     if kind in ("argmax", "argmin"):
         return getattr(np, kind)(x, axis=axes[0], keepdims=True)

@@ -10,6 +10,7 @@ import ggml_py as gg
 from ggml_py import array as xp
 from ggml_py.backends.onednn.cache import PrimitiveCache
 from ggml_py.backends.onednn.library import find_library
+from ggml_py.onnx.operators.quantized import quantize_to_range
 from ggml_py.testing import strategies as gs
 
 BYTES = st.sampled_from([np.uint8, np.int8])
@@ -135,3 +136,23 @@ def test_convolutions_that_onednn_has_got_wrong(monkeypatch, conv):
         return xp.conv(inputs * 0.5, weights * scales, **geometry)
 
     assert_matches(gg.jit(layer, device="cpu")(x), conv.reference(x, w) * 0.5 * scales[:, 0], rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("extreme", [0, 1e-44, 7, -7, 3e38, -3e38, np.inf, -np.inf, np.nan])
+def test_dynamic_quantisation_finds_its_range_in_one_step_with_the_same_results(extreme):
+    merged, apart = (gg.jit(quantize_to_range, device="cpu", skip_passes=names) for names in ([], ["byte_range"]))
+    noise = RANDOM.standard_normal((3, 40), np.float32)
+    for x in (noise, abs(noise) + 1, -abs(noise) - 1, noise * 0, noise * 5e37):
+        x = x.copy()
+        x[1, 5] = extreme
+        np.testing.assert_equal(merged(x), apart(x))
+    assert "numpy byte_range" in steps_of(merged, noise) and "numpy reduce" not in steps_of(merged, noise)
+
+
+def test_a_range_from_two_arrays_is_left_alone():
+    def scale(x, y):
+        low, high = xp.minimum(xp.min(x), 0), xp.maximum(xp.max(y), 0)
+        return xp.where(high == low, 1, (high - low) / 255)
+
+    assert gg.jit(scale, device="cpu")(np.float32([-55, 900]), np.float32([-900, 200])) == 1

@@ -3,6 +3,7 @@
 import functools
 
 from ggml_py.backends.ggml import integers
+from ggml_py.backends.numpy.byte_range import byte_range
 from ggml_py.compiler.expansions import masked_attention, unfused_attention, unfused_rotary
 from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.rewriting import either_order
@@ -39,6 +40,7 @@ def passes_for(largest_weight: int | None) -> list[Pass]:
     return [
         Pass("expand", expand),
         *(of_bytes if largest_weight else ()),
+        Pass("byte_range", byte_range),
         Pass("integer_matmul", integers.integer_matmul),
         Pass("skip_integers", integers.skip_integers),
         Pass("centred_in_floats", integers.centred_in_floats),
