@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ggml_py.backends.onednn.library import find_library
 from ggml_py.busy import busy
 
 _FLUSH_TO_ZERO, _DENORMALS_ARE_ZERO = 1 << 15, 1 << 6  # in MXCSR
@@ -32,4 +33,5 @@ def denormals_as_zero(threads: int) -> Iterator[None]:
 
 def _set_mode(mode: _Mode, threads: int) -> None:
     with busy():
-        _library("libgomp.so.1").GOMP_parallel(_library("libm.so.6").fesetmode, ctypes.byref(mode), threads, 0)
+        openmp = onednn.openmp.c if (onednn := find_library()) else _library("libgomp.so.1")
+        openmp.GOMP_parallel(_library("libm.so.6").fesetmode, ctypes.byref(mode), threads, 0)

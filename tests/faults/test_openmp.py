@@ -12,6 +12,7 @@ from fault_trials import alone
 import ggml_py as gg
 from ggml_py import array as xp
 from ggml_py.backends.onednn.library import find_library
+from ggml_py.ort.denormals import denormals_as_zero
 from ggml_py.testing.strategies import Convolution
 
 pytestmark = pytest.mark.skipif(not find_library(), reason="oneDNN is turned off")
@@ -75,10 +76,14 @@ def test_a_call_from_within_another_librarys_parallel_region(team):
     old.check()
 
 
-def with_a_global_runtime(folder):
+def make_a_runtime_global(folder):
     gg.Backend("cpu")
     loaded = next(word for word in Path("/proc/self/maps").read_text().split() if "libgomp" in word)
     ctypes.CDLL(shutil.copy(loaded, folder), ctypes.RTLD_GLOBAL)
+
+
+def with_a_global_runtime(folder):
+    make_a_runtime_global(folder)
     Layers().check()
     if not (child := os.fork()):
         Layers().check()
@@ -88,6 +93,19 @@ def with_a_global_runtime(folder):
 
 def test_another_runtime_may_take_the_place_of_ours(tmp_path):
     alone(with_a_global_runtime, str(tmp_path), LD_LIBRARY_PATH="", PYTHONWARNINGS="ignore::DeprecationWarning")
+
+
+def denormals_with_a_global_runtime(folder):
+    make_a_runtime_global(folder)
+    dense, x = Layers().dense, np.full_like(ROWS, 1e-40)
+    assert dense(x).any()
+    with denormals_as_zero(THREADS):
+        result = dense(x)
+    assert not result.any()
+
+
+def test_denormals_count_as_zero_on_our_threads_though_another_runtime_came_later(tmp_path):
+    alone(denormals_with_a_global_runtime, str(tmp_path), LD_LIBRARY_PATH="")
 
 
 def runtimes():
