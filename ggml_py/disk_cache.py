@@ -20,11 +20,16 @@ def _sources_digest() -> bytes:
     return blake3(b"".join([blake3(each.read_bytes()).digest() for each in sources])).digest() if sources else b""
 
 
-_SOURCES = _sources_digest()  # now, while the files are those that were imported: an upgrade may replace them
+def _is_wanted() -> bool:
+    return os.environ.get("GGML_PY_CACHE") != "off"
+
+
+# Now, while the files are those that were imported: an upgrade may replace them.
+_SOURCES = _sources_digest() if _is_wanted() else b""
 
 
 def is_on() -> bool:
-    return bool(_SOURCES) and os.environ.get("GGML_PY_CACHE") != "off"
+    return bool(_SOURCES) and _is_wanted()
 
 
 def digest(content: bytes) -> bytes:

@@ -104,6 +104,16 @@ def test_the_files_that_were_used_least_lately_make_room(folder, monkeypatch, bo
     assert folder.stat().st_mode & 0o077 == 0
 
 
+def without_the_cache():
+    assert not disk_cache._SOURCES
+    del os.environ["GGML_PY_CACHE"]
+    assert not disk_cache.is_on()
+
+
+def test_sources_are_not_hashed_for_a_cache_that_is_off():
+    alone(without_the_cache, GGML_PY_CACHE="off")
+
+
 def test_the_cache_can_be_turned_off(folder, monkeypatch):
     monkeypatch.setenv("GGML_PY_CACHE", "off")
     assert start_afresh() == start_afresh() and not folder.exists()
