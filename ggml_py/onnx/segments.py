@@ -22,7 +22,7 @@ from ggml_py.onnx.values import Values
 from ggml_py.runtime.function import Argument, Function
 from ggml_py.runtime.runtime import Runtime
 from ggml_py.runtime.saved_plans import SavedPlans
-from ggml_py.runtime.serialization import NotData
+from ggml_py.runtime.serialization import NotData, has_name
 
 LONGEST_SERIES = 48  # segments: each walks all the nodes that are left, so after this many those are grouped
 _FIELDS = [field.name for field in dataclasses.fields(OnnxNode) if field.name != "state"]
@@ -132,7 +132,7 @@ def _packed(remainder: Remainder) -> tuple[Remainder, np.ndarray]:
 
 
 def _stands_alone(node: OnnxNode) -> bool:
-    is_named = isinstance(node.function, FunctionType) and "<" not in node.function.__qualname__
+    is_named = isinstance(node.function, FunctionType) and has_name(node.function)
     has_plain_attributes = all(isinstance(each, (int, float, str)) for each in node.attributes.values())
     return node.computes_on_host and node.number >= 0 and is_named and has_plain_attributes
 

@@ -143,8 +143,13 @@ class _Writer:
             raise NotData("its arrays are too large")
 
 
+def has_name(named: type | FunctionType) -> bool:
+    """Whether another process can find it: it is this package's, and no closure or lambda."""
+    return named.__module__.startswith("ggml_py.") and "<" not in named.__qualname__
+
+
 def _name_of(named: type | FunctionType) -> str:
-    if not named.__module__.startswith("ggml_py.") or "<" in named.__qualname__:
+    if not has_name(named):
         raise NotData(f"it holds {named.__qualname__}")
     return f"{named.__module__}:{named.__qualname__}"
 
