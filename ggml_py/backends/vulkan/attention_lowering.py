@@ -2,13 +2,14 @@
 
 from ggml_py.backends.vulkan import thin_attention
 from ggml_py.backends.vulkan.attention import attend
+from ggml_py.backends.vulkan.computed import Computed
 from ggml_py.backends.vulkan.lowering import GpuLowering
 from ggml_py.backends.vulkan.masks import Causal, Mask
 from ggml_py.backends.vulkan.passes import flash_blocks
-from ggml_py.compiler.views import View, new_view
+from ggml_py.compiler.views import View, new_view, reshaped
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.sizes import ceil_div, product
+from ggml_py.ir.sizes import Shape, ceil_div, product
 
 
 def attention(on: GpuLowering, node: Node) -> None:
@@ -23,9 +24,9 @@ def causal_attention(on: GpuLowering, node: Node) -> None:
 
 def _attend(on: GpuLowering, node: Node, mask: Mask) -> None:
     blocks, batch = flash_blocks(node, on.arithmetic_of(node), on.limits), node.shape[:-2]
-    q, k, v = (each.broadcast((*batch, each.shape[-2], int(each.shape[-1]))) for each in map(on.view, node.inputs[:3]))
     if not blocks:
-        return _attend_thinly(on, node, q, k, v, mask)
+        return _attend_thinly(on, node, mask)
+    q, k, v = (_batched(on.view(each), batch) for each in node.inputs[:3])
     on.launch(
         attend,
         on.epilogue(),
@@ -37,19 +38,62 @@ def _attend(on: GpuLowering, node: Node, mask: Mask) -> None:
     )
 
 
-def _attend_thinly(on: GpuLowering, node: Node, q: View, k: View, v: View, mask: Mask) -> None:
-    tiling, zero_nan = thin_attention.choose_tiling(on.limits, q, k, v, mask), node.attrs.get("zero_nan", False)
-    epilogue = on.epilogue()
-    parts = new_view(FLOAT32, (tiling.parts, *node.shape[:-1], v.shape[-1] + thin_attention.STATISTICS))
+def _batched(view: View, batch: Shape) -> View:
+    return view.broadcast((*batch, view.shape[-2], int(view.shape[-1])))
+
+
+def _attend_thinly(on: GpuLowering, node: Node, mask: Mask) -> None:
+    (q, k, v, *_), batch = node.inputs, node.shape[:-2]
+    query, writes = on.decoding.steps.get(node, (None, ()))
+    newest = None
+    if writes:
+        key, value = (_computed(on, write.update, each, batch) for write, each in zip(writes, (k, v)))
+        cache, _, place, shifts = writes[0]
+        by_row = None
+        if shifts:
+            view = on.view(shifts)
+            view = view._replace(shape=(*cache.shape[:-2], 1, 1), strides=(*view.strides, *[0] * (cache.ndim - 1)))
+            by_row = _regrouped(on, view, k, batch)
+        newest = thin_attention.Newest(key, value, place, by_row)
+    operands = thin_attention.Operands(
+        (*node.shape[:-1], int(node.shape[-1])),
+        _computed(on, query, q, batch) if query else Computed.loading(_batched(on.view(q), batch)),
+        _batched(on.view(k), batch),
+        _batched(on.view(v), batch),
+        mask,
+        node.attrs["scale"],
+        node.attrs.get("zero_nan", False),
+        newest,
+    )
+    tiling, epilogue = thin_attention.choose_tiling(on.limits, operands), on.epilogue()
+    parts = new_view(FLOAT32, (tiling.parts, *node.shape[:-1], operands.shape[-1] + thin_attention.STATISTICS))
     on.launch(
         thin_attention.attend_thinly,
         parts if tiling.parts > 1 else epilogue,
-        thin_attention.groups_for(tiling, q),
-        *(tiling, q, k, v, mask, node.attrs["scale"], zero_nan),
-        what="thin attention",
+        product(thin_attention.grid_for(tiling, node.shape)),
+        tiling,
+        operands,
+        what="cache write + " * bool(writes) + "thin attention",
     )
     if tiling.parts > 1:
-        on.pointwise(epilogue, thin_attention.merge_parts, parts, mask, zero_nan, lane_axes=())
+        on.pointwise(epilogue, thin_attention.merge_parts, parts, mask, operands.zero_nan, lane_axes=())
+
+
+def _computed(on: GpuLowering, node: Node, operand: Node, batch: Shape) -> Computed:
+    """A single row for each of the batch, grouped as an operand of the attention is."""
+    if node not in on.decoding.uncomputed:
+        computed = Computed.loading(on.view(node))
+    elif root := (group := on.groups[node]).root:
+        rotated = tuple(view.broadcast((*node.shape[:-1], view.shape[-1])) for view in map(on.view, root.inputs))
+        computed = Computed(on.terms_of(group), rotated, root.attrs["pairs"], root.attrs["interleaved"])
+    else:
+        computed = Computed(on.terms_of(group))
+    return computed.viewed(lambda view: _regrouped(on, view, operand, batch))
+
+
+def _regrouped(on: GpuLowering, view: View, operand: Node, batch: Shape) -> View:
+    shape = (*operand.shape[:-2], 1, view.shape[-1])
+    return _batched(view.reshape(shape) or reshaped(on.dense(view), shape), batch)
 
 
 RULES = (attention, causal_attention)

@@ -76,19 +76,34 @@ class BlockMatrix(NamedTuple):
         has_whole_zeros = self.zeros is None or self.zeros.dtype.kind in "iu"
         return self.block_scales.dtype.name == "float16" and has_whole_zeros and not self.format.table
 
+    @property
+    def pair_order(self) -> tuple[int, ...]:
+        """In which `paired_words` gives each eight neighbours. It is empty if they have no such form."""
+        orders = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3, 4, 6, 5, 7)}
+        return orders.get(self.format.bits, ()) if self.decodes_in_float16 else ()
+
     def float16_words(self, kernel: Kernel, run: Run, count: int) -> list[Value]:
-        """The weights in pairs. A level in the low bits of 1024 is a float16, so two are decoded at once."""
-        assert run.scale is not None
-        bits, zero = self.format.bits, self.format.middle if run.zero is None else run.zero
-        scale, bias = (
-            kernel.vector([kernel.value(each, F32)] * 2).to(F16.times(2)) for each in (run.scale, zero + 1024.0)
-        )
-        words, mask = [], (1 << bits) - 1
-        for at in range(0, count * bits, 2 * bits):
-            both = run.words[at // 32] >> at % 32
-            pair = (both << 16 - bits) & mask << 16 | (both & mask | 0x64006400)
-            words.append(((pair.bits_as(F16.times(2)) - bias).exactly() * scale).bits_as(U32))
-        return words
+        """The weights in pairs of neighbours."""
+        bits, mask = self.format.bits, (1 << self.format.bits) - 1
+        pairs = [run.words[at // 32] >> at % 32 for at in range(0, count * bits, 2 * bits)]
+        return self._scaled(kernel, run, [((both << 16 - bits) & mask << 16 | both & mask, 0) for both in pairs])
+
+    def paired_words(self, kernel: Kernel, run: Run) -> list[Value]:
+        """The weights of a whole run, in pairs that lie half a word apart, which is quicker."""
+        bits, mask = self.format.bits, ((1 << self.format.bits) - 1) * 0x10001
+        places = [(word >> at // 8 * 8, at % 8) for word in run.words for at in range(0, 16, bits)]
+        return self._scaled(kernel, run, [(word & mask << shift, shift) for word, shift in places])
+
+    def _scaled(self, kernel: Kernel, run: Run, fields: list[tuple[Value, int]]) -> list[Value]:
+        """Each word has a level in each half, shifted. They become float16 as in `_field_less`, two at once."""
+
+        def twice(number: Any) -> Value:
+            return kernel.vector([kernel.value(number, F32)] * 2).to(F16.times(2))
+
+        scale, zero = twice(run.scale), self.format.middle if run.zero is None else run.zero
+        biases = {shift: twice(zero + 2.0 ** (10 - shift)) for shift in {shift for _, shift in fields}}
+        biased = [((word | (25 - shift << 10) * 0x10001).bits_as(F16.times(2)), shift) for word, shift in fields]
+        return [((pair - biases[shift]).exactly() * scale).bits_as(U32) for pair, shift in biased]
 
     def element(self, kernel: Kernel, row: Value, depth: Value) -> Value:
         run, per_byte = self.fetch(kernel, row, depth, 1), 8 // self.format.bits

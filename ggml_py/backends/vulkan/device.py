@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from ggml_py.backends.memory import Allocation, address_of
+from ggml_py.backends.vulkan.fragments import fragments_from
 from ggml_py.backends.vulkan.kernel import Limits
-from ggml_py.backends.vulkan.tables import Tables
+from ggml_py.backends.vulkan.probes import fragment_probe
+from ggml_py.backends.vulkan.tables import FIRST_ADDRESS, Tables
 from ggml_py.busy import Helpers, Job, busy
 from ggml_py.core import quotas
+from ggml_py.core.backend import Backend
 from ggml_py.core.device import Device, default_threads
 from ggml_py.errors import DeviceError, InvalidArgument, OutOfMemory
 from ggml_py.raw import checked, ffi, lib
@@ -69,6 +72,26 @@ class Gpu:
         self.tables = Tables(device)
         self._lock = threading.Lock()
         self._compilers = Helpers(default_threads(), "compiler")
+        if self.limits.matrix and not is_software:
+            found = self._run_alone(*fragment_probe(self.limits))
+            self.limits = self.limits._replace(fragments=fragments_from(found, self.limits.matrix))
+
+    def _run_alone(self, spirv: bytes, shape: tuple[int, ...]) -> np.ndarray:
+        """One workgroup of a kernel that fills a float32 array."""
+        result = np.zeros(shape, np.float32)
+        kernel, memory, rows = self._compile("probe", spirv), self.allocate(result.nbytes), self.tables.take(1)
+        rows.words.view(np.uint64)[0, FIRST_ADDRESS // 2] = memory.address
+        launches = ffi.new("struct ggml_vk_launch[]", [(kernel, rows.table, rows.first, (1, 1, 1), True)])
+        with busy():
+            backend, commands = (
+                Backend(self.device),
+                checked.ggml_backend_vk_commands_new(self.device.handle, launches, 1),
+            )
+            checked.ggml_backend_vk_commands_run(
+                backend.handle, self.device.own(commands, "ggml_backend_vk_commands_free")
+            )
+        self.read(memory, result)
+        return result
 
     def allocate(self, nbytes: int) -> Allocation:
         buffer_type = checked.ggml_backend_dev_buffer_type(self.device.handle)

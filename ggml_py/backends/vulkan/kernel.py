@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggml_py.backends.vulkan import storage
+from ggml_py.backends.vulkan.fragments import Fragments
 from ggml_py.backends.vulkan.opcodes import Constant
 from ggml_py.backends.vulkan.spirv import Module
 from ggml_py.backends.vulkan.tables import FIRST_ADDRESS, ROW_WORDS
@@ -30,6 +31,7 @@ class Limits(NamedTuple):
     matrix: tuple[int, int, int] | None  # m, n and k of the device's cooperative matrices
     splits: bool  # whether three 16-bit matmuls are quicker than one in float32
     is_software: bool  # it takes long to compile long kernels
+    fragments: Fragments | None = None  # of those matrices, where kernels can make use of them
 
 
 class Pointer(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 from ggml_py.backends.vulkan import pointwise
 from ggml_py.backends.vulkan.appending import appending_concats, corner_for
 from ggml_py.backends.vulkan.arithmetic import Arithmetic, arithmetic_in
+from ggml_py.backends.vulkan.decoding_steps import DecodingSteps
 from ggml_py.backends.vulkan.epilogue import Epilogue, Term
 from ggml_py.backends.vulkan.functions import DIVISIONS
 from ggml_py.backends.vulkan.fusion import FUSION_RULES
@@ -28,6 +29,8 @@ from ggml_py.ir.primitives import MOVEMENT
 from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import Dim, ceil_div, divides, same
 
+_LARGEST_PROLOGUE = 1 << 13  # elements in several rows: every workgroup computes them all
+
 
 class GpuLowering(Lowering):
     group: Group[Operation]  # the one that is being lowered
@@ -46,11 +49,11 @@ class GpuLowering(Lowering):
         super().__init__(graph)
         self.limits, self.arithmetic, self._prefetch = limits, arithmetic_in(graph.mode), prefetch
         self._rules = {rule.__name__: rule for rule in rules}
-        self._groups = fuse(graph, self.readers, FUSION_RULES)
+        self.groups = fuse(graph, self.readers, FUSION_RULES)
         self._half_precision = self._half_precision_nodes()
         self._destination: Epilogue | None = None  # of the current group's result, where that is given
         self._appending = appending_concats(graph)
-        self._group: Group[Operation] | None = None
+        self.decoding = DecodingSteps(graph, self.readers, self.groups, {*self._in_place, *self._appending})
 
     def arithmetic_of(self, node: Node) -> Arithmetic:
         """For a matmul, a convolution or attention."""
@@ -81,7 +84,9 @@ class GpuLowering(Lowering):
         return FLOAT16 if node in self._half_precision else node.dtype
 
     def extend_in_place(self, node: Node) -> bool:
-        if appends := self._appending.get(node) is node:
+        if (appends := self._appending.get(node) is node) and node in self.decoding.unwritten:
+            self.output(node)
+        elif appends:
             self.concat(node)
         return appends
 
@@ -124,25 +129,31 @@ class GpuLowering(Lowering):
         return None
 
     def compute(self, node: Node) -> None:
-        if node in self._groups and not (self._is_written_in_place(node) or self.prologue_of(node)):
-            self._lower_group(self._groups[node])
+        is_left_to_reader = (
+            node in self.decoding.uncomputed or self._is_written_in_place(node) or self.prologue_of(node)
+        )
+        if node in self.groups and not is_left_to_reader:
+            self._lower_group(self.groups[node])
 
     def _is_written_in_place(self, node: Node) -> bool:
         """Whether its kernel waits for the update that reads it, to write straight into the argument."""
-        group, readers = self._groups.get(node), self.readers[node]
+        group, readers = self.groups.get(node), self.readers[node]
         if not group or (group.root and group.root.op != "rotary") or node in self.graph.unfused or len(readers) != 1:
             return False
-        return readers[0] in self._in_place and readers[0].inputs[1] is node and readers[0].inputs.count(node) == 1
+        is_update = readers[0] in self._in_place and readers[0].inputs[1] is node
+        return is_update and readers[0].inputs.count(node) == 1 and readers[0] not in self.decoding.unwritten
 
     def prologue_of(self, node: Node) -> Group[Operation] | None:
         """A norm with its weights, if only matrix-vector products read it. Each of those then computes it."""
-        group = self._groups.get(node)
+        group = self.groups.get(node)
         if not (group and group.root and group.root.op == "normalize") or node in self.graph.unfused:
             return None
         is_plain = all(each.is_constant for each in group.loads) and all(
             is_float(each.dtype) for each in _nodes_of(group)
         )
-        return group if is_plain and all(map(is_matvec, self.readers[node])) else None
+        if not (is_plain and all(map(is_matvec, self.readers[node]))):
+            return None
+        return group if same(node.size, node.shape[-1]) or node.size <= _LARGEST_PROLOGUE else None
 
     def _lower_group(self, group: Group[Operation]) -> None:
         self.group, node = group, group.last
@@ -231,6 +242,8 @@ class GpuLowering(Lowering):
         self.pointwise(Epilogue.copying(source, target))
 
     def write_update(self, node: Node, whole: View) -> None:
+        if node in self.decoding.unwritten:
+            return
         _, update, *shifts = node.inputs
         block = whole.slice(node.attrs["starts"], (1,) * whole.ndim, update.shape)
         self._destination = Epilogue((), block)
@@ -239,7 +252,7 @@ class GpuLowering(Lowering):
             by_row = by_row._replace(shape=block.shape, strides=(*by_row.strides, *[0] * (block.ndim - 1)))
             self._destination = Epilogue((), block, by_row, whole.strides[node.attrs["axis"]])
         if self._is_written_in_place(update):
-            self._lower_group(self._groups[update])
+            self._lower_group(self.groups[update])
         else:
             self.pointwise(self._destination._replace(terms=Epilogue.copying(self.view(update), block).terms))
         self._destination = None

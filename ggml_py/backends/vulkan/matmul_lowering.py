@@ -6,9 +6,11 @@ from ggml_py.backends.vulkan import matvec, pointwise, row_reductions, tiled_mat
 from ggml_py.backends.vulkan.block_matrices import BlockMatrix
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.lowering import GpuLowering
+from ggml_py.backends.vulkan.matvec_tilings import choose_matvec_tiling
 from ggml_py.backends.vulkan.quantized_lowering import lower_quantized
 from ggml_py.backends.vulkan.repair import block_scales, weight_scales
 from ggml_py.backends.vulkan.samples import sample_of
+from ggml_py.backends.vulkan.staged_rows import Rows
 from ggml_py.backends.vulkan.storage import FLOAT16
 from ggml_py.backends.vulkan.stored_weights import in_blocks, is_matvec, rows_of
 from ggml_py.backends.vulkan.tiles import Matrix, Patches
@@ -63,18 +65,21 @@ def _matvec(on: GpuLowering, node: Node) -> None:
     if len({each.width for each in matrices}) > 1:
         matrices = [matvec.DenseMatrix(on.weights(rows_of(each))) for each in (node, on.group.twin) if each]
     if (prologue := on.prologue_of(node.inputs[0])) and (norm := prologue.root):
-        rows = matvec.Rows(on.view(norm.inputs[0]), on.terms_of(prologue), norm.attrs["epsilon"], norm.attrs["centre"])
+        rows = Rows(on.view(norm.inputs[0]), on.terms_of(prologue), norm.attrs["epsilon"], norm.attrs["centre"])
     else:
-        rows = matvec.Rows(on.view(node.inputs[0]))
+        rows = Rows(on.view(node.inputs[0]))
     rows = rows._replace(x=rows.x._replace(shape=(*rows.x.shape[:-1], matrices[0].depth)))
     count = product(node.shape[:-1])
-    tiling = matvec.choose_tiling(on.limits, next(n for n in (1, 2, 4, 8) if count <= n), matrices)
+    is_half = on.arithmetic_of(node) == "half" and was_float16(node.inputs[1])
+    tiling = choose_matvec_tiling(on.limits, next(n for n in (1, 2, 4, 8) if count <= n), matrices, is_half=is_half)
+    may_overflow = is_narrowed or tiling.uses_matrices
     on.launch(
         matvec.matvec,
         on.epilogue(),
         ceil_div(matrices[0].rows, tiling.columns),
-        *(tiling, rows, tuple(matrices), is_narrowed),
-        may_overflow=is_narrowed,
+        *(tiling, rows, tuple(matrices), may_overflow),
+        may_overflow=may_overflow,
+        matrices=tiling.uses_matrices,
         what="normalize + " * bool(rows.terms) + " + ".join(["matvec"] * len(matrices)),
     )
 

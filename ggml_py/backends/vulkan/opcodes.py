@@ -15,6 +15,7 @@ Op = _numbered(
     TypeVoid 19 TypeBool 20 TypeInt 21 TypeFloat 22 TypeVector 23 TypeArray 28 TypeStruct 30 TypePointer 32
     TypeFunction 33 ConstantTrue 41 ConstantFalse 42 Constant 43 ConstantComposite 44 Function 54 FunctionEnd 56
     Variable 59 Load 61 Store 62 AccessChain 65 Decorate 71 MemberDecorate 72 CompositeConstruct 80 CompositeExtract 81
+    CompositeInsert 82
     ConvertFToU 109 ConvertFToS 110 ConvertSToF 111 ConvertUToF 112 UConvert 113 SConvert 114 FConvert 115
     ConvertUToPtr 120 Bitcast 124 SNegate 126 FNegate 127 IAdd 128 FAdd 129 ISub 130 FSub 131 IMul 132 FMul 133
     UDiv 134 SDiv 135 FDiv 136 LogicalEqual 164 LogicalNotEqual 165 LogicalOr 166 LogicalAnd 167
@@ -23,7 +24,7 @@ Op = _numbered(
     ShiftRightArithmetic 195 ShiftLeftLogical 196 BitwiseOr 197 BitwiseXor 198 BitwiseAnd 199 Not 200
     ControlBarrier 224 AtomicSMax 238 LoopMerge 246 SelectionMerge 247 Label 248 Branch 249 BranchConditional 250
     Return 253 GroupNonUniformShuffleXor 346 TypeCooperativeMatrixKHR 4456 CooperativeMatrixLoadKHR 4457
-    CooperativeMatrixStoreKHR 4458 CooperativeMatrixMulAddKHR 4459""",
+    CooperativeMatrixStoreKHR 4458 CooperativeMatrixMulAddKHR 4459 CooperativeMatrixLengthKHR 4460""",
 )
 Glsl = _numbered(
     "Glsl",

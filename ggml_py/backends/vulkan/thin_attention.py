@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 
 from ggml_py.backends.vulkan import storage
 from ggml_py.backends.vulkan import transcendental as real
+from ggml_py.backends.vulkan.computed import Computed
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.kernel import Kernel, Limits, is_aligned
 from ggml_py.backends.vulkan.masks import Causal, Mask
 from ggml_py.backends.vulkan.pointwise import Place
 from ggml_py.backends.vulkan.spirv import Shared, Variable
-from ggml_py.backends.vulkan.values import F32, Value
+from ggml_py.backends.vulkan.values import F32, I32, Value, dot
 from ggml_py.compiler.views import View
-from ggml_py.ir.sizes import Dim, Size, ceil_div, hint, product, same
+from ggml_py.ir.sizes import Dim, Shape, Size, ceil_div, hint, product, same
 
 LARGEST_HEAD = 256
 STATISTICS = 2  # after a part's sums: its highest score, and the sum of its weights
@@ -36,31 +37,47 @@ class ThinTiling(NamedTuple):
     together: int  # keys that a team loads at once
 
 
-def choose_tiling(limits: Limits, q: View, k: View, v: View, mask: Mask) -> ThinTiling:
-    rows, head = product(q.shape[:-1]), int(max(q.shape[-1], v.shape[-1]))
+class Newest(NamedTuple):
+    """A key and a value that the kernel itself puts in the cache, at this place plus any shift."""
+
+    key: Computed
+    value: Computed
+    place: Dim
+    shifts: View | None
+
+
+class Operands(NamedTuple):
+    """All have the result's batch axes."""
+
+    shape: Shape  # of the result
+    q: Computed
+    k: View
+    v: View
+    mask: Mask
+    scale: float
+    zero_nan: bool
+    newest: Newest | None = None
+
+
+def choose_tiling(limits: Limits, operands: Operands) -> ThinTiling:
+    shape, _, k, v, mask, *_ = operands
+    rows, head = product(shape[:-1]), int(max(k.shape[-1], v.shape[-1]))
     together = 1 if limits.is_software else 4
     is_busy = rows > 2 * limits.core_count
     if not is_busy and k.shape[-2] <= _SHORT:
         return ThinTiling(1, 1, 2 if limits.is_software else min(16, 512 // limits.subgroup_size), together)
     others = (k, v, mask.shifts) if isinstance(mask, Causal) else (k, v)
-    shares = q.ndim > 2 and not isinstance(q.shape[-3], Size) and all(same(x.strides[-3], 0) for x in others if x)
+    shares = len(shape) > 2 and not isinstance(shape[-3], Size) and all(same(x.strides[-3], 0) for x in others if x)
     most = min(8, _MOST_SUMS * min(limits.subgroup_size, 32) // 32 // head) if shares else 1
-    heads = max(count for count in range(1, max(most, 1) + 1) if count == 1 or q.shape[-3] % count == 0)
+    heads = max(count for count in range(1, max(most, 1) + 1) if count == 1 or shape[-3] % count == 0)
     parts = 1 if is_busy else min(_MOST_PARTS, ceil_div(2 * limits.core_count * heads, hint(rows)))
-    return ThinTiling(heads, parts, 4, together)
+    return ThinTiling(heads, parts, 2 if limits.is_software else 8, together)
 
 
-def groups_for(tiling: ThinTiling, q: View) -> Dim:
-    return product(_by_group(q, tiling.heads).shape[:-1]) * tiling.parts
-
-
-def _by_group(view: View, heads: int) -> View:
-    """Only each workgroup's first head."""
-    if heads == 1:
-        return view
-    *outer, count, rows, size = view.shape
-    steps = (*[1] * len(outer), heads, 1, 1)
-    return view.slice((0,) * view.ndim, steps, (*outer, count // heads, rows, size))
+def grid_for(tiling: ThinTiling, shape: Shape) -> Shape:
+    """The workgroups, by batch axes, query and part."""
+    *batch, queries, _ = shape
+    return (*batch[:-1], *(count // tiling.heads for count in batch[-1:]), queries, tiling.parts)
 
 
 class _Softmax(NamedTuple):
@@ -106,127 +123,177 @@ class _Team:
     def places(self, view: View) -> list[Value]:
         return [self.member * self.width + at for at in range(0, int(view.shape[-1]), self.size * self.width)]
 
-    def read(self, view: View, start: Any, counts: Value | None = None) -> list[Value]:
-        kernel, size, values = self._kernel, int(view.shape[-1]), []
-        for at in self.places(view):
-            valid = counts
-            if size % (self.size * self.width):
-                valid, at = at < size if valid is None else valid & (at < size), at.at_most(size - self.width)
-            offset = start + kernel.dot([at], view.strides[-1:])
-            if valid is None or not is_aligned(view, -1, self.width):
-                loaded = kernel.read(view, offset, -1, self.width)
-                values += [value if valid is None else valid.select(value, 0) for value in loaded]
-            else:
-                words = [valid.select(word, 0) for word in kernel.read_words(view, offset, self.width)]
-                values += storage.unpack(words, view.dtype, self.width)
+    def inside(self, view: View) -> list[tuple[Value, Value | None]]:
+        """Its places, kept within the head, each with whether it counts."""
+        size = int(view.shape[-1])
+        if size % (self.size * self.width) == 0:
+            return [(at, None) for at in self.places(view)]
+        return [(at.at_most(size - self.width), at < size) for at in self.places(view)]
+
+    def fetch(self, view: View, row: Sequence[Any]) -> list[Value]:
+        offsets = (self._kernel.dot([*row, at], view.strides) for at, _ in self.inside(view))
+        return [word for offset in offsets for word in self._kernel.read_words(view, offset, self.width)]
+
+    def decode(self, view: View, words: list[Value], counts: Value | None = None) -> list[Value]:
+        places, values = self.inside(view), []
+        each = len(words) // len(places)
+        for number, (_, valid) in enumerate(places):
+            valid = counts if valid is None else valid if counts is None else valid & counts
+            kept = [word if valid is None else valid.select(word, 0) for word in words[number * each :][:each]]
+            values += storage.unpack(kept, view.dtype, self.width)
         return values
 
+    def compute(self, source: Computed, like: View, row: Sequence[Any]) -> list[Value]:
+        return [
+            value if valid is None else valid.select(value, 0)
+            for at, valid in self.inside(like)
+            for value in source.read(self._kernel, row, at, self.width)
+        ]
 
-def attend_thinly(
-    kernel: Kernel,
-    result: Epilogue | View,
-    tiling: ThinTiling,
-    q: View,
-    k: View,
-    v: View,
-    mask: Mask,
-    scale: float,
-    zero_nan: bool,
-) -> None:
-    """The operands have the result's batch axes. With parts, that is a view [parts, ..., size + STATISTICS]."""
+    def write(self, view: View, row: Sequence[Any], values: list[Value]) -> None:
+        for number, (at, valid) in enumerate(self.inside(view)):
+            with self._kernel.when(valid):
+                offset = self._kernel.dot([*row, at], view.strides)
+                self._kernel.write(view, offset, values[number * self.width :][: self.width], -1)
+
+
+def attend_thinly(kernel: Kernel, result: Epilogue | View, tiling: ThinTiling, operands: Operands) -> None:
+    """With parts, the result is a view [parts, ..., size + STATISTICS]."""
     kernel.threads = tiling.subgroups * kernel.limits.subgroup_size
-    grouped = _by_group(q, tiling.heads).shape[:-1]
-    with kernel.when(kernel.group < kernel.size(product(grouped) * tiling.parts)):
-        *batch, query, part = kernel.unravel(kernel.group, (*grouped, tiling.parts))
-        rows = [[*batch[:-1], *(at * tiling.heads + head for at in batch[-1:]), query] for head in range(tiling.heads)]
-        team = _Team(kernel, k, v)
-        softmaxes = _walk(kernel, team, tiling, rows, part, q, k, v, mask, scale)
+    grid, size = grid_for(tiling, operands.shape), int(operands.shape[-1])
+    with kernel.when(kernel.group < kernel.size(product(grid))):
+        *batch, query, part = kernel.unravel(kernel.group, grid)
 
-        size, subgroup_size = int(v.shape[-1]), kernel.limits.subgroup_size
-        pitch = size + STATISTICS
-        board = Shared(kernel, F32, tiling.subgroups * tiling.heads * pitch)
-        for head, softmax in enumerate(softmaxes):
-            peak, total, sums = _across_teams(softmax, team.size, subgroup_size)
-            start = (kernel.thread // subgroup_size * tiling.heads + head) * pitch
-            places = [first + lane for first in team.places(v) for lane in range(team.width)]
-            with kernel.when(kernel.thread % subgroup_size < team.size):
-                for place, value in zip(places, sums):
-                    with kernel.when(place < size if size % (team.size * team.width) else None):
-                        board[start + place] = value
-            with kernel.when((kernel.thread % subgroup_size).equals(0)):
-                board[start + size], board[start + size + 1] = peak, total
-        kernel.barrier()
+        def row_of(head: Any) -> list[Any]:
+            return [*batch[:-1], *(each * tiling.heads + head for each in batch[-1:]), query]
 
+        team = _Team(kernel, operands.k, operands.v)
+        walk = _Walk(kernel, team, tiling, operands, list(map(row_of, range(tiling.heads))), part)
+        board, pitch = _publish(kernel, team, walk.softmaxes(), operands.v), size + STATISTICS
         for index in kernel.loop(kernel.thread, tiling.heads * size, kernel.threads):
-            own, column = index // size, index % size
-            starts = [(own + each * tiling.heads) * pitch for each in range(tiling.subgroups)]
+            head, column = index // size, index % size
+            starts = [(head + each * tiling.heads) * pitch for each in range(tiling.subgroups)]
             merged = _merged([_Softmax(board[s + size], board[s + size + 1], [board[s + column]]) for s in starts])
-            row = [*batch[:-1], *(each * tiling.heads + own for each in batch[-1:]), query]
             if isinstance(result, Epilogue):
-                positions = [((axis,), kernel.value(each)) for axis, each in enumerate([*row, column])]
-                result.store(kernel, positions, _normalized(merged, mask, zero_nan))
+                positions = [((axis,), kernel.value(each)) for axis, each in enumerate([*row_of(head), column])]
+                result.store(kernel, positions, _normalized(merged, operands.mask, operands.zero_nan))
             else:
-                start = kernel.dot([part, *row], result.strides)
+                start = kernel.dot([part, *row_of(head)], result.strides)
                 kernel.write(result, start + column, merged.sums)
                 with kernel.when(column.equals(0)):
                     kernel.write(result, start + size, [merged.peak])
                     kernel.write(result, start + size + 1, [merged.total])
 
 
-def _walk(
-    kernel: Kernel,
-    team: _Team,
-    tiling: ThinTiling,
-    rows: list[list[Any]],
-    part: Any,
-    q: View,
-    k: View,
-    v: View,
-    mask: Mask,
-    scale: float,
-) -> list[_Softmax]:
-    """The team's softmax for each of the workgroup's rows, which are given by their coordinates."""
-    *batch, query = rows[0]
-    queries = [team.read(q, kernel.dot(row, q.strides)) for row in rows]
-    first, stop = kernel.value(0), kernel.value(kernel.size(k.shape[-2]))
-    if isinstance(mask, Causal):
-        first, stop = mask.keys_seen(mask.last_key(kernel, batch, query), stop)
-    teams = kernel.threads // team.size
-    if tiling.parts > 1:
-        share = ((stop - first).at_least(0) + (tiling.parts * teams - 1)) // (tiling.parts * teams) * teams
-        first, stop = first + part * share, stop.at_most(first + (part + 1) * share)
-    zero, sum_count = kernel.constant(0, F32), len(team.places(v)) * team.width
-    peaks = [Variable(kernel.constant(-math.inf, F32)) for _ in rows]
-    totals = [[Variable(zero) for _ in range(1 + sum_count)] for _ in rows]
-    for start in kernel.loop(first, stop, teams * tiling.together, unroll=False):
-        numbers = [start + team.number + at * teams for at in range(tiling.together)]
-        inside, numbers = [number < stop for number in numbers], [number.at_most(stop - 1) for number in numbers]
-        keys = [team.read(k, kernel.dot([*batch, number], k.strides)) for number in numbers]
-        values = [team.read(v, kernel.dot([*batch, n], v.strides), counts) for n, counts in zip(numbers, inside)]
-        for row, own, peak, variables in zip(rows, queries, peaks, totals):
-            scores = [_dot(own, key).across(team.size, operator.add) * scale for key in keys]
+def _publish(kernel: Kernel, team: _Team, softmaxes: list[_Softmax], v: View) -> Shared:
+    """Each subgroup's softmaxes, as [subgroup, head, size + STATISTICS]."""
+    size, subgroup_size = int(v.shape[-1]), kernel.limits.subgroup_size
+    board = Shared(kernel, F32, kernel.threads // subgroup_size * len(softmaxes) * (size + STATISTICS))
+    places = [first + lane for first in team.places(v) for lane in range(team.width)]
+    for head, softmax in enumerate(softmaxes):
+        peak, total, sums = _across_teams(softmax, team.size, subgroup_size)
+        start = (kernel.thread // subgroup_size * len(softmaxes) + head) * (size + STATISTICS)
+        with kernel.when(kernel.thread % subgroup_size < team.size):
+            for place, value in zip(places, sums):
+                with kernel.when(place < size if size % (team.size * team.width) else None):
+                    board[start + place] = value
+        with kernel.when((kernel.thread % subgroup_size).equals(0)):
+            board[start + size], board[start + size + 1] = peak, total
+    kernel.barrier()
+    return board
+
+
+class _Walk:
+    """A team's keys, for each of the workgroup's rows. The last subgroup has the newest key, if any, and no other."""
+
+    def __init__(
+        self, kernel: Kernel, team: _Team, tiling: ThinTiling, operands: Operands, rows: list[list[Any]], part: Any
+    ) -> None:
+        self._kernel, self._team, self._operands, self._rows, self._part = kernel, team, operands, rows, part
+        *self._batch, query = rows[0]
+        first, stop = kernel.value(0), kernel.value(kernel.size(operands.k.shape[-2]))
+        if isinstance(mask := operands.mask, Causal):
+            first, stop = mask.keys_seen(mask.last_key(kernel, self._batch, query), stop)
+        self._seen, self._together = (first, stop), tiling.together
+        self._teams = (kernel.threads - bool(operands.newest) * kernel.limits.subgroup_size) // team.size
+        if tiling.parts > 1:
+            round_ = tiling.parts * self._teams
+            share = ((stop - first).at_least(0) + (round_ - 1)) // round_ * self._teams
+            first, stop = first + part * share, stop.at_most(first + (part + 1) * share)
+        self._first, self._stop, self._place = first, stop, None
+        if newest := operands.newest:
+            self._place = kernel.value(kernel.size(newest.place))
+            if newest.shifts:
+                self._place += kernel.read(newest.shifts, kernel.dot(self._batch, newest.shifts.strides))[0].to(I32)
+        zero, sum_count = kernel.constant(0, F32), len(team.places(operands.v)) * team.width
+        self._peaks = [Variable(kernel.constant(-math.inf, F32)) for _ in rows]
+        self._totals = [[Variable(zero) for _ in range(1 + sum_count)] for _ in rows]
+
+    def softmaxes(self) -> list[_Softmax]:
+        kernel, team, (_, q, k, v, *_, newest) = self._kernel, self._team, self._operands
+        upcoming = [[Variable(word) for word in words] for words in self._fetch(self._first)]
+        self._queries = [team.compute(q, k, row) for row in self._rows]
+        if newest:
+            with kernel.when((team.number >= self._teams) & kernel.value(self._part).equals(0)):
+                self._add_newest(newest)
+        stop, step = (team.number < self._teams).select(self._stop, 0), self._teams * self._together
+        for start in kernel.loop(self._first, stop, step, unroll=False):
+            fetched = [[variable.get() for variable in each] for each in upcoming]
+            with kernel.when(start + step < stop):
+                for variables, words in zip(upcoming, self._fetch(start + step)):
+                    for variable, word in zip(variables, words):
+                        variable.set(word)
+            numbers = self._numbers(start)
+            counts = [n < stop if self._place is None else (n < stop) & n.differs(self._place) for n in numbers]
+            keys = [team.decode(k, words) for words in fetched[: self._together]]
+            values = [team.decode(v, words, each) for words, each in zip(fetched[self._together :], counts)]
+            self._add(keys, values, numbers, counts)
+        return [
+            _Softmax(peak.get(), total.get(), [each.get() for each in sums])
+            for peak, (total, *sums) in zip(self._peaks, self._totals)
+        ]
+
+    def _numbers(self, start: Value) -> list[Value]:
+        return [start + self._team.number + at * self._teams for at in range(self._together)]
+
+    def _inside(self, number: Value) -> Value:
+        return number.at_most(self._stop - 1).at_least(0)
+
+    def _fetch(self, start: Value) -> list[list[Value]]:
+        """Keys, and then values."""
+        numbers, operands = list(map(self._inside, self._numbers(start))), self._operands
+        return [self._team.fetch(view, [*self._batch, n]) for view in (operands.k, operands.v) for n in numbers]
+
+    def _add_newest(self, newest: Newest) -> None:
+        kernel, team, place, (first, stop) = self._kernel, self._team, self._place, self._seen
+        assert place is not None
+        k, v, is_mine = self._operands.k, self._operands.v, team.number.equals(self._teams)
+        key, value = (team.compute(source, view, [*self._batch, 0]) for source, view in zip(newest[:2], (k, v)))
+        for view, values in ((k, key), (v, value)):
+            sharers = sum(at for at, stride in zip(self._batch, view.strides) if same(stride, 0))
+            with kernel.when(is_mine & kernel.value(sharers).equals(0)):
+                team.write(view, [*self._batch, place], values)
+        counts = is_mine & (place >= first) & (place < stop)
+        self._add([key], [[counts.select(each, 0) for each in value]], [place], [counts])
+
+    def _add(
+        self, keys: list[list[Value]], values: list[list[Value]], numbers: list[Value], counts: list[Value]
+    ) -> None:
+        kernel, mask, scale = self._kernel, self._operands.mask, self._operands.scale
+        for row, query, peak, (total, *sums) in zip(self._rows, self._queries, self._peaks, self._totals):
+            scores = [dot(query, key).across(self._team.size, operator.add) * scale for key in keys]
             if isinstance(mask, View):
-                scores = [
-                    s + kernel.read(mask, kernel.dot([*row, n], mask.strides))[0] for s, n in zip(scores, numbers)
-                ]
-            scores = [counts.select(score, -math.inf) for score, counts in zip(scores, inside)]
+                last = kernel.size(mask.shape[-1] - 1)
+                places = (kernel.dot([*row, number.at_most(last)], mask.strides) for number in numbers)
+                scores = [score + kernel.read(mask, place)[0] for score, place in zip(scores, places)]
+            scores = [each.select(score, -math.inf) for score, each in zip(scores, counts)]
             highest = functools.reduce(Value.at_least, scores, peak.get())
             shift = _shift(highest)
             weights, factor = [real.exp(score - shift) for score in scores], real.exp(peak.get() - shift)
             peak.set(highest)
-            variables[0].set(sum(weights, variables[0].get() * factor))
-            for variable, column in zip(variables[1:], zip(*values)):
-                variable.set(_dot(weights, column, variable.get() * factor))
-    return [
-        _Softmax(peak.get(), total.get(), [each.get() for each in sums]) for peak, (total, *sums) in zip(peaks, totals)
-    ]
-
-
-def _dot(a: Sequence[Value], b: Sequence[Value], onto: Value | None = None) -> Value:
-    for x, y in zip(a, b):
-        onto = x * y if onto is None else x.call("Fma", y, onto)
-    assert onto is not None
-    return onto
+            total.set(sum(weights, total.get() * factor))
+            for variable, column in zip(sums, zip(*values)):
+                variable.set(dot(weights, column, variable.get() * factor))
 
 
 def _across_teams(softmax: _Softmax, team_size: int, subgroup_size: int) -> _Softmax:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 from ggml_py.backends.vulkan.arithmetic import Arithmetic
 from ggml_py.backends.vulkan.block_matrices import BlockMatrix
 from ggml_py.backends.vulkan.epilogue import Epilogue
+from ggml_py.backends.vulkan.fragments import matrix_types
 from ggml_py.backends.vulkan.kernel import Kernel, Limits
 from ggml_py.backends.vulkan.repair import ProductRepair
 from ggml_py.backends.vulkan.spirv import Shared, Variable
 from ggml_py.backends.vulkan.storage import register_type
 from ggml_py.backends.vulkan.tiles import LOW_PART_SCALE, BlockTile, Matrix, Patches, Source, Tile
-from ggml_py.backends.vulkan.values import F16, F32, U32, Type, Value
+from ggml_py.backends.vulkan.values import F32, U32, Type, Value
 from ggml_py.ir.sizes import Dim, ceil_div, product
 
 _MOST_IN_FLIGHT = 16  # results whose other operands a thread loads at once
@@ -206,8 +207,7 @@ class Matrices:
         assert limits.matrix
         self.m, self.n, self.k = limits.matrix
         self.is_split = arithmetic == "split"
-        self._types = F16._replace(matrix=(self.m, self.k, 0)), F16._replace(matrix=(self.k, self.n, 1))
-        self.sum_type = F32._replace(matrix=(self.m, self.n, 2))
+        *self._types, self.sum_type = matrix_types(limits.matrix)
 
     def load(self, shared: Shared, tile: Tile, start: Any, side: int, row: Any, depth: Any) -> list[Value]:
         """As the left (0) or the right (1) operand."""

@@ -178,3 +178,11 @@ class Value:
         for bit in range(threads.bit_length() - 1):
             value = combine(value, value.shuffle_xor(1 << bit))
         return value
+
+
+def dot(a: Sequence[Value], b: Sequence[Value], onto: Value | None = None) -> Value:
+    """Of floats, as far as the shorter goes."""
+    for x, y in zip(a, b):
+        onto = x * y if onto is None else x.call("Fma", y, onto)
+    assert onto is not None
+    return onto
