@@ -41,6 +41,7 @@ def compile_plan(
         outputs = passes.run(group, outputs, frozen)
     target = choose_target(_live(outputs))
 
+    outputs = passes.run(target.weight_passes(mode), outputs, frozen)
     range_passes, range_checks = row_scaling.keeping_in_range(_live(outputs), frozen, target.where, mode)
     results = [*results, *(Result(sums) for sums, _ in range_checks)]
     outputs = passes.run(range_passes, [*outputs, *(sums for sums, _ in range_checks)], frozen)

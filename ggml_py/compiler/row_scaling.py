@@ -42,6 +42,7 @@ class _Weights(NamedTuple):
     scales: Node | None  # of those rows
 
 
+Solid = dict[Node, np.ndarray | None]  # each operand's blocks, in all the weights that could lose its quiet ones
 Checked = tuple[Node, RangeCheck]  # with the sums that it looks at
 
 
@@ -50,10 +51,12 @@ def keeping_in_range(
 ) -> tuple[list[Pass], list[Checked]]:
     """The passes, and what else must be computed to know that the results are right."""
     nodes = [node for node in nodes if not node.is_constant]
-    solid: dict[Node, np.ndarray] = {}  # for each operand, in all the weights that it meets
+    solid: Solid = {}
     for node in nodes:
         if node not in frozen and (weights := _rounding_weights(node)):
-            solid[node.inputs[0]] = solid_blocks(weights.rows) & solid.get(node.inputs[0], True)
+            known = solid.setdefault(node.inputs[0], None)
+            if not weights.rows.attrs.get("in_two_parts"):  # those keep float16's own range
+                solid[node.inputs[0]] = solid_blocks(weights.rows) & (True if known is None else known)
     if not solid and not any(node.op == "take" and _without_scales(node.inputs[0])[1] for node in nodes):
         return [], []
     is_small = mode < Mode.SAFE and total(x.size for x in solid) <= _MOST_MEASURED
@@ -66,20 +69,21 @@ def keeping_in_range(
     if is_small:
         return passes, _side_by_side(solid, where)
     # A scaled row has a loud block, which is enough if all are solid.
-    return passes, [_scaled_check(x, each, where) for x, each in solid.items() if not each.all()]
+    return passes, [_scaled_check(x, each, where) for x, each in solid.items() if each is not None and not each.all()]
 
 
-def _side_by_side(solid: dict[Node, np.ndarray], where: str) -> list[Checked]:
+def _side_by_side(solid: Solid, where: str) -> list[Checked]:
     """The nodes that compute the operands are joined as they are, so that nothing is copied."""
-    alike: dict[tuple[int, Shape], list[Node]] = defaultdict(list)
+    alike: dict[tuple[int, Shape, bool], list[Node]] = defaultdict(list)
     for x in solid:
-        alike[int(x.shape[-1]), _in_same_order(x).shape].append(x)
+        alike[int(x.shape[-1]), _in_same_order(x).shape, solid[x] is None].append(x)
     checks = []
-    for (width, (length, *rest)), operands in alike.items():
+    for (width, (length, *rest), may_be_quiet), operands in alike.items():
         sources = [_in_same_order(x) for x in operands]
         joined = emit("concat", sources, (length * len(sources), *rest), sources[0].dtype, axis=0, in_place=True)
         sums = _block_sums(joined, width, where)
-        checks.append((sums, RangeCheck(np.stack([solid[x] for x in operands])[:, None], _TOO_LOUD, Mode.SAFE)))
+        blocks = None if may_be_quiet else np.array([solid[x] for x in operands])[:, None]
+        checks.append((sums, RangeCheck(blocks, _TOO_LOUD, Mode.SAFE)))
     return checks
 
 

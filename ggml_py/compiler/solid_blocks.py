@@ -4,6 +4,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ggml_py.core.weight_memory import let_go_of_pages
 from ggml_py.ir.node import Node, apply
 from ggml_py.ir.values import constant_value
 
@@ -18,14 +19,28 @@ def block_starts(width: int) -> list[int]:
     return [*range(0, width - BLOCK, BLOCK), max(width - BLOCK, 0)]
 
 
+def _some_rows(data: Node, picked: np.ndarray) -> np.ndarray:
+    """Bytes that are transcoded are so row by row."""
+    if data.op == "host":
+        return apply(data, [_some_rows_of(constant_value(source), picked) for source in data.inputs], data.attrs)
+    return constant_value(data)[picked]
+
+
+def _some_rows_of(source: np.ndarray, picked: np.ndarray) -> np.ndarray:
+    rows = source[picked]
+    let_go_of_pages(source)
+    return rows
+
+
 def solid_blocks(matrix: Node) -> np.ndarray:
     """For each block, that no output's weights for it are faint, nor all the weights for one of its elements."""
     if matrix not in _found:
-        data, width = constant_value(matrix.inputs[0]), int(matrix.shape[1])
-        picked = np.random.default_rng(0).choice(len(data), min(len(data), _SAMPLED_ROWS), replace=False)
+        count, width = map(int, matrix.shape)
+        picked = np.random.default_rng(0).choice(count, min(count, _SAMPLED_ROWS), replace=False)
+        data = _some_rows(matrix.inputs[0], picked)
         with np.errstate(all="ignore"):
             with np.errstate(all="ignore"):
-                sizes = np.abs(apply(matrix, [data[picked]], matrix.attrs | {"shape": (len(picked), width)}))
+                sizes = np.abs(apply(matrix, [data], matrix.attrs | {"shape": (len(picked), width)}))
             sizes = sizes[sizes.any(1)]
             sizes /= sizes.mean(1, keepdims=True)
         elements = np.add.outer(block_starts(width), range(min(width, BLOCK)))

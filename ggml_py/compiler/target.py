@@ -51,6 +51,10 @@ class Target(Protocol):
     def half_roundoff(self) -> float | None:
         """The unit roundoff of its 16-bit operands, if it has any."""
 
+    def weight_passes(self, mode: Mode) -> Sequence[Pass]:
+        """Rewrites into ggml's quantised matmuls, whose operands are then kept in range."""
+        return ()
+
     def passes(self, nodes: Sequence[Node], mode: Mode) -> Sequence[Pass]:
         """Rewrites into what this device runs best."""
 

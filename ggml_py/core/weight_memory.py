@@ -1,5 +1,6 @@
 """Host memory for weights. Most of the time that loading takes goes into the first touch of each page."""
 
+import ctypes
 import mmap
 import threading
 import weakref
@@ -15,6 +16,9 @@ from ggml_py.errors import OutOfMemory
 _ALIGNMENT = 256  # bytes
 _SMALLEST_PIECE = 1 << 16  # a smaller array comes from numpy
 _LARGEST_SLAB = 1 << 25
+_MADVISE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 
 Piece = tuple[mmap.mmap, int, int]  # a slab, a start and a length, in whole pages
 
@@ -88,12 +92,19 @@ def reusing_memory() -> Iterator[None]:
             _give_back(piece)
 
 
-def let_go_of_pages(array: np.ndarray) -> None:
-    """For one in a mapped file, once it has been copied. The pages are mapped again if they are read."""
+def letting_go_of_pages(array: np.ndarray) -> tuple[Any, int, int, int] | None:
+    """For one in a mapped file, a C function and its arguments. The pages are mapped again if they are read."""
     owner: Any = array
     while isinstance(owner, (np.ndarray, memoryview)):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and not (whole := np.frombuffer(owner, np.uint8)).flags.writeable:
-        start, stop = (bound - whole.ctypes.data for bound in np.lib.array_utils.byte_bounds(array))
-        start -= start % mmap.PAGESIZE
-        owner.madvise(mmap.MADV_DONTNEED, start, stop - start)
+    if not isinstance(owner, mmap.mmap) or np.frombuffer(owner, np.uint8).flags.writeable or not array.size:
+        return None
+    start, stop = np.lib.array_utils.byte_bounds(array)
+    start -= start % mmap.PAGESIZE
+    return _MADVISE, start, stop - start, mmap.MADV_DONTNEED
+
+
+def let_go_of_pages(array: np.ndarray) -> None:
+    """Once it has been copied."""
+    if call := letting_go_of_pages(array):
+        call[0](*call[1:])

@@ -107,6 +107,7 @@ PRIMITIVES: dict[str, Primitive] = {
     # A pass for the CPU makes these two, of 8-bit operands, and only its kernels run them.
     "byte_matmul": Primitive("compute", None, _matmul_cost),
     "byte_conv": Primitive("compute", None, _conv_cost),
+    "flash_attention": Primitive("compute", None, _attention_cost),  # likewise, of causal attention
 
     "dequantize": Primitive("host", reference.dequantize),  # but a matmul or a lookup reads constant bytes as they are
     "host": Primitive("host", lambda *inputs, function, sizes, **_: function(*inputs, *sizes)),

@@ -44,7 +44,7 @@ def test_the_names_are_those_of_the_passes_that_run(gpu, monkeypatch):
     )
     for device in ("cpu", gpu):
         gg.jit(xp.tanh, device=device)(X)
-    assert names - set(OPTIONAL_PASSES) == {"drop_empty", "compute_in_float32", "unfused_attention"}
+    assert names - set(OPTIONAL_PASSES) == {"drop_empty", "compute_in_float32", "expand", "attention_kernel"}
     assert set(OPTIONAL_PASSES) - names <= {"fusion", "byte_matmul", "qdq_matmul"}  # the last two need oneDNN
 
 

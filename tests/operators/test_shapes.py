@@ -20,6 +20,7 @@ UNCHECKED_THERE = {
     "GatherND": "x0 x1",
     "GroupNormalization": "x1 x2",
     "GroupQueryAttention": "x7 x9",
+    "MatMulBnb4": "x1 x2",
     "MatMulIntegerToFloat": "x6",
     "MaxRoiPool": "x0 x1",
     "MultiHeadAttention": "x2",

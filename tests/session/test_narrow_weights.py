@@ -1,7 +1,5 @@
 """`weights=`, and MatMulNBits in 4 bits, against numpy on the values that the `gguf` package decodes."""
 
-import itertools
-
 import gguf
 import numpy as np
 import onnx
@@ -134,17 +132,6 @@ def test_four_bit_weights_use_ggmls_kernels_where_that_is_allowed(tmp_path, bloc
     assert_near(session.run(None, {"x": x})[0], x @ w + bias, 1e-2 if may_overflow else 1e-5)
     assert ggml_steps(session, {"x": x}) == [f"ggml mul_mat q{4 + has_zeros}_0"] * may_overflow
     assert (tmp_path / "m.gguf").stat().st_size < w.size * 0.8
-
-
-@pytest.mark.parametrize(("block", "has_zeros"), [(16, True), (64, False)])
-def test_four_bit_weights_are_otherwise_decoded_a_piece_at_a_time(monkeypatch, device, block, has_zeros):
-    proto, w, bias = four_bit_model(block, has_zeros)
-    session = gg.InferenceSession(proto, device=device, host="forbid")
-    for shape in (1, 1), (2, 5), (1, 0):
-        x = normal(*shape, 192)
-        np.testing.assert_allclose(session.run(None, {"x": x})[0], x @ w + bias, rtol=0, atol=1e-5 * 200)
-    decodes = ["round" in step.what for step in session.explain({"x": normal(1, 1, 192)})]
-    assert [key for key, _ in itertools.groupby(decodes)].count(True) >= 3
 
 
 @pytest.mark.parametrize(("position", "name"), [(1, "B"), (2, "scales"), (3, "zero_points"), (5, "bias")])

@@ -32,8 +32,8 @@ def as_tensor(view: View) -> View:
 
 
 def type_of(view: View) -> int:
-    """Only float32 is computed on; of other types, only the width matters."""
-    return getattr(lib, f"GGML_TYPE_{_TYPES[view.dtype.itemsize]}")
+    """Only float32 and float16 are computed on; of other types, only the width matters."""
+    return lib.GGML_TYPE_F16 if view.dtype == np.float16 else getattr(lib, f"GGML_TYPE_{_TYPES[view.dtype.itemsize]}")
 
 
 class Tensors:

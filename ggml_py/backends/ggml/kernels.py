@@ -40,6 +40,37 @@ class MaskedSoftmax(Operator):
 
 
 @dataclass(frozen=True)
+class FlashAttention(Operator):
+    """After queries, keys and values may come a mask, and then each key's place, or -1 for one that is unused."""
+
+    def _build(self, tensors: Tensors, *sources: Any) -> Any:
+        node = checked.ggml_flash_attn_ext(tensors.context, *sources[:3], ffi.NULL, *self.parameters, 0, 0)
+        for position, source in zip((3, 5), sources[3:]):  # the operator follows their strides
+            node.src[position] = source
+        return node
+
+
+@dataclass(frozen=True)
+class Converting(Operator):
+    """A copy into another type. Bytes stand for Q8_0: each row is then one block, in the source too."""
+
+    def node(self, tensors: Tensors, dispatch: Dispatch) -> Any:
+        (source,), target = map(tensors.new, dispatch.reads), tensors.new(dispatch.write)
+        for tensor in source, target:
+            if tensor.type == lib.GGML_TYPE_I8:
+                tensor.type, tensor.ne[0], tensor.nb[0] = Type.Q8_0, lib.ggml_blck_size(Type.Q8_0), tensor.ne[0]
+        target.op, target.src[0], target.src[1] = lib.GGML_OP_CPY, source, target
+        return target
+
+
+@dataclass(frozen=True)
+class SetRows(Operator):
+    def node(self, tensors: Tensors, dispatch: Dispatch) -> Any:
+        node = checked.ggml_set_rows(tensors.context, *map(tensors.new, (dispatch.write, *dispatch.reads)))
+        return tensors.place(node, dispatch.write)
+
+
+@dataclass(frozen=True)
 class ChannelsLastDepthwise(Operator):
     def _build(self, tensors: Tensors, *sources: Any) -> Any:
         kernel = sources[0]

@@ -4,15 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from ggml_py.backends.ggml.attention import add_flash_attention
+from ggml_py.backends.ggml.blocks import add_in_blocks
 from ggml_py.backends.ggml.convolution import convolve
-from ggml_py.backends.ggml.kernels import MaskedSoftmax, Operator, add_operator
+from ggml_py.backends.ggml.kernels import Converting, MaskedSoftmax, Operator, SetRows, add_operator
 from ggml_py.backends.ggml.quantized import add_quantized
 from ggml_py.backends.growing import room_for
 from ggml_py.backends.numpy.kernels import NumpyKernel, add_in_numpy
 from ggml_py.compiler.lowering import Lowering, order_like, part_of
-from ggml_py.compiler.quantized import quantized_weights_of
+from ggml_py.compiler.quantized import block_weights_of, quantized_weights_of
 from ggml_py.compiler.rewriting import scalar_value
-from ggml_py.compiler.target import LoweredAlias
+from ggml_py.compiler.target import LoweredAlias, PlacedGraph
 from ggml_py.compiler.views import Order, View, channels_last, merge_views, new_view, reshaped
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
@@ -22,18 +26,29 @@ from ggml_py.ir.sizes import Size, hint, product, same
 
 _BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
 _UNARY = {"silu": "silu", "gelu": "gelu_erf", "negative": "neg"}  # numpy's vector code beats ggml's other ones
+FLOAT16 = np.dtype(np.float16)
 _FEW_ROWS = 4
 _LARGEST_COPIED = 1 << 12  # elements
 _SHORTEST_ROW = 8  # ggml's loops start afresh on each row
 
 
 class CpuLowering(Lowering):
+    def __init__(self, graph: PlacedGraph) -> None:
+        super().__init__(graph)
+        self._two_parts: dict[View, View] = {}
+
     def compute(self, node: Node) -> None:
         method = self.elementwise if node.op in ELEMENTWISE else getattr(self, node.op, None)
         if quantized_weights_of(node):
-            add_quantized(self, node, self.output(node), interleaves=True)
+            add_quantized(self, node, self.output(node), interleaves=True, two_parts=self._two_parts)
+        elif matrix := block_weights_of(node):
+            add_in_blocks(self, node, matrix)
+        elif node.op == "flash_attention":
+            add_flash_attention(self, node)
         elif node.op in ("concat", "pad"):
             getattr(self, node.op)(node)
+        elif node.op == "cast" and {node.dtype, node.inputs[0].dtype} == {FLOAT32, FLOAT16}:
+            self.cast(node)
         elif not (method and node.dtype == node.inputs[0].dtype == FLOAT32 and method(node)):
             self.in_numpy(node)
 
@@ -60,7 +75,10 @@ class CpuLowering(Lowering):
 
     def write_update(self, node: Node, whole: View) -> None:
         update, *shifts = map(self.view, node.inputs[1:])
-        if shifts:
+        is_one_step = shifts and whole.ndim == 4 and node.attrs["axis"] == 2 and same(update.shape[2], 1)
+        if is_one_step and _sets_rows(update, whole, *shifts):
+            add_operator(self, SetRows("set_rows"), [update, reshaped(shifts[0], (whole.shape[0], 1, 1))], whole)
+        elif shifts:
             kernel = NumpyKernel("update_slice", node.attrs, ())
             self.add(kernel, [update, *shifts], whole, "numpy update_slice", update.shape)
         else:
@@ -89,6 +107,15 @@ class CpuLowering(Lowering):
         else:
             add_in_numpy(self, "copy", {}, [source], target)
 
+    def cast(self, node: Node) -> None:
+        """Between float32 and float16."""
+        source = self.view(node.inputs[0])
+        out = self.output(node, source.order)
+        if views := in_rows([source, out], out):
+            add_operator(self, Converting("cpy"), views[:1], views[1])
+        else:
+            add_in_numpy(self, "cast", {}, [source], out)
+
     def elementwise(self, node: Node) -> bool:
         if node.op not in _BINARY and node.op not in _UNARY:
             return False
@@ -97,7 +124,7 @@ class CpuLowering(Lowering):
         name, parameters = _BINARY.get(node.op) or _UNARY[node.op], []
         if node.op == "multiply" and (factors := [scalar_value(source) for source in node.inputs]) != [None, None]:
             name, reads, parameters = "scale", [reads[factors.index(None)]], [f for f in factors if f is not None]
-        views = in_rows([*reads, out], out)
+        views = in_rows([*reads, out], out, may_reverse=name in _BINARY.values())
         return bool(views) and self.ggml(name, views[:-1], views[-1], *parameters)
 
     def reshapable(self, view: View, reshape: Node) -> View:
@@ -182,11 +209,20 @@ class CpuLowering(Lowering):
         return convolve(self, node)
 
 
-def in_rows(views: Sequence[View], out: View) -> list[View]:
+def _sets_rows(update: View, whole: View, shifts: View) -> bool:
+    """Whether ggml can put each row's one step in its place."""
+    fills_rows = ops.same_shape((*update.shape[:2], update.shape[3]), (*whole.shape[:2], whole.shape[3]))
+    are_plain = all(same(each.strides[-1], 1) and not each.runs_backwards for each in (update, whole))
+    return fills_rows and are_plain and whole.dtype in (FLOAT32, FLOAT16) and shifts.dtype == ops.INT64
+
+
+def in_rows(views: Sequence[View], out: View, *, may_reverse: bool = False) -> list[View]:
     """The views with at most four axes and long contiguous rows, or nothing if they have no such form."""
     merged = merge_views(views, out.order)
     if merged[0].ndim == 1 and not isinstance(size := merged[0].shape[0], Size):  # threads share out whole rows
         rows = math.gcd(size, 16) if size > 4096 else 1
         merged = [reshaped(view, (rows, size // rows)) for view in merged]
     fits = 0 < merged[0].ndim <= 4 and (merged[0].ndim == 1 or hint(merged[0].shape[-1]) >= _SHORTEST_ROW)
-    return merged if fits and all(same(view.strides[-1], 1) and not view.runs_backwards for view in merged) else []
+    if not fits or (not may_reverse and any(view.runs_backwards for view in merged)):
+        return []
+    return merged if all(same(view.strides[-1], 1) for view in merged) else []

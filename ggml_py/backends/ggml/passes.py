@@ -3,8 +3,11 @@
 import functools
 
 from ggml_py.backends.ggml import integers
+from ggml_py.backends.ggml.attention import causal_attention
+from ggml_py.backends.ggml.blocks import ggml_blocks
 from ggml_py.backends.numpy.byte_range import byte_range
-from ggml_py.compiler.expansions import masked_attention, unfused_attention, unfused_rotary
+from ggml_py.compiler.expansions import unfused_attention, unfused_rotary
+from ggml_py.compiler.modes import Mode
 from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.rewriting import either_order
 from ggml_py.ir import ops
@@ -12,11 +15,32 @@ from ggml_py.ir.node import Node
 from ggml_py.ir.sizes import same
 
 
+def _rotary(node: Node) -> Node:
+    """In three steps, if the pairs are a row's two halves. The tables are the same nodes for every layer."""
+    (x, cos, sin), pairs, last = node.inputs, node.attrs["pairs"], node.ndim - 1
+    if node.attrs["interleaved"] or not same(x.shape[-1], 2 * pairs):
+        return unfused_rotary(node)
+
+    def halves(table: Node) -> list[Node]:
+        starts = (0, 0) if table.shape[-1] == pairs else (0, pairs)
+        return [ops.slice_axis(table, table.ndim - 1, start, pairs) for start in starts]
+
+    first, second = halves(sin)
+    tables = (
+        ops.concat(halves(cos), cos.ndim - 1),
+        ops.concat([second, ops.elementwise("negative", first)], sin.ndim - 1),
+    )
+    shape = (*x.shape[:-1], 2, pairs)
+    straight, crossed = (ops.reshape(ops.elementwise("multiply", x, table), shape) for table in tables)
+    swapped = ops.slice_(crossed, (*[0] * last, 1, 0), (*[1] * last, -1, 1), shape)
+    return ops.reshape(ops.elementwise("add", straight, swapped), x.shape)
+
+
 def expand(node: Node) -> Node | None:
     if node.op == "rotary":
-        return unfused_rotary(node)
+        return _rotary(node)
     if node.op == "causal_attention":
-        return masked_attention(node)
+        return causal_attention(node)
     return unfused_attention(node) if node.op == "attention" and node.ndim > 5 else None
 
 
@@ -29,6 +53,11 @@ def residual_before_reshape(node: Node) -> Node | None:
             if has_matmul and flat.ndim == 2 and node.ndim > 2 and same(flat.shape[-1], node.shape[-1]):
                 return ops.reshape(ops.elementwise("add", flat, ops.reshape(residual, flat.shape)), node.shape)
     return None
+
+
+def weight_passes(mode: Mode, *, has_onednn: bool, has_bfloat16: bool) -> list[Pass]:
+    rule = functools.partial(ggml_blocks, mode=mode, has_onednn=has_onednn, has_bfloat16=has_bfloat16)
+    return [Pass("ggml_blocks", rule)]
 
 
 def passes_for(largest_weight: int | None) -> list[Pass]:
@@ -48,4 +77,4 @@ def passes_for(largest_weight: int | None) -> list[Pass]:
     ]
 
 
-OPTIONAL = tuple(each.name for each in passes_for(64) if each.name != "expand")
+OPTIONAL = ("ggml_blocks", *(each.name for each in passes_for(64) if each.name != "expand"))

@@ -2,6 +2,8 @@
 """The constants that this package uses, by their C names. To add one, use it and generate again."""
 
 DNNL_ARG_ATTR_MULTIPLE_POST_OP_BASE = 32768
+DNNL_ARG_ATTR_SCALES = 4096
+DNNL_ARG_ATTR_ZERO_POINTS = 8192
 DNNL_ARG_BIAS = 41
 DNNL_ARG_DST = 17
 DNNL_ARG_SCALE = 51
@@ -40,6 +42,8 @@ dnnl_eltwise_tanh = 33
 dnnl_f32 = 3
 dnnl_format_tag_any = 1
 dnnl_forward_inference = 96
+dnnl_fpmath_mode_bf16 = 1
+dnnl_fpmath_mode_strict = 0
 dnnl_last_impl_reached = 4
 dnnl_out_of_memory = 1
 dnnl_pooling_avg_include_padding = 767
@@ -56,6 +60,7 @@ dnnl_s8 = 5
 dnnl_scratchpad_mode_user = 1
 dnnl_softmax_accurate = 196608
 dnnl_stream_in_order = 1
+dnnl_u4 = 12
 dnnl_u8 = 6
 dnnl_unimplemented = 3
 dnnl_use_scale = 2

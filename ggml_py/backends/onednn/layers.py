@@ -14,7 +14,7 @@ from ggml_py.backends.onednn.post_ops import MAX_POST_OPS, PostOp, is_per_channe
 from ggml_py.backends.onednn.primitive_lowering import PrimitiveLowering
 from ggml_py.backends.onednn.primitives import Descriptor
 from ggml_py.compiler.costs import multiply_adds
-from ggml_py.compiler.quantized import quantized_weights_of
+from ggml_py.compiler.quantized import block_weights_of, quantized_weights_of
 from ggml_py.compiler.rewriting import unmoved
 from ggml_py.compiler.views import Buffer, View, channels_last, new_view
 from ggml_py.deferred import ml_dtypes
@@ -43,7 +43,11 @@ def is_layer(node: Node) -> bool:
         return False
     if node.op == "conv":
         return node.ndim <= 5
-    return weights.ndim == 2 and weights.size >= SMALLEST_WEIGHTS and not quantized_weights_of(node)
+    return (
+        weights.ndim == 2
+        and weights.size >= SMALLEST_WEIGHTS
+        and not (quantized_weights_of(node) or block_weights_of(node))
+    )
 
 
 def room_after(node: Node) -> int:

@@ -22,6 +22,7 @@ TYPES = {
     "int8": constants.dnnl_s8,
     "uint8": constants.dnnl_u8,
 }
+DESCRIBED_TYPES = TYPES | {"uint4": constants.dnnl_u4}  # of which numpy has only one to a byte
 ELTWISE = {
     "relu": constants.dnnl_eltwise_relu,
     "tanh": constants.dnnl_eltwise_tanh,
@@ -53,6 +54,8 @@ BIAS = constants.DNNL_ARG_BIAS
 SCALE = constants.DNNL_ARG_SCALE
 SHIFT = constants.DNNL_ARG_SHIFT
 SCRATCHPAD = constants.DNNL_ARG_SCRATCHPAD
+WEIGHT_SCALES = constants.DNNL_ARG_ATTR_SCALES | WEIGHTS
+WEIGHT_ZERO_POINTS = constants.DNNL_ARG_ATTR_ZERO_POINTS | WEIGHTS
 
 INFERENCE = constants.dnnl_forward_inference
 DIRECT = constants.dnnl_convolution_direct
@@ -60,6 +63,7 @@ ACCURATE = constants.dnnl_softmax_accurate
 SCALE_AND_SHIFT = constants.dnnl_use_scale | constants.dnnl_use_shift
 ANY_LAYOUT = constants.dnnl_format_tag_any
 OWN_SCRATCHPAD = constants.dnnl_scratchpad_mode_user
+MATH_MODES = {"float32": constants.dnnl_fpmath_mode_strict, "bfloat16": constants.dnnl_fpmath_mode_bf16}
 MAX_POOL = constants.dnnl_pooling_max
 MEAN_POOL = constants.dnnl_pooling_avg_include_padding
 QUERY_IMPLEMENTATION = constants.dnnl_query_impl_info_str

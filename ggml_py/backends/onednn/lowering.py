@@ -4,8 +4,11 @@ import functools
 from collections.abc import Sequence
 
 from ggml_py.backends.ggml.integers import in_floats, widens_bytes
+from ggml_py.backends.ggml.kernels import Operator
+from ggml_py.backends.ggml.lowering import in_rows
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.attention import attend, matrices
+from ggml_py.backends.onednn.blocks import add_block_matmul
 from ggml_py.backends.onednn.cache import PrimitiveCache
 from ggml_py.backends.onednn.layers import Layers, is_layer, room_after
 from ggml_py.backends.onednn.layouts import dense_layout, is_plain, strided_layout
@@ -17,6 +20,7 @@ from ggml_py.backends.weights import WeightStore
 from ggml_py.compiler.costs import multiply_adds
 from ggml_py.compiler.fusion import FusionRules, fuse
 from ggml_py.compiler.modes import Mode
+from ggml_py.compiler.quantized import block_weights_of
 from ggml_py.compiler.target import PlacedGraph
 from ggml_py.compiler.views import View, new_view
 from ggml_py.ir import ops
@@ -30,12 +34,16 @@ SMALLEST_VARYING_CHAIN = 1 << 16  # elements of arithmetic that ggml has too
 _IN_GGML = {*dnnl.BINARY, "negative"}
 
 
+def _room_after(node: Node) -> int:
+    return MAX_POST_OPS if node.op == "matmul" and block_weights_of(node) else room_after(node)
+
+
 class OneDnnLowering(PrimitiveLowering):
     def __init__(self, graph: PlacedGraph, primitives: PrimitiveCache, store: WeightStore) -> None:
         super().__init__(graph, primitives, store)
         library = primitives.team.library
         post_ops = functools.partial(post_ops_ending_at, library=library, takes_risks=self.takes_risks)
-        self._groups = fuse(graph, self.readers, FusionRules(room_after, post_ops))
+        self._groups = fuse(graph, self.readers, FusionRules(_room_after, post_ops))
         uses_bfloat16 = graph.mode == Mode.HALF and library.has_bfloat16
         self._layers = Layers(self, graph.placement.on_device - graph.wide if uses_bfloat16 else ())
 
@@ -54,6 +62,9 @@ class OneDnnLowering(PrimitiveLowering):
         """Returns how many of the post-ops its dispatch took in."""
         if is_layer(node) and (count := self._layers.add(node, post_ops)) is not None:
             return count
+        matrix = block_weights_of(node) if node.op == "matmul" else None
+        if matrix and (count := add_block_matmul(self, node, matrix, post_ops)) is not None:
+            return count
         if node.op in ("byte_conv", "byte_matmul"):
             widened, result = in_floats(node)
             self._add_root(widened)
@@ -70,7 +81,18 @@ class OneDnnLowering(PrimitiveLowering):
         """Compute at least the first of these without a root. Returns how many."""
         first = post_ops[0]
         self.origin = first.nodes[0].origin
-        if self.is_worth_a_primitive(first.last.size) and is_plain(source := self.view(first.source)):
+        stays_in_ggml = self._would_interrupt_ggml(post_ops)
+        if (
+            stays_in_ggml
+            and [each.name for each in post_ops[:2]] == ["silu", "multiply"]
+            and self._add_gate(*post_ops[:2])
+        ):
+            return 2
+        if (
+            not stays_in_ggml
+            and self.is_worth_a_primitive(first.last.size)
+            and is_plain(source := self.view(first.source))
+        ):
             channels = [axis for axis in source.order if not same(source.shape[axis], 1)][-1]
             suited = suited_to(channels, post_ops)
             repays_its_kernels = not isinstance(source.size, Size) or hint(source.size) >= SMALLEST_VARYING_CHAIN
@@ -81,6 +103,23 @@ class OneDnnLowering(PrimitiveLowering):
             self.origin = node.origin
             super().compute(node)
         return 1
+
+    def _would_interrupt_ggml(self, post_ops: list[PostOp]) -> bool:
+        """Whether ggml is at work and has these too. Its threads would have to be stopped and started again."""
+        dispatches, first = self.stage.dispatches, post_ops[0]
+        is_in_ggml = all(each.name in _IN_GGML or each.name == "silu" for each in post_ops)
+        is_small = hint(first.last.size) < SMALLEST_VARYING_CHAIN
+        return is_in_ggml and is_small and bool(dispatches) and isinstance(dispatches[-1].kernel, Operator)
+
+    def _add_gate(self, silu: PostOp, multiply: PostOp) -> bool:
+        if not (multiply.operand and multiply.is_residual):
+            return False
+        reads = [self.view(each).broadcast(silu.last.shape) for each in (silu.source, multiply.operand)]
+        if not all(each.is_dense() for each in reads):
+            return False
+        out = self.output(multiply.last)
+        views = in_rows([*reads, out], out)
+        return bool(views) and self.ggml("swiglu_split", views[:2], views[2])
 
     def _add_binary(self, source: View, channels: int, post_ops: list[PostOp]) -> bool:
         """The first post-op becomes the primitive if it is binary. Otherwise all follow a multiplication by 1."""

@@ -14,6 +14,7 @@ from ggml_py.backends.calls import RETURNS_STATUS, UNCHECKED, Calls, joined, row
 from ggml_py.backends.host_memory import allocate
 from ggml_py.backends.memory import GROWTH, Allocation
 from ggml_py.backends.onednn import library as dnnl
+from ggml_py.backends.onednn.layouts import Layout
 from ggml_py.backends.onednn.library import Handle, Library
 from ggml_py.busy import Helpers, Job
 from ggml_py.core import quotas
@@ -22,6 +23,14 @@ _WORK_FOR_THREADS, _COST_OF_ELEMENT = 1 << 20, 8  # in multiply-adds
 _ENDLESS = 1 << 40  # bytes that the scratchpad claims to have, so that it can grow under the primitives
 _REMEMBERED = 64  # a new shape's primitives have most of their descriptions in common
 _KILOBYTES = {"brg_matmul": 340, "conv": 160}  # the large ones, by the name of their implementation
+
+
+class Quantization(NamedTuple):
+    """How a matmul decodes integer weights into its source's type. Each has a number for each block, or only one."""
+
+    block: int
+    scales: Layout
+    zero_points: Layout
 
 
 class Descriptor(NamedTuple):
@@ -35,12 +44,13 @@ class Descriptor(NamedTuple):
     operands: tuple[int, ...]  # oneDNN's numbers for them, the result first, and without the post-ops'
     post_ops: tuple[tuple[Any, ...], ...] = ()
     alone: bool = False  # on one thread, however large
+    quantization: Quantization | None = None
 
 
 @functools.lru_cache(_REMEMBERED)
 def describe(library: Library, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Handle:
     how, layout = ("tag", dnnl.ANY_LAYOUT) if strides is None else ("strides", dnnl.dims(strides))
-    arguments = len(shape), dnnl.dims(shape), dnnl.TYPES[dtype.name], layout
+    arguments = len(shape), dnnl.dims(shape), dnnl.DESCRIBED_TYPES[dtype.name], layout
     return library.new("memory_desc", f"memory_desc_create_with_{how}", *arguments)
 
 
@@ -56,6 +66,17 @@ def _attributes(library: Library, post_ops: tuple[tuple[Any, ...], ...]) -> Hand
     library.call("primitive_attr_set_post_ops", attributes, chain)
     # The library's own scratchpad belongs to the thread that made the primitive, and any thread may run a model.
     library.call("primitive_attr_set_scratchpad_mode", attributes, dnnl.OWN_SCRATCHPAD)
+    return attributes
+
+
+def _with_quantization(library: Library, others: Handle, quantization: Quantization, source: np.dtype) -> Handle:
+    attributes = library.new("primitive_attr", "primitive_attr_clone", others)
+    block, *layouts = quantization
+    for name, (dtype, shape, _) in zip(("scales", "zero_points"), layouts):
+        mask, groups = (0b11, (block, 1)) if len(shape) == 2 else (0, ())
+        arguments = dnnl.WEIGHTS, mask, len(groups), dnnl.dims(groups), dnnl.TYPES[dtype.name]
+        library.call(f"primitive_attr_set_{name}", attributes, *arguments)
+    library.call("primitive_attr_set_fpmath_mode_v2", attributes, dnnl.MATH_MODES[source.name], 1)
     return attributes
 
 
@@ -138,7 +159,7 @@ class Primitive:
 
     def __init__(self, team: Team, descriptor: Descriptor, weights: Handle | None = None) -> None:
         """`weights` stands for the layout that the descriptor leaves open."""
-        kind, arguments, operands, post_ops, alone = descriptor
+        kind, arguments, operands, post_ops, alone, quantization = descriptor
         self._library = library = team.library
         converted = [self._converted(each, weights) for each in arguments]
         if kind == "reorder":
@@ -151,9 +172,12 @@ class Primitive:
         self.threads = 1 if alone or _is_small(descriptor) else team.threads  # it must run with as many
         self._bound: dict[Lane, _Bound] = {}
         library.openmp.set_threads(self.threads)
-        self._description = library.new(
-            "primitive_desc", f"{kind}_primitive_desc_create", *converted, _attributes(library, post_ops)
-        )
+        attributes, self._given_layouts = _attributes(library, post_ops), {}
+        if quantization:
+            attributes = _with_quantization(library, attributes, quantization, arguments[0][0])
+            layouts = zip((dnnl.WEIGHT_SCALES, dnnl.WEIGHT_ZERO_POINTS), quantization[1:])
+            self._given_layouts = {operand: describe(library, *layout) for operand, layout in layouts}
+        self._description = library.new("primitive_desc", f"{kind}_primitive_desc_create", *converted, attributes)
         # On a processor with AVX-512, the AVX2-VNNI kernels give a group's last channels wrong post-op operands.
         while library.has_avx512 and "avx2_vnni" in self.implementation:
             library.call("primitive_desc_next_impl", self._description)
@@ -179,6 +203,8 @@ class Primitive:
         return not self.implementation.split("+")[-1].startswith(("ref", "simple"))
 
     def _layout_of(self, operand: int) -> ctypes.c_void_p:
+        if operand in self._given_layouts:
+            return self._given_layouts[operand]
         query = self._library.c.dnnl_primitive_desc_query_md
         return ctypes.c_void_p(query(self._description, dnnl.QUERY_ARGUMENT, operand))
 

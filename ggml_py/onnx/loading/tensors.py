@@ -17,7 +17,7 @@ import numpy as np
 from ggml_py.busy import Helpers, Job
 from ggml_py.core.context import natural_type
 from ggml_py.core.quantize import Quantized
-from ggml_py.core.weight_memory import Slabs
+from ggml_py.core.weight_memory import Slabs, let_go_of_pages
 from ggml_py.deferred import onnx
 from ggml_py.errors import InvalidModel, Unsupported
 from ggml_py.ir import ops
@@ -289,7 +289,9 @@ def _fitted(numbers: Sequence[float], dtype: np.dtype) -> np.ndarray:
 
 
 def _unpacked(data: np.ndarray, data_type: int, *shape: int) -> np.ndarray:
-    return unpack(data, _PACKED_BITS[data_type])[: math.prod(shape)].view(to_dtype(data_type)).reshape(shape)
+    fields = unpack(data, _PACKED_BITS[data_type])
+    let_go_of_pages(data)
+    return fields[: math.prod(shape)].view(to_dtype(data_type)).reshape(shape)
 
 
 def _decoded(tensor: pb.TensorProto) -> np.ndarray:

@@ -1,0 +1,55 @@
+"""Matmuls with, and lookups in, a matrix in blocks. Which kernel reads it depends on what may be rounded."""
+
+from ggml_py.backends.ggml.kernels import Operator, add_operator
+from ggml_py.backends.ggml.transcoding import transcoded, type_for
+from ggml_py.backends.numpy.kernels import add_in_numpy
+from ggml_py.compiler.lowering import Lowering
+from ggml_py.compiler.modes import Mode
+from ggml_py.compiler.quantized import FEW_ROWS, block_weights_of
+from ggml_py.compiler.views import View, new_view, reshaped
+from ggml_py.core.enums import Type
+from ggml_py.ir import ops
+from ggml_py.ir.node import Node
+from ggml_py.ir.ops import FLOAT32
+from ggml_py.ir.sizes import product
+
+_LARGEST_PIECE = 1 << 18  # weights that are decoded at once, and so stay in cache
+
+
+def ggml_blocks(node: Node, *, mode: Mode, has_onednn: bool, has_bfloat16: bool) -> Node | None:
+    """Gives a matmul to ggml's kernels, which round its operand to 8 bits, or for a float16 model to twice that.
+
+    oneDNN is the faster for many rows, unless it has only float32 to set against ggml's best kernel.
+    """
+    if node.op != "matmul" or not (matrix := block_weights_of(node)):
+        return None
+    is_coarse = matrix.attrs["is_coarse"]
+    if not (is_coarse or (matrix.attrs["is_half"] and mode < Mode.SAFE)) or not (kind := type_for(matrix)):
+        return None
+    is_always_best = not has_onednn or (is_coarse and kind == Type.Q4_0 and not has_bfloat16)
+    if (is_always_best or product(node.shape[:-1]) <= FEW_ROWS) and (rows := transcoded(matrix, kind)):
+        return ops.matmul(node.inputs[0], ops.swap_last_axes(rows))
+    return None
+
+
+def add_in_blocks(on: Lowering, node: Node, matrix: Node) -> None:
+    """numpy decodes the rows that are looked up, or all of them, a piece at a time."""
+    operands, rows = [on.weights(each) for each in matrix.inputs], product(node.shape[:-1])
+    out = reshaped(on.output(node), (rows, node.shape[-1]))
+    if node.op == "take":
+        ids = reshaped(on.dense(on.view(node.inputs[1])), (rows,))
+        picked = [new_view(each.dtype, (rows, each.shape[1])) for each in operands]
+        for whole, part in zip(operands, picked):
+            add_in_numpy(on, "take", {"axis": 0}, [whole, ids], part)
+        _add_decoding(on, matrix, picked, out)
+        return
+    count, width = map(int, matrix.shape)
+    x, step = reshaped(on.dense(on.view(node.inputs[0])), (rows, width)), max(_LARGEST_PIECE // width // 16, 1) * 16
+    for start in range(0, count, step):
+        piece = new_view(FLOAT32, (length := min(step, count - start), width))
+        _add_decoding(on, matrix, [each.slice_axis(0, start, length) for each in operands], piece)
+        add_operator(on, Operator("mul_mat"), [piece, x], out.slice_axis(1, start, length))
+
+
+def _add_decoding(on: Lowering, matrix: Node, operands: list[View], out: View) -> None:
+    add_in_numpy(on, "dequantize", {"format": matrix.attrs["format"], "shape": out.shape}, operands, out)

@@ -1,0 +1,146 @@
+"""Each of the CPU's kernels for a matrix in blocks, against float64."""
+
+import itertools
+import tracemalloc
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import ggml_py as gg
+
+COLUMNS, DEPTH = 72, 384
+
+
+@pytest.fixture(params=["oneDNN", "ggml alone"])
+def has_onednn(request, monkeypatch):
+    if request.param != "oneDNN":
+        monkeypatch.setenv("GGML_PY_ONEDNN", "off")
+    return request.param == "oneDNN"
+
+
+def packed(fields, bits):
+    fields = np.pad(fields, [(0, 0)] * (fields.ndim - 1) + [(0, -fields.shape[-1] % (8 // bits))])
+    return np.uint8(fields.reshape(*fields.shape[:-1], -1, 8 // bits) @ (1 << np.arange(0, 8, bits)))
+
+
+def tied_model(dtype, bits=4, block=32, has_zeros=False, level=0, columns=COLUMNS, depth=DEPTH):
+    """A matmul and a lookup that share a matrix, and its values."""
+    random, blocks = np.random.default_rng(bits + block), depth // block
+    levels = random.integers(0, 2**bits, (columns, blocks, block), np.uint8)
+    zeros = random.integers(0, 2**bits, (columns, blocks), np.uint8)
+    scales = (random.uniform(0.2, 1, zeros.shape) * random.choice([-1, 1], zeros.shape) / 2**bits).astype(dtype)
+    w = (levels.astype(float) - (zeros[..., None] if has_zeros else 2 ** (bits - 1))) * scales[..., None]
+    given = {"w": packed(levels, bits), "scales": scales, "shape": np.array([columns, -1])}
+    given |= {"zeros": packed(zeros, bits)} if has_zeros else {}
+    numbers, shared = ["scales", *["zeros"] * has_zeros], {"domain": "com.microsoft", "bits": bits, "block_size": block}
+    nodes = [
+        helper.make_node(
+            "MatMulNBits", ["x", "w", *numbers], ["y"], K=depth, N=columns, accuracy_level=level, **shared
+        ),
+        helper.make_node("Reshape", ["w", "shape"], ["table"]),
+        helper.make_node("GatherBlockQuantized", ["table", "ids", *numbers], ["rows"], **shared),
+    ]
+    port, real = helper.make_tensor_value_info, helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    inputs = [port("x", real, ["n", depth]), port("ids", onnx.TensorProto.INT64, ["m"])]
+    outputs = [port(name, real, [None, None]) for name in ("y", "rows")]
+    graph = helper.make_graph(
+        nodes, "g", inputs, outputs, [numpy_helper.from_array(x, name) for name, x in given.items()]
+    )
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), w.reshape(columns, depth)
+
+
+def feeds_of(rows, dtype, depth=DEPTH):
+    return {"x": np.random.default_rng(rows).standard_normal((rows, depth)).astype(dtype), "ids": np.array([5, -1, 0])}
+
+
+def assert_rows_near(actual, expected, share):
+    assert (abs(actual - expected) <= share * abs(expected).max(-1, keepdims=True)).all()
+
+
+def steps_of(session, feeds):
+    return " ".join(step.what for step in session.explain(feeds))
+
+
+KINDS = {"exact": (np.float32, 0, 1e-5), "half": (np.float16, 0, 1e-3), "coarse": (np.float32, 4, 2e-2)}
+
+
+@pytest.mark.parametrize(("bits", "has_zeros"), list(itertools.product([2, 4, 8], [False, True])))
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_form_keeps_its_accuracy(has_onednn, kind, bits, has_zeros):
+    dtype, level, share = KINDS[kind]
+    for block, columns in (16, 72), (32, 72), (128, 37):
+        model, w = tied_model(dtype, bits, block, has_zeros, level, columns)
+        session = gg.InferenceSession(model, device="cpu")
+        for rows in 1, 5, 16, 17, 70, 0:
+            feeds = feeds_of(rows, dtype)
+            y, picked = session.run(None, feeds)
+            assert_rows_near(y, feeds["x"] @ w.T, share)
+            assert_rows_near(picked, w[feeds["ids"]], min(share, 1e-3))
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits", "has_zeros", "for_few"),
+    [
+        ("exact", 4, True, "oneDNN matmul"),
+        ("half", 4, False, "mul_mat q4_0"),
+        ("half", 4, True, "mul_mat q5_0"),
+        ("coarse", 8, False, "mul_mat q8_0"),
+    ],
+)
+def test_few_rows_go_to_ggml_if_they_may_be_rounded_and_many_to_onednn(kind, bits, has_zeros, for_few):
+    dtype, level, _ = KINDS[kind]
+    session = gg.InferenceSession(tied_model(dtype, bits, 32, has_zeros, level)[0], device="cpu")
+    assert for_few in steps_of(session, feeds_of(2, dtype))
+    assert "oneDNN matmul" in steps_of(session, feeds_of(40, dtype))
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_float16_model_keeps_its_range(has_onednn, rows):
+    model, w = tied_model(np.float16)
+    session, feeds = gg.InferenceSession(model, device="cpu"), feeds_of(rows, np.float32)
+    for exponent in -12, -8, -4, 0, 10:
+        x = np.float16(feeds["x"] * 2.0**exponent)
+        assert_rows_near(session.run(None, feeds | {"x": x})[0], x @ w.T, 1e-3)
+    assert "mul_mat q4_0" in steps_of(session, feeds_of(1, np.float16))
+
+
+@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("odd", [np.nan, np.inf])
+def test_what_is_not_finite_stays_in_its_row(has_onednn, kind, rows, odd):
+    dtype, level, share = KINDS[kind]
+    (model, w), feeds = tied_model(dtype, level=level), feeds_of(rows, dtype)
+    feeds["x"][0, 100] = odd
+    y, _ = gg.InferenceSession(model, device="cpu").run(None, feeds)
+    assert not np.isfinite(y[0]).any()
+    assert_rows_near(y[1:], feeds["x"][1:] @ w.T, share)
+
+
+@pytest.mark.parametrize("kind", ["exact", "coarse"])
+def test_many_rows_keep_the_range_of_float32(has_onednn, kind):
+    dtype, level, share = KINDS[kind]
+    (model, w), feeds = tied_model(dtype, level=level), feeds_of(40, dtype)
+    feeds["x"] *= np.logspace(-30, 30, 40, dtype=dtype)[:, None]
+    assert_rows_near(gg.InferenceSession(model, device="cpu").run(None, feeds)[0], feeds["x"] @ w.T, share)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_mapped_matrix_is_never_expanded(tmp_path, monkeypatch, has_onednn, kind):
+    monkeypatch.setattr("ggml_py.backends.host_memory._LARGEST_NOTED_BLOCK", 0)  # which is never touched
+    dtype, level, share = KINDS[kind]
+    model, w = tied_model(dtype, level=level, columns=4096, depth=2048)
+    onnx.save_model(model, tmp_path / "m.onnx", save_as_external_data=True)
+    tracemalloc.start()
+    try:
+        session = gg.InferenceSession(tmp_path / "m.onnx", device="cpu")
+        runs = [feeds_of(rows, dtype, 2048) for rows in (20, 1, 20)]
+        results = [session.run(None, feeds)[0] for feeds in runs]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2 * w.size
+    for y, feeds in zip(results, runs):
+        assert_rows_near(y, feeds["x"] @ w.T, share)
