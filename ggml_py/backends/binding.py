@@ -15,7 +15,7 @@ from ggml_py.backends.memory import GROWTH, Allocation, Arena, aligned
 from ggml_py.compiler.memory_planning import MemoryLayout
 from ggml_py.compiler.views import Buffer, View
 from ggml_py.ir.polynomials import Monomial
-from ggml_py.ir.sizes import Dim, terms_of
+from ggml_py.ir.sizes import Dim, Size, terms_of
 from ggml_py.raw import ffi
 
 _SMALL_ROOM = 1 << 18  # bytes: up to this, room grows fourfold, since each move costs more than the memory
@@ -30,6 +30,7 @@ class Binding:
         self.symbols = symbols  # of the latest call
         self.version = 0  # changes whenever a size or an address does
         self.layout_version = 0  # the same, but not for the address of an argument or a result
+        self.arena_version = 0  # changes only when buffers move in an arena
         self._load = weights
         self._sizes: dict[Dim, int] = {}
         self._buffers: dict[Buffer, int] = {}
@@ -72,11 +73,11 @@ class Binding:
             self.sizes = self._table.evaluate(symbols)
             self.size_list: list[int] = self.sizes.tolist()
         for region in self._regions:
-            if (is_new or region.has_moved()) and (moved := region.lay_out(self.sizes)):
+            if ((is_new and region.varies) or region.has_moved()) and (moved := region.lay_out(self.sizes)):
                 allocation, starts = moved
                 self._places[:, region.buffers] = np.array(allocation.place)[:, None]
                 self._places[:3, region.buffers] += starts
-                self.version = self.layout_version = self.version + 1
+                self.version = self.layout_version = self.arena_version = self.version + 1
         self._is_sized = True
 
     def attach(self, buffer: int, allocation: Allocation) -> None:
@@ -123,6 +124,7 @@ class _Region:
         self._arena, self._layout = arena, layout
         self.buffers = np.array([binding.buffer(buffer) for buffer in layout.buffers])
         self._sizes = np.array([binding.size(buffer.size) for buffer in layout.buffers])
+        self.varies = any(isinstance(buffer.size, Size) for buffer in layout.buffers)
         self._itemsizes = np.array([buffer.dtype.itemsize for buffer in layout.buffers])
         self._leads = aligned(np.array([buffer.lead for buffer in layout.buffers]) * self._itemsizes)
         self._room = self._starts = np.zeros(len(self.buffers), np.int64)
@@ -155,15 +157,20 @@ class HostView:
         self.buffer = binding.buffer(view.buffer)
         in_bytes = [size * itemsize for size in (*view.strides, view.offset, view.buffer.size)]
         self.sizes = [binding.size(size) for size in (*view.shape, *in_bytes)]
-        self._pick = operator.itemgetter(*self.sizes)
+        self._pick_sizes = operator.itemgetter(*self.sizes)
         self._version = -1
+        self._place: tuple[int, tuple[int, ...]] | None = None
 
     def array(self) -> np.ndarray:
-        if self._version != self._binding.version:
-            self._array, self._version = self._made(), self._binding.version
+        binding = self._binding
+        if self._version != binding.version:
+            place = binding.host_addresses.item(self.buffer), self._pick_sizes(binding.size_list)
+            if place != self._place:
+                self._array, self._place = self._made(*place), place
+            self._version = binding.version
         return self._array
 
-    def _made(self) -> np.ndarray:
-        *geometry, offset, nbytes = self._pick(self._binding.size_list)
-        memory: Any = ffi.buffer(ffi.cast(_POINTER, self._binding.host_addresses.item(self.buffer)), nbytes)
+    def _made(self, address: int, sizes: tuple[int, ...]) -> np.ndarray:
+        *geometry, offset, nbytes = sizes
+        memory: Any = ffi.buffer(ffi.cast(_POINTER, address), nbytes)
         return np.ndarray(geometry[: self._ndim], self._dtype, memory, offset, geometry[self._ndim :])

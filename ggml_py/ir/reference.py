@@ -100,6 +100,7 @@ def slice_(x: np.ndarray, *, starts: Ints, steps: Ints, shape: Ints) -> np.ndarr
     return x[strided][counted]
 
 
+@functools.cache
 def identity(kind: str, dtype: np.dtype) -> Any:
     """The value that leaves a reduction unchanged."""
     if kind in ("sum", "mean", "prod"):
@@ -130,10 +131,13 @@ def reduce(x: np.ndarray, *, kind: str, axes: Ints) -> np.ndarray:
         return reduce(x, kind="sum", axes=axes) / math.prod(x.shape[axis] for axis in axes)
     if is_integer(x.dtype) and not is_numpys_own(x.dtype):  # numpy cannot reduce these
         return reduce(x.astype(np.int8), kind=kind, axes=axes).astype(x.dtype)
-    # numpy sums pairwise only along the contiguous axis; elsewhere float32 would drift, as narrower floats always do.
-    drifts = x.dtype.itemsize < 4 or not any(x.strides[axis] == x.itemsize and x.shape[axis] > 1 for axis in axes)
-    wide = np.float64 if kind == "sum" and is_float(x.dtype) and drifts else x.dtype
+    wide = np.float64 if kind == "sum" and is_float(x.dtype) and _sum_drifts(x, axes) else x.dtype
     return REDUCERS[kind].reduce(x, axes, wide, keepdims=True, initial=identity(kind, x.dtype))
+
+
+def _sum_drifts(x: np.ndarray, axes: Ints) -> bool:
+    """numpy sums pairwise only along the contiguous axis; elsewhere float32 would drift, as narrower floats do."""
+    return x.dtype.itemsize < 4 or not any(x.strides[axis] == x.itemsize and x.shape[axis] > 1 for axis in axes)
 
 
 def argsort(x: np.ndarray, *, descending: bool) -> np.ndarray:

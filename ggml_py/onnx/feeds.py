@@ -1,7 +1,7 @@
 """Checking what a caller feeds, and converting it to the declared type wherever that loses nothing but rounding."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,19 @@ from ggml_py.deferred import ml_dtypes
 from ggml_py.errors import InvalidArgument, InvalidType, MissingFeed
 from ggml_py.ir.reference import is_float
 from ggml_py.onnx.dtypes import type_number
-from ggml_py.onnx.graph import Model
+from ggml_py.onnx.graph import Port
 from ggml_py.onnx.ortvalue import OrtValue
 from ggml_py.onnx.value_types import MapType, OptionalType, SequenceType, TensorType, ValueType
 from ggml_py.onnx.values import TENSOR_TYPES, Values
 
+_content = operator.attrgetter("content")
+
 
 class Feeder:
-    def __init__(self, model: Model) -> None:
-        self._inputs = model.inputs
-        self._defaults = {name for name, port in model.inputs.items() if port.value in model.defaults}
-        self._checks = [(name, port.value, *_quick_check(port.type)) for name, port in model.inputs.items()]
+    def __init__(self, inputs: Mapping[str, Port], defaults: Collection[int]) -> None:
+        self.inputs = inputs
+        self._defaults = {name for name, port in inputs.items() if port.value in defaults}
+        self._checks = [(name, port.value, *_quick_check(port.type)) for name, port in inputs.items()]
 
     def __call__(self, feeds: Mapping[str, Any]) -> Values:
         """In the model's order, whatever the caller's is."""
@@ -35,7 +37,7 @@ class Feeder:
             if type(feed) in TENSOR_TYPES and feed.dtype is dtype and feed.ndim == ndim and pick(feed.shape) == fixed:
                 values[value] = feed
                 continue
-            declared = self._inputs[name].type
+            declared = self.inputs[name].type
             if name in feeds:
                 values[value] = converted(feed, declared, f"input {name!r}")
             elif name not in self._defaults:
@@ -50,16 +52,51 @@ class Feeder:
     def _wrong_names(self, feeds: Mapping[str, Any]) -> InvalidArgument:
         needed = [
             name
-            for name, port in self._inputs.items()
+            for name, port in self.inputs.items()
             if name not in self._defaults and not isinstance(port.type, OptionalType)
         ]
         faults = {
-            "there is no input named": [name for name in feeds if name not in self._inputs],
+            "there is no input named": [name for name in feeds if name not in self.inputs],
             "nothing is fed for": [name for name in needed if name not in feeds],
         }
         found = "; ".join(f"{fault} {', '.join(map(repr, names))}" for fault, names in faults.items() if names)
         kind = MissingFeed if faults["nothing is fed for"] else InvalidArgument
         return kind(f"{found}. The model needs {needed}")
+
+
+class BoundFeeds:
+    """A binding's inputs, for as long as only those on the host are replaced.
+
+    A value on the device keeps its type and shape for life. So from the third run on, those are not checked again.
+    """
+
+    def __init__(self, feeds: Mapping[str, Any]) -> None:
+        self._feeds = feeds
+        self._feeder: Feeder | None = None  # that they have passed
+        self._others: Feeder | None = None  # for those that are checked on every run
+
+    def values(self, feeder: Feeder) -> Values:
+        if feeder is not self._feeder or self._others is None:
+            values = feeder(self._feeds)
+            self._others = self._set_apart(feeder, values) if feeder is self._feeder else None
+            self._feeder = feeder
+            return values
+        values = self._in_order.copy()
+        values.update(zip(self._kept, map(_content, self._kept.values())))
+        values.update(self._others({name: self._feeds[name] for name in self._others.inputs}))
+        return values
+
+    def _set_apart(self, feeder: Feeder, values: Values) -> Feeder:
+        self._in_order: Values = dict.fromkeys(values)  # and None is right for an optional that is not fed
+        self._kept: dict[int, OrtValue] = {}
+        others = {}
+        for name, feed in self._feeds.items():
+            port = feeder.inputs[name]
+            if type(feed) is OrtValue and feed.for_device and feed.is_tensor() and feed.content is values[port.value]:
+                self._kept[port.value] = feed
+            else:
+                others[name] = port
+        return Feeder(others, ())
 
 
 def _quick_check(declared: ValueType | None) -> tuple[Any, Any, Any, Any]:

@@ -36,6 +36,8 @@ class Interpreter:
                 raise InvalidState("the run was stopped by RunOptions.terminate")
             segment = self._advance(segment, values, new, options)
         results, (outputs, to_host, _) = [], first.remainder.goal
+        if first.has_distinct_outputs and new.issuperset(outputs):
+            return [values[output] for output in outputs]
         for output in outputs:
             if output in new:
                 new.remove(output)

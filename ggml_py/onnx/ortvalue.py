@@ -20,8 +20,8 @@ class OrtValue:
     """
 
     def __init__(self, content: Any, device_type: str = "cpu") -> None:
-        self.for_device = isinstance(content, DeviceArray) or is_device(device_type)
-        has_address = isinstance(content, np.ndarray) and not self.for_device
+        self.for_device = type(content) is DeviceArray or is_device(device_type)
+        has_address = not self.for_device and isinstance(content, np.ndarray)
         self.content: Any = np.asarray(content, order="C") if has_address else content
 
     @staticmethod

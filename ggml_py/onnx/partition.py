@@ -61,6 +61,8 @@ def flatten(
     values: Values, inputs: Collection[int] | None, opens: Callable[[int], bool]
 ) -> tuple[Signature, list[Any]]:
     """The tensors of some values, and a signature: a number for a tensor, and a number and a treedef for the others."""
+    if inputs is None and TENSOR_TYPES.issuperset(map(type, values.values())):
+        return tuple(values), list(values.values())
     tensors: list[Any] = []
     signature: list[Hashable] = []
     for value, content in values.items():

@@ -44,6 +44,7 @@ class Segment:
     ) -> None:
         self.remainder, self.function, self._nodes = remainder, function, nodes
         self.keeps = {*(remainder.inputs or ()), *remainder.goal.outputs}
+        self.has_distinct_outputs = len(set(remainder.goal.outputs)) == len(remainder.goal.outputs)
         self._opened: set[int | None] | None = None
 
     def arguments(self, values: Values) -> tuple[Signature, list[Any]]:

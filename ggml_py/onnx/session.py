@@ -18,7 +18,7 @@ from ggml_py.busy import Helpers, busy
 from ggml_py.core.device import Device
 from ggml_py.errors import InvalidArgument, InvalidState, InvalidType, OutOfMemory, blamed
 from ggml_py.onnx.binding import IOBinding
-from ggml_py.onnx.feeds import Feeder, check_shape
+from ggml_py.onnx.feeds import BoundFeeds, Feeder, check_shape
 from ggml_py.onnx.graph import Model, ModelMetadata, Port
 from ggml_py.onnx.interpreter import Interpreter
 from ggml_py.onnx.options import RunOptions, config_entry
@@ -123,7 +123,8 @@ class InferenceSession:
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         names, to_host = iobinding.wanted()
-        iobinding.deliver(self._run(names, to_host, iobinding.inputs, run_options, iobinding.shared()))
+        feeds, shared = iobinding.feeds()
+        iobinding.deliver(self._run(names, to_host, feeds, run_options, shared))
 
     def explain(self, input_feed: Mapping[str, Any], output_names: Sequence[str] | None = None) -> Any:
         """Run once, and say where each step ran, why any ran on the host, and how long it took."""
@@ -183,14 +184,16 @@ class InferenceSession:
         self,
         names: tuple[str, ...] | None,
         to_host: tuple[str, ...] | None,
-        feeds: Mapping[str, Any],
+        feeds: Mapping[str, Any] | BoundFeeds,
         options: RunOptions | None,
         shared: tuple[tuple[str, str], ...] = (),
     ) -> list[Any]:
         loaded = self._open()
         loaded.model.check_files()
         try:
-            return loaded.interpreter.run(loaded.first_segment(names, to_host, shared), loaded.feeder(feeds), options)
+            first = loaded.first_segment(names, to_host, shared)
+            values = feeds.values(loaded.feeder) if isinstance(feeds, BoundFeeds) else loaded.feeder(feeds)
+            return loaded.interpreter.run(first, values, options)
         except OutOfMemory:
             raise
         except MemoryError as error:
@@ -203,7 +206,7 @@ class _Loaded:
     """All that `close` lets go of."""
 
     def __init__(self, model: Model, interpreter: Interpreter) -> None:
-        self.model, self.feeder, self.interpreter = model, Feeder(model), interpreter
+        self.model, self.feeder, self.interpreter = model, Feeder(model.inputs, model.defaults), interpreter
         first_segment = functools.partial(_first_segment, model, interpreter.segments)
         self.first_segment = functools.lru_cache(MAX_OUTPUT_CHOICES)(first_segment)
 

@@ -48,12 +48,12 @@ class CachedPlan:
 
     def bind(self, shapes: tuple[Any, ...], arguments: Sequence[AnyArray]) -> list[int] | None:
         values = [_as_key(arguments[position]) for position in self.plan.steering]
+        if None in values:
+            return self._checker.bind(shapes, arguments)
         if (symbols := self._calls.get(key := (shapes, *values), _UNSEEN)) is _UNSEEN:
-            symbols = self._checker.bind(shapes, arguments)
-            if None not in values:
-                if len(self._calls) >= MAX_REMEMBERED_CALLS:
-                    self._calls.clear()
-                self._calls[key] = symbols
+            if len(self._calls) >= MAX_REMEMBERED_CALLS:
+                self._calls.clear()
+            symbols = self._calls[key] = self._checker.bind(shapes, arguments)
         return symbols
 
     def run(self, context: ExecutionContext, arguments: Sequence[AnyArray], symbols: list[int]) -> list[AnyArray]:

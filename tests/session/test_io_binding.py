@@ -100,3 +100,23 @@ def test_misuse():
     binding.bind_ortvalue_output("y", gg.OrtValue.ortvalue_from_numpy(normal(3)))
     with pytest.raises(gg.InvalidArgument, match=r"output 'y' is float32\[4\], and its buffer float32\[3\]"):
         session.run_with_iobinding(binding)
+
+
+def test_feeds_are_still_checked_after_many_runs(device):
+    session = gg.InferenceSession(DECODER, device=device)
+    binding, token = session.io_binding(), normal(1, 3)
+    binding.bind_output("mean")
+    binding.bind_cpu_input("token", token)
+    for name, wrong in (("token", normal(1, 4)), ("past", gg.OrtValue.ortvalue_from_numpy(normal(2, 4), "gpu"))):
+        binding.bind_ortvalue_input("past", gg.OrtValue.ortvalue_from_numpy(normal(2, 3), "gpu"))
+        for _ in range(4):
+            token += 1
+            session.run_with_iobinding(binding)
+            assert_same(binding.copy_outputs_to_cpu(), [np.concatenate([normal(2, 3), np.tanh(token)]).mean(0)])
+        binding.bind_cpu_input(name, wrong)
+        with pytest.raises(gg.InvalidArgument, match=f"input '{name}' must have shape"):
+            session.run_with_iobinding(binding)
+        binding.bind_cpu_input("token", token)
+    binding.clear_binding_inputs()
+    with pytest.raises(gg.InvalidArgument, match="nothing is fed"):
+        session.run_with_iobinding(binding)

@@ -250,3 +250,45 @@ def test_an_update_of_what_was_computed_before_a_host_step(device):
     binding.bind_output("y", "gpu")
     session.run_with_iobinding(binding)
     assert_same(binding.copy_outputs_to_cpu(), [expected])
+
+
+@pytest.mark.parametrize("change", ["kept", "updated", "replaced", "second input", "in a list", "other output"])
+def test_what_changes_after_many_runs_of_one_binding_is_seen(device, place, change):
+    body = f"{WRITE} first = SequenceAt(more, zero) sum = Add(other, first) y = Add(sum, present)"
+    inputs = ", float[2,40,64] other, seq(float[2,40,64]) more"
+    proto = cache_model(body, inputs, ", float[2,40,64] y", zero=np.array(0))
+    session, past, other = gg.InferenceSession(proto, device=device), normal(*SHAPE), normal(*SHAPE, seed=9)
+    cache, more = gg.OrtValue.ortvalue_from_numpy(past.copy(), place), [other]
+    sequence = more if change == "in a list" else gg.OrtValue(more)
+    binding = bind(session, {"past": cache, "other": other, "more": sequence}, {"present": cache})
+
+    def step(number, past, other, first):
+        for name, feed in step_feeds(number).items():
+            binding.bind_cpu_input(name, feed)
+        session.run_with_iobinding(binding)
+        expected = reference(proto, step_feeds(number) | {"past": past, "other": other, "more": [first]})
+        assert_same(binding.copy_outputs_to_cpu(), expected)
+        return expected[0]
+
+    for number in range(4):
+        past = step(number, past, other, other)
+    first, untouched = other, None
+    if change == "kept" and place == "gpu":
+        untouched = gg.OrtValue(cache.content, "gpu"), past
+    elif change == "updated":
+        cache.update_inplace(past := normal(*SHAPE, seed=5))
+    elif change == "replaced":
+        untouched = gg.OrtValue.ortvalue_from_numpy(-past, place), -past
+        binding.bind_ortvalue_input("past", untouched[0])
+        past = -past
+    elif change == "second input":
+        binding.bind_ortvalue_input("other", cache)
+        other = past
+    elif change == "in a list":
+        more[0], first = cache, past
+    elif change == "other output":
+        untouched = cache, past
+        binding.bind_output("present", place)
+    step(4, past, other, first)
+    if untouched:
+        assert_same(untouched[0].numpy(), untouched[1])

@@ -23,6 +23,26 @@ def commands_for(gpu: Gpu, backend: Backend, dispatches: Sequence[Dispatch], bin
     return (Recorded if are_all_ours else Mixed)(gpu, backend, dispatches, binding)
 
 
+class _Words:
+    """Some of a table's words, each with its position and the binding's indices for what it holds."""
+
+    def __init__(self) -> None:
+        self.sizes: list[tuple[int, int]] = []
+        self.addresses: list[tuple[int, int, int]] = []  # a position in 64-bit words, a buffer and an offset
+
+    @functools.cached_property
+    def _columns(self) -> list[np.ndarray]:
+        tables = np.array(self.sizes, np.intp).reshape(-1, 2), np.array(self.addresses, np.intp).reshape(-1, 3)
+        return [column.copy() for table in tables for column in table.T]
+
+    def write(self, table: np.ndarray, binding: Binding) -> None:
+        size_words, sizes, address_words, buffers, offsets = self._columns
+        if self.sizes:
+            table[size_words] = binding.sizes[sizes]
+        if self.addresses:
+            table.view(np.int64)[address_words] = binding.addresses[buffers] + binding.sizes[offsets]
+
+
 class _Launches:
     """Dispatches of shaders, each with a row of arguments."""
 
@@ -31,24 +51,22 @@ class _Launches:
         # The driver compiles on other cores while the weights are uploaded.
         pipelines = [gpu.pipeline(each.label, each.kernel.spirv) for each in dispatches]
         self._rows = gpu.tables.take(len(dispatches))
-        self._words = np.zeros_like(self._rows.words)
-        size_words: list[tuple[int, int]] = []
-        address_words: list[tuple[int, int, int]] = []
+        self._all, self._varying = _Words(), _Words()
         for row, dispatch in enumerate(dispatches):
             first, views = row * ROW_WORDS, [dispatch.write, *dispatch.reads]
             first_size = first + FIRST_ADDRESS + 2 * len(views)
-            sizes = (*enumerate(dispatch.kernel.grid, first), *enumerate(dispatch.kernel.parameters, first_size))
-            size_words += [(word, binding.size(size)) for word, size in sizes]
-            address_words += [
-                (word, binding.buffer(view.buffer), binding.offset(view))
-                for word, view in enumerate(views, (first + FIRST_ADDRESS) // 2)
-            ]
-        self._size_words, self._address_words = (tuple(np.array(each).T.copy()) for each in (size_words, address_words))
-        # Arguments and results on the device move on every run, and all else only with the shape.
-        views = [view for dispatch in dispatches for view in (dispatch.write, *dispatch.reads)]
-        moves = [view.buffer.space in ("input", "output") for view in views]
-        self._moving = tuple(row[moves] for row in self._address_words)
-        self._table, self._layout_version = self._rows.words.reshape(-1).view(np.int64), -1
+            for word, size in (
+                *enumerate(dispatch.kernel.grid, first),
+                *enumerate(dispatch.kernel.parameters, first_size),
+            ):
+                for words in (self._all, self._varying) if isinstance(size, Size) else (self._all,):
+                    words.sizes.append((word, binding.size(size)))
+            for word, view in enumerate(views, (first + FIRST_ADDRESS) // 2):
+                varies = view.buffer.space in ("input", "output") or isinstance(view.offset, Size)
+                for words in (self._all, self._varying) if varies else (self._all,):
+                    words.addresses.append((word, binding.buffer(view.buffer), binding.offset(view)))
+        self._grids = np.array([[binding.size(count) for count in each.kernel.grid] for each in dispatches])
+        self._table, self._arena_version = self._rows.words.reshape(-1), -1
         self._kernels = [pipeline.result() for pipeline in pipelines]
         self.array = ffi.new("struct ggml_vk_launch[]", len(dispatches))
         for row, dispatch in enumerate(dispatches):
@@ -58,21 +76,18 @@ class _Launches:
 
     def refresh(self) -> None:
         binding = self._binding
-        if self._layout_version == binding.layout_version:
-            words, buffers, offsets = self._moving
-            self._table[words] = binding.addresses[buffers] + binding.sizes[offsets]
+        if self._arena_version == binding.arena_version:
+            self._varying.write(self._table, binding)
             return
-        (size_words, sizes), (address_words, buffers, offsets) = self._size_words, self._address_words
-        row_words = self._words.reshape(-1)
-        row_words[size_words] = binding.sizes[sizes]
-        row_words.view(np.int64)[address_words] = binding.addresses[buffers] + binding.sizes[offsets]
-        self._rows.words[...] = self._words  # in one piece, since the memory is across the bus
-        self._layout_version = binding.layout_version
+        self._all.write(words := np.zeros_like(self._table), binding)
+        self._table[...] = words  # in one piece, since the memory is across the bus
+        self._arena_version = binding.arena_version
 
     def fix_grids(self) -> None:
         """For launches that are recorded for today's sizes alone."""
         first, size = ffi.offsetof("struct ggml_vk_launch", "groups"), ffi.sizeof("struct ggml_vk_launch")
-        np.ndarray((len(self.array), 3), np.uint32, ffi.buffer(self.array), first, (size, 4))[...] = self._words[:, :3]
+        grids = np.ndarray(self._grids.shape, np.uint32, ffi.buffer(self.array), first, (size, 4))
+        grids[...] = self._binding.sizes[self._grids]
 
 
 class Recorded:
