@@ -71,7 +71,9 @@ def _matvec(on: GpuLowering, node: Node) -> None:
     rows = rows._replace(x=rows.x._replace(shape=(*rows.x.shape[:-1], matrices[0].depth)))
     count = product(node.shape[:-1])
     is_half = on.arithmetic_of(node) == "half" and was_float16(node.inputs[1])
-    tiling = choose_matvec_tiling(on.limits, next(n for n in (1, 2, 4, 8) if count <= n), matrices, is_half=is_half)
+    tiling = choose_matvec_tiling(
+        on.limits, next(n for n in (1, 2, 4, 8) if count <= n), matrices, rows.x if is_half else None
+    )
     may_overflow = is_narrowed or tiling.uses_matrices
     on.launch(
         matvec.matvec,

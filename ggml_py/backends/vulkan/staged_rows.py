@@ -3,13 +3,13 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ggml_py.backends.vulkan import storage
 from ggml_py.backends.vulkan import transcendental as real
 from ggml_py.backends.vulkan.epilogue import Term, begin_terms
-from ggml_py.backends.vulkan.kernel import Kernel
+from ggml_py.backends.vulkan.kernel import Kernel, is_aligned
 from ggml_py.backends.vulkan.spirv import Shared, Variable
 from ggml_py.backends.vulkan.values import F32, U32, Value
 from ggml_py.compiler.views import View
@@ -28,9 +28,9 @@ class Rows(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    row: int
+    row: Any
     at: Value  # from the start of what is staged. It may lie past the end.
-    values: list[Value]
+    words: list[Value]
     finish: Callable[..., list[Value]] | None
 
 
@@ -44,8 +44,9 @@ def most_chunks(shared_bytes: int) -> int:
 
 
 class StagedRows:
-    """A step is a `stride` of the depth, of which each thread has a run of `width`. As many as fit are staged at once.
+    """A step is a `stride` of the depth, of which each thread has a run of `width`.
 
+    Short rows are staged at once. Long ones go a step at a time, and the next step's are loaded meanwhile.
     With an `order`, they are float16, and each eight neighbours lie in that order.
     """
 
@@ -53,15 +54,14 @@ class StagedRows:
         self._kernel, self._rows, self._width, self._stride, self._order = kernel, rows, width, stride, order
         self._depth, self._per_run = int(rows.x.shape[-1]), chunks_per_run(width, is_half=bool(order))
         steps, per_step = ceil_div(self._depth, stride), stride // width * self._per_run
-        room = most_chunks(kernel.limits.shared_bytes) // (count * per_step)
-        self._steps = ceil_div(steps, ceil_div(steps, max(room, 1)))
-        self._is_whole = self._steps == steps
+        self._is_whole = count * steps * per_step <= most_chunks(kernel.limits.shared_bytes)
+        self._is_whole &= count == 1 or steps <= 2 or bool(rows.terms)  # or waiting for them all would take too long
+        self._steps = steps if self._is_whole else 1
         self._pitch = self._steps * per_step + (4 - self._steps * per_step) % 8
         self._shared = Shared(kernel, U32.times(4), count * self._pitch)
-        last = kernel.size(product(rows.x.shape[:-1]) - 1)
-        self._numbers = [kernel.value(last).at_most(row) for row in range(count)]
+        self._count, self._last_row = count, kernel.value(kernel.size(product(rows.x.shape[:-1]) - 1))
         self._per_chunk = 8 if order else 4
-        self._lanes = self._per_chunk if self._depth % self._per_chunk == 0 else 1
+        self._lanes = self._per_chunk if is_aligned(rows.x, -1, self._per_chunk) else 1
         self._length = self._steps * stride
 
         # Loads that are begun together wait together, so short rows stay in registers until their norm is known.
@@ -71,17 +71,24 @@ class StagedRows:
             self._means = self._averages([0] * count, 1) if rows.centre else [0] * count
             self._factors = [(each + rows.epsilon).call("InverseSqrt") for each in self._averages(self._means, 2)]
         if self._is_whole:
-            self._fill(0)
+            self._fill(0, self._held or self._load(0, self._length))
+        else:
+            self._upcoming = [[Variable(word) for word in piece.words] for piece in self._load_step(0)]
 
     def reach(self, step: Any) -> None:
-        if not self._is_whole:
-            with self._kernel.when((step % self._steps).equals(0)):
-                self._kernel.barrier()
-                self._fill(step * self._stride)
+        if self._is_whole:
+            return
+        start, loaded = step * self._stride, [[variable.get() for variable in each] for each in self._upcoming]
+        upcoming = self._load_step(start + self._stride)
+        for variables, piece in zip(self._upcoming, upcoming):
+            for variable, word in zip(variables, piece.words):
+                variable.set(word)
+        self._kernel.barrier()
+        self._fill(start, [_Piece(row, at, words, None) for (row, at, *_), words in zip(upcoming, loaded)])
 
     def read(self, step: Any, run: Value, row: Any, chunk: int) -> list[Value]:
         """Four words of one of the step's runs."""
-        runs_before = (step if self._is_whole else step % self._steps) * (self._stride // self._width) + run
+        runs_before = (step if self._is_whole else 0) * (self._stride // self._width) + run
         return self._shared[runs_before * self._per_run + (row * self._pitch + chunk)].parts()
 
     def _turns(self, length: int) -> int:
@@ -89,27 +96,42 @@ class StagedRows:
 
     def _load(self, start: Any, length: int, *, with_terms: bool = True) -> Iterator[_Piece]:
         """This thread's share of so many elements of each row."""
-        kernel, (x, terms, *_), turns = self._kernel, self._rows, self._turns(length)
-        together = ceil_div(turns, ceil_div(turns * len(self._numbers), _MOST_UNROLLED))
+        kernel, turns = self._kernel, self._turns(length)
+        together = ceil_div(turns, ceil_div(turns * self._count, _MOST_UNROLLED))
         for turn in kernel.loop(0, turns, together, unroll=False) if together < turns else [0]:
-            pieces = []
-            for more in range(together):
-                at = (kernel.thread + (turn + more) * kernel.threads) * self._lanes
-                for row, number in enumerate(self._numbers):
-                    offset = functools.partial(self._offset, number, start + at)
-                    finish = begin_terms(kernel, terms, offset, -1, self._lanes) if terms and with_terms else None
-                    pieces.append(_Piece(row, at, kernel.read(x, offset(x), -1, self._lanes), finish))
-            yield from pieces
+            places = [(kernel.thread + (turn + more) * kernel.threads) * self._lanes for more in range(together)]
+            rows = range(self._count)
+            yield from [self._piece(row, start, at, with_terms=with_terms) for at in places for row in rows]
 
-    def _offset(self, row: Value, at: Value, view: View) -> Any:
-        start = self._kernel.offset(view, range(view.ndim - 1), row)
+    def _load_step(self, start: Any) -> list[_Piece]:
+        """A step may be too short for all the threads, so they share out the rows too."""
+        kernel, shape = self._kernel, (self._count, self._stride // self._lanes)
+        count = math.prod(shape)
+        places = [
+            kernel.unravel((kernel.thread + at).at_most(count - 1), shape) for at in range(0, count, kernel.threads)
+        ]
+        return [self._piece(row, start, at * self._lanes, with_terms=False) for row, at in places]
+
+    def _piece(self, row: Any, start: Any, at: Value, *, with_terms: bool) -> _Piece:
+        x = self._rows.x
+        words = self._kernel.read_words(x, self._offset(row, start + at, x), self._lanes)
+        return _Piece(row, at, words, self._begin(row, start + at) if with_terms and self._rows.terms else None)
+
+    def _begin(self, row: Any, at: Value) -> Callable[..., list[Value]]:
+        return begin_terms(self._kernel, self._rows.terms, functools.partial(self._offset, row, at), -1, self._lanes)
+
+    def _values(self, words: list[Value]) -> list[Value]:
+        return storage.unpack(words, self._rows.x.dtype, self._lanes)
+
+    def _offset(self, row: Any, at: Value, view: View) -> Any:
+        start = self._kernel.offset(view, range(view.ndim - 1), self._last_row.at_most(row))
         return start + self._kernel.dot([at.at_most(self._depth - self._lanes)], view.strides[-1:])
 
     def _averages(self, means: Sequence[Any], power: int) -> list[Value]:
         """Of each row's deviations, or of their squares."""
         kernel, sums = self._kernel, [Variable(self._kernel.constant(0, F32)) for _ in means]
-        for row, at, values, _ in self._held or self._load(0, self._depth, with_terms=False):
-            deviations = [value - means[row] for value in values]
+        for row, at, words, _ in self._held or self._load(0, self._depth, with_terms=False):
+            deviations = [value - means[row] for value in self._values(words)]
             total = sum(each * each if power == 2 else each for each in deviations)
             sums[row].set(sums[row].get() + (at < self._depth).select(total, 0))
         together = math.gcd(kernel.threads, kernel.limits.subgroup_size)
@@ -124,19 +146,30 @@ class StagedRows:
         totals, depth = [functools.reduce(operator.add, each) for each in parts], kernel.constant(self._depth, F32)
         return [total * (1 / self._depth) if power == 2 else real.divide(total, depth) for total in totals]
 
-    def _fill(self, start: Any) -> None:
+    def _fill(self, start: Any, pieces: Iterable[_Piece]) -> None:
         """Zeros follow the rows."""
         kernel = self._kernel
-        for row, at, values, finish in self._held or self._load(start, self._length):
-            if finish:
-                values = finish([(value - self._means[row]) * self._factors[row] for value in values])
-            if self._order:
+        for row, at, loaded, finish in pieces:
+            values = self._values(loaded)
+            if self._rows.terms:
+                mean, factor = (_pick(each, row) for each in (self._means, self._factors))
+                values = (finish or self._begin(row, start + at))([(value - mean) * factor for value in values])
+            if not self._order:
+                words = [value.bits_as(U32) for value in values]
+            elif self._rows.terms or self._rows.x.dtype != storage.FLOAT16:
                 words = storage.pack([values[lane] for lane in self._order], storage.FLOAT16)
             else:
-                words = [value.bits_as(U32) for value in values]
+                halves = [loaded[lane // 2] >> lane % 2 * 16 for lane in self._order]
+                words = [low & 0xFFFF | high << 16 for low, high in zip(halves[::2], halves[1::2])]
             if self._depth % self._length:
                 words = [(start + at < self._depth).select(word, 0) for word in words]
             chunk = at // self._width * self._per_run + at % self._width // self._per_chunk + row * self._pitch
             with kernel.when(at < self._length):
                 self._shared[chunk if self._lanes > 1 else (chunk, at % 4)] = kernel.vector(words)
         kernel.barrier()
+
+
+def _pick(values: Sequence[Any], index: Any) -> Any:
+    if isinstance(index, int):
+        return values[index]
+    return functools.reduce(lambda old, at: index.equals(at).select(values[at], old), range(1, len(values)), values[0])

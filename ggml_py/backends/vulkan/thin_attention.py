@@ -62,16 +62,20 @@ class Operands(NamedTuple):
 def choose_tiling(limits: Limits, operands: Operands) -> ThinTiling:
     shape, _, k, v, mask, *_ = operands
     rows, head = product(shape[:-1]), int(max(k.shape[-1], v.shape[-1]))
-    together = 1 if limits.is_software else 4
-    is_busy = rows > 2 * limits.core_count
-    if not is_busy and k.shape[-2] <= _SHORT:
-        return ThinTiling(1, 1, 2 if limits.is_software else min(16, 512 // limits.subgroup_size), together)
     others = (k, v, mask.shifts) if isinstance(mask, Causal) else (k, v)
     shares = len(shape) > 2 and not isinstance(shape[-3], Size) and all(same(x.strides[-3], 0) for x in others if x)
     most = min(8, _MOST_SUMS * min(limits.subgroup_size, 32) // 32 // head) if shares else 1
-    heads = max(count for count in range(1, max(most, 1) + 1) if count == 1 or shape[-3] % count == 0)
-    parts = 1 if is_busy else min(_MOST_PARTS, ceil_div(2 * limits.core_count * heads, hint(rows)))
-    return ThinTiling(heads, parts, 2 if limits.is_software else 8, together)
+    choices = [1, *(count for count in range(2, most + 1) if shape[-3] % count == 0)]
+    if limits.is_software:
+        return ThinTiling(choices[-1], 1 if k.shape[-2] <= _SHORT else 3, 2, 1)
+    if rows > 4 * limits.core_count:
+        return ThinTiling(choices[-1], 1, 4, 2)
+    if k.shape[-2] <= _SHORT:
+        heads = 2 if rows > limits.core_count and 2 in choices and head <= 128 else 1
+        return ThinTiling(heads, 1, min(16, 512 // limits.subgroup_size), 4 // heads)
+    heads = max(count for count in choices if count == 1 or hint(rows) * _MOST_PARTS >= count * limits.core_count)
+    parts = min(_MOST_PARTS, ceil_div(2 * limits.core_count * heads, hint(rows)))
+    return ThinTiling(heads, parts, 8, 2)
 
 
 def grid_for(tiling: ThinTiling, shape: Shape) -> Shape:
