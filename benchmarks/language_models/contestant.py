@@ -114,10 +114,10 @@ class _DeviceClock(ExitStack):
 
     def __enter__(self) -> "_DeviceClock":
         from ggml_py.backends.cpu_commands import CpuCommands
-        from ggml_py.backends.vulkan.commands import Mixed, Recorded
+        from ggml_py.backends.vulkan.commands import Recorded
 
         self.seconds = 0.0
-        for kind in (CpuCommands, Mixed, Recorded):
+        for kind in (CpuCommands, Recorded):
             self.enter_context(mock.patch.object(kind, "run", self._timed(kind.run)))
         return self
 

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ggml_py.compiler.quantized import quantized_weights_of
+from ggml_py.compiler.quantized import block_weights_of, quantized_weights_of
 from ggml_py.compiler.rewriting import either_order, scalar_value
 from ggml_py.ir.node import Node
 from ggml_py.ir.primitives import MOVEMENT
@@ -108,7 +108,7 @@ def _squares(constant: Node) -> np.ndarray:
 
 
 def _product(layer: Node, x: np.ndarray) -> np.ndarray:
-    if quantized_weights_of(layer):  # reading them would take as long as a run
+    if quantized_weights_of(layer) or block_weights_of(layer):  # reading them would take as long as a run
         return np.full(1, np.inf)
     known = _products.setdefault(layer.inputs[1], {})
     if (key := layer.op.encode() + x.tobytes()) not in known:

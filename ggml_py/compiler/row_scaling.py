@@ -7,6 +7,9 @@ too loud, or so quiet that it is lost. A run that one of these ways fails is rep
 2. Each row is divided by a power of two first, and the result's row multiplied by it. Those steps would slow decoding,
    whose matmuls are brief. Bytes cannot hold infinity or NaN, so the factor of a row that has one is NaN.
 3. In float32, for weights that may ignore a row's loud blocks and so depend on those that no factor can save.
+
+The GPU's kernels have no such limit. There the rows are scaled only where the weights were, as the loader does to those
+beyond float16's range.
 """
 
 import functools
@@ -51,6 +54,8 @@ def keeping_in_range(
 ) -> tuple[list[Pass], list[Checked]]:
     """The passes, and what else must be computed to know that the results are right."""
     nodes = [node for node in nodes if not node.is_constant]
+    if where == "gpu":
+        return [Pass("scaled_lookup", _scaled_lookup), Pass("scaled_matmul", _matmul_with_scaled_weights)], []
     solid: Solid = {}
     for node in nodes:
         if node not in frozen and (weights := _rounding_weights(node)):
@@ -67,12 +72,12 @@ def keeping_in_range(
     if mode == Mode.DEQUANTIZED:
         return [Pass("dequantized_matmul", _dequantized_matmul), *passes], []
     if is_small:
-        return passes, _side_by_side(solid, where)
+        return passes, _side_by_side(solid)
     # A scaled row has a loud block, which is enough if all are solid.
-    return passes, [_scaled_check(x, each, where) for x, each in solid.items() if each is not None and not each.all()]
+    return passes, [_scaled_check(x, each) for x, each in solid.items() if each is not None and not each.all()]
 
 
-def _side_by_side(solid: Solid, where: str) -> list[Checked]:
+def _side_by_side(solid: Solid) -> list[Checked]:
     """The nodes that compute the operands are joined as they are, so that nothing is copied."""
     alike: dict[tuple[int, Shape, bool], list[Node]] = defaultdict(list)
     for x in solid:
@@ -81,22 +86,22 @@ def _side_by_side(solid: Solid, where: str) -> list[Checked]:
     for (width, (length, *rest), may_be_quiet), operands in alike.items():
         sources = [_in_same_order(x) for x in operands]
         joined = emit("concat", sources, (length * len(sources), *rest), sources[0].dtype, axis=0, in_place=True)
-        sums = _block_sums(joined, width, where)
+        sums = _block_sums(joined, width)
         blocks = None if may_be_quiet else np.array([solid[x] for x in operands])[:, None]
         checks.append((sums, RangeCheck(blocks, _TOO_LOUD, Mode.SAFE)))
     return checks
 
 
-def _scaled_check(x: Node, solid: np.ndarray, where: str) -> Checked:
-    sums = _block_sums(x, int(x.shape[-1]), where)
+def _scaled_check(x: Node, solid: np.ndarray) -> Checked:
+    sums = _block_sums(x, int(x.shape[-1]))
     scaled = ops.elementwise("divide", sums, ops.reshape(_factors(x, _number(1)), (sums.shape[0], 1)))
     nonzero = ops.elementwise("maximum", scaled, _number(QUIET / 2))  # the quotient may have underflowed
     sums = ops.elementwise("where", ops.elementwise("less", _number(0), sums), nonzero, _number(0))
     return sums, RangeCheck(solid[None, None], math.inf, Mode.DEQUANTIZED)
 
 
-def _block_sums(x: Node, width: int, where: str) -> Node:
-    """[rows, blocks]. The CPU is fastest at it as a matmul, whose operands a GPU may keep in 16 bits."""
+def _block_sums(x: Node, width: int) -> Node:
+    """[rows, blocks]. The CPU is fastest at it as a matmul."""
     rows, length, starts = x.size // width, min(width, BLOCK), block_starts(width)
     sizes = ops.reshape(ops.elementwise("abs", x), (rows, width))
     if width % length:
@@ -104,8 +109,7 @@ def _block_sums(x: Node, width: int, where: str) -> Node:
             [ops.slice_axis(sizes, 1, 0, starts[-2] + length), ops.slice_axis(sizes, 1, starts[-1], length)], 1
         )
     blocks = ops.reshape(sizes, (rows * len(starts), length))
-    ones = constant(np.ones((length, 1), FLOAT32))
-    sums = ops.reduce(blocks, "sum", (1,)) if where == "gpu" else ops.matmul(blocks, ones)
+    sums = ops.matmul(blocks, constant(np.ones((length, 1), FLOAT32)))
     return ops.reshape(sums, (rows, len(starts)))
 
 
@@ -137,6 +141,11 @@ def _scaled_matmul(node: Node, *, scales_rows: bool) -> Node | None:
     if weight_scales:  # first, since huge activations may meet tiny weights
         y = ops.elementwise("multiply", y, ops.reshape(weight_scales, rows.shape[:1]))
     return ops.elementwise("multiply", y, factors) if factors else y
+
+
+def _matmul_with_scaled_weights(node: Node) -> Node | None:
+    weights = _rounding_weights(node)
+    return _scaled_matmul(node, scales_rows=True) if weights and weights.scales else None
 
 
 def _dequantized_matmul(node: Node) -> Node | None:

@@ -7,20 +7,13 @@ from typing import Any
 import numpy as np
 
 from ggml_py.backends.binding import Binding
-from ggml_py.backends.ggml.graphs import Tensors, as_tensor, lone_graph, type_of
 from ggml_py.backends.timing import seconds_without_start
 from ggml_py.backends.vulkan.device import Gpu
-from ggml_py.backends.vulkan.shaders import Shader
 from ggml_py.backends.vulkan.tables import FIRST_ADDRESS, ROW_WORDS
 from ggml_py.compiler.plan import Dispatch
 from ggml_py.core.backend import Backend
 from ggml_py.ir.sizes import Size
-from ggml_py.raw import checked, ffi, lib
-
-
-def commands_for(gpu: Gpu, backend: Backend, dispatches: Sequence[Dispatch], binding: Binding) -> "Recorded | Mixed":
-    are_all_ours = all(isinstance(each.kernel, Shader) for each in dispatches)
-    return (Recorded if are_all_ours else Mixed)(gpu, backend, dispatches, binding)
+from ggml_py.raw import checked, ffi
 
 
 class _Words:
@@ -65,7 +58,6 @@ class _Launches:
                 varies = view.buffer.space in ("input", "output") or isinstance(view.offset, Size)
                 for words in (self._all, self._varying) if varies else (self._all,):
                     words.addresses.append((word, binding.buffer(view.buffer), binding.offset(view)))
-        self._grids = np.array([[binding.size(count) for count in each.kernel.grid] for each in dispatches])
         self._table, self._arena_version = self._rows.words.reshape(-1), -1
         self._kernels = [pipeline.result() for pipeline in pipelines]
         self.array = ffi.new("struct ggml_vk_launch[]", len(dispatches))
@@ -83,15 +75,9 @@ class _Launches:
         self._table[...] = words  # in one piece, since the memory is across the bus
         self._arena_version = binding.arena_version
 
-    def fix_grids(self) -> None:
-        """For launches that are recorded for today's sizes alone."""
-        first, size = ffi.offsetof("struct ggml_vk_launch", "groups"), ffi.sizeof("struct ggml_vk_launch")
-        grids = np.ndarray(self._grids.shape, np.uint32, ffi.buffer(self.array), first, (size, 4))
-        grids[...] = self._binding.sizes[self._grids]
-
 
 class Recorded:
-    """Shaders alone, recorded once."""
+    """Launches that are recorded once."""
 
     def __init__(self, gpu: Gpu, backend: Backend, dispatches: Sequence[Dispatch], binding: Binding) -> None:
         self._gpu, self._backend, self._launches = gpu, backend, _Launches(gpu, dispatches, binding)
@@ -117,44 +103,3 @@ class Recorded:
         commands = checked.ggml_backend_vk_commands_new(device.handle, launches, len(launches))
         commands = device.own(commands, "ggml_backend_vk_commands_free", needs=self._launches)
         return functools.partial(checked.ggml_backend_vk_commands_run, self._backend.handle, commands)
-
-
-class Mixed:
-    """Shaders among ggml's own operators, as one graph that ggml records on each run."""
-
-    def __init__(self, gpu: Gpu, backend: Backend, dispatches: Sequence[Dispatch], binding: Binding) -> None:
-        ours = [each for each in dispatches if isinstance(each.kernel, Shader)]
-        self._backend, self._tensors = backend, Tensors(binding, dispatches)
-        self._launches = _Launches(gpu, ours, binding) if ours else None
-        launches = (self._launches.array + row for row in range(len(ours))) if self._launches else iter(())
-        self._nodes = [
-            self._custom_node(each, next(launches))
-            if isinstance(each.kernel, Shader)
-            else each.kernel.node(self._tensors, each)
-            for each in dispatches
-        ]
-        self._run = self._computing(self._tensors.graph(self._nodes))
-
-    def _custom_node(self, dispatch: Dispatch, launch: Any) -> Any:
-        """Its tensors only tell ggml where barriers must go."""
-        tensors = self._tensors
-        node = checked.ggml_custom_4d(tensors.context, lib.GGML_TYPE_I8, 1, 1, 1, 1, ffi.NULL, 0, ffi.NULL, 1, launch)
-        for at, view in enumerate(dispatch.reads):
-            node.src[at] = tensors.new(as_tensor(view))
-        node.type = type_of(dispatch.write)
-        return tensors.place(node, as_tensor(dispatch.write))
-
-    def refresh(self) -> None:
-        self._tensors.refresh()
-        if self._launches:
-            self._launches.refresh()
-            self._launches.fix_grids()
-
-    def run(self) -> None:
-        self._run()
-
-    def time(self, position: int) -> float:
-        return seconds_without_start(lambda count: self._computing(lone_graph([self._nodes[position]] * count)))
-
-    def _computing(self, graph: Any) -> Callable[[], object]:
-        return functools.partial(checked.ggml_backend_graph_compute, self._backend.handle, graph)

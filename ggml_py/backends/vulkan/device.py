@@ -67,6 +67,7 @@ class Gpu:
             matrix if usable else None,
             usable and not is_software,
             is_software,
+            reported.integer_dots,
         )
         self._pipelines: OrderedDict[bytes, Job[Any]] = OrderedDict()
         self.tables = Tables(device)

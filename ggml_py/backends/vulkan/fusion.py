@@ -21,7 +21,7 @@ ROOTS = {
     "pad",
     "iota",
 }
-MAX_LOADS = 5  # with a root's operands, the result and the status, as many addresses as a node has room for
+MAX_LOADS = 5  # each takes registers, and room in the kernel's row of the table
 MAX_OPERATIONS = 48
 
 

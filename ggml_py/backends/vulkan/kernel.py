@@ -31,6 +31,7 @@ class Limits(NamedTuple):
     matrix: tuple[int, int, int] | None  # m, n and k of the device's cooperative matrices
     splits: bool  # whether three 16-bit matmuls are quicker than one in float32
     is_software: bool  # it takes long to compile long kernels
+    has_integer_dots: bool = False
     fragments: Fragments | None = None  # of those matrices, where kernels can make use of them
 
 

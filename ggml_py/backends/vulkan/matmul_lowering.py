@@ -3,22 +3,32 @@
 import math
 
 from ggml_py.backends.vulkan import matvec, pointwise, row_reductions, tiled_matmul
+from ggml_py.backends.vulkan.arithmetic import ON_MATRICES
 from ggml_py.backends.vulkan.block_matrices import BlockMatrix
+from ggml_py.backends.vulkan.byte_tiles import suits_bytes
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.lowering import GpuLowering
 from ggml_py.backends.vulkan.matvec_tilings import choose_matvec_tiling
-from ggml_py.backends.vulkan.quantized_lowering import lower_quantized
-from ggml_py.backends.vulkan.repair import block_scales, weight_scales
+from ggml_py.backends.vulkan.repair import block_scales, ggml_block_scales, weight_scales
 from ggml_py.backends.vulkan.samples import sample_of
 from ggml_py.backends.vulkan.staged_rows import Rows
 from ggml_py.backends.vulkan.storage import FLOAT16
-from ggml_py.backends.vulkan.stored_weights import in_blocks, is_matvec, rows_of
+from ggml_py.backends.vulkan.stored_weights import (
+    as_stored,
+    block_matrix,
+    has_short_floats,
+    in_blocks,
+    is_matvec,
+    rows_of,
+)
 from ggml_py.backends.vulkan.tiles import Matrix, Patches
 from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, arithmetic_for, choose_tiling
-from ggml_py.compiler.quantized import quantized_weights_of
-from ggml_py.compiler.simplify import unwidened, was_float16
+from ggml_py.compiler.quantized import is_quantized_matrix
+from ggml_py.compiler.simplify import was_float16
 from ggml_py.compiler.views import View, channels_last, new_view
 from ggml_py.ir import ops
+from ggml_py.ir.blocks import BlockFormat
+from ggml_py.ir.constants import derived
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import ceil_div, divides, hint, product, same
@@ -32,23 +42,16 @@ def _second_operand(on: GpuLowering, node: Node, arranged: Node) -> View:
     """Weights are stored as arranged."""
     if not arranged.is_constant:
         return on.view(arranged)
+    if has_short_floats(arranged):
+        return on.weights(as_stored(arranged))
     if on.arithmetic_of(node) != "half" or sample_of(arranged).magnitude <= _SMALLEST_WEIGHTS:
         return on.weights(arranged)
-    return on.weights(
-        _as_stored(arranged) if was_float16(arranged) and arranged.ndim == 2 else ops.cast(arranged, FLOAT16)
-    )
+    is_stored_so = was_float16(arranged) and arranged.ndim == 2
+    return on.weights(as_stored(arranged) if is_stored_so else ops.cast(arranged, FLOAT16))
 
 
-def _as_stored(matrix: Node) -> Node:
-    """In the model's own type, and as the same node as a table that it is tied to."""
-    stored = unwidened(matrix)
-    if stored.op == "transpose" and stored.inputs[0].op == "transpose":
-        return ops.transpose(stored.inputs[0], stored.attrs["axes"])
-    return stored
-
-
-def block_matrix(on: GpuLowering, matrix: Node) -> BlockMatrix:
-    return BlockMatrix(matrix.attrs["format"], int(matrix.shape[1]), *map(on.weights, matrix.inputs))
+def _format_name(matrix: Node) -> str:
+    return f" {matrix.attrs['format'].name.lower()}" if is_quantized_matrix(matrix) else ""
 
 
 def _matvec(on: GpuLowering, node: Node) -> None:
@@ -57,7 +60,7 @@ def _matvec(on: GpuLowering, node: Node) -> None:
     for each in (node, on.group.twin) if on.group.twin else (node,):
         if in_blocks(matrix := rows_of(each)):
             matrices.append(block_matrix(on, matrix))
-        elif (stored := _as_stored(matrix)).dtype != FLOAT32:
+        elif (stored := as_stored(matrix)).dtype != FLOAT32:
             matrices.append(matvec.DenseMatrix(on.weights(stored)))
         else:
             matrices.append(matvec.DenseMatrix(view := _second_operand(on, each, matrix)))
@@ -82,7 +85,7 @@ def _matvec(on: GpuLowering, node: Node) -> None:
         *(tiling, rows, tuple(matrices), may_overflow),
         may_overflow=may_overflow,
         matrices=tiling.uses_matrices,
-        what="normalize + " * bool(rows.terms) + " + ".join(["matvec"] * len(matrices)),
+        what="normalize + " * bool(rows.terms) + " + ".join([f"matvec{_format_name(rows_of(node))}"] * len(matrices)),
     )
 
 
@@ -95,8 +98,6 @@ def matmul(on: GpuLowering, node: Node) -> None:
         x = on.view(node.inputs[0])
         x = x._replace(shape=(*x.shape[:-1], int(x.shape[-1])))
         return _multiply(on, node, on.epilogue(), axes, Matrix(x, 0), block_matrix(on, arranged), arranged)
-    if quantized_weights_of(node):
-        return lower_quantized(on, node)
     a, b = on.view(node.inputs[0]), _second_operand(on, node, arranged)
     a, b = (each.broadcast((*node.shape[:-2], *each.shape[-2:])) for each in (a, b))
     rank = node.ndim - 2
@@ -164,9 +165,11 @@ def _scaled(on: GpuLowering, b: Matrix, weights: Node, addend: View | None, axes
 
 
 def _scaled_blocks(on: GpuLowering, b: BlockMatrix, weights: Node, addend: View | None) -> BlockMatrix:
-    format = b.format
-    largest = math.ceil(max(map(abs, format.table), default=1 << format.bits))
-    scales = ops.host(block_scales, weights.inputs[1:], (b.rows, 1), FLOAT32, (format.block, largest), False)
+    if isinstance(format := weights.attrs["format"], BlockFormat):
+        largest = math.ceil(max(map(abs, format.table), default=1 << format.bits))
+        scales = derived(block_scales, weights.inputs[1:], (b.rows, 1), FLOAT32, format.block, largest)
+    else:
+        scales = derived(ggml_block_scales, weights.inputs, (b.rows, 1), FLOAT32, format.value)
     is_by_column = addend is not None and all(same(stride, 0) for stride in addend.strides[:-1])
     biases = addend._replace(shape=(b.rows, 1), strides=(addend.strides[-1], 0)) if addend and is_by_column else None
     return b._replace(scales=on.weights(scales), biases=biases)
@@ -195,7 +198,10 @@ def _multiply(
         if wanted == "split" and is_sparse:
             wanted = "plain"
     arithmetic = arithmetic_for(wanted, on.limits, out.size * a.depth)
-    if arithmetic == "split" and isinstance(b, BlockMatrix):
+    if arithmetic == "plain" and isinstance(b, BlockMatrix) and isinstance(a, Matrix):
+        if arranged.attrs["is_coarse"] and on.limits.has_integer_dots and suits_bytes(a, b):
+            arithmetic = "bytes"
+    elif arithmetic == "split" and isinstance(b, BlockMatrix):
         b = _scaled_blocks(on, b, arranged, epilogue.addend)
     elif arithmetic == "split" and isinstance(b, Matrix) and arranged.is_constant and b.along_depth:
         b = _scaled(on, b, arranged, epilogue.addend, axes)
@@ -215,8 +221,8 @@ def _multiply(
         a,
         b,
         may_overflow=tiled_matmul.may_overflow(arithmetic, a, b),
-        matrices=arithmetic != "plain",
-        what=f"{node.op} {arithmetic} {tiling.rows}x{tiling.columns}",
+        matrices=arithmetic in ON_MATRICES,
+        what=f"{node.op}{_format_name(arranged)} {arithmetic} {tiling.rows}x{tiling.columns}",
     )
     if tiling.split_k > 1:
         on.pointwise(epilogue, pointwise.combine_parts, partial_sums, "sum")

@@ -11,11 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ggml_py.backends.vulkan import storage
-from ggml_py.backends.vulkan.block_matrices import BlockMatrix, Run
+from ggml_py.backends.vulkan.block_matrices import BlockMatrix
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.fragments import element_of, made_of, matrix_types
 from ggml_py.backends.vulkan.kernel import Kernel, Limits
-from ggml_py.backends.vulkan.spirv import Shared, Variable
+from ggml_py.backends.vulkan.runs import Run
+from ggml_py.backends.vulkan.spirv import Shared, Variable, exchange
 from ggml_py.backends.vulkan.staged_rows import Rows, StagedRows
 from ggml_py.backends.vulkan.values import F16, F32, Value, dot
 from ggml_py.compiler.views import View
@@ -23,6 +24,17 @@ from ggml_py.ir.sizes import ceil_div, product
 
 MOST_ROWS = 8
 _LANES = 8  # neighbouring threads that read one line of the cache
+
+
+class _DenseRun(NamedTuple):
+    words: list[Value]
+    values: list[Value]
+
+    def factors(self, kernel: Kernel) -> tuple[list[Value], None]:
+        return self.values, None
+
+    def paired_words(self, kernel: Kernel) -> list[Value]:
+        return self.words
 
 
 class DenseMatrix(NamedTuple):
@@ -42,18 +54,15 @@ class DenseMatrix(NamedTuple):
     def width(self) -> int:
         return 16 // self.view.dtype.itemsize
 
-    def fetch(self, kernel: Kernel, row: Value, first: Value, count: int) -> Run:
-        return Run(kernel.read_words(self.view, kernel.dot([row, first], self.view.strides), count))
+    def fetch(self, kernel: Kernel, row: Value, first: Value, count: int) -> list[Value]:
+        return kernel.read_words(self.view, kernel.dot([row, first], self.view.strides), count)
 
-    def unscaled(self, run: Run, count: int) -> list[Value]:
-        return storage.unpack(run.words, self.view.dtype, count)
+    def decode(self, fetched: list[Value], count: int) -> _DenseRun:
+        return _DenseRun(fetched, storage.unpack(fetched, self.view.dtype, count))
 
     @property
     def pair_order(self) -> tuple[int, ...]:
         return tuple(range(8)) if self.view.dtype == storage.FLOAT16 else ()
-
-    def paired_words(self, kernel: Kernel, run: Run) -> list[Value]:
-        return run.words
 
 
 Weights = BlockMatrix | DenseMatrix
@@ -89,40 +98,25 @@ def matvec(
     )
     mine = [(first_column + column).at_most(count - 1) for column in sums.columns]
 
-    def fetch(step: Any) -> list[Run]:
+    def fetch(step: Any) -> list[list[Value]]:
         at = (my_run * width + step * stride).at_most((depth - 1) // width * width)
         return [matrix.fetch(kernel, row, at, width) for matrix in matrices for row in mine]
 
-    upcoming, steps = [_Held(run) for run in fetch(0)], ceil_div(depth, stride)
+    upcoming, steps = [list(map(Variable, fetched)) for fetched in fetch(0)], ceil_div(depth, stride)
+    owners = [matrix for matrix in matrices for _ in mine]
     exit_ = _Exit(kernel, epilogue, tiling, len(matrices), first_column)
     staged = StagedRows(
         kernel, rows, tiling.rows, width, stride, matrices[0].pair_order if tiling.uses_matrices else ()
     )
     for step in kernel.loop(0, steps, unroll=False) if steps > 1 else [0]:
-        runs = [held.get() for held in upcoming]
-        for held, run in zip(upcoming, fetch(step + 1) if steps > 1 else ()):
-            held.set(run)
+        loaded = exchange(upcoming, fetch(step + 1) if steps > 1 else ())
         staged.reach(step)
         # Past the end the last weights stand in, and must not meet the zeros if they may be infinite.
         with kernel.when(my_run * width + step * stride < depth if depth % stride and not checks else None):
+            runs = [matrix.decode(each, width) for matrix, each in zip(owners, loaded)]
             sums.add(runs, functools.partial(staged.read, step, my_run))
     sums.spill(exit_)
     exit_.finish(checks)
-
-
-class _Held:
-    """A run, from one step of a loop to the next."""
-
-    def __init__(self, run: Run) -> None:
-        self._words = [Variable(word) for word in run.words]
-        self._numbers = [Variable(number) for number in run[1:] if isinstance(number, Value)]
-
-    def get(self) -> Run:
-        return Run([word.get() for word in self._words], *(number.get() for number in self._numbers))
-
-    def set(self, run: Run) -> None:
-        for variable, value in zip(self._words + self._numbers, (*run.words, *run[1:])):
-            variable.set(value)  # type: ignore[arg-type]
 
 
 class _Exit:
@@ -165,21 +159,21 @@ class _PlainSums:
         self._kernel, self._rows, kernel.threads = kernel, tiling.rows, _LANES * tiling.teams * tiling.parts
         self.part, team, self.lane = kernel.unravel(kernel.thread, (tiling.parts, tiling.teams, _LANES))
         self.columns = [team + at for at in range(0, tiling.columns, tiling.teams)]
-        self._matrices = [matrix for matrix in matrices for _ in self.columns]
-        self._sums = [[Variable(kernel.constant(0, F32)) for _ in range(tiling.rows)] for _ in self._matrices]
+        zero = kernel.constant(0, F32)
+        self._sums = [[Variable(zero) for _ in range(tiling.rows)] for _ in matrices for _ in self.columns]
 
-    def add(self, runs: list[Run], read: Reader) -> None:
-        weights = [matrix.unscaled(run, matrix.width) for matrix, run in zip(self._matrices, runs)]
+    def add(self, runs: Sequence[Run | _DenseRun], read: Reader) -> None:
+        weights, scales = zip(*(run.factors(self._kernel) for run in runs))
         partial: list[list[Any]] = [
-            [variable.get() if run.scale is None else None for variable in each] for each, run in zip(self._sums, runs)
+            [variable.get() if scale is None else None for variable in each] for each, scale in zip(self._sums, scales)
         ]
         for chunk, row in itertools.product(range(len(weights[0]) // 4), range(self._rows)):
             values = [word.bits_as(F32) for word in read(row, chunk)]
             for own, totals in zip(weights, partial):
                 totals[row] = dot(own[4 * chunk :], values, totals[row])
-        for variables, totals, run in zip(self._sums, partial, runs):
+        for variables, totals, scale in zip(self._sums, partial, scales):
             for variable, total in zip(variables, totals):
-                variable.set(total if run.scale is None else total.call("Fma", run.scale, variable.get()))
+                variable.set(total if scale is None else total.call("Fma", scale, variable.get()))
 
     def spill(self, exit_: _Exit) -> None:
         totals = [[variable.get().across(_LANES, operator.add) for variable in each] for each in self._sums]
@@ -212,10 +206,9 @@ class _MatrixSums:
         self.columns = [tile + corner + offset for tile in self._tiles for offset in left.offsets(0)]
         self._sums = [Variable(kernel.constant(0, self._types[2])) for _ in matrices for _ in self._tiles]
 
-    def add(self, runs: list[Run], read: Reader) -> None:
+    def add(self, runs: Sequence[Run | _DenseRun], read: Reader) -> None:
         kernel, (left, right, _), width = self._kernel, self._fragments, self._matrices[0].width
-        owners = [matrix for matrix in self._matrices for _ in self.columns]
-        weights = [_halves(matrix.paired_words(kernel, run)) for matrix, run in zip(owners, runs)]
+        weights = [_halves(run.paired_words(kernel)) for run in runs]
         corner, rows = right.corner(self._thread, 1), {}
         for offset in (each for each in right.offsets(1) if each < self._rows):
             row = kernel.value(corner + offset).at_most(self._rows - 1)

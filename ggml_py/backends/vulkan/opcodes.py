@@ -23,7 +23,7 @@ Op = _numbered(
     SLessThanEqual 179 FOrdEqual 180 FUnordNotEqual 183 FOrdLessThan 184 FOrdLessThanEqual 188 ShiftRightLogical 194
     ShiftRightArithmetic 195 ShiftLeftLogical 196 BitwiseOr 197 BitwiseXor 198 BitwiseAnd 199 Not 200
     ControlBarrier 224 AtomicSMax 238 LoopMerge 246 SelectionMerge 247 Label 248 Branch 249 BranchConditional 250
-    Return 253 GroupNonUniformShuffleXor 346 TypeCooperativeMatrixKHR 4456 CooperativeMatrixLoadKHR 4457
+    Return 253 GroupNonUniformShuffleXor 346 SDot 4450 TypeCooperativeMatrixKHR 4456 CooperativeMatrixLoadKHR 4457
     CooperativeMatrixStoreKHR 4458 CooperativeMatrixMulAddKHR 4459 CooperativeMatrixLengthKHR 4460""",
 )
 Glsl = _numbered(
@@ -37,7 +37,8 @@ Capability = _numbered(
     """
     Shader 1 Float16 9 Int64 11 GroupNonUniform 61 GroupNonUniformShuffle 65 StorageBuffer16BitAccess 4433
     StorageBuffer8BitAccess 4448 SignedZeroInfNanPreserve 4466
-    VulkanMemoryModel 5345 PhysicalStorageBufferAddresses 5347 CooperativeMatrixKHR 6022""",
+    VulkanMemoryModel 5345 PhysicalStorageBufferAddresses 5347
+    DotProductInput4x8BitPacked 6018 DotProduct 6019 CooperativeMatrixKHR 6022""",
 )
 Storage = _numbered("Storage", "Input 1 Uniform 2 Workgroup 4 Function 7 PhysicalStorageBuffer 5349")
 Constant = _numbered(
@@ -46,5 +47,5 @@ Constant = _numbered(
     Magic 119734787 Version 66816 GLCompute 5 PhysicalAddressing 5348 Glsl450Memory 1 VulkanMemory 3 LocalSize 17
     SignedZeroInfNanPreserve 4461 Block 2 BuiltIn 11 Offset 35 NoContraction 42 WorkgroupId 26 LocalInvocationIndex 29
     Aligned 2 NonPrivatePointer 32 WorkgroupScope 2 SubgroupScope 3 SharedAcquireRelease 264 AvailableAndVisible 24576
-    Unroll 1 DontUnroll 2 Binding 33 DescriptorSet 34""",
+    Unroll 1 DontUnroll 2 Binding 33 DescriptorSet 34 PackedBytes 0""",
 )

@@ -9,13 +9,12 @@ from ggml_py.backends.vulkan.arithmetic import Arithmetic
 from ggml_py.backends.vulkan.attention import AttentionTiling, choose_blocks
 from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.storage import FLOAT16
-from ggml_py.backends.vulkan.stored_weights import in_blocks, rows_of
+from ggml_py.backends.vulkan.stored_weights import rows_of
 from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, arithmetic_for
 from ggml_py.compiler.costs import multiply_adds
 from ggml_py.compiler.expansions import masked_attention, unfused_attention
 from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.precision import ATTENTIONS
-from ggml_py.compiler.quantized import quantized_weights_of
 from ggml_py.compiler.rewriting import Rule, either_order, rewrite
 from ggml_py.compiler.simplify import unwidened
 from ggml_py.ir import ops
@@ -108,7 +107,7 @@ def joined_projections(nodes: Sequence[Node]) -> Rule:
     for node in nodes:
         for source in node.inputs:
             readers[source].append(node)
-        if _weights_of(node) and node.dtype == FLOAT32 and not (quantized_weights_of(node) or in_blocks(rows_of(node))):
+        if _weights_of(node) and node.dtype == FLOAT32 and rows_of(node).op != "dequantize":
             siblings[node.inputs[0]].append(node)
     members: dict[tuple[Node, Node | None], tuple[Node, Node, Dim]] = {}
     for family in (each for each in siblings.values() if 3 <= len(each) <= _MOST_JOINED):

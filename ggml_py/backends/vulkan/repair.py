@@ -17,6 +17,8 @@ from ggml_py.backends.vulkan.spirv import Shared, Variable
 from ggml_py.backends.vulkan.tiles import Tile, element
 from ggml_py.backends.vulkan.values import BOOL, F32, I32, U32, Value
 from ggml_py.compiler.checks import Fault
+from ggml_py.core.enums import Type
+from ggml_py.core.quantize import Quantized
 
 FLOOR_PER_NORM = 2.0**-21
 _AMPLE_TERMS = 2.0**6  # floors: terms of this size in all lose no more than those of ordinary size do
@@ -46,6 +48,12 @@ def block_scales(scales: np.ndarray, *others: Any) -> np.ndarray:
     *zeros, block, largest = others
     reach = largest + sum(np.abs(each, dtype=np.float32) for each in zeros if each.dtype.kind not in "iu")
     return weight_scales(scales.astype(np.float32) * (block * reach))
+
+
+def ggml_block_scales(data: np.ndarray, type_number: int) -> np.ndarray:
+    """The same for a matrix in one of ggml's types."""
+    bands = (Quantized(Type(type_number), data[start : start + _BAND]) for start in range(0, len(data), _BAND))
+    return np.concatenate([weight_scales(band.dequantize()) for band in bands])
 
 
 class Floors:

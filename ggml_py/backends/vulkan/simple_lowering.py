@@ -8,10 +8,7 @@ from ggml_py.backends.vulkan.block_matrices import look_up
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.kernel import THREADS
 from ggml_py.backends.vulkan.lowering import GpuLowering
-from ggml_py.backends.vulkan.matmul_lowering import block_matrix
-from ggml_py.backends.vulkan.quantized_lowering import lower_quantized
-from ggml_py.backends.vulkan.stored_weights import in_blocks
-from ggml_py.compiler.quantized import quantized_weights_of
+from ggml_py.backends.vulkan.stored_weights import as_stored, block_matrix, has_short_floats, in_blocks
 from ggml_py.ir.node import Node
 from ggml_py.ir.sizes import ceil_div, product
 
@@ -23,13 +20,12 @@ def iota(on: GpuLowering, node: Node) -> None:
 
 
 def take(on: GpuLowering, node: Node) -> None:
-    if quantized_weights_of(node):
-        return lower_quantized(on, node)
     if in_blocks(node.inputs[0]) and node.attrs["axis"] == 0:
         ids = on.view(node.inputs[1])
         ids = ids._replace(shape=node.shape, strides=(*ids.strides, 0))
         return on.pointwise(on.epilogue(), look_up, block_matrix(on, node.inputs[0]), ids, lane_axes=())
-    (x, indices), axis = map(on.view, node.inputs), node.attrs["axis"]
+    (source, picks), axis = node.inputs, node.attrs["axis"]
+    x, indices = on.view(as_stored(source) if has_short_floats(source) else source), on.view(picks)
     before, after = x.strides[:axis], x.strides[axis + 1 :]
     table = x._replace(shape=node.shape, strides=(*before, *[0] * indices.ndim, *after))
     indices = indices._replace(shape=node.shape, strides=(*[0] * axis, *indices.strides, *[0] * len(after)))

@@ -27,6 +27,15 @@ class Variable:
         self._module.declare("code", "Store", self._id, value)
 
 
+def exchange(held: Sequence[Sequence[Variable]], new: Sequence[Sequence[Value]]) -> list[list[Value]]:
+    """What a loop's last step loaded, for what its next one will need."""
+    old = [[variable.get() for variable in each] for each in held]
+    for variables, values in zip(held, new):
+        for variable, value in zip(variables, values):
+            variable.set(value)
+    return old
+
+
 class Shared:
     """An array that a workgroup shares."""
 

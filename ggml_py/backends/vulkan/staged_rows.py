@@ -10,7 +10,7 @@ from ggml_py.backends.vulkan import storage
 from ggml_py.backends.vulkan import transcendental as real
 from ggml_py.backends.vulkan.epilogue import Term, begin_terms
 from ggml_py.backends.vulkan.kernel import Kernel, is_aligned
-from ggml_py.backends.vulkan.spirv import Shared, Variable
+from ggml_py.backends.vulkan.spirv import Shared, Variable, exchange
 from ggml_py.backends.vulkan.values import F32, U32, Value
 from ggml_py.compiler.views import View
 from ggml_py.ir.sizes import ceil_div, product
@@ -78,11 +78,9 @@ class StagedRows:
     def reach(self, step: Any) -> None:
         if self._is_whole:
             return
-        start, loaded = step * self._stride, [[variable.get() for variable in each] for each in self._upcoming]
+        start = step * self._stride
         upcoming = self._load_step(start + self._stride)
-        for variables, piece in zip(self._upcoming, upcoming):
-            for variable, word in zip(variables, piece.words):
-                variable.set(word)
+        loaded = exchange(self._upcoming, [piece.words for piece in upcoming])
         self._kernel.barrier()
         self._fill(start, [_Piece(row, at, words, None) for (row, at, *_), words in zip(upcoming, loaded)])
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ggml_py.backends.vulkan.values import BOOL, F16, F32, I32, I64, U32, U64, Type, Value
 
-FLOAT16 = np.dtype(np.float16)
+FLOAT16, UINT8 = np.dtype(np.float16), np.dtype(np.uint8)
 _HELD_AS = {
     BOOL: "bool",
     F32: "float32 float16 bfloat16",

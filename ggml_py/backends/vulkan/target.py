@@ -11,7 +11,7 @@ from ggml_py.backends.host_memory import ResultPool
 from ggml_py.backends.memory import Allocation, AnyArray, Arena, DeviceArray, DevicePool, aligned
 from ggml_py.backends.vulkan import attention_lowering, matmul_lowering, passes, simple_lowering
 from ggml_py.backends.vulkan.arithmetic import arithmetic_in
-from ggml_py.backends.vulkan.commands import commands_for
+from ggml_py.backends.vulkan.commands import Recorded
 from ggml_py.backends.vulkan.device import Gpu, gpu_for
 from ggml_py.backends.vulkan.lowering import GpuLowering
 from ggml_py.backends.vulkan.storage import has_type
@@ -107,7 +107,7 @@ class _CommandMaker:
 
     def __call__(self, dispatches: Sequence[Dispatch], binding: Binding) -> Commands:
         self._backend = self._backend or Backend(self._gpu.device)
-        return commands_for(self._gpu, self._backend, dispatches, binding)
+        return Recorded(self._gpu, self._backend, dispatches, binding)
 
 
 class _GpuExecutor(Executor):

@@ -17,7 +17,7 @@ from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.kernel import Kernel, Limits, is_aligned
 from ggml_py.backends.vulkan.masks import Causal, Mask
 from ggml_py.backends.vulkan.pointwise import Place
-from ggml_py.backends.vulkan.spirv import Shared, Variable
+from ggml_py.backends.vulkan.spirv import Shared, Variable, exchange
 from ggml_py.backends.vulkan.values import F32, I32, Value, dot
 from ggml_py.compiler.views import View
 from ggml_py.ir.sizes import Dim, Shape, Size, ceil_div, hint, product, same
@@ -244,9 +244,7 @@ class _Walk:
         for start in kernel.loop(self._first, stop, step, unroll=False):
             fetched = [[variable.get() for variable in each] for each in upcoming]
             with kernel.when(start + step < stop):
-                for variables, words in zip(upcoming, self._fetch(start + step)):
-                    for variable, word in zip(variables, words):
-                        variable.set(word)
+                exchange(upcoming, self._fetch(start + step))
             numbers = self._numbers(start)
             counts = [n < stop if self._place is None else (n < stop) & n.differs(self._place) for n in numbers]
             keys = [team.decode(k, words) for words in fetched[: self._together]]

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ggml_py.backends.vulkan.arithmetic import Arithmetic
+from ggml_py.backends.vulkan.arithmetic import ON_MATRICES, Arithmetic
 from ggml_py.backends.vulkan.block_matrices import BlockMatrix
+from ggml_py.backends.vulkan.byte_tiles import ByteTile
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.fragments import matrix_types
 from ggml_py.backends.vulkan.kernel import Kernel, Limits
@@ -13,7 +14,7 @@ from ggml_py.backends.vulkan.repair import ProductRepair
 from ggml_py.backends.vulkan.spirv import Shared, Variable
 from ggml_py.backends.vulkan.storage import register_type
 from ggml_py.backends.vulkan.tiles import LOW_PART_SCALE, BlockTile, Matrix, Patches, Source, Tile
-from ggml_py.backends.vulkan.values import F32, U32, Type, Value
+from ggml_py.backends.vulkan.values import F32, U32, Type, Value, dot_bytes
 from ggml_py.ir.sizes import Dim, ceil_div, product
 
 _MOST_IN_FLIGHT = 16  # results whose other operands a thread loads at once
@@ -49,12 +50,8 @@ class Axes(NamedTuple):
 
 def multiply(kernel: Kernel, epilogue: Epilogue, axes: Axes, tiling: Tiling, a: Matrix | Patches, b: Source) -> None:
     """a @ bᵀ. While one tile is multiplied, the next is on its way from memory."""
-    tiles = [
-        Tile(a, tiling.rows, tiling.depth, tiling.arithmetic),
-        (BlockTile if isinstance(b, BlockMatrix) else Tile)(b, tiling.columns, tiling.depth, tiling.arithmetic),
-    ]
-    type_ = register_type(a.view.dtype)
-    sums = (_PlainSums if tiling.arithmetic == "plain" else _MatrixSums)(kernel, tiling, type_)
+    tiles, type_ = _tiles_for(tiling, a, b), register_type(a.view.dtype)
+    sums = {"plain": _PlainSums, "bytes": _ByteSums}.get(tiling.arithmetic, _MatrixSums)(kernel, tiling, type_)
     chunks, room = tiles[0].chunks + tiles[1].chunks, (kernel.limits.shared_bytes - tiling.floor_bytes) // 16
     doubled = 2 * chunks <= room
     exit_ = _Exit(tiling, sums.strips, max(chunks * (1 + doubled), min(room, 1200)))
@@ -105,9 +102,21 @@ def multiply(kernel: Kernel, epilogue: Epilogue, axes: Axes, tiling: Tiling, a: 
         exit_.drain(kernel, shared, sums, repair, lanes, begin)
 
 
+def _tiles_for(tiling: Tiling, a: Matrix | Patches, b: Source) -> list[Any]:
+    sides = (a, tiling.rows), (b, tiling.columns)
+    if tiling.arithmetic == "bytes":
+        assert isinstance(a, Matrix)
+        assert isinstance(b, BlockMatrix)
+        return [ByteTile(a, b, tiling.rows, tiling.depth), ByteTile(b, b, tiling.columns, tiling.depth)]
+    return [
+        (BlockTile if isinstance(source, BlockMatrix) else Tile)(source, rows, tiling.depth, tiling.arithmetic)
+        for source, rows in sides
+    ]
+
+
 def may_overflow(arithmetic: Arithmetic, *sources: Source) -> bool:
     """Whether some value may have become infinite on its way into the matmul."""
-    return arithmetic != "plain" or any(
+    return arithmetic in ON_MATRICES or any(
         not isinstance(each, BlockMatrix) and each.view.dtype.name == "float16" for each in sources
     )
 
@@ -198,6 +207,20 @@ class _PlainSums:
             for first, variable in zip(range(0, self._tiling.columns, across), self._sums[strip]):
                 column = self._column + first
                 shared[(self._row + at * down) * pitch + column // 4, column % 4] = variable.get().bits_as(U32)
+
+
+class _ByteSums(_PlainSums):
+    """A run's products are added up as integers."""
+
+    def add(self, shared: Shared, tiles: Sequence[Any], starts: Sequence[Any]) -> None:
+        (a, b), (down, across) = tiles, self._tiling.grid
+        for run in self._kernel.loop(0, a.depth // a.width, unroll=False):
+            columns = [b.read(shared, starts[1], self._column + at, run) for at in range(0, b.rows, across)]
+            for at, sums in zip(range(0, a.rows, down), self._sums):
+                words, (scale, *total) = a.read(shared, starts[0], self._row + at, run)
+                for (levels, (own_scale, *minimum)), variable in zip(columns, sums):
+                    onto = total[0].call("Fma", minimum[0], variable.get()) if minimum else variable.get()
+                    variable.set((dot_bytes(words, levels).to(F32) * own_scale).call("Fma", scale, onto))
 
 
 class Matrices:

@@ -209,14 +209,10 @@ class BlockTile(Tile):
         self._width = math.gcd(source.width, self.depth)
         while self._width > 8 and self.rows * self.depth < self._width * kernel.threads:
             self._width //= 2
-        per_line = self.depth // self._width
-        count = self.rows * per_line
-        self._runs = []
-        for first in range(0, count, kernel.threads):
-            line, along = kernel.unravel((kernel.thread + first).at_most(count - 1), (self.rows, per_line))
-            row = (first_row + line).at_most(source.rows - 1)
-            scale = source.of_row(kernel, source.scales, batch, row) if self.is_scaled else None
-            self._runs.append((line, kernel.value(along * self._width), row, scale))
+        self._runs = runs_of_tile(kernel, source, first_row, self.rows, self.depth, self._width)
+        self._scales = [
+            source.of_row(kernel, source.scales, batch, row) if self.is_scaled else None for *_, row in self._runs
+        ]
 
     def fetch(self, first_depth: Any) -> Any:
         """Past the end, the other operand is zero, and the last weights stand in."""
@@ -224,21 +220,31 @@ class BlockTile(Tile):
         last = (source.depth - 1) // self._width * self._width
         return [
             source.fetch(self._kernel, row, (first_depth + depth).at_most(last), self._width)
-            for _, depth, row, _ in self._runs
+            for _, depth, row in self._runs
         ]
 
     def keep(self, fetched: Any, shared: Shared, first_chunk: Any) -> None:
         kernel, source = self._kernel, self.source
-        for (line, depth, _, row_scale), run in zip(self._runs, fetched):
-            if self.arithmetic == "half" and source.decodes_in_float16:
-                planes = [source.float16_words(kernel, run, self._width)]
+        for (line, depth, _), row_scale, loaded in zip(self._runs, self._scales, fetched):
+            run = source.decode(loaded, self._width)
+            if self.arithmetic == "half" and source.blocks.decodes_in_float16:
+                planes = [run.float16_words(kernel)]
             else:
-                scale = run.scale if row_scale is None else (run.scale * row_scale).exactly()
-                planes = to_planes([each * scale for each in source.unscaled(run, self._width)], self.arithmetic)
+                planes = to_planes(run.weights(kernel, row_scale), self.arithmetic)
             for plane, words in enumerate(planes):
                 start = first_chunk + plane * self.plane + self.chunk_at(line, depth)
                 for at in range(len(words) // 4):
                     shared[start + at] = kernel.vector(words[4 * at : 4 * at + 4])
+
+
+def runs_of_tile(
+    kernel: Kernel, source: Source, first_row: Any, rows: int, depth: int, width: int
+) -> list[tuple[Value, Value, Value]]:
+    """This thread's runs of `width` elements: the line of each, where it begins along that, and the operand's row."""
+    shape, last_row = (rows, depth // width), kernel.size(source.rows - 1)
+    count = math.prod(shape)
+    places = [kernel.unravel((kernel.thread + at).at_most(count - 1), shape) for at in range(0, count, kernel.threads)]
+    return [(line, kernel.value(run * width), (first_row + line).at_most(last_row)) for line, run in places]
 
 
 def to_planes(values: Sequence[Value], arithmetic: Arithmetic) -> list[list[Value]]:

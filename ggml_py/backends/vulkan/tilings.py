@@ -4,7 +4,8 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ggml_py.backends.vulkan.arithmetic import Arithmetic
+from ggml_py.backends.vulkan.arithmetic import ON_MATRICES, Arithmetic
+from ggml_py.backends.vulkan.byte_tiles import line_chunks
 from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.tiled_matmul import Tiling
 from ggml_py.ir.sizes import Dim, Size, hint
@@ -26,6 +27,7 @@ _COSTS = {
     "half": _Costs(0.24, 30, 140e3, 210),
     "split": _Costs(1.14, 48, 400e3, 270),
     "plain": _Costs(6, 50, 400e3, 270),
+    "bytes": _Costs(2.5, 40, 400e3, 270),
 }
 _COMBINING, _COMBINED_ELEMENT = 2.5e6, 160
 
@@ -37,6 +39,7 @@ _SHAPES = {
               (64, 64, 64, (2, 2), 2), (32, 64, 64, (2, 2), 3), (32, 32, 64, (2, 2), 4)],
     "plain": [(128, 128, 16, (16, 16), 1), (128, 64, 16, (16, 16), 2), (128, 32, 16, (16, 16), 3),
               (64, 64, 32, (16, 16), 3), (64, 16, 32, (16, 16), 4), (32, 32, 32, (16, 16), 6)],
+    "bytes": [(128, 64, 64, (16, 16), 2), (64, 64, 64, (16, 16), 2), (32, 32, 64, (8, 8), 6)],
 }  # fmt: skip
 
 
@@ -49,7 +52,7 @@ def arithmetic_for(wanted: Arithmetic, limits: Limits, work: Dim) -> Arithmetic:
 
 def choose_tiling(arithmetic: Arithmetic, limits: Limits, *sizes: Dim) -> Tiling:
     """For a batch, rows, columns and depth."""
-    if limits.is_software and limits.matrix and arithmetic != "plain":  # each matmul takes long to compile
+    if limits.is_software and limits.matrix and arithmetic in ON_MATRICES:  # each matmul takes long to compile
         return Tiling(arithmetic, 2 * limits.matrix[0], 2 * limits.matrix[1], limits.matrix[2], (2, 2))
     return _cheapest(arithmetic, limits, *map(_typical, sizes), can_part=not isinstance(sizes[-1], Size))
 
@@ -85,15 +88,16 @@ def _options(arithmetic: Arithmetic, limits: Limits, depth: int, can_part: bool)
     for rows, columns, step, (down, across), together in _SHAPES[arithmetic]:
         if limits.is_software and rows * columns > 4096:
             continue
-        if arithmetic != "plain":
+        if arithmetic in ON_MATRICES:
             assert limits.matrix
             # Narrow subgroups have fewer registers each, so more of them share the tile.
             down *= 2 if limits.subgroup_size < 32 and rows // down > limits.matrix[0] else 1
             across *= 2 if limits.subgroup_size < 16 and columns // across > limits.matrix[1] else 1
             if down * across * limits.subgroup_size > 512:
                 continue
-        step = 32 if step > 32 and depth <= 32 else step
-        line_bytes = {"half": 2 * step + 16, "split": 4 * step + 32, "plain": 4 * step + 16}[arithmetic]
+        step = 32 if step > 32 and depth <= 32 and arithmetic != "bytes" else step
+        chunks = {"half": step // 8 + 1, "split": step // 4 + 2, "plain": step // 4 + 1, "bytes": line_chunks(step)}
+        line_bytes = 16 * chunks[arithmetic]
         tiling = Tiling(arithmetic, rows, columns, step, (down, across))
         if (rows + columns) * line_bytes + tiling.floor_bytes <= limits.shared_bytes:
             for parts in (1, 2, 4, 8, 16):

@@ -186,3 +186,11 @@ def dot(a: Sequence[Value], b: Sequence[Value], onto: Value | None = None) -> Va
         onto = x * y if onto is None else x.call("Fma", y, onto)
     assert onto is not None
     return onto
+
+
+def dot_bytes(a: Sequence[Value], b: Sequence[Value]) -> Value:
+    """Of words that each hold four signed bytes."""
+    module = a[0].module
+    module.require("DotProduct", "DotProductInput4x8BitPacked", extension="SPV_KHR_integer_dot_product")
+    first, *others = (module.emit("SDot", I32, x, y, Constant["PackedBytes"]) for x, y in zip(a, b))
+    return sum(others, first)

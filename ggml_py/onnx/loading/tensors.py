@@ -135,7 +135,8 @@ class TensorReader:
             raise Unsupported(f"weights of type {kind.name}")
         if name not in self._matrices:
             self._matrices[name] = constant(_bytes(values).reshape(rows[0], -1))
-        matrix = ops.dequantize([self._matrices[name]], kind, rows, element_type(tensor.data_type))
+        dtype, is_coarse = element_type(tensor.data_type), isinstance(values, Quantized)
+        matrix = ops.dequantize([self._matrices[name]], kind, rows, dtype, is_coarse=is_coarse)
         return matrix if along == "rows" else ops.swap_last_axes(matrix)
 
     def hold(self, tensor: pb.TensorProto, values: Held, quantized_along: str = "") -> None:
