@@ -1,5 +1,6 @@
 """Recognising the layers that exporters take apart. A rule looks at primitives and values, never at names."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.reference import is_float
-from ggml_py.ir.sizes import same
+from ggml_py.ir.sizes import Dim, Size, same
 
 _SMALLEST_LATE_SCALE = 2.0**-10  # of attention's operands: without a smaller one, their scores might overflow
 
@@ -172,6 +173,54 @@ def _grouped_attention(q: Node, k: Node, v: Node, mask: Node | None, scale: floa
     return ops.attention(grouped(q), keys, values, mask and grouped(mask), scale, zero_nan)
 
 
+def _is_stretch(node: Node, of: Node, start: Dim, step: int, length: Dim) -> bool:
+    """Whether it is that slice of the last axis."""
+    if node.op != "slice" or node.inputs[0] is not of or not ops.same_shape(node.shape, (*of.shape[:-1], length)):
+        return False
+    steps = node.attrs["steps"]
+    return same(node.attrs["starts"][-1], start) and steps[-1] == step and set(steps[:-1]) <= {1}
+
+
+def _quarter_turn(node: Node, x: Node) -> bool | None:
+    """If it is x with each pair (a, b) made (-b, a), whether those are neighbours."""
+    are_neighbours = node.op == "reshape"
+    joined = node.inputs[0] if are_neighbours else node
+    if joined.op != "concat" or len(joined.inputs) != 2 or joined.attrs["axis"] != joined.ndim - 1:
+        return None
+    (negated, first), pairs = joined.inputs, int(x.shape[-1]) // 2
+    if are_neighbours:
+        if not (negated.op == first.op == "reshape" and ops.same_shape(joined.shape, (*x.shape[:-1], pairs, 2))):
+            return None
+        negated, first = negated.inputs[0], first.inputs[0]
+    start, step = (1, 2) if are_neighbours else (pairs, 1)
+    is_turn = negated.op == "negative" and _is_stretch(negated.inputs[0], x, start, step, pairs)
+    return are_neighbours if is_turn and _is_stretch(first, x, 0, step, pairs) else None
+
+
+def rotary(node: Node) -> Node | None:
+    """x · cos + rotate_half(x) · sin."""
+    if node.dtype != FLOAT32 or not node.ndim or isinstance(node.shape[-1], Size):
+        return None
+    for terms in either_order(node, "add"):
+        for (x, cos), (turned, sin) in itertools.product(*(either_order(each, "multiply") for each in terms)):
+            is_whole = all(ops.same_shape(each.shape, node.shape) for each in (x, turned))
+            has_tables = all(ops.same_shape(table.shape[-1:], node.shape[-1:]) for table in (cos, sin))
+            if is_whole and has_tables and (interleaved := _quarter_turn(turned, x)) is not None:
+                return ops.rotary(x, cos, sin, int(x.shape[-1]) // 2, interleaved)
+    return None
+
+
+def partial_rotary(node: Node) -> Node | None:
+    """A rotary embedding of a row's leading elements, joined to the rest."""
+    if node.op != "concat" or len(node.inputs) != 2 or node.inputs[0].op != "rotary":
+        return None
+    turned, rest = node.inputs
+    (leading, cos, sin), length = turned.inputs, turned.shape[-1]
+    x = leading.inputs[0] if leading.op == "slice" else leading
+    is_whole = ops.same_shape(x.shape, node.shape) and _is_stretch(rest, x, length, 1, x.shape[-1] - length)
+    return ops.rotary(x, cos, sin, **turned.attrs) if is_whole and _is_stretch(leading, x, 0, 1, length) else None
+
+
 def padded_conv(node: Node) -> Node | None:
     if node.op != "conv" or (padded := node.inputs[0]).op != "pad" or scalar_value(padded.inputs[1]) != 0:
         return None
@@ -198,5 +247,6 @@ def reshape_last(node: Node) -> Node | None:
     return ops.reshape(ops.elementwise(node.op, *inputs), node.shape)
 
 
-PASSES = tuple(Pass(rule.__name__, rule) for rule in (drop_neutral, activation, normalization, attention, padded_conv))
+_RULES = drop_neutral, activation, normalization, attention, rotary, partial_rotary, padded_conv
+PASSES = tuple(Pass(rule.__name__, rule) for rule in _RULES)
 LATER_PASSES = (Pass("reshape_last", reshape_last),)  # which would take a layer apart before it is whole

@@ -35,6 +35,15 @@ def ggml_steps(session, feeds):
     return [step for step in steps if step.startswith(("ggml mul_mat ", "ggml get_rows "))]
 
 
+def assert_narrow(session, device, feeds, weights, matmuls=1, lookups=0):
+    if device == "cpu":
+        expected = [f"ggml get_rows {weights}"] * lookups + [f"ggml mul_mat {weights}"] * matmuls
+        assert ggml_steps(session, feeds) == expected
+    else:
+        kinds = (f"matvec {weights} ", f"matmul {weights} ")
+        assert sum(step.what.startswith(kinds) for step in session.explain(feeds)) == matmuls
+
+
 def check_tied_model(device, weights, precision="exact", shapes=((1, 1), (2, 3), (3, 11))):
     proto = model(TIED, table=TABLE, up=UP, bias=BIAS, head=TABLE.T.copy())
     session = gg.InferenceSession(proto, device=device, weights=weights, precision=precision)
@@ -44,7 +53,7 @@ def check_tied_model(device, weights, precision="exact", shapes=((1, 1), (2, 3),
         rows, y = session.run(None, {"ids": ids})
         assert_near(rows, table[ids], 1e-3)
         assert_near(y, np.maximum(table[ids] @ up + BIAS, 0) @ table.T, 2e-2)  # activations have 8 bits
-    assert ggml_steps(session, {"ids": ids}) == [f"ggml get_rows {weights}", *[f"ggml mul_mat {weights}"] * 2]
+    assert_narrow(session, device, {"ids": ids}, weights, 2, 1)
     with pytest.raises(gg.OutOfRange):
         session.run(None, {"ids": [[40]]})
 
@@ -54,11 +63,6 @@ def test_every_type_on_the_cpu(weights):
     check_tied_model("cpu", weights)
 
 
-def test_one_token_on_the_gpu(gpu):
-    check_tied_model(gpu, "q8_0", shapes=[(1, 1)])
-
-
-@pytest.mark.slow  # lavapipe takes half a minute to compile each of ggml's tiled products
 @pytest.mark.parametrize(("weights", "precision"), [("f16", "exact"), ("q8_0", "exact"), ("q4_0", "fast")])
 def test_on_the_gpu(gpu, weights, precision):
     check_tied_model(gpu, weights, precision)
@@ -151,7 +155,7 @@ def test_a_four_bit_products_bias_that_is_fed_does_not_broadcast(device, shape):
     feeds = {"x": normal(1, 4, 192), "bias": np.asarray(normal(*shape) * 100, np.float32)}
     if shape == (72,):
         assert_near(session.run(None, feeds)[0], feeds["x"] @ w + feeds["bias"], 1e-2)
-        assert ggml_steps(session, feeds) == ["ggml mul_mat q5_0"]
+        assert ggml_steps(session, feeds) == ["ggml mul_mat q5_0"] * (device == "cpu")
     else:
         with pytest.raises(gg.InvalidArgument, match="bias has shape"):
             session.run(None, feeds)
@@ -168,7 +172,6 @@ def product_model(w):
 
 
 def in_small_batches(session, x):
-    """ggml's products with few rows compile quickly on lavapipe."""
     return np.concatenate([session.run(None, {"x": x[..., at : at + 4, :]})[0] for at in range(0, x.shape[-2], 4)], -2)
 
 
@@ -182,8 +185,7 @@ def test_activations_keep_the_range_of_float32(device, weights):
     w = decoded(UP.T, weights).T.astype(float)
     for x in normal(12, 256) * MAGNITUDES, np.ones(256, np.float32) * MAGNITUDES:
         assert_rows_near(in_small_batches(session, x), x @ w)
-        if device == "cpu":
-            assert_rows_near(session.run(None, {"x": x})[0], x @ w)
+        assert_rows_near(session.run(None, {"x": x})[0], x @ w)
 
 
 @pytest.mark.parametrize(("device", "weights"), SOME_TYPES, indirect=["device"])
@@ -211,7 +213,7 @@ def test_only_a_run_that_leaves_the_range_pays_for_scaling(device, precision):
     for shape, gain in ((1, 1), 1), ((1, 1), 1e-9), ((2, 2), 1), ((1, 3), 1e9), ((1, 2), 1):
         feeds = {"x": normal(*shape, 256), "gain": np.array(gain, np.float32)}
         assert_rows_near(session.run(None, feeds)[0], np.tanh(feeds["x"]) @ w @ w @ w)
-        assert any("bitcast" in step.what for step in session.explain(feeds)) == (gain != 1)
+        assert any("bitcast" in step.what for step in session.explain(feeds)) == (gain != 1 and device == "cpu")
 
 
 def test_many_rows_are_scaled_without_being_measured(monkeypatch):
@@ -227,7 +229,9 @@ def test_infinity_and_nan_come_through_in_their_own_rows(device, weights):
     x[0, 0], x[1, 100], x[2, 255] = np.nan, np.inf, -np.inf
     (y,), w = session.run(None, {"x": x}), decoded(UP.T, weights).T
     assert np.isnan(y[0]).all()
-    np.testing.assert_array_equal(y[1:3], x[1:3] @ w if weights in ("f16", "bf16") else np.nan)
+    rounds_to_bytes = device == "cpu" and weights not in ("f16", "bf16")
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(y[1:3], np.nan if rounds_to_bytes else x[1:3] @ w)
     assert_rows_near(y[3], x[3] @ w)
 
 
@@ -244,7 +248,7 @@ def test_weights_keep_the_range_of_float32(tmp_path, device, weights):
     assert_rows_near(rows, (table * factors)[feeds["ids"]], 1e-3)
     assert_rows_near(y / factors.T, feeds["x"] @ table.T)
     assert_rows_near(-z, table * factors, 1e-3)
-    assert ggml_steps(session, feeds) == [f"ggml get_rows {weights}", f"ggml mul_mat {weights}"]
+    assert_narrow(session, device, feeds, weights, 1, 1)
 
 
 @pytest.mark.parametrize(("of_x", "of_w"), [(5e37, 1e-30), (1e-30, 1e28), (1e-30, 1e37), (1e-12, 1e-20)])
@@ -278,7 +282,7 @@ def test_four_bit_weights_take_scales_of_any_size(device, factors, may_overflow)
     x[0, 0, 32:] = 0  # so that only the first block counts
     error, terms = np.abs(session.run(None, {"x": x})[0] - x @ w), np.abs(x) @ np.abs(w)
     assert (error <= 2e-2 * terms).all()
-    assert ggml_steps(session, {"x": x}) == ["ggml mul_mat q5_0"] * may_overflow
+    assert ggml_steps(session, {"x": x}) == ["ggml mul_mat q5_0"] * (may_overflow and device == "cpu")
 
 
 @pytest.mark.parametrize("is_converted", [False, True])
@@ -297,7 +301,7 @@ def test_scaled_weights_that_are_also_inputs_are_narrow_unless_fed(tmp_path, dev
     assert_rows_near(rows, (table * factors)[feeds["ids"]], 1e-3)
     assert_rows_near(y / factors.T, feeds["x"] @ table.T)
     assert_rows_near(whole, table * factors, 1e-3)
-    assert ggml_steps(session, feeds) == ["ggml get_rows q8_0", "ggml mul_mat q8_0"]
+    assert_narrow(session, device, feeds, "q8_0", 1, 1)
     rows, y, _ = session.run(None, feeds | {"table": TABLE, "head": TABLE.T})
     np.testing.assert_array_equal(rows, TABLE[feeds["ids"]])
     assert_rows_near(y, feeds["x"] @ TABLE.T, 1e-5)

@@ -5,7 +5,7 @@ from ggml_py.backends.vulkan.attention import attend
 from ggml_py.backends.vulkan.computed import Computed
 from ggml_py.backends.vulkan.lowering import GpuLowering
 from ggml_py.backends.vulkan.masks import Causal, Mask
-from ggml_py.backends.vulkan.passes import flash_blocks
+from ggml_py.backends.vulkan.passes import flash_blocks, value_parts
 from ggml_py.compiler.views import View, new_view, reshaped
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
@@ -27,15 +27,33 @@ def _attend(on: GpuLowering, node: Node, mask: Mask) -> None:
     if not blocks:
         return _attend_thinly(on, node, mask)
     q, k, v = (_batched(on.view(each), batch) for each in node.inputs[:3])
+    epilogue, parts = on.epilogue(), value_parts(int(node.shape[-1]))
+    if parts > 1:
+        assert isinstance(mask, Causal)
+        q, k = (_for_each_part(view, parts) for view in (q, k))
+        v, epilogue = _in_parts(v, parts), epilogue.viewed(lambda view: _in_parts(view, parts))
+        mask = mask._replace(shifts=mask.shifts and _for_each_part(mask.shifts, parts))
     on.launch(
         attend,
-        on.epilogue(),
-        product(batch) * ceil_div(node.shape[-2], blocks.queries),
+        epilogue,
+        product(batch) * parts * ceil_div(node.shape[-2], blocks.queries),
         *(blocks, q, k, v, mask, node.attrs["scale"], node.attrs.get("zero_nan", True)),
         may_overflow=True,
         matrices=True,
         what=f"attention {blocks.arithmetic}",
     )
+
+
+def _in_parts(view: View, parts: int) -> View:
+    """The parts of its last axis become a last batch axis."""
+    (*batch, rows, length), (*strides, down, along) = view.shape, view.strides
+    length = int(length) // parts
+    return view._replace(shape=(*batch, parts, rows, length), strides=(*strides, along * length, down, along))
+
+
+def _for_each_part(view: View, parts: int) -> View:
+    shape, strides = view.shape, view.strides
+    return view._replace(shape=(*shape[:-2], parts, *shape[-2:]), strides=(*strides[:-2], 0, *strides[-2:]))
 
 
 def _batched(view: View, batch: Shape) -> View:

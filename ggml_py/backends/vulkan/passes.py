@@ -35,9 +35,17 @@ def flash_blocks(node: Node, arithmetic: Arithmetic, limits: Limits) -> Attentio
         return None
     if arithmetic == "split" and abs(node.attrs["scale"]) > 1:  # it would magnify what tiny queries and keys lose
         return None
-    if max(q.shape[-1], v.shape[-1]) > (16 if limits.is_software else _LARGEST_HEAD):
+    # Separate matmuls are quicker with large heads, but write out the scores, which a long prompt has no room for.
+    largest = thin_attention.LARGEST_HEAD if node.op == "causal_attention" else _LARGEST_HEAD
+    if max(q.shape[-1], v.shape[-1]) > (16 if limits.is_software else largest):
         return None
-    return choose_blocks(arithmetic, limits, int(q.shape[-1]), int(v.shape[-1]))
+    head, value_head = int(q.shape[-1]), int(v.shape[-1])
+    return choose_blocks(arithmetic, limits, head, value_head // value_parts(value_head))
+
+
+def value_parts(head: int) -> int:
+    """Flash attention gives each part of a large head's values to workgroups of its own."""
+    return 2 if head > _LARGEST_HEAD and head % 2 == 0 else 1
 
 
 def has_float16_keys(node: Node) -> bool:
