@@ -30,6 +30,7 @@ from ggml_py.compiler.precision import BFLOAT16_ROUNDOFF
 from ggml_py.compiler.target import Lowered, PlacedGraph
 from ggml_py.compiler.views import Buffer
 from ggml_py.core.backend import Backend
+from ggml_py.core.weight_memory import Slabs
 from ggml_py.ir.constants import keep_as_view, row_major
 from ggml_py.ir.node import Node
 from ggml_py.ir.reference import Ints
@@ -41,7 +42,7 @@ class CpuTarget(RunnableTarget):
 
     def __init__(self, threads: int | None) -> None:
         self.threads, self.library = Backend("cpu", threads=threads).threads, find_library()
-        self._store, self._layouts = WeightStore(), LayoutsInUse()
+        self._store, self._layouts, self._slabs = WeightStore(), LayoutsInUse(), Slabs()
         self._primitives: dict[int, PrimitiveCache] = {}  # by their number of threads
 
     def usable_threads(self) -> int:
@@ -88,7 +89,7 @@ class CpuTarget(RunnableTarget):
         node, layout = buffer.weights, buffer.layout
         assert node
         if isinstance(layout, Interleaved):
-            return self._store.get(node, layout, lambda _: interleaved(node, layout) or _in_place(node))
+            return self._store.get(node, layout, lambda _: interleaved(node, layout, self._slabs) or _in_place(node))
         return self._store.get(node, None, _in_place)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from ggml_py.backends.ggml.quantized import Interleaved
 from ggml_py.backends.memory import Allocation, address_of
 from ggml_py.core.device import find_device
+from ggml_py.core.weight_memory import Slabs, let_go_of_pages
 from ggml_py.ir.node import Node
 from ggml_py.ir.values import constant_value
 from ggml_py.raw import checked, ffi, lib
@@ -22,16 +23,21 @@ def _buffer_type() -> Any:
     return kinds[0]
 
 
-def interleaved(weights: Node, layout: Interleaved) -> Allocation | None:
+def interleaved(weights: Node, layout: Interleaved, slabs: Slabs) -> Allocation | None:
+    """ggml's buffer only says which kernels to use. The bytes lie in our slabs, whose huge pages are read faster."""
     if not (buffer_type := _buffer_type()):
         return None
-    data = constant_value(weights)
     context = ffi.gc(checked.ggml_init((lib.ggml_tensor_overhead(), ffi.NULL, True)), lib.ggml_free)
-    tensor = checked.ggml_new_tensor_2d(context, layout.format, layout.width, len(data))
-    buffer = ffi.gc(checked.ggml_backend_buft_alloc_buffer(buffer_type, data.nbytes), lib.ggml_backend_buffer_free)
-    checked.ggml_backend_tensor_alloc(buffer, tensor, lib.ggml_backend_buffer_get_base(buffer))
+    tensor = checked.ggml_new_tensor_2d(context, layout.format, layout.width, int(weights.shape[0]))
+    buffer = ffi.gc(checked.ggml_backend_buft_alloc_buffer(buffer_type, 1), lib.ggml_backend_buffer_free)
+    tensor.buffer = buffer
+    checked.ggml_backend_buffer_init_tensor(buffer, tensor)
     if not tensor.extra:
         return None
+    data = constant_value(weights)
+    memory = slabs.take(data.nbytes)
+    tensor.data = ffi.from_buffer(memory)
     checked.ggml_backend_tensor_set(tensor, ffi.from_buffer(data), 0, data.nbytes)
+    let_go_of_pages(data)
     address = address_of(tensor.data)
-    return Allocation(buffer, data.nbytes, address, address, address, address_of(buffer), tensor.extra)
+    return Allocation((buffer, memory), data.nbytes, address, address, address, address_of(buffer), tensor.extra)
