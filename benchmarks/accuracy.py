@@ -34,3 +34,10 @@ def model_error(name: str, actual: Sequence[np.ndarray], expected: Sequence[np.n
         return max(boxes, relative_error(actual[0][:, 4:], expected[0][:, 4:], scale=1))
     scale = 1 if name == "ocr-det" else None  # a map of probabilities, all near 0 where there is no text
     return max(relative_error(ours, theirs, scale) for ours, theirs in zip(actual, expected))
+
+
+def perplexity_of(logits: np.ndarray, ids: np.ndarray | Sequence[int]) -> float:
+    """Each row of the logits foretells the next token."""
+    rows = logits[:-1] - logits[:-1].max(1, keepdims=True)
+    losses = np.log(np.exp(rows).sum(1)) - rows[np.arange(len(rows)), ids[1:]]
+    return float(np.exp(losses.mean(dtype=np.float64)))

@@ -34,7 +34,7 @@ from benchmarks.language_models.decoder import Decoder
 from benchmarks.language_models.gguf_twin import write_gguf
 from benchmarks.language_models.llama_bench import LlamaBench
 from benchmarks.language_models.onnx_twin import FORMS, write_onnx
-from benchmarks.language_models.presets import PRESETS
+from benchmarks.language_models.presets import FOLDER, PRESETS
 from benchmarks.language_models.weights import RandomWeights
 from benchmarks.peers import Variant
 from benchmarks.report import table
@@ -203,7 +203,7 @@ def main() -> None:
     add("presets", nargs="+", choices=PRESETS)
     add("--forms", nargs="+", choices=FORMS, default=["q4f16"])
     add("--rows", nargs="*", choices=ROWS, default=ROWS[:-1])
-    add("--folder", type=Path, default=Path.home() / ".cache/ggml_py/language_models")
+    add("--folder", type=Path, default=FOLDER)
     add("--llama-bench", type=Path, help="the program; without it, llama.cpp is left out")
     add("--ort", action="store_true", help="also time ONNX Runtime's CPU provider")
     add("--device", default="gpu")

@@ -1,7 +1,9 @@
 """The shapes of the models."""
 
+from pathlib import Path
 from typing import NamedTuple
 
+FOLDER = Path.home() / ".cache/ggml_py/language_models"  # where their files are written
 CONTEXT = 8192
 EPSILON = 1e-5
 ROTARY_BASE = 100000.0

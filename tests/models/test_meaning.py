@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 import ggml_py as gg
 from benchmarks import zoo
-from benchmarks.accuracy import reference_session
+from benchmarks.accuracy import perplexity_of, reference_session
 from benchmarks.sources import cache_names
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -97,10 +97,6 @@ def test_sentiment(load):
     rows = tokenizer.encode_batch(["A dull film, and far too long.", "I loved it."])
     feeds = {"input_ids": [row.ids for row in rows], "attention_mask": [row.attention_mask for row in rows]}
     assert load("distilbert").run(None, feeds)[0].argmax(axis=1).tolist() == [0, 1]
-
-
-def perplexity_of(logits, ids):
-    return np.exp(np.mean(np.logaddexp.reduce(logits[:-1], axis=1) - logits[np.arange(len(ids) - 1), ids[1:]]))
 
 
 def predict(session, ids, cache):
