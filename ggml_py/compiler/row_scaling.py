@@ -54,16 +54,16 @@ def keeping_in_range(
 ) -> tuple[list[Pass], list[Checked]]:
     """The passes, and what else must be computed to know that the results are right."""
     nodes = [node for node in nodes if not node.is_constant]
-    if where == "gpu":
-        return [Pass("scaled_lookup", _scaled_lookup), Pass("scaled_matmul", _matmul_with_scaled_weights)], []
     solid: Solid = {}
     for node in nodes:
         if node not in frozen and (weights := _rounding_weights(node)):
             known = solid.setdefault(node.inputs[0], None)
-            if not weights.rows.attrs.get("in_two_parts"):  # those keep float16's own range
+            if where != "gpu" and not weights.rows.attrs.get("in_two_parts"):  # those keep float16's own range
                 solid[node.inputs[0]] = solid_blocks(weights.rows) & (True if known is None else known)
     if not solid and not any(node.op == "take" and _without_scales(node.inputs[0])[1] for node in nodes):
         return [], []
+    if where == "gpu":
+        return [Pass("scaled_lookup", _scaled_lookup), Pass("scaled_matmul", _matmul_with_scaled_weights)], []
     is_small = mode < Mode.SAFE and total(x.size for x in solid) <= _MOST_MEASURED
     passes = [
         Pass("scaled_lookup", _scaled_lookup),
