@@ -50,7 +50,7 @@ def typed_text(rng: Generator, batch: int, length: int) -> Feeds:
     return text(rng, batch, length) | {"token_type_ids": np.zeros((batch, length), np.int64)}
 
 
-def causal(layers: int, heads: int) -> Feeder:
+def causal(layers: int, heads: int, head: int = 64) -> Feeder:
     """`new` tokens following a key/value cache of `past` positions."""
 
     def feed(rng: Generator, batch: int, new: int, past: int) -> Feeds:
@@ -58,7 +58,7 @@ def causal(layers: int, heads: int) -> Feeder:
         ids = rng.integers(256, 20000, (batch, new))
         mask: np.ndarray = np.ones((batch, past + new), np.int64)
         tokens = {"input_ids": ids, "attention_mask": mask, "position_ids": mask.cumsum(1)[:, past:] - 1}
-        return tokens | {name: noise(rng, batch, heads, past, 64, scale=0.5) for name in names}
+        return tokens | {name: noise(rng, batch, heads, past, head, scale=0.5) for name in names}
 
     return feed
 

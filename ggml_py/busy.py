@@ -64,6 +64,11 @@ class Job(Generic[Value]):
             del self._work
             self._pending.release()
 
+    def wait(self) -> BaseException | None:
+        """Gives what the work raised."""
+        with self._pending:
+            return self.error
+
     def result(self) -> Value:
         with self._pending:
             if self.error:

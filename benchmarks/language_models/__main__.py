@@ -13,7 +13,8 @@ Rows:
     check     the logits' largest difference from ONNX Runtime's on the CPU, as a share of the largest
     profile   for each of decode, grow and batch that is chosen: the host's time in a step, and the kernels by kind
 
-The files are written once, into --folder. With `--rows` and nothing after it, that is all.
+The forms torchscript and dynamo are PyTorch's two exports, whose cache can only grow. The files are written once,
+into --folder. With `--rows` and nothing after it, that is all.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import statistics
 import subprocess
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,7 @@ from benchmarks.accuracy import relative_error
 from benchmarks.language_models import first_token
 from benchmarks.language_models.contestant import Contestant
 from benchmarks.language_models.decoder import Decoder
+from benchmarks.language_models.exports import EXPORTERS, write_export
 from benchmarks.language_models.gguf_twin import write_gguf
 from benchmarks.language_models.llama_bench import LlamaBench
 from benchmarks.language_models.onnx_twin import FORMS, write_onnx
@@ -77,17 +80,10 @@ class Report:
 class Comparison(ExitStack):
     """Of one file."""
 
-    def __init__(self, preset: str, form: str, given: argparse.Namespace, report: Report) -> None:
+    def __init__(self, path: Path, twin: Path | None, given: argparse.Namespace, report: Report) -> None:
         super().__init__()
-        self._name, self._given, self._report = f"{preset} {form}", given, report
-        weights, path, kind = RandomWeights(PRESETS[preset]), given.folder / f"{preset}-{form}.onnx", FORMS[form].gguf
-        if not path.exists():
-            write_onnx(weights, form, path)
-        self._llama = None
-        if given.llama_bench:
-            if not (twin := given.folder / f"{preset}-{kind}.gguf").exists():
-                write_gguf(weights, kind, twin)
-            self._llama = LlamaBench(given.llama_bench, twin, given.device != "cpu", given.threads)
+        self._name, self._given, self._report = path.stem.replace("-", " "), given, report
+        self._llama = twin and LlamaBench(given.llama_bench, twin, given.device != "cpu", given.threads)
         ours = {
             "device": given.device,
             "precision": given.precision,
@@ -150,6 +146,7 @@ class Comparison(ExitStack):
             self._report.row(self._name, f"error, {name}", f"{error:.1e}", "–", "–", verdict)
 
     def _start(self) -> None:
+        first_token.compile_packages()
         with tempfile.TemporaryDirectory() as folder:
             for turn in ("empty caches", "second process"):
                 try:
@@ -193,6 +190,22 @@ class Comparison(ExitStack):
         print(f"{self._name}: {what} failed: {str(error)[:300]}", flush=True)
 
 
+def _files(model: str, given: argparse.Namespace) -> Iterator[tuple[Path, Path | None]]:
+    """Each ONNX file, and any twin for llama.cpp."""
+    if model not in PRESETS:
+        yield Path(model), None
+        return
+    weights = RandomWeights(PRESETS[model])
+    for form in given.forms:
+        path, kind = given.folder / f"{model}-{form}.onnx", FORMS.get(form, FORMS["f32"]).gguf
+        if not path.exists():
+            write_export(weights.preset, form, path) if form in EXPORTERS else write_onnx(weights, form, path)
+        twin = given.folder / f"{model}-{kind}.gguf" if given.llama_bench else None
+        if twin and not twin.exists():
+            write_gguf(weights, kind, twin)
+        yield path, twin
+
+
 def _unequal(longest: int) -> list[int]:
     return [longest * row // BATCH for row in range(BATCH, 0, -1)]
 
@@ -200,8 +213,8 @@ def _unequal(longest: int) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("presets", nargs="+", choices=PRESETS)
-    add("--forms", nargs="+", choices=FORMS, default=["q4f16"])
+    add("models", nargs="+", help=f"{', '.join(PRESETS)}; or a decoder's ONNX file, which has no twin")
+    add("--forms", nargs="+", choices=[*FORMS, *EXPORTERS], default=["q4f16"])
     add("--rows", nargs="*", choices=ROWS, default=ROWS[:-1])
     add("--folder", type=Path, default=FOLDER)
     add("--llama-bench", type=Path, help="the program; without it, llama.cpp is left out")
@@ -218,9 +231,9 @@ def main() -> None:
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
     report = Report()
-    for preset in given.presets:
-        for form in given.forms:
-            with Comparison(preset, form, given, report) as comparison:
+    for model in given.models:
+        for path, twin in _files(model, given):
+            with Comparison(path, twin, given, report) as comparison:
                 comparison.run()
     report.summary()
     raise SystemExit(not report.is_right)

@@ -1,6 +1,7 @@
 """Steps of a language model through IO binding, in ggml_py or in ONNX Runtime."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,9 @@ class Decoder:
             self.session = gg.InferenceSession(path, **settings)
             self._to_value, self._place = gg.OrtValue.ortvalue_from_numpy, "gpu"
         inputs = self.session.get_inputs()
-        pasts = [each for each in inputs if each.name.startswith("past_key_values")]
-        self._names = [(each.name, each.name.replace("past_key_values", "present")) for each in pasts]
+        pasts = [each for each in inputs if each.name.startswith("past")]
+        self._names = [(each.name, re.sub("^past(_key_values)?", "present", each.name)) for each in pasts]
+        self._logits = self.session.get_outputs()[0].name
         self._takes_positions = any(each.name == "position_ids" for each in inputs)
         _, self._heads, _, self._head = pasts[0].shape
         self._dtype = np.float16 if "float16" in pasts[0].type else np.float32
@@ -44,7 +46,7 @@ class Decoder:
             row[:, :length] = np.random.default_rng(length).standard_normal(row[:, :length].shape, np.float32)
         self._cache = [self._to_value(content.copy(), self._place, 0) for _ in self._names]
         self._binding = self.session.io_binding()
-        self._binding.bind_output("logits")
+        self._binding.bind_output(self._logits)
         if self._is_shared:
             for (past, present), value in zip(self._names, self._cache):
                 self._binding.bind_ortvalue_input(past, value)
@@ -58,16 +60,15 @@ class Decoder:
         self._lengths += tokens.shape[1]
         binding.bind_cpu_input("input_ids", tokens)
         binding.bind_cpu_input("attention_mask", self._mask())
-        binding.bind_output("logits")  # or ONNX Runtime would expect the last step's shape
+        binding.bind_output(self._logits)  # or ONNX Runtime would expect the last step's shape
         if not self._is_shared:
             for (past, present), value in zip(self._names, self._cache):
                 binding.bind_ortvalue_input(past, value)
                 binding.bind_output(present, self._place)
         self.session.run_with_iobinding(binding)
         logits, *self._cache = binding.get_outputs()
-        return (
-            logits.numpy() if self._place == "gpu" else logits.numpy().copy()
-        )  # ONNX Runtime frees it on the next step
+        # ONNX Runtime frees them on the next step.
+        return logits.numpy() if self._place == "gpu" else logits.numpy().copy()
 
     def _mask(self) -> np.ndarray:
         lengths = self._lengths.tolist()

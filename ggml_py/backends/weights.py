@@ -21,5 +21,9 @@ class WeightStore:
             allocation = copies[layout] = store(weights)
         return allocation
 
+    def forget(self, weights: Node) -> None:
+        """For a copy that could not be filled."""
+        self._copies.pop(weights, None)
+
     def has(self, weights: Node, layout: Hashable = None) -> bool:
         return layout in self._copies.get(weights, ())

@@ -22,6 +22,7 @@ from ggml_py.errors import DeviceError, InvalidArgument, OutOfMemory
 from ggml_py.raw import checked, ffi, lib
 
 MAX_KERNELS = 4096
+_MOST_UPLOADERS = 8  # threads
 _USUAL_CORE_COUNT = 32  # where the driver does not say
 
 
@@ -73,6 +74,7 @@ class Gpu:
         self.tables = Tables(device)
         self._lock = threading.Lock()
         self._compilers = Helpers(default_threads(), "compiler")
+        self.uploaders = Helpers(min(default_threads(), _MOST_UPLOADERS), "uploader")
         if self.limits.matrix and not is_software:
             found = self._run_alone(*fragment_probe(self.limits))
             self.limits = self.limits._replace(fragments=fragments_from(found, self.limits.matrix))

@@ -8,7 +8,7 @@ import numpy as np
 from ggml_py.backends.binding import Binding
 from ggml_py.backends.executor import Commands, Executor, RunnableTarget
 from ggml_py.backends.host_memory import ResultPool
-from ggml_py.backends.memory import Allocation, AnyArray, Arena, DeviceArray, DevicePool, aligned
+from ggml_py.backends.memory import Allocation, AnyArray, Arena, DeviceArray, DevicePool
 from ggml_py.backends.vulkan import attention_lowering, matmul_lowering, passes, simple_lowering
 from ggml_py.backends.vulkan.arithmetic import arithmetic_in
 from ggml_py.backends.vulkan.commands import Recorded
@@ -17,7 +17,7 @@ from ggml_py.backends.vulkan.lowering import GpuLowering
 from ggml_py.backends.vulkan.storage import has_type
 from ggml_py.backends.vulkan.stores import Stores
 from ggml_py.backends.vulkan.transfers import Copier
-from ggml_py.backends.weights import WeightStore
+from ggml_py.backends.vulkan.uploads import GpuWeights
 from ggml_py.compiler.modes import Mode
 from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.plan import Dispatch
@@ -26,12 +26,9 @@ from ggml_py.compiler.target import Lowered, PlacedGraph
 from ggml_py.compiler.views import Buffer
 from ggml_py.core.backend import Backend
 from ggml_py.core.device import Device
-from ggml_py.ir.constants import row_major
 from ggml_py.ir.node import Node
 from ggml_py.ir.reference import Ints
-from ggml_py.ir.values import constant_value
 
-_SLAB = 1 << 20  # bytes: small weights share allocations, of which a device has only so many
 _LONGEST_SORT = 1 << 14
 
 
@@ -41,8 +38,7 @@ class GpuTarget(RunnableTarget):
     def __init__(self, device: Device, host_threads: int) -> None:
         self.gpu, self.host_threads = gpu_for(device), host_threads
         self.pool = DevicePool(self.gpu)
-        self._store = WeightStore()
-        self._slab_used = _SLAB
+        self.weights = GpuWeights(self.gpu)
 
     def identity(self) -> Hashable:
         return self.gpu.limits
@@ -82,21 +78,6 @@ class GpuTarget(RunnableTarget):
         self.gpu.write(result.allocation, array)
         return result
 
-    def weights(self, buffer: Buffer) -> Allocation:
-        assert buffer.weights
-        return self._store.get(buffer.weights, None, self._upload)
-
-    def _upload(self, weights: Node) -> Allocation:
-        array = row_major(constant_value(weights))
-        if array.nbytes > _SLAB // 4:
-            self.gpu.write(allocation := self.gpu.allocate(array.nbytes), array)
-            return allocation
-        if self._slab_used + array.nbytes >= _SLAB:
-            self._slab, self._slab_used = self.gpu.allocate(_SLAB), 0
-        start, self._slab_used = self._slab_used, self._slab_used + aligned(array.nbytes)
-        self.gpu.write(self._slab, array, start)
-        return self._slab.part(start, array.nbytes)
-
 
 class _CommandMaker:
     """One execution context's ggml back end, which is started only if something runs on the GPU."""
@@ -120,10 +101,12 @@ class _GpuExecutor(Executor):
         self._stores = Stores(target.pool, self._gpu.limits, self._commands)
 
     def weights(self, buffer: Buffer) -> Allocation:
-        return self._target.weights(buffer)
+        assert buffer.weights
+        return self._target.weights.get(buffer.weights)
 
     def commands(self, dispatches: Sequence[Dispatch], binding: Binding) -> Commands:
-        return self._commands(dispatches, binding)
+        with self._target.weights.uploading():
+            return self._commands(dispatches, binding)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
         return self._target.pool.empty(shape, dtype)
