@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ggml_py as gg
+from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.ir import ops
 from ggml_py.onnx.operators.attention import attend_causally
@@ -78,3 +79,37 @@ def test_rotary_embeddings(shape, entries):
     cos, sin = (np.float64(np.tile(each, 32 // entries)) for each in (cos, sin))
     turned = x[..., :32] * cos + np.concatenate([-x[..., 16:32], x[..., :16]], -1) * sin
     np.testing.assert_allclose(y, np.concatenate([turned, x[..., 32:]], -1), 0, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize(("batch", "heads", "groups"), [(1, 9, 3), (2, 4, 1), (3, 2, 2)])
+def test_one_plan_decodes_at_every_length(dtype, threads, batch, heads, groups):
+    """Some keys go to sgemm, in pieces, and the last few to ggml."""
+    attend = gg.jit(lambda q, k, v: attend_causally(q, k, v, 0.25, k.shape[2] - 1), device="cpu", threads=threads)
+    q = normal(batch, heads, 1, 24, dtype=dtype)
+    for keys in 50, 5, 16, 17, 18, 33, 2801, 49:
+        k, v = (normal(batch, groups, keys, size, seed=size, dtype=dtype) for size in (24, 40))
+        expected = expected_attention(q, k, v, [keys - 1] * batch, 0)
+        share = 1e-5 if dtype == np.float32 else 1e-3
+        np.testing.assert_allclose(attend(q, k, v), expected, 0, share * abs(expected).max())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("is_turned", [False, True])
+@pytest.mark.parametrize("mask_heads", [1, 3])
+def test_a_step_that_is_spelled_out_with_a_mask(dtype, is_turned, mask_heads):
+    def attention(q, k, v, mask):
+        k, v = (xp.moveaxis(each, 1, 3) if is_turned else each for each in (k, v))
+        weights = xp.softmax(q @ k.mT * 0.25 + mask)
+        return xp.where(weights != weights, 0, weights) @ v
+
+    attend, q = gg.jit(attention, device="cpu"), normal(2, 2, 3, 1, 8, dtype=dtype)
+    for keys in 70, 9, 129:
+        k, v = normal(2, 2, 2, 1, keys, 8, seed=1, dtype=dtype)
+        mask = np.where(normal(2, 1, mask_heads, 1, keys) > 0.5, -np.inf, 0).astype(dtype)
+        mask[1, 0, 0] = -np.inf
+        weights = np.exp(np.float64(q) @ k.mT * 0.25 + mask)
+        expected = weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+        cache = (np.moveaxis(each, 3, 1).copy() if is_turned else each for each in (k, v))
+        np.testing.assert_allclose(attend(q, *cache, mask), expected, 0, 1e-5 if dtype == np.float32 else 2e-3)

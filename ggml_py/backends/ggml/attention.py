@@ -13,13 +13,13 @@ from ggml_py.compiler.views import View, new_view, reshaped
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node, emit
 from ggml_py.ir.ops import FLOAT32, INT64
-from ggml_py.ir.sizes import Dim, product, round_up, same
+from ggml_py.ir.sizes import Dim, Size, product, round_up, same
 
 _TILE = 64  # queries: given fewer, ggml takes them one by one, which is slower for all but a few
 _FLOAT16, _INT32 = np.dtype(np.float16), np.dtype(np.int32)
 
 
-def causal_attention(node: Node) -> Node:
+def causal_attention(node: Node, *, has_onednn: bool) -> Node:
     (q, k, v, *shifts), offset, window = node.inputs, node.attrs["offset"], node.attrs["window"]
     if node.ndim not in (4, 5) or node.dtype != FLOAT32 or not all(_is_by_row(each, node.ndim) for each in shifts):
         return masked_attention(node)
@@ -28,7 +28,8 @@ def causal_attention(node: Node) -> Node:
     queries, keys = q.shape[-2], k.shape[-2]
     sees_last_key = not shifts and queries + offset >= keys
     sees_all = sees_last_key and same(queries, 1) and (not window or offset < window)
-    if sees_all and k.dtype == FLOAT32:  # two matmuls read the keys and values once for all the heads that share them
+    # Two matmuls read the keys and values once for all the heads that share them.
+    if sees_all and (k.dtype == FLOAT32 or (has_onednn and thin_shape(node))):
         return masked_attention(node)
     padded = queries if queries <= FEW_ROWS else round_up(queries, _TILE)
     operands = [ops.pad(q, ops.scalar(0, FLOAT32), (*[(0, 0)] * (q.ndim - 2), (0, padded - queries), (0, 0))), k, v]
@@ -43,6 +44,26 @@ def causal_attention(node: Node) -> Node:
     shape = (*node.shape[:-2], padded, node.shape[-1])
     result = emit("flash_attention", operands, shape, FLOAT32, scale=node.attrs["scale"])
     return ops.slice_axis(result, node.ndim - 2, 0, queries)
+
+
+def thin_shape(attention: Node) -> tuple[Dim, Dim, Dim] | None:
+    """For a step of decoding: the batch, the heads of the cache, and the query heads that share each."""
+    _, k, v, *_ = attention.inputs
+    is_step = same(attention.shape[-2], 1) and isinstance(k.shape[-2], Size)
+    if not (is_step and attention.ndim == k.ndim == v.ndim >= 4 and same(k.shape[-3], v.shape[-3])):
+        return None
+    batch, *heads = attention.shape[:-2]
+    return (batch, product(heads[:-1]), heads[-1]) if same(k.shape[-3], 1) else (batch, product(heads), 1)
+
+
+def half_cache(node: Node) -> Node | None:
+    """oneDNN's lowering widens the cache of a step a piece at a time."""
+    if node.op != "attention" or node.dtype != FLOAT32 or not thin_shape(node):
+        return None
+    q, k, v, *mask = node.inputs
+    if k.dtype == FLOAT32 and unwidened(k).dtype == unwidened(v).dtype == _FLOAT16:
+        return emit("attention", [q, unwidened(k), unwidened(v), *mask], node.shape, FLOAT32, **node.attrs)
+    return None
 
 
 def _is_by_row(shifts: Node, ndim: int) -> bool:

@@ -31,11 +31,13 @@ class Operator:
 @dataclass(frozen=True)
 class MaskedSoftmax(Operator):
     def _build(self, tensors: Tensors, *sources: Any) -> Any:
-        (scores, *mask), (scale,) = sources, self.parameters
-        # ggml's constructor insists on a dense mask, but the operator follows strides.
-        node = checked.ggml_soft_max_ext(tensors.context, scores, ffi.NULL, scale, 0)
-        if mask:
-            node.src[1] = mask[0]
+        (scores, *_), (scale,) = sources, self.parameters
+        # ggml's constructor insists on dense operands, but the operator follows strides.
+        node = checked.ggml_soft_max_ext(
+            tensors.context, lib.ggml_dup_tensor(tensors.context, scores), ffi.NULL, scale, 0
+        )
+        for position, source in enumerate(sources):
+            node.src[position] = source
         return node
 
 
@@ -68,6 +70,12 @@ class SetRows(Operator):
     def node(self, tensors: Tensors, dispatch: Dispatch) -> Any:
         node = checked.ggml_set_rows(tensors.context, *map(tensors.new, (dispatch.write, *dispatch.reads)))
         return tensors.place(node, dispatch.write)
+
+
+@dataclass(frozen=True)
+class SumOfRows(Operator):
+    def _build(self, tensors: Tensors, *sources: Any) -> Any:
+        return super()._build(tensors, sources[0], lib.ggml_new_tensor_1d(tensors.context, Type.F32, sources[0].ne[0]))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import functools
 
 from ggml_py.backends.ggml import integers
-from ggml_py.backends.ggml.attention import causal_attention
+from ggml_py.backends.ggml.attention import causal_attention, half_cache
 from ggml_py.backends.ggml.blocks import ggml_blocks
 from ggml_py.backends.numpy.byte_range import byte_range
 from ggml_py.compiler.expansions import unfused_attention, unfused_rotary
@@ -36,11 +36,11 @@ def _rotary(node: Node) -> Node:
     return ops.reshape(ops.elementwise("add", straight, swapped), x.shape)
 
 
-def expand(node: Node) -> Node | None:
+def expand(node: Node, *, has_onednn: bool) -> Node | None:
     if node.op == "rotary":
         return _rotary(node)
     if node.op == "causal_attention":
-        return causal_attention(node)
+        return causal_attention(node, has_onednn=has_onednn)
     return unfused_attention(node) if node.op == "attention" and node.ndim > 5 else None
 
 
@@ -61,14 +61,15 @@ def weight_passes(mode: Mode, *, has_onednn: bool, has_bfloat16: bool) -> list[P
 
 
 def passes_for(largest_weight: int | None) -> list[Pass]:
-    """`largest_weight` is what oneDNN's matmuls of bytes can take, if there are any."""
-    of_bytes = [
+    """`largest_weight` is what oneDNN's matmuls of bytes can take, or None without oneDNN."""
+    for_onednn = [
+        Pass("half_cache", half_cache),
         Pass("byte_matmul", functools.partial(integers.byte_matmul, largest_weight or 0)),
         Pass("qdq_matmul", functools.partial(integers.qdq_matmul, largest_weight or 0)),
     ]
     return [
-        Pass("expand", expand),
-        *(of_bytes if largest_weight else ()),
+        Pass("expand", functools.partial(expand, has_onednn=bool(largest_weight))),
+        *(for_onednn if largest_weight else ()),
         Pass("byte_range", byte_range),
         Pass("integer_matmul", integers.integer_matmul),
         Pass("skip_integers", integers.skip_integers),

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ggml_py.backends.calls import Calls, Prepare, SideBySide, joined, placeholder
+from ggml_py.backends.calls import Calls, SideBySide, joined, placeholder
 from ggml_py.backends.onednn import gemm
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.cache import Family
+from ggml_py.backends.onednn.dealing import DealtKernel
 from ggml_py.backends.onednn.engine import Engine
 from ggml_py.backends.onednn.layouts import dense_layout, is_plain, strided_layout
 from ggml_py.backends.onednn.primitive_lowering import PrimitiveLowering
@@ -127,24 +128,13 @@ def attend(on: PrimitiveLowering, node: Node) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class AttentionKernel:
-    """Deals the blocks out to the threads. Layers that differ only in their addresses do that once for each shape."""
-
+class AttentionKernel(DealtKernel):
     first: Families  # for the first sizes that it meets: many programs have no others, and sgemm takes 30 ms to start
     later: Families
     loop: tuple[Any, ...]
     sizes: tuple[Size, ...]
 
-    def bind(self, engine: Engine, _: Sequence[int]) -> Prepare:
-        def prepare(addresses: Sequence[int], sizes: tuple[int, ...]) -> Calls:
-            dealt_for, dealt = engine.state.get(self, (None, None))
-            if dealt_for != sizes:
-                _, dealt = engine.state[self] = sizes, self._deal(engine, sizes)
-            return dealt.at(addresses)
-
-        return prepare
-
-    def _deal(self, engine: Engine, sizes: tuple[int, ...]) -> SideBySide:
+    def deal(self, engine: Engine, sizes: tuple[int, ...]) -> SideBySide:
         value_of = dict(zip(self.sizes, sizes)).__getitem__
         counts, steps, work, own_scores, keys = substitute(self.loop, value_of)
         offsets = _indices(counts) @ np.array(steps).reshape(len(counts), -1)

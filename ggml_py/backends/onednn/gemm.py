@@ -22,23 +22,25 @@ _SPARE_ADDRESS = _SPARE.ctypes.data
 Concrete = tuple[np.dtype, tuple[int, int], tuple[int, int]]  # a Layout with today's sizes
 
 
-def descriptor(a: Layout, b: Layout, out: Layout, alpha: float = 1.0, mask: Layout | None = None) -> Descriptor:
-    """For alpha * a @ b + mask, on one thread.
+def descriptor(
+    a: Layout, b: Layout, out: Layout, alpha: float = 1.0, mask: Layout | None = None, *, adds: bool = False
+) -> Descriptor:
+    """For alpha * a @ b + mask, on one thread. If it `adds`, what `out` holds stands for the mask.
 
     A mask is dense, as `out` then is. Or it is one row; `out` may then be larger, and its spare columns get -inf.
     """
-    return Descriptor(KIND, (a, b, out, alpha, mask), ())
+    return Descriptor(KIND, (a, b, out, alpha, mask, adds or mask is not None), ())
 
 
 class Gemm:
     threads, kilobytes, is_fast = 1, 2, True
 
     def __init__(self, library: Library, descriptor: Descriptor) -> None:
-        a, b, out, alpha, mask = descriptor.arguments
+        a, b, out, alpha, mask, adds = descriptor.arguments
         (a_form, a_stride), (b_form, b_stride), (_, out_stride) = map(_in_blas_terms, (a, b, out))
         (_, (rows, inner), _), (_, (_, columns), _) = a, b
         sizes = rows, columns, inner, a_stride, b_stride, out_stride
-        packed = _ARGUMENTS.pack(library.entries.sgemm, a_form, b_form, *sizes, alpha, mask is not None)
+        packed = _ARGUMENTS.pack(library.entries.sgemm, a_form, b_form, *sizes, alpha, adds)
         self._arguments = ffi.from_buffer(packed)
         self._multiply = shim_function("ggml_py_sgemm"), RETURNS_STATUS, address_of(self._arguments)
         self._one_thread = row(library.entries.set_threads, UNCHECKED, 1, 0, 0, 0)

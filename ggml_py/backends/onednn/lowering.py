@@ -16,6 +16,7 @@ from ggml_py.backends.onednn.pooling import pool
 from ggml_py.backends.onednn.post_ops import MAX_POST_OPS, PostOp, post_ops_ending_at, suited_to
 from ggml_py.backends.onednn.primitive_lowering import PrimitiveLowering
 from ggml_py.backends.onednn.primitives import Descriptor
+from ggml_py.backends.onednn.thin_attention import attend_thinly
 from ggml_py.backends.weights import WeightStore
 from ggml_py.compiler.costs import multiply_adds
 from ggml_py.compiler.fusion import FusionRules, fuse
@@ -155,4 +156,4 @@ class OneDnnLowering(PrimitiveLowering):
         return pool(self, node)
 
     def attention(self, node: Node) -> bool:
-        return attend(self, node) or super().attention(node)
+        return attend_thinly(self, node) or attend(self, node) or super().attention(node)
