@@ -18,12 +18,14 @@ from ggml_py.compiler.precision import ATTENTIONS
 from ggml_py.compiler.rewriting import Rule, either_order, rewrite
 from ggml_py.compiler.simplify import unwidened
 from ggml_py.ir import ops
-from ggml_py.ir.node import Node
+from ggml_py.ir.node import Node, emit
 from ggml_py.ir.ops import FLOAT32
+from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import Dim, divides, product, same
 
 _MOST_JOINED = 4  # more would keep results alive long before they are read
 _LONG_ROW, _FEW_ROWS = 1 << 13, 1 << 9
+_REARRANGING = ("reshape", "transpose")
 _LARGEST_HEAD = 128  # its queries and sums live in registers
 
 
@@ -67,6 +69,19 @@ def _attention(arithmetic: Arithmetic, limits: Limits, node: Node) -> Node | Non
     if node.op == "attention":
         return unfused_attention(node)
     return rewrite([masked_attention(node)], [functools.partial(_attention, arithmetic, limits)], node.inputs)[0]
+
+
+def round_before_moving(node: Node) -> Node | None:
+    """A cast to 16 bits then joins the kernel before it. Moves that it stood between, as of heads, may cancel."""
+    if node.op == "cast" and node.dtype.itemsize == 2 and is_float(node.dtype) and node.inputs[0].op in _REARRANGING:
+        move = node.inputs[0]
+        cast = emit("cast", move.inputs, move.inputs[0].shape, node.dtype, **node.attrs)
+        return _rearranged(round_before_moving(cast) or cast, move)
+    return _rearranged(node.inputs[0], node) if node.op in _REARRANGING and node.inputs[0].op == node.op else None
+
+
+def _rearranged(x: Node, like: Node) -> Node:
+    return ops.reshape(x, like.shape) if like.op == "reshape" else ops.transpose(x, like.attrs["axes"])
 
 
 def short_rotary_operands(node: Node) -> Node | None:
@@ -149,11 +164,18 @@ def joined_projections(nodes: Sequence[Node]) -> Rule:
     return rule
 
 
-OPTIONAL = ("short_rotary_operands", "whole_channel_vectors", "reduction_in_two_steps", "joined_projections")
+OPTIONAL = (
+    "round_before_moving",
+    "short_rotary_operands",
+    "whole_channel_vectors",
+    "reduction_in_two_steps",
+    "joined_projections",
+)
 
 
 def passes_for(nodes: Sequence[Node], arithmetic: Arithmetic, limits: Limits) -> list[Pass]:
     return [
+        Pass("round_before_moving", round_before_moving),
         Pass("attention_kernel", functools.partial(_attention, arithmetic, limits)),
         Pass("short_rotary_operands", short_rotary_operands),
         Pass("whole_channel_vectors", whole_channel_vectors),
