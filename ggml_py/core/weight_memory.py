@@ -16,6 +16,7 @@ from ggml_py.errors import OutOfMemory
 _ALIGNMENT = 256  # bytes
 _SMALLEST_PIECE = 1 << 16  # a smaller array comes from numpy
 _LARGEST_SLAB = 1 << 25
+_MOST_SPARE = 1 << 25  # bytes, but for a single piece: nothing may come to use them, as when weights go to a GPU
 _MADVISE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
 )
@@ -24,7 +25,7 @@ Piece = tuple[mmap.mmap, int, int]  # a slab, a start and a length, in whole pag
 
 
 class _Spares(threading.local):
-    by_length: dict[int, Piece] | None = None
+    pieces: list[Piece] | None = None
 
 
 _spares = _Spares()
@@ -43,7 +44,7 @@ class Slabs:
             memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
             return memory[-memory.ctypes.data % _ALIGNMENT :][:nbytes]
         length = nbytes + -nbytes % mmap.PAGESIZE
-        piece = (_spares.by_length or {}).pop(length, None) or self._new(length)
+        piece = _spare(length) or self._new(length)
         array = np.frombuffer(piece[0], np.uint8, nbytes, piece[1])
         weakref.finalize(array, _give_back, piece).atexit = False
         return array
@@ -73,22 +74,55 @@ def _new_slab(nbytes: int) -> mmap.mmap:
     return slab
 
 
+def _spare(length: int) -> Piece | None:
+    """From the shortest run of spare pages that is long enough."""
+    if not _spares.pieces:
+        return None
+    pieces, _spares.pieces = _spares.pieces, []  # a finaliser may add one meanwhile
+    runs = sorted(_joined(pieces), key=lambda run: run[2])
+    found = None
+    for slab, start, available in runs:
+        if not found and available >= length:
+            found, start, available = (slab, start, length), start + length, available - length
+        if available:
+            _spares.pieces.append((slab, start, available))
+    return found
+
+
+def _joined(pieces: list[Piece]) -> list[Piece]:
+    runs: list[Piece] = []
+    for slab, start, length in sorted(pieces, key=lambda piece: (id(piece[0]), piece[1])):
+        if runs and runs[-1][0] is slab and runs[-1][1] + runs[-1][2] == start:
+            _, start, before = runs.pop()
+            length += before
+        runs.append((slab, start, length))
+    return runs
+
+
 def _give_back(piece: Piece) -> None:
+    if (spares := _spares.pieces) is None:
+        _release(piece)
+        return
+    spares.append(piece)
+    while len(spares) > 1 and sum(length for *_, length in spares) > _MOST_SPARE:
+        _release(spares.pop(0))
+
+
+def _release(piece: Piece) -> None:
     slab, start, length = piece
-    if _spares.by_length is None or _spares.by_length.setdefault(length, piece) is not piece:
-        with suppress(OSError):  # they are locked
-            slab.madvise(mmap.MADV_DONTNEED, start, length)
+    with suppress(OSError):  # they are locked
+        slab.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
     """Inside, weights that this thread rearranges move into the pages of those that it rearranged before."""
-    outer, _spares.by_length = _spares.by_length, {}
+    outer, _spares.pieces = _spares.pieces, []
     try:
         yield
     finally:
-        spares, _spares.by_length = _spares.by_length, outer
-        for piece in spares.values():
+        spares, _spares.pieces = _spares.pieces, outer
+        for piece in spares:
             _give_back(piece)
 
 
