@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
 from unittest import mock
 
 import numpy as np
@@ -13,9 +14,12 @@ from small_models import assert_same, model, normal
 
 import ggml_py as gg
 from ggml_py import ort
+from ggml_py.busy import Helpers
 from ggml_py.ir import ops
 from ggml_py.ir.node import constant
 from ggml_py.onnx.loading import model as loading
+from ggml_py.onnx.loading.digests import file_digest
+from ggml_py.onnx.loading.wire import Span
 from ggml_py.runtime import saved_plans
 from ggml_py.runtime.runtime import Runtime
 from ggml_py.runtime.serialization import NotData, dumps, loads
@@ -96,6 +100,49 @@ def test_weights_change_while_the_name_size_time_and_graph_do_not(device, tmp_pa
         with gg.InferenceSession(path, device=device) as session:
             assert_right(session, proto, ids(20))
         assert compiled.call_count == count
+
+
+def joined_weights(lengths, seed=0):
+    weights = {f"w{at}": normal(length, seed=seed + at) for at, length in enumerate(lengths)}
+    text = f"g (float[1] x) => (float[n] y) {{ all = Concat<axis = 0>({', '.join(weights)}) y = Add(x, all) }}"
+    return model(text, **weights)
+
+
+LENGTHS = (300_001, 5000, 1_400_003, 5002, 131_072)  # within one of the blocks that are hashed, and across several
+
+
+def test_a_second_session_reads_its_weights_while_it_hashes_them(tmp_path):
+    path, feeds = save(proto := joined_weights(LENGTHS), tmp_path / "model.onnx"), {"x": normal(1)}
+    gg.InferenceSession(path, device="cpu").run(None, feeds)
+    with mock.patch.object(os, "preadv", side_effect=os.preadv) as read:
+        session = gg.InferenceSession(path, device="cpu")
+    assert sum(len(buffer) for call in read.call_args_list for buffer in call.args[1]) == path.stat().st_size
+    assert_right(session, proto, feeds)
+
+
+def test_a_file_of_the_same_size_has_its_weights_elsewhere(tmp_path):
+    for lengths, seed in (LENGTHS, 0), (LENGTHS[::-1], 0), (LENGTHS, 0), (LENGTHS[::-1], 9):
+        path = save(proto := joined_weights(lengths, seed), tmp_path / "model.onnx")
+        assert_right(gg.InferenceSession(path, device="cpu"), proto, {"x": normal(1)})
+
+
+@pytest.mark.parametrize("position", [0, (1 << 19) - 1, 1 << 19, 3 << 20, (5 << 20) + 6])
+def test_the_digest_covers_every_byte_whichever_are_kept(tmp_path, position):
+    content, path = np.random.default_rng(0).integers(0, 256, (5 << 20) + 7, np.uint8), tmp_path / "file"
+
+    def digest(*spans, size=content.size):
+        content.tofile(path)
+        kept = {span: np.zeros(span.length, np.uint8) for span in spans}
+        with path.open("rb") as file, closing(Helpers(2, "reader")) as helpers:
+            found = file_digest(file, size, helpers, kept)
+        assert all(np.array_equal(data, content[span.offset : sum(span)]) for span, data in kept.items())
+        return found
+
+    spans = Span(5, 4096), Span(4101, (1 << 19) - 4101), Span(1 << 20, 3_000_000), Span(5 << 20, 7)
+    assert (before := digest()) == digest(*spans)
+    content[position] ^= 1
+    assert before != digest() == digest(*spans)
+    assert digest(size=content.size + 1) is None
 
 
 def test_weights_that_change_between_loading_and_compiling_are_not_saved(tmp_path):

@@ -53,11 +53,11 @@ def load(source: Any, weights: Any = None, external_data: Path | None = None, *,
         _prepare(file, path, proto, tensors, kind, iter, coarse)
         constants = ConstantReader(tensors)
         if summary:
-            with tensors.reading_ahead(helpers, [each.stub.span for each in summary.weights if each.twin is None]):
+            with tensors.reading_ahead(helpers, history.contents, summary.spans()):
                 constants.read_listed(summary.weights)
             body = _Later(lambda: _build(proto, constants)[1])
         else:
-            with tensors.reading_ahead(helpers):
+            with tensors.reading_ahead(helpers, history.contents):
                 ports, built = _build(proto, constants)
             body, summary = _Later(None, built), Summary(stripped, ports, _metadata(proto), constants.listed)
             if constants.is_all_listed and not tensors.external_files:

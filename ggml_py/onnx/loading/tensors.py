@@ -25,7 +25,7 @@ from ggml_py.ir.blocks import unpack
 from ggml_py.ir.constants import derived
 from ggml_py.ir.node import Node, constant
 from ggml_py.onnx.dtypes import to_dtype
-from ggml_py.onnx.loading.digests import Stamp, stamp
+from ggml_py.onnx.loading.digests import Contents, Stamp, stamp
 from ggml_py.onnx.loading.files import external_path, open_file, refuse_stand_in
 from ggml_py.onnx.loading.protos import pb
 from ggml_py.onnx.loading.wire import LARGE, Span, Spans
@@ -92,10 +92,16 @@ class TensorReader:
         return array
 
     @contextmanager
-    def reading_ahead(self, helpers: Helpers, spans: Iterable[Span | None] | None = None) -> Iterator[None]:
-        """Inside, other threads read these spans of the model's file, or all that were not read yet."""
+    def reading_ahead(self, helpers: Helpers, known: Contents, spans: Iterable[Span] | None = None) -> Iterator[None]:
+        """Inside, other threads read these spans of the model's file, or all that were not read yet.
+
+        It takes over what is `known` of them already, and frees the rest of that.
+        """
+        wanted = set(self._unread if spans is None else spans)
+        self._ahead = {span: (known[span], []) for span in wanted & known.keys()}
+        known.clear()
         try:
-            for span in sorted(self._unread if spans is None else set(filter(None, spans))) if self.onnx_file else ():
+            for span in sorted(wanted - self._ahead.keys()) if self.onnx_file else ():
                 data, descriptor = self._slabs.take(span.length), self._file.fileno()
                 parts = [(data[at : at + _READ], span.offset + at) for at in range(0, span.length, _READ)]
                 self._ahead[span] = (
