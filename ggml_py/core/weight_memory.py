@@ -59,7 +59,10 @@ class Slabs:
         if length > _LARGEST_SLAB // 2:
             return _new_slab(length), 0, length
         if not self._slab or self._used + length > len(self._slab):
-            self._slab, self._used = _new_slab(min(2 * self._taken, _LARGEST_SLAB)), 0
+            try:
+                self._slab, self._used = _new_slab(min(2 * self._taken, _LARGEST_SLAB)), 0
+            except OutOfMemory:  # there may still be room for this one alone
+                return _new_slab(length), 0, length
         self._used += length
         return self._slab, self._used - length, length
 

@@ -12,6 +12,7 @@ import ggml_py as gg
 from benchmarks.load import NETWORK, feeds_for, model
 from benchmarks.memory import bytes_of
 from ggml_py.core import quotas
+from ggml_py.core.weight_memory import Slabs
 
 SQUARES = 64
 # All the squares exist at once, so a side of 2¹⁵ asks for 256 GiB.
@@ -75,6 +76,18 @@ def running_in_little_room(device):
 @unsanitized
 def test_the_hosts_memory_runs_out_during_a_run(device):
     alone(running_in_little_room, device)
+
+
+def taking_weights_in_little_room():
+    slabs = Slabs()
+    slabs.take(64 << 20)  # so that it expects many more
+    with room_for(8 << 20):
+        assert slabs.take(1 << 20).nbytes == 1 << 20
+
+
+@unsanitized
+def test_a_weight_needs_no_room_for_those_that_may_follow():
+    alone(taking_weights_in_little_room)
 
 
 def loading_in_little_room(device, path):
