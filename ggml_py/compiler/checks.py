@@ -44,7 +44,8 @@ def check_loud_enough(argument: np.ndarray) -> None:
 class RangeCheck(NamedTuple):
     """Of the operands of quantised matmuls, by the sums of each block's absolute values, one operand after another."""
 
-    solid: np.ndarray | None  # [operands, 1, blocks], unless quiet ones lose nothing
+    solid: np.ndarray  # [operands, 1, blocks]
+    quiet: float
     highest: float
     fallback: Mode
 
@@ -56,9 +57,9 @@ class RangeCheck(NamedTuple):
         """What quiet blocks lose does not show if the solid ones alone lift their row's mean above quiet."""
         if not sums.max(initial=0) <= self.highest:
             return False
-        if self.solid is None or sums.min(initial=QUIET) >= QUIET:
+        if sums.min(initial=self.quiet) >= self.quiet:
             return True
         sums = sums.reshape(len(self.solid), -1, self.solid.shape[-1])
-        is_faint = np.where(self.solid, sums, 0).mean(-1) < QUIET
+        is_faint = np.where(self.solid, sums, 0).mean(-1) < self.quiet
         doubtful = sums[is_faint]
-        return not ((doubtful > 0) & (doubtful < QUIET)).any()
+        return not ((doubtful > 0) & (doubtful < self.quiet)).any()

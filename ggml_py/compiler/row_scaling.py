@@ -34,6 +34,7 @@ from ggml_py.ir.sizes import Shape, same, total
 
 # Sums of a block's absolute values.
 _TOO_LOUD = 65_000  # for the block's sum in float16
+_QUIET_BY_PARTS = {1: QUIET, 2: 0.0, 3: QUIET / 64}  # two parts serve float16, and keep all of its range
 _MOST_MEASURED = 1 << 23  # elements of all the operands: with more, scaling costs less than keeping them
 _SHARE = 2.0**-9  # of a row's peak: its elements stay below 1,024, and a block's sum below float16's 65,504
 _INT32, _EXPONENT_BITS = np.dtype(np.int32), 0x7F800000
@@ -45,7 +46,13 @@ class _Weights(NamedTuple):
     scales: Node | None  # of those rows
 
 
-Solid = dict[Node, np.ndarray | None]  # each operand's blocks, in all the weights that could lose its quiet ones
+class _Needs(NamedTuple):
+    """Of an operand, by all the weights that it meets."""
+
+    solid: np.ndarray  # its blocks that none of them prunes
+    quiet: float  # a block's sum, below which it loses bits
+
+
 Checked = tuple[Node, RangeCheck]  # with the sums that it looks at
 
 
@@ -54,17 +61,19 @@ def keeping_in_range(
 ) -> tuple[list[Pass], list[Checked]]:
     """The passes, and what else must be computed to know that the results are right."""
     nodes = [node for node in nodes if not node.is_constant]
-    solid: Solid = {}
-    for node in nodes:
-        if node not in frozen and (weights := _rounding_weights(node)):
-            known = solid.setdefault(node.inputs[0], None)
-            if where != "gpu" and not weights.rows.attrs.get("in_two_parts"):  # those keep float16's own range
-                solid[node.inputs[0]] = solid_blocks(weights.rows) & (True if known is None else known)
-    if not solid and not any(node.op == "take" and _without_scales(node.inputs[0])[1] for node in nodes):
+    needs: dict[Node, _Needs] = {}
+    rounding = [
+        (node.inputs[0], each.rows) for node in nodes if node not in frozen and (each := _rounding_weights(node))
+    ]
+    if not rounding and not any(node.op == "take" and _without_scales(node.inputs[0])[1] for node in nodes):
         return [], []
     if where == "gpu":
         return [Pass("scaled_lookup", _scaled_lookup), Pass("scaled_matmul", _matmul_with_scaled_weights)], []
-    is_small = mode < Mode.SAFE and total(x.size for x in solid) <= _MOST_MEASURED
+    for x, rows in rounding:
+        own = _Needs(solid_blocks(rows), _QUIET_BY_PARTS[rows.attrs.get("parts", 1)])
+        known = needs.get(x, own)
+        needs[x] = _Needs(own.solid & known.solid, max(own.quiet, known.quiet))
+    is_small = mode < Mode.SAFE and total(x.size for x in needs) <= _MOST_MEASURED
     passes = [
         Pass("scaled_lookup", _scaled_lookup),
         Pass("scaled_matmul", functools.partial(_scaled_matmul, scales_rows=not is_small)),
@@ -72,23 +81,23 @@ def keeping_in_range(
     if mode == Mode.DEQUANTIZED:
         return [Pass("dequantized_matmul", _dequantized_matmul), *passes], []
     if is_small:
-        return passes, _side_by_side(solid)
+        return passes, _side_by_side(needs)
     # A scaled row has a loud block, which is enough if all are solid.
-    return passes, [_scaled_check(x, each) for x, each in solid.items() if each is not None and not each.all()]
+    return passes, [_scaled_check(x, each.solid) for x, each in needs.items() if not each.solid.all()]
 
 
-def _side_by_side(solid: Solid) -> list[Checked]:
+def _side_by_side(needs: dict[Node, _Needs]) -> list[Checked]:
     """The nodes that compute the operands are joined as they are, so that nothing is copied."""
-    alike: dict[tuple[int, Shape, bool], list[Node]] = defaultdict(list)
-    for x in solid:
-        alike[int(x.shape[-1]), _in_same_order(x).shape, solid[x] is None].append(x)
+    alike: dict[tuple[int, Shape, float], list[Node]] = defaultdict(list)
+    for x in needs:
+        alike[int(x.shape[-1]), _in_same_order(x).shape, needs[x].quiet].append(x)
     checks = []
-    for (width, (length, *rest), may_be_quiet), operands in alike.items():
+    for (width, (length, *rest), quiet), operands in alike.items():
         sources = [_in_same_order(x) for x in operands]
         joined = emit("concat", sources, (length * len(sources), *rest), sources[0].dtype, axis=0, in_place=True)
         sums = _block_sums(joined, width)
-        blocks = None if may_be_quiet else np.array([solid[x] for x in operands])[:, None]
-        checks.append((sums, RangeCheck(blocks, _TOO_LOUD, Mode.SAFE)))
+        blocks = np.array([needs[x].solid for x in operands])[:, None]
+        checks.append((sums, RangeCheck(blocks, quiet, _TOO_LOUD, Mode.SAFE)))
     return checks
 
 
@@ -97,7 +106,7 @@ def _scaled_check(x: Node, solid: np.ndarray) -> Checked:
     scaled = ops.elementwise("divide", sums, ops.reshape(_factors(x, _number(1)), (sums.shape[0], 1)))
     nonzero = ops.elementwise("maximum", scaled, _number(QUIET / 2))  # the quotient may have underflowed
     sums = ops.elementwise("where", ops.elementwise("less", _number(0), sums), nonzero, _number(0))
-    return sums, RangeCheck(solid[None, None], math.inf, Mode.DEQUANTIZED)
+    return sums, RangeCheck(solid[None, None], QUIET, math.inf, Mode.DEQUANTIZED)
 
 
 def _block_sums(x: Node, width: int) -> Node:

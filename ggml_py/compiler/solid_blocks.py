@@ -11,7 +11,7 @@ from ggml_py.ir.values import constant_value
 BLOCK = 32  # elements of an operand that share a scale
 _SAMPLED_ROWS = 64  # decoding them all would take longer than the rest of planning
 _FAINT = 2.0**-4  # of the mean weight
-_found: WeakKeyDictionary[Node, np.ndarray] = WeakKeyDictionary()
+_found: WeakKeyDictionary[Node, tuple[np.ndarray, bool]] = WeakKeyDictionary()
 
 
 def block_starts(width: int) -> list[int]:
@@ -32,19 +32,32 @@ def _some_rows_of(source: np.ndarray, picked: np.ndarray) -> np.ndarray:
     return rows
 
 
-def solid_blocks(matrix: Node) -> np.ndarray:
-    """For each block, that no output's weights for it are faint, nor all the weights for one of its elements."""
+def _sampled_sizes(matrix: Node) -> np.ndarray:
+    """The absolute weights of some outputs, each as a multiple of its output's mean."""
+    count, width = map(int, matrix.shape)
+    picked = np.random.default_rng(0).choice(count, min(count, _SAMPLED_ROWS), replace=False)
+    data = _some_rows(matrix.inputs[0], picked)
+    with np.errstate(all="ignore"):
+        sizes = np.abs(apply(matrix, [data], matrix.attrs | {"shape": (len(picked), width)}))
+        sizes = sizes[sizes.any(1)]
+        return sizes / sizes.mean(1, keepdims=True)
+
+
+def _pruning(matrix: Node) -> tuple[np.ndarray, bool]:
     if matrix not in _found:
-        count, width = map(int, matrix.shape)
-        picked = np.random.default_rng(0).choice(count, min(count, _SAMPLED_ROWS), replace=False)
-        data = _some_rows(matrix.inputs[0], picked)
-        with np.errstate(all="ignore"):
-            with np.errstate(all="ignore"):
-                sizes = np.abs(apply(matrix, [data], matrix.attrs | {"shape": (len(picked), width)}))
-            sizes = sizes[sizes.any(1)]
-            sizes /= sizes.mean(1, keepdims=True)
+        sizes, width = _sampled_sizes(matrix), int(matrix.shape[1])
         elements = np.add.outer(block_starts(width), range(min(width, BLOCK)))
         by_output = (sizes[:, elements].mean(2) >= _FAINT).all(0)
         by_element = (sizes.sum(0)[elements] > _FAINT * len(sizes)).all(1)
-        _found[matrix] = by_output & by_element
+        _found[matrix] = by_output & by_element, not (sizes >= _FAINT).any(0).all()
     return _found[matrix]
+
+
+def solid_blocks(matrix: Node) -> np.ndarray:
+    """For each block, that no output's weights for it are faint, nor all the weights for one of its elements."""
+    return _pruning(matrix)[0]
+
+
+def ignores_an_element(matrix: Node) -> bool:
+    """Whether there is one for which every output's weight is faint."""
+    return _pruning(matrix)[1]

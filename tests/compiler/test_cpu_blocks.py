@@ -25,12 +25,16 @@ def packed(fields, bits):
     return np.uint8(fields.reshape(*fields.shape[:-1], -1, 8 // bits) @ (1 << np.arange(0, 8, bits)))
 
 
-def tied_model(dtype, bits=4, block=32, has_zeros=False, level=0, columns=COLUMNS, depth=DEPTH):
+def tied_model(
+    dtype, bits=4, block=32, has_zeros=False, level=0, columns=COLUMNS, depth=DEPTH, *, scales_in=None, ignored=()
+):
     """A matmul and a lookup that share a matrix, and its values."""
     random, blocks = np.random.default_rng(bits + block), depth // block
     levels = random.integers(0, 2**bits, (columns, blocks, block), np.uint8)
     zeros = random.integers(0, 2**bits, (columns, blocks), np.uint8)
-    scales = (random.uniform(0.2, 1, zeros.shape) * random.choice([-1, 1], zeros.shape) / 2**bits).astype(dtype)
+    scales = random.uniform(0.2, 1, zeros.shape) * random.choice([-1, 1], zeros.shape) / 2**bits
+    scales = scales.astype(scales_in or dtype).astype(dtype)
+    levels.reshape(columns, depth)[:, ignored] = 2 ** (bits - 1)
     w = (levels.astype(float) - (zeros[..., None] if has_zeros else 2 ** (bits - 1))) * scales[..., None]
     given = {"w": packed(levels, bits), "scales": scales, "shape": np.array([columns, -1])}
     given |= {"zeros": packed(zeros, bits)} if has_zeros else {}
@@ -144,3 +148,22 @@ def test_a_mapped_matrix_is_never_expanded(tmp_path, monkeypatch, has_onednn, ki
     assert peak < 2 * w.size
     for y, feeds in zip(results, runs):
         assert_rows_near(y, feeds["x"] @ w.T, share)
+
+
+@pytest.mark.parametrize(("bits", "has_zeros"), [(2, True), (4, False), (4, True), (8, False)])
+def test_float32_goes_to_ggml_in_three_parts_if_float16_holds_the_scales(has_onednn, bits, has_zeros):
+    model, w = tied_model(np.float32, bits, 64, has_zeros, scales_in=np.float16)
+    session = gg.InferenceSession(model, device="cpu")
+    assert "mul_mat q" in steps_of(session, feeds_of(8, np.float32))
+    for rows, size in itertools.product([1, 3, 8, 9], [1, 1e-3, 4e-5, 1e-6, 1e-30, 1e3, 1e30]):
+        feeds = feeds_of(rows, np.float32)
+        feeds["x"][-1] *= size
+        assert_rows_near(session.run(None, feeds)[0], feeds["x"] @ w.T, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["exact", "half"])
+def test_a_large_value_that_the_weights_ignore_costs_no_accuracy(has_onednn, kind):
+    dtype, _, share = KINDS[kind]
+    (model, w), feeds = tied_model(dtype, scales_in=np.float16, ignored=[70]), feeds_of(2, dtype)
+    feeds["x"][:, 70] = 50_000
+    assert_rows_near(gg.InferenceSession(model, device="cpu").run(None, feeds)[0], feeds["x"] @ w.T, share)

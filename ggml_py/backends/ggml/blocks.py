@@ -5,7 +5,8 @@ from ggml_py.backends.ggml.transcoding import transcoded, type_for
 from ggml_py.backends.numpy.kernels import add_in_numpy
 from ggml_py.compiler.lowering import Lowering
 from ggml_py.compiler.modes import Mode
-from ggml_py.compiler.quantized import FEW_ROWS, block_weights_of
+from ggml_py.compiler.quantized import FEW_ROWS, block_weights_of, is_quantized_matrix
+from ggml_py.compiler.solid_blocks import ignores_an_element
 from ggml_py.compiler.views import View, new_view, reshaped
 from ggml_py.core.enums import Type
 from ggml_py.ir import ops
@@ -17,19 +18,32 @@ _LARGEST_PIECE = 1 << 18  # weights that are decoded at once, and so stay in cac
 
 
 def ggml_blocks(node: Node, *, mode: Mode, has_onednn: bool, has_bfloat16: bool) -> Node | None:
-    """Gives a matmul to ggml's kernels, which round its operand to 8 bits, or for a float16 model to twice that.
+    """Gives a matmul to ggml's kernels. They round the operand to 8 bits, so it may have to go in several parts.
 
     oneDNN is the faster for many rows, unless it has only float32 to set against ggml's best kernel.
     """
     if node.op != "matmul" or not (matrix := block_weights_of(node)):
         return None
-    is_coarse = matrix.attrs["is_coarse"]
-    if not (is_coarse or (matrix.attrs["is_half"] and mode < Mode.SAFE)) or not (kind := type_for(matrix)):
+    parts = _parts_for(matrix)
+    if (parts > 1 and mode >= Mode.SAFE) or not (kind := type_for(matrix)):
         return None
-    is_always_best = not has_onednn or (is_coarse and kind == Type.Q4_0 and not has_bfloat16)
-    if (is_always_best or product(node.shape[:-1]) <= FEW_ROWS) and (rows := transcoded(matrix, kind)):
-        return ops.matmul(node.inputs[0], ops.swap_last_axes(rows))
-    return None
+    is_always_best = (parts < 3 and not has_onednn) or (parts == 1 and kind == Type.Q4_0 and not has_bfloat16)
+    is_best = is_always_best or product(node.shape[:-1]) <= most_rows_for_ggml(matrix)
+    if not (is_best and (rows := transcoded(matrix, kind, parts))):
+        return None
+    # A large value that the weights ignore would cost the others in its block their accuracy.
+    if parts > 1 and ignores_an_element(rows if is_quantized_matrix(rows) else rows.inputs[0]):
+        return None
+    return ops.matmul(node.inputs[0], ops.swap_last_axes(rows))
+
+
+def most_rows_for_ggml(matrix: Node) -> int:
+    return FEW_ROWS if _parts_for(matrix) < 3 else FEW_ROWS // 2
+
+
+def _parts_for(matrix: Node) -> int:
+    """Each has 8 bits."""
+    return 1 if matrix.attrs["is_coarse"] else 2 if matrix.attrs["is_half"] else 3
 
 
 def add_in_blocks(on: Lowering, node: Node, matrix: Node) -> None:

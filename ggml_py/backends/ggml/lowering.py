@@ -10,7 +10,7 @@ from ggml_py.backends.ggml.attention import add_flash_attention
 from ggml_py.backends.ggml.blocks import add_in_blocks
 from ggml_py.backends.ggml.convolution import convolve
 from ggml_py.backends.ggml.kernels import Converting, MaskedSoftmax, Operator, SetRows, add_operator
-from ggml_py.backends.ggml.quantized import add_quantized
+from ggml_py.backends.ggml.quantized import Splits, add_quantized
 from ggml_py.backends.growing import room_for
 from ggml_py.backends.numpy.kernels import NumpyKernel, add_in_numpy
 from ggml_py.compiler.lowering import Lowering, order_like, part_of
@@ -35,12 +35,12 @@ _SHORTEST_ROW = 8  # ggml's loops start afresh on each row
 class CpuLowering(Lowering):
     def __init__(self, graph: PlacedGraph) -> None:
         super().__init__(graph)
-        self._two_parts: dict[View, View] = {}
+        self._splits: Splits = {}
 
     def compute(self, node: Node) -> None:
         method = self.elementwise if node.op in ELEMENTWISE else getattr(self, node.op, None)
         if quantized_weights_of(node):
-            add_quantized(self, node, self.output(node), interleaves=True, two_parts=self._two_parts)
+            add_quantized(self, node, self.output(node), interleaves=True, splits=self._splits)
         elif matrix := block_weights_of(node):
             add_in_blocks(self, node, matrix)
         elif node.op == "flash_attention":

@@ -9,13 +9,14 @@ from ggml_py.compiler.lowering import Lowering
 from ggml_py.compiler.quantized import quantized_weights_of
 from ggml_py.compiler.views import View, new_view, reshaped
 from ggml_py.core.enums import Type
-from ggml_py.ir.node import Node
+from ggml_py.ir.node import Node, constant
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import divides, product
 from ggml_py.raw import lib
 
 _ALIGNMENT = 64  # elements: no Vulkan device needs an operand to start at a multiple of more than 256 bytes
 _GAIN = 128.0  # of what rounding to bytes loses, so that its scales keep all their bits in float16
+Splits = dict[tuple[View, int], View]  # by the operand and its number of parts
 
 
 class Interleaved(NamedTuple):
@@ -26,9 +27,9 @@ class Interleaved(NamedTuple):
 
 
 def add_quantized(
-    on: Lowering, node: Node, out: View, *, interleaves: bool = False, two_parts: dict[View, View] | None = None
+    on: Lowering, node: Node, out: View, *, interleaves: bool = False, splits: Splits | None = None
 ) -> None:
-    """For a node that has quantised weights. `out` is dense. `two_parts` has the operands that were split before."""
+    """For a node that has quantised weights. `out` is dense. `splits` has the operands that were split before."""
     matrix, multiplies = quantized_weights_of(node), node.op == "matmul"
     assert matrix
     format, width, rows = matrix.attrs["format"], int(matrix.shape[1]), product(node.shape[:-1])
@@ -41,27 +42,29 @@ def add_quantized(
     operand = reshaped(operand, (rows, source.shape[-1]) if multiplies else (rows,))
     operator = QuantizedOperator("mul_mat" if multiplies else "get_rows", format=format, width=width)
     out = reshaped(out, (rows, node.shape[-1]))
-    if two_parts is None or not matrix.attrs.get("in_two_parts"):
+    if splits is None or (parts := matrix.attrs.get("parts", 1)) == 1:
         add_operator(on, operator, [weights, operand], out, format.name.lower())
         return
-    if operand not in two_parts:
-        two_parts[operand] = _in_two_parts(on, operand)
-    both, rest = new_view(FLOAT32, (2 * rows, node.shape[-1])), new_view(FLOAT32, out.shape)
-    add_operator(on, operator, [weights, two_parts[operand]], both, format.name.lower())
-    add_operator(on, Operator("scale", (1 / _GAIN,)), [both.slice_axis(0, rows, rows)], rest)
-    add_operator(on, Operator("add"), [both.slice_axis(0, 0, rows), rest], out)
+    if (operand, parts) not in splits:
+        splits[operand, parts] = _in_parts(on, operand, parts)
+    by_part = new_view(FLOAT32, (parts * rows, node.shape[-1]))
+    add_operator(on, operator, [weights, splits[operand, parts]], by_part, format.name.lower())
+    shares = on.weights(constant(_GAIN ** -np.arange(parts, dtype=FLOAT32)[:, None]))
+    add_operator(on, Operator("out_prod"), [reshaped(by_part, (parts, out.size)), shares], reshaped(out, (1, out.size)))
 
 
-def _in_two_parts(on: Lowering, x: View) -> View:
-    """Its rows as ggml will round them, and then what that loses."""
+def _in_parts(on: Lowering, x: View, count: int) -> View:
+    """Its rows as ggml will round them; then what that loses, amplified and rounded in turn; and so on."""
     rows, width = x.shape
     length = lib.ggml_blck_size(Type.Q8_0)
     by_block = x.size // length, length
-    blocks = new_view(np.dtype(np.int8), (by_block[0], lib.ggml_type_size(Type.Q8_0)))
-    both, lost = new_view(FLOAT32, (2 * rows, width)), new_view(FLOAT32, x.shape)
-    rounded = both.slice_axis(0, 0, rows)
-    add_operator(on, Converting("cpy"), [reshaped(x, by_block)], blocks)
-    add_operator(on, Converting("cpy"), [blocks], reshaped(rounded, by_block))
-    add_operator(on, Operator("sub"), [x, rounded], lost)
-    add_operator(on, Operator("scale", (_GAIN,)), [lost], both.slice_axis(0, rows, rows))
-    return both
+    parts = new_view(FLOAT32, (count * rows, width))
+    for at in range(1, count):
+        blocks = new_view(np.dtype(np.int8), (by_block[0], lib.ggml_type_size(Type.Q8_0)))
+        rounded, rest = (parts.slice_axis(0, each * rows, rows) for each in (at - 1, at))
+        add_operator(on, Converting("cpy"), [reshaped(x, by_block)], blocks)
+        add_operator(on, Converting("cpy"), [blocks], reshaped(rounded, by_block))
+        add_operator(on, Operator("sub"), [x, rounded], lost := new_view(FLOAT32, x.shape))
+        x = rest if at == count - 1 else new_view(FLOAT32, x.shape)
+        add_operator(on, Operator("scale", (_GAIN,)), [lost], x)
+    return parts

@@ -18,6 +18,7 @@ _BLOCK = 32  # elements, in all three types
 _MIDDLES = {Type.Q4_0: 8, Type.Q5_0: 16}
 _SCALE_EXPONENT = 11  # a scale is brought below this power of two
 _SMALLEST_SCALE = 2.0**-14  # float16's smallest with all its bits
+_BEYOND_FLOAT16 = (1 << 13) - 1  # bits of a float32
 _PIECE = 1 << 19  # weights that are rearranged at a time, in cache
 _LOW_NIBBLES = np.uint64(0x0F0F_0F0F_0F0F_0F0F)
 
@@ -36,10 +37,10 @@ def type_for(matrix: Node) -> Type | None:
     return Type.Q5_0 if format.bits == 4 else None
 
 
-def transcoded(matrix: Node, kind: Type) -> Node | None:
+def transcoded(matrix: Node, kind: Type, parts: int) -> Node | None:
     """Its scales are rounded to float16, after division by a factor for each row if they are beyond that's range.
 
-    None if one would not survive.
+    None if one would not survive, or with three `parts` to the other operand, if one would change at all.
     """
     format, (levels, scales, *zeros), (rows, width) = matrix.attrs["format"], matrix.inputs, map(int, matrix.shape)
     one = factors = ops.broadcast(ops.scalar(1, FLOAT32), (rows, 1))
@@ -50,13 +51,15 @@ def transcoded(matrix: Node, kind: Type) -> Node | None:
             return None
         if not _suit_float16(sizes):
             factors = derived(_row_factors, [scales], (rows, 1), FLOAT32)
-            if not _suit_float16(sizes / _row_factors(sizes)):
+            if not _suit_float16(sizes := sizes / _row_factors(sizes)):
                 return None
+        if parts > 2 and (sizes.view(np.uint32) & _BEYOND_FLOAT16).any():
+            return None
     points = zeros[0] if zeros else ops.broadcast(ops.scalar(format.middle, UINT8), scales.shape)
     shape = rows, width // _BLOCK * lib.ggml_type_size(kind)
     numbers = format.bits, format.block, width, kind.value
     data = derived(_in_ggml_blocks, [levels, scales, points, factors], shape, UINT8, *numbers)
-    attrs = matrix.attrs | {"format": kind, "in_two_parts": not matrix.attrs["is_coarse"]}
+    attrs = matrix.attrs | {"format": kind, "parts": parts}
     result = emit("dequantize", [data], matrix.shape, FLOAT32, **attrs)
     return result if factors is one else ops.elementwise("multiply", result, factors)
 

@@ -1,18 +1,19 @@
 """Matmuls with a matrix in blocks, which oneDNN reads in the file's layout and decodes a tile at a time."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ggml_py.backends.calls import UNCHECKED, Calls, Prepare, row
+from ggml_py.backends.ggml.blocks import most_rows_for_ggml
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.layouts import Layout, dense_layout
 from ggml_py.backends.onednn.openmp import function_address
 from ggml_py.backends.onednn.post_ops import PostOp, suited_to
 from ggml_py.backends.onednn.primitive_lowering import PrimitiveLowering
 from ggml_py.backends.onednn.primitives import Descriptor, Quantization
-from ggml_py.compiler.quantized import FEW_ROWS
 from ggml_py.compiler.views import View, new_view
 from ggml_py.core.weight_memory import let_go_of_pages, letting_go_of_pages
 from ggml_py.deferred import ml_dtypes
@@ -54,8 +55,10 @@ def add_block_matmul(on: PrimitiveLowering, node: Node, matrix: Node, post_ops: 
         return on.finish(node, taken, descriptor, reads + more_reads, out)
 
     suited = suited_to(node.ndim - 1, post_ops)
+    if not on.primitives.team.library.has_avx512:  # an activation inside takes several times as long as on its own
+        suited = list(itertools.takewhile(lambda each: each.operand, suited))
     taken = len(suited) if add(suited) else 0 if suited and add([]) else None
-    if taken is not None and (is_coarse or matrix.attrs["is_half"]) and hint(rows) > FEW_ROWS:
+    if taken is not None and hint(rows) > most_rows_for_ggml(matrix):
         _add_letting_go(on, levels, reads[1])
     return taken
 
