@@ -34,8 +34,8 @@ def add_model(parser: argparse.ArgumentParser, *, makes_up_inputs: bool = True) 
     parser.add_argument("--device", default="auto", help="auto (default), cpu, gpu or gpu:N")
     parser.add_argument("--precision", default="exact", choices=("exact", "fast"))
     parser.add_argument("--threads", type=positive, help="default: one for each core")
-    explanation = f"leave out one of the compiler's passes: {', '.join(OPTIONAL_PASSES)}"
-    parser.add_argument("--skip-pass", action="append", default=[], metavar="NAME", help=explanation)
+    explanation = f"leave out passes of the compiler, such as attention,fusion; there are {', '.join(OPTIONAL_PASSES)}"
+    parser.add_argument("--skip-pass", action="extend", default=[], type=_names, metavar="NAMES", help=explanation)
     explanation = "print the IR after each pass, and each plan, on standard error"
     parser.add_argument("--print-passes", action="store_true", help=explanation)
     add_weights(parser)
@@ -102,6 +102,10 @@ def _made_up(port: NodeArg, shape: list[int] | None, random: np.random.Generator
         return random.standard_normal(sizes).astype(dtype) if is_float(dtype) else np.ones(sizes, dtype)
     except (MemoryError, ValueError) as error:
         raise InvalidArgument(f"input {port.name!r} cannot have the shape {sizes}: {error}") from error
+
+
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 def _shape(text: str) -> tuple[str, list[int]]:

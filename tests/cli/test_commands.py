@@ -124,6 +124,14 @@ def test_check_names_a_faulty_pass(ask, device, monkeypatch, name):
     assert ask(f"check model.onnx --device {device} --skip-pass {name}")[1]["pass"] is None
 
 
+@pytest.mark.parametrize(
+    "words", [["attention", "fusion"], ["attention,fusion"], ["attention, fusion,"], ["attention \r\nfusion\r", ""]]
+)
+def test_passes_to_skip_are_listed_as_people_type_them(words):
+    options = [part for word in words for part in ("--skip-pass", word)]
+    assert _parsed(["check", "model.onnx", *options]).skip_pass == ["attention", "fusion"]
+
+
 def test_check_finds_the_node_in_a_hugging_face_cache(ask):
     blobs, snapshot = Path("models--a--b/blobs"), Path("models--a--b/snapshots/main")
     blobs.mkdir(parents=True), snapshot.mkdir(parents=True), Path("weights").mkdir()
