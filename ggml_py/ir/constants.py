@@ -69,8 +69,10 @@ def _tiles(value: np.ndarray) -> list[np.ndarray]:
 
 
 def row_major(value: np.ndarray) -> np.ndarray:
+    if value.flags.c_contiguous and value.flags.aligned:
+        return value
     if value.ndim != 2 or value.flags.c_contiguous:
-        return np.require(value, requirements=["C", "A"])
+        return value.copy()
     result = np.empty(value.shape, value.dtype)
     for start in range(0, value.shape[1], _BAND):
         result[:, start : start + _BAND] = value[:, start : start + _BAND]

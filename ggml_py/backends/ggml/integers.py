@@ -59,7 +59,7 @@ def integer_matmul(node: Node) -> Node | None:
     if not run or (run < depth and node.attrs.get("groups", 1) > 1):
         return None
     x, w = ops.cast(x, FLOAT32), ops.cast(w, FLOAT32)
-    x = centred_in_floats(x) or x
+    x, w = centred_in_floats(x) or x, centred_in_floats(w) or w
     parts = (
         [(x, w)]
         if run >= depth

@@ -51,7 +51,8 @@ class PrimitiveCache:
             return False
 
     def _new(self, family: Family, sizes: tuple[int, ...]) -> Made:
-        concrete = Descriptor(*substitute(family.descriptor, dict(zip(family.sizes, sizes)).__getitem__))
+        value_of = dict(zip(family.sizes, sizes)).__getitem__
+        concrete = substitute(family.descriptor, value_of) if sizes else family.descriptor
         if concrete.kind == gemm.KIND:
             return gemm.Gemm(self.team.library, concrete), None
         if not family.packs:

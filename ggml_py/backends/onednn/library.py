@@ -74,6 +74,12 @@ class Unimplemented(DeviceError):
     """oneDNN has no code for this."""
 
 
+@functools.cache
+def type_code(dtype: np.dtype) -> int:
+    """numpy works a dtype's name out in Python, each time."""
+    return DESCRIBED_TYPES[dtype.name]
+
+
 def post_op_argument(position: int) -> int:
     return (position + 1) * constants.DNNL_ARG_ATTR_MULTIPLE_POST_OP_BASE | SRC_1
 
@@ -147,7 +153,7 @@ class Library:
 
     def holds(self, layout: Handle, dtype: np.dtype) -> bool:
         self.call("memory_desc_query", layout, constants.dnnl_query_data_type, ctypes.byref(code := ctypes.c_int()))
-        return code.value == TYPES[dtype.name]
+        return code.value == type_code(dtype)
 
     def blocking(self, layout: Handle, ndim: int) -> tuple[list[int], list[tuple[int, int]]]:
         """Each axis's stride from block to block; and the axes and sizes within a block, the outermost first."""

@@ -14,7 +14,7 @@ from ggml_py.backends.onednn.primitives import Descriptor, Lane, Primitive, Runn
 from ggml_py.backends.weights import WeightStore
 from ggml_py.busy import busy
 from ggml_py.core.weight_memory import Slabs, let_go_of_pages
-from ggml_py.ir.constants import keep_as
+from ggml_py.ir.constants import keep_as, row_major
 from ggml_py.ir.node import Node
 from ggml_py.ir.values import constant_value
 
@@ -76,13 +76,14 @@ class Packer:
 
     def _pack(self, weights: Node, layout: Handle) -> Allocation:
         team, value = self._team, constant_value(weights)
-        if not value.flags.aligned or not value.T.flags.c_contiguous:
-            value = np.require(value, requirements=["C", "A"])
+        if not (value.flags.aligned and value.flags.f_contiguous):
+            value = row_major(value)
         packed = holding(memory := self._slabs.take(team.library.c.dnnl_memory_desc_get_size(layout)))
         packed.owner = packed.owner, layout  # whose address is the store's key, and so must not come back
         shape, dtype = value.shape, value.dtype
+        keeps_type = team.library.holds(layout, dtype)
         is_small = value.nbytes < _BYTES_FOR_THREADS  # numpy is then done before oneDNN has made its kernel
-        if not (is_small and _packed_by_numpy(team.library, value, layout, memory)):
+        if not (is_small and keeps_type and _packed_by_numpy(team.library, value, layout, memory)):
             with FullTeams(team.library.openmp):
                 self._packing(_described(team, value), layout).at(self._lane, packed.address, value.ctypes.data)()
 
@@ -93,7 +94,7 @@ class Packer:
                 _reorder(own, layout, _described(own, plain)).at(Lane(library), plain.ctypes.data, packed.address)()
             return plain
 
-        if value.nbytes > _WORTH_FREEING and team.library.holds(layout, dtype):
+        if value.nbytes > _WORTH_FREEING and keeps_type:
             keep_as(weights, unpack)
         let_go_of_pages(value)
         return packed
@@ -101,7 +102,7 @@ class Packer:
 
 def _packed_by_numpy(library: Library, value: np.ndarray, layout: Handle, memory: np.ndarray) -> bool:
     """It knows float32 in blocks of the first axis, as convolutions take it. Bytes come with sums to correct them."""
-    if value.dtype != np.float32 or not library.holds(layout, value.dtype):
+    if value.dtype != np.float32:
         return False
     (outer, *others), blocks = library.blocking(layout, value.ndim)
     if [axis for axis, _ in blocks] != [0]:

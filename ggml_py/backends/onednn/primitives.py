@@ -50,7 +50,7 @@ class Descriptor(NamedTuple):
 @functools.lru_cache(_REMEMBERED)
 def describe(library: Library, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Handle:
     how, layout = ("tag", dnnl.ANY_LAYOUT) if strides is None else ("strides", dnnl.dims(strides))
-    arguments = len(shape), dnnl.dims(shape), dnnl.DESCRIBED_TYPES[dtype.name], layout
+    arguments = len(shape), dnnl.dims(shape), dnnl.type_code(dtype), layout
     return library.new("memory_desc", f"memory_desc_create_with_{how}", *arguments)
 
 
