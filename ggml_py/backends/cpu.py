@@ -30,7 +30,7 @@ from ggml_py.compiler.precision import BFLOAT16_ROUNDOFF
 from ggml_py.compiler.target import Lowered, PlacedGraph
 from ggml_py.compiler.views import Buffer
 from ggml_py.core.backend import Backend
-from ggml_py.core.weight_memory import Slabs
+from ggml_py.core.weight_memory import Slabs, let_go_of_pages
 from ggml_py.ir.constants import keep_as_view, row_major
 from ggml_py.ir.node import Node
 from ggml_py.ir.reference import Ints
@@ -89,12 +89,22 @@ class CpuTarget(RunnableTarget):
         node, layout = buffer.weights, buffer.layout
         assert node
         if isinstance(layout, Interleaved):
-            return self._store.get(node, layout, lambda _: interleaved(node, layout, self._slabs) or _in_place(node))
+            return self._store.get(node, layout, lambda _: self._for_ggml(node, layout))
         return self._store.get(node, None, _in_place)
+
+    def _for_ggml(self, weights: Node, layout: Interleaved) -> Allocation:
+        """A copy lies in the slabs, whose huge pages are read faster."""
+        if allocation := interleaved(weights, layout, self._slabs):
+            return allocation
+        if weights.op == "host":
+            return host_memory.holding(self._slabs.copy(constant_value(weights)))
+        return _in_place(weights)
 
 
 def _in_place(weights: Node) -> Allocation:
-    value = row_major(constant_value(weights))
+    original = constant_value(weights)
+    if (value := row_major(original)) is not original:
+        let_go_of_pages(original)
     keep_as_view(weights, value)
     return host_memory.holding(value)
 

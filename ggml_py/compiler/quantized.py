@@ -28,6 +28,11 @@ def block_weights_of(node: Node) -> Node | None:
     return matrix if matrix and isinstance(_format_of(matrix), BlockFormat) else None
 
 
+def has_half_weights(node: Node) -> bool:
+    """Whether it is a float32 matmul that widens its weights as it reads them."""
+    return node.op == "matmul" and node.dtype == ops.FLOAT32 and node.inputs[1].dtype == np.float16
+
+
 def is_quantized_matrix(node: Node) -> bool:
     return isinstance(_format_of(node), Type)
 

@@ -167,3 +167,26 @@ def test_a_large_value_that_the_weights_ignore_costs_no_accuracy(has_onednn, kin
     (model, w), feeds = tied_model(dtype, scales_in=np.float16, ignored=[70]), feeds_of(2, dtype)
     feeds["x"][:, 70] = 50_000
     assert_rows_near(gg.InferenceSession(model, device="cpu").run(None, feeds)[0], feeds["x"] @ w.T, share)
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_tied_float16_matrix_is_stored_once_as_it_is(tmp_path, monkeypatch, has_onednn, is_mapped):
+    monkeypatch.setattr("ggml_py.backends.host_memory._LARGEST_NOTED_BLOCK", 0)  # which is never touched
+    w = np.float16(np.random.default_rng(0).standard_normal((4099, 1030), np.float32))
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        g (float16[n, 1030] x, int64[m] ids) => (float16[n, 4099] y, float16[m, 1030] rows) {
+            rows = Gather(w, ids)  turned = Transpose(w)  product = MatMul(x, turned)  y = Add(product, bias) }""")
+    model.graph.initializer.extend(map(numpy_helper.from_array, (w, w[:, 0]), ("w", "bias")))
+    onnx.save_model(model, tmp_path / "m.onnx", save_as_external_data=is_mapped)
+    session = gg.InferenceSession(tmp_path / "m.onnx", device="cpu")
+    runs = [feeds_of(rows, np.float16, 1030) for rows in (20, 1, 5, 33)]
+    tracemalloc.start()
+    try:
+        results = [session.run(None, feeds) for feeds in runs]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < w.nbytes
+    for (y, rows), feeds in zip(results, runs):
+        assert_rows_near(y, np.float64(feeds["x"]) @ w.T + w[:, 0], 1e-3)
+        np.testing.assert_array_equal(rows, w[feeds["ids"]])

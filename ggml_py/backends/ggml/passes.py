@@ -2,6 +2,8 @@
 
 import functools
 
+import numpy as np
+
 from ggml_py.backends.ggml import integers
 from ggml_py.backends.ggml.attention import causal_attention, half_cache
 from ggml_py.backends.ggml.blocks import ggml_blocks
@@ -10,8 +12,9 @@ from ggml_py.compiler.expansions import unfused_attention, unfused_rotary
 from ggml_py.compiler.modes import Mode
 from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.rewriting import either_order
+from ggml_py.compiler.simplify import unwidened
 from ggml_py.ir import ops
-from ggml_py.ir.node import Node
+from ggml_py.ir.node import Node, emit
 from ggml_py.ir.sizes import same
 
 
@@ -55,9 +58,18 @@ def residual_before_reshape(node: Node) -> Node | None:
     return None
 
 
+def half_weights(node: Node) -> Node | None:
+    """A float16 matrix is widened as it is read, and so takes half the memory and half the time."""
+    if node.op != "matmul" or not (weights := node.inputs[1]).is_constant or weights.ndim != 2:
+        return None
+    stored = unwidened(weights)
+    return emit("matmul", [node.inputs[0], stored], node.shape, node.dtype) if stored.dtype == np.float16 else None
+
+
 def weight_passes(mode: Mode, *, has_onednn: bool, has_bfloat16: bool) -> list[Pass]:
     rule = functools.partial(ggml_blocks, mode=mode, has_onednn=has_onednn, has_bfloat16=has_bfloat16)
-    return [Pass("ggml_blocks", rule)]
+    rounds_to_bfloat16 = mode == Mode.HALF and has_bfloat16  # for which oneDNN packs a copy of the same size
+    return [Pass("ggml_blocks", rule), *(() if rounds_to_bfloat16 else [Pass("half_weights", half_weights)])]
 
 
 def passes_for(largest_weight: int | None) -> list[Pass]:
@@ -78,4 +90,4 @@ def passes_for(largest_weight: int | None) -> list[Pass]:
     ]
 
 
-OPTIONAL = ("ggml_blocks", *(each.name for each in passes_for(64) if each.name != "expand"))
+OPTIONAL = ("ggml_blocks", "half_weights", *(each.name for each in passes_for(64) if each.name != "expand"))

@@ -24,7 +24,7 @@ def _buffer_type() -> Any:
 
 
 def interleaved(weights: Node, layout: Interleaved, slabs: Slabs) -> Allocation | None:
-    """ggml's buffer only says which kernels to use. The bytes lie in our slabs, whose huge pages are read faster."""
+    """ggml's buffer only says which kernels to use. The bytes lie in the slabs."""
     if not (buffer_type := _buffer_type()):
         return None
     context = ffi.gc(checked.ggml_init((lib.ggml_tensor_overhead(), ffi.NULL, True)), lib.ggml_free)

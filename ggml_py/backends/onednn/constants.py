@@ -39,6 +39,7 @@ dnnl_eltwise_sqrt = 37
 dnnl_eltwise_square = 35
 dnnl_eltwise_swish = 44
 dnnl_eltwise_tanh = 33
+dnnl_f16 = 1
 dnnl_f32 = 3
 dnnl_format_tag_any = 1
 dnnl_forward_inference = 96

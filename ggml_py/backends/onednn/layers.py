@@ -14,7 +14,7 @@ from ggml_py.backends.onednn.post_ops import MAX_POST_OPS, PostOp, is_per_channe
 from ggml_py.backends.onednn.primitive_lowering import PrimitiveLowering
 from ggml_py.backends.onednn.primitives import Descriptor
 from ggml_py.compiler.costs import multiply_adds
-from ggml_py.compiler.quantized import block_weights_of, quantized_weights_of
+from ggml_py.compiler.quantized import block_weights_of, has_half_weights, quantized_weights_of
 from ggml_py.compiler.rewriting import unmoved
 from ggml_py.compiler.views import Buffer, View, channels_last, new_view
 from ggml_py.deferred import ml_dtypes
@@ -46,7 +46,7 @@ def is_layer(node: Node) -> bool:
     return (
         weights.ndim == 2
         and weights.size >= SMALLEST_WEIGHTS
-        and not (quantized_weights_of(node) or block_weights_of(node))
+        and not (quantized_weights_of(node) or block_weights_of(node) or has_half_weights(node))
     )
 
 

@@ -22,7 +22,7 @@ TYPES = {
     "int8": constants.dnnl_s8,
     "uint8": constants.dnnl_u8,
 }
-DESCRIBED_TYPES = TYPES | {"uint4": constants.dnnl_u4}  # of which numpy has only one to a byte
+DESCRIBED_TYPES = TYPES | {"uint4": constants.dnnl_u4, "float16": constants.dnnl_f16}  # only as a matmul's weights
 ELTWISE = {
     "relu": constants.dnnl_eltwise_relu,
     "tanh": constants.dnnl_eltwise_tanh,

@@ -8,7 +8,7 @@ from ggml_py.backends.ggml.kernels import Operator
 from ggml_py.backends.ggml.lowering import in_rows
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.attention import attend, matrices
-from ggml_py.backends.onednn.blocks import add_block_matmul
+from ggml_py.backends.onednn.blocks import add_block_matmul, add_half_matmul
 from ggml_py.backends.onednn.cache import PrimitiveCache
 from ggml_py.backends.onednn.layers import Layers, is_layer, room_after
 from ggml_py.backends.onednn.layouts import dense_layout, is_plain, strided_layout
@@ -21,7 +21,7 @@ from ggml_py.backends.weights import WeightStore
 from ggml_py.compiler.costs import multiply_adds
 from ggml_py.compiler.fusion import FusionRules, fuse
 from ggml_py.compiler.modes import Mode
-from ggml_py.compiler.quantized import block_weights_of
+from ggml_py.compiler.quantized import block_weights_of, has_half_weights
 from ggml_py.compiler.target import PlacedGraph
 from ggml_py.compiler.views import View, new_view
 from ggml_py.ir import ops
@@ -36,7 +36,9 @@ _IN_GGML = {*dnnl.BINARY, "negative"}
 
 
 def _room_after(node: Node) -> int:
-    return MAX_POST_OPS if node.op == "matmul" and block_weights_of(node) else room_after(node)
+    return (
+        MAX_POST_OPS if has_half_weights(node) or (node.op == "matmul" and block_weights_of(node)) else room_after(node)
+    )
 
 
 class OneDnnLowering(PrimitiveLowering):
@@ -65,6 +67,8 @@ class OneDnnLowering(PrimitiveLowering):
             return count
         matrix = block_weights_of(node) if node.op == "matmul" else None
         if matrix and (count := add_block_matmul(self, node, matrix, post_ops)) is not None:
+            return count
+        if has_half_weights(node) and (count := add_half_matmul(self, node, post_ops)) is not None:
             return count
         if node.op in ("byte_conv", "byte_matmul"):
             widened, result = in_floats(node)
