@@ -40,7 +40,7 @@ def test_each_query_sees_its_own_keys(dtype, window, threads, starts):
         return attend_causally(q, k, v, 0.25, *((starts[0], None) if is_even else (0, shifts)), window)
 
     attend = gg.jit(attention, device="cpu", threads=threads)
-    for steps, spare in (1, 0), (1, 5), (3, 0), (16, 2), (17, 0), (40, 9), (64, 0), (130, 1):
+    for steps, spare in (1, 0), (1, 5), (3, 0), (16, 2), (17, 0), (40, 9), (64, 0), (130, 1), (257, 0):
         q = normal(len(starts), 4, steps, 24, dtype=dtype)
         k, v = (normal(len(starts), 2, max(starts) + steps + spare, size, seed=size, dtype=dtype) for size in (24, 40))
         for row, start in enumerate(starts):

@@ -19,13 +19,17 @@ _TILE = 64  # queries: given fewer, ggml takes them one by one, which is slower 
 _FLOAT16, _INT32 = np.dtype(np.float16), np.dtype(np.int32)
 
 
-def causal_attention(node: Node, *, has_onednn: bool) -> Node:
+def causal_attention(node: Node, *, has_onednn: bool) -> Node | None:
+    """None for a prompt that oneDNN's lowering takes."""
     (q, k, v, *shifts), offset, window = node.inputs, node.attrs["offset"], node.attrs["window"]
     if node.ndim not in (4, 5) or node.dtype != FLOAT32 or not all(_is_by_row(each, node.ndim) for each in shifts):
         return masked_attention(node)
+    queries, keys = q.shape[-2], k.shape[-2]
+    is_prompt = has_onednn and not shifts and node.attrs["scale"] and queries > FEW_ROWS  # sgemm by zero loses a NaN
+    if is_prompt and 0 <= offset <= keys - queries and (not window or offset + queries <= window):
+        return None
     if unwidened(k).dtype == unwidened(v).dtype == _FLOAT16:
         k, v = unwidened(k), unwidened(v)
-    queries, keys = q.shape[-2], k.shape[-2]
     sees_last_key = not shifts and queries + offset >= keys
     sees_all = sees_last_key and same(queries, 1) and (not window or offset < window)
     # Two matmuls read the keys and values once for all the heads that share them.

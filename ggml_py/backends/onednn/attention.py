@@ -16,7 +16,7 @@ from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.cache import Family
 from ggml_py.backends.onednn.dealing import DealtKernel
 from ggml_py.backends.onednn.engine import Engine
-from ggml_py.backends.onednn.layouts import dense_layout, is_plain, strided_layout
+from ggml_py.backends.onednn.layouts import Layout, dense_layout, is_plain, strided_layout
 from ggml_py.backends.onednn.primitive_lowering import PrimitiveLowering
 from ggml_py.backends.onednn.primitives import Descriptor, Lane, Runnable
 from ggml_py.compiler.lowering import Lowering
@@ -54,6 +54,17 @@ def _mask_rows(on: Lowering, mask: View) -> View:
     return mask if _matrix(mask).is_dense() else on.dense(mask)
 
 
+def heads_inside(node: Node) -> View:
+    """For its result, as the next matmul will want it."""
+    order = (0, node.ndim - 2, *range(1, node.ndim - 2), node.ndim - 1)
+    return new_view(FLOAT32, node.shape, order if node.ndim > 3 else None)
+
+
+def softmax_of(scores: Layout, post_ops: tuple[Any, ...] = ()) -> Descriptor:
+    arguments = dnnl.INFERENCE, dnnl.ACCURATE, scores, scores, 1
+    return Descriptor("softmax_forward", arguments, (dnnl.DST, dnnl.SRC), post_ops, alone=True)
+
+
 def _descriptors(node: Node, views: Sequence[View], rows: Dim, *, for_any_length: bool) -> tuple[Descriptor, ...]:
     """For a block of so many queries. Kernels made for one length are faster, but take a millisecond to make."""
     out, q, k, v, *mask = map(_matrix, views)
@@ -74,8 +85,7 @@ def _descriptors(node: Node, views: Sequence[View], rows: Dim, *, for_any_length
         scoring = Descriptor("matmul", (queries, k_layout, None, scores), factors, post_ops, alone=True)
     # Where a row of weights should be NaN, oneDNN's has NaN and zeros; and its relu makes NaN zero.
     zeroing = (("relu", 0.0, 0.0),) * node.attrs["zero_nan"]
-    arguments = dnnl.INFERENCE, dnnl.ACCURATE, padded, padded, 1
-    softmax = Descriptor("softmax_forward", arguments, (dnnl.DST, dnnl.SRC), zeroing, alone=True)
+    softmax = softmax_of(padded, zeroing)
     if for_any_length or (not isinstance(keys, Size) and keys > _LONGEST_SUM):
         return scoring, softmax, gemm.descriptor(scores, v_layout, result)
     return scoring, softmax, Descriptor("matmul", (scores, v_layout, None, result), factors, alone=True)
@@ -98,8 +108,7 @@ def attend(on: PrimitiveLowering, node: Node) -> bool:
         return False
     q, k, v = (matrices(on, on.view(each), batch) for each in node.inputs[:3])
     mask = [_mask_rows(on, on.view(each).broadcast((*batch, queries, keys))) for each in node.inputs[3:]]
-    heads_inside = (0, node.ndim - 2, *range(1, node.ndim - 2), node.ndim - 1)  # as the next matmul will want them
-    out = new_view(FLOAT32, node.shape, heads_inside if node.ndim > 3 else None)
+    out = heads_inside(node)
     own_scores = round_up(BLOCK, _STEP) * (keys + _STEP)
     scores = new_view(FLOAT32, (on.primitives.team.threads, own_scores))
     views = [out, q, k.swap_last_axes(), v, *mask]

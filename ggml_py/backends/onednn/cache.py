@@ -10,7 +10,7 @@ from ggml_py.backends.onednn import gemm, matmul, signals
 from ggml_py.backends.onednn.layouts import Layout
 from ggml_py.backends.onednn.library import Library, Unimplemented
 from ggml_py.backends.onednn.packing import LayoutsInUse, Packer
-from ggml_py.backends.onednn.primitives import Descriptor, Made, Primitive, Team
+from ggml_py.backends.onednn.primitives import Descriptor, Made, Primitive, Runnable, Team
 from ggml_py.backends.weights import WeightStore
 from ggml_py.ir.sizes import Size, hint
 from ggml_py.ir.values import substitute
@@ -40,6 +40,10 @@ class PrimitiveCache:
     def get(self, family: Family, sizes: tuple[int, ...]) -> Made:
         # The reference is weak, since the family's sizes would keep a whole trace alive.
         return self._remembered((weakref.ref(family), sizes), lambda: self._new(family, sizes))
+
+    def of(self, concrete: Descriptor) -> Runnable:
+        """For one without weights, whose sizes are numbers."""
+        return self._remembered(concrete, lambda: self._new(Family(concrete, (), False), ()))[0]
 
     def has_fast_kernel(self, family: Family) -> bool:
         """At the sizes that are being traced."""

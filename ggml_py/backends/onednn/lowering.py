@@ -10,6 +10,7 @@ from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.attention import attend, matrices
 from ggml_py.backends.onednn.blocks import add_block_matmul, add_half_matmul
 from ggml_py.backends.onednn.cache import PrimitiveCache
+from ggml_py.backends.onednn.causal_attention import add_causal_attention
 from ggml_py.backends.onednn.layers import Layers, is_layer, room_after
 from ggml_py.backends.onednn.layouts import dense_layout, is_plain, strided_layout
 from ggml_py.backends.onednn.pooling import pool
@@ -161,3 +162,7 @@ class OneDnnLowering(PrimitiveLowering):
 
     def attention(self, node: Node) -> bool:
         return attend_thinly(self, node) or attend(self, node) or super().attention(node)
+
+    def causal_attention(self, node: Node) -> bool:
+        add_causal_attention(self, node)
+        return True
