@@ -76,6 +76,11 @@ def widens_bytes(node: Node) -> bool:
     return node.op == "cast" and node.inputs[0].dtype in (_INT8, _UINT8)
 
 
+def _cast(node: Node, dtype: np.dtype) -> Node:
+    """Straight from the bytes that it widens, if it does. Each layer's zero point would take several steps."""
+    return ops.cast(node.inputs[0] if widens_bytes(node) and node.dtype in (_INT32, FLOAT32) else node, dtype)
+
+
 def _levels_and_zero(node: Node) -> tuple[Node, Node | None] | None:
     """The bytes that this node widens, and the one zero point that it takes off."""
     wide, zero = node.inputs if node.op == "subtract" else (node, None)
@@ -118,7 +123,7 @@ def _of_bytes(node: Node, x: Node, w: Node, largest_weight: int) -> Node | None:
         return None
     if value.max() > min(largest_weight, 127):
         return None
-    w, zero, attrs = _in_int8(w), zero and ops.cast(zero, FLOAT32), node.attrs
+    w, zero, attrs = _in_int8(w), zero and _cast(zero, FLOAT32), node.attrs
     if levels.dtype == _INT8:  # oneDNN wants them unsigned
         shifted, zero = (
             ops.elementwise("add", each, ops.scalar(128, FLOAT32))
@@ -127,7 +132,7 @@ def _of_bytes(node: Node, x: Node, w: Node, largest_weight: int) -> Node | None:
         levels = emit("cast", [shifted], x.shape, _UINT8, dtype=_UINT8, exact=True)
         zero = None if scalar_value(zero) == 0 else zero
     if is_conv and zero:  # the padding is the level that stands for 0
-        levels = ops.pad(levels, ops.reshape(ops.cast(zero, _UINT8), ()), ((0, 0), (0, 0), *attrs["pads"]))
+        levels = ops.pad(levels, ops.reshape(_cast(zero, _UINT8), ()), ((0, 0), (0, 0), *attrs["pads"]))
         attrs = {**attrs, "pads": ((0, 0),) * (node.ndim - 2)}
     sums = emit(f"byte_{node.op}", (levels, w), node.shape, FLOAT32, **attrs)
     if not zero:
@@ -174,7 +179,7 @@ def centred_in_floats(node: Node) -> Node | None:
         return None
     if not (found := _levels_and_zero(whole)):
         return None
-    levels, zero = (each and ops.cast(each, FLOAT32) for each in found)
+    levels, zero = (each and _cast(each, FLOAT32) for each in found)
     assert levels
     return ops.elementwise("subtract", levels, zero) if zero else levels
 
