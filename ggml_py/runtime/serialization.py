@@ -1,14 +1,16 @@
 """Plans as bytes, without pickle.
 
-The form is a table in JSON, followed by the bytes of arrays. Each row of the table is a maker and the rows of its
-arguments. A maker is one of the few below, or one of this package's record types: a named tuple, a dataclass or an
-enum. The package's functions can be named. Reading calls none of them, but running a plan does.
+The form is numbers and strings in JSON, a table of integers, and the bytes of arrays. Each row of the table is a maker
+and the rows of its arguments. A maker is one of the few below, or one of this package's record types: a named tuple, a
+dataclass or an enum. The package's functions can be named. Reading calls none of them, but running a plan does.
 """
 
+import array
 import dataclasses
 import enum
 import functools
 import importlib
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType
@@ -49,21 +51,26 @@ def dumps(value: Any, externals: Externals | None = None) -> bytes:
         root = writer.write(value)
     except RecursionError:
         raise NotData("it nests too deeply") from None
-    table = json.dumps([root, writer.atoms, writer.rows], separators=(",", ":"))
-    return b"".join([table.encode(), b"\n", *writer.blobs])
+    table = array.array("i", itertools.chain(map(len, writer.rows), *writer.rows))
+    header = json.dumps([root, writer.atoms, len(writer.rows), len(table)], separators=(",", ":"))
+    return b"".join([header.encode(), b"\n", table, *writer.blobs])
 
 
 def loads(content: bytes, externals: Externals | None = None) -> Any:
-    table, _, blobs = content.partition(b"\n")
-    root, atoms, rows = json.loads(table)
-    makers = _MAKERS | {"bytes": lambda start, stop: blobs[start:stop]}
+    header, _, rest = content.partition(b"\n")
+    root, atoms, rows, entries = json.loads(header)
+    table = np.frombuffer(rest, np.intc, entries)
+    makers = _MAKERS | {"bytes": lambda start, stop: rest[table.nbytes + start : table.nbytes + stop]}
     if externals:
         makers["external"] = externals.find
-    objects = [None] * len(rows) + atoms[::-1]  # atoms have negative numbers
-    get = objects.__getitem__
-    for at, (name, *arguments) in enumerate(rows):
-        maker = makers.get(name := get(name)) or makers.setdefault(name, _record_type(name))
-        objects[at] = maker(*map(get, arguments))
+    objects = [None] * rows + atoms[::-1]  # atoms have negative numbers
+    parts = map(objects.__getitem__, table[rows:].data)
+    for at, (length, name) in enumerate(zip(table[:rows].data, parts)):
+        arguments = tuple(itertools.islice(parts, length - 1))
+        if name == "tuple":
+            objects[at] = arguments
+        else:
+            objects[at] = (makers.get(name) or makers.setdefault(name, _record_type(name)))(*arguments)
     return objects[root]
 
 
@@ -204,7 +211,6 @@ _PARTS: dict[type, Callable[[Any], Sequence[Any]]] = {
     functools.partial: lambda partial: ("partial", partial.func, partial.args, partial.keywords),
 }
 _MAKERS: dict[str, Any] = {
-    "tuple": lambda *parts: parts,
     "list": lambda *parts: list(parts),
     "frozenset": lambda *parts: frozenset(parts),
     "dict": lambda keys, *values: dict(zip(keys, values)),

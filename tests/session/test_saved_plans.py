@@ -318,5 +318,7 @@ def test_equal_plans_have_equal_bytes(device, compiled, monkeypatch):
 
 @pytest.mark.parametrize("name", ["os:system", "ggml_py.disk_cache:write", "ggml_py.disk_cache:Path"])
 def test_reading_makes_only_records(name):
+    content = dumps(Span(1, 2))
+    assert loads(content) == Span(1, 2)
     with pytest.raises(NotData):
-        loads(f'[0, ["{name}", "x"], [[-1, -2]]]\n'.encode())
+        loads(content.replace(b"ggml_py.onnx.loading.wire:Span", name.encode()))
