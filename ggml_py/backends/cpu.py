@@ -56,7 +56,7 @@ class CpuTarget(RunnableTarget):
         return BFLOAT16_ROUNDOFF if self.library and self.library.has_bfloat16 else None
 
     def weight_passes(self, mode: Mode) -> Sequence[Pass]:
-        return passes.weight_passes(mode, has_onednn=bool(self.library), has_bfloat16=bool(self.half_roundoff()))
+        return passes.weight_passes(mode, self.library)
 
     def passes(self, nodes: Sequence[Node], mode: Mode) -> Sequence[Pass]:
         if not self.library:

@@ -3,6 +3,7 @@
 from ggml_py.backends.ggml.kernels import Operator, add_operator
 from ggml_py.backends.ggml.transcoding import transcoded, type_for
 from ggml_py.backends.numpy.kernels import add_in_numpy
+from ggml_py.backends.onednn.library import Library
 from ggml_py.compiler.lowering import Lowering
 from ggml_py.compiler.modes import Mode
 from ggml_py.compiler.quantized import FEW_ROWS, block_weights_of, is_quantized_matrix
@@ -14,22 +15,20 @@ from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import product
 
+MOST_IN_THREE_PARTS = 8  # rows
+_MOST_WITHOUT_VNNI = 128  # rows for ggml's best kernel
 _LARGEST_PIECE = 1 << 18  # weights that are decoded at once, and so stay in cache
 
 
-def ggml_blocks(node: Node, *, mode: Mode, has_onednn: bool, has_bfloat16: bool) -> Node | None:
-    """Gives a matmul to ggml's kernels. They round the operand to 8 bits, so it may have to go in several parts.
-
-    oneDNN is the faster for many rows, unless it has only float32 to set against ggml's best kernel.
-    """
+def ggml_blocks(node: Node, *, mode: Mode, library: Library | None) -> Node | None:
+    """Gives a matmul to ggml's kernels. They round the operand to 8 bits, so it may have to go in several parts."""
     if node.op != "matmul" or not (matrix := block_weights_of(node)):
         return None
     parts = _parts_for(matrix)
     if (parts > 1 and mode >= Mode.SAFE) or not (kind := type_for(matrix)):
         return None
-    is_always_best = (parts < 3 and not has_onednn) or (parts == 1 and kind == Type.Q4_0 and not has_bfloat16)
-    is_best = is_always_best or product(node.shape[:-1]) <= most_rows_for_ggml(matrix)
-    if not (is_best and (rows := transcoded(matrix, kind, parts))):
+    most = _most_rows(parts, kind, library)
+    if (most and product(node.shape[:-1]) > most) or not (rows := transcoded(matrix, kind, parts)):
         return None
     # A large value that the weights ignore would cost the others in its block their accuracy.
     if parts > 1 and ignores_an_element(rows if is_quantized_matrix(rows) else rows.inputs[0]):
@@ -37,8 +36,15 @@ def ggml_blocks(node: Node, *, mode: Mode, has_onednn: bool, has_bfloat16: bool)
     return ops.matmul(node.inputs[0], ops.swap_last_axes(rows))
 
 
-def most_rows_for_ggml(matrix: Node) -> int:
-    return FEW_ROWS if _parts_for(matrix) < 3 else FEW_ROWS // 2
+def _most_rows(parts: int, kind: Type, library: Library | None) -> int | None:
+    """With more, it is faster to decode the weights. None if it never is."""
+    if parts == 3:
+        return MOST_IN_THREE_PARTS
+    if not library:
+        return None
+    if parts > 1 or kind != Type.Q4_0 or library.has_bfloat16:
+        return FEW_ROWS
+    return None if library.has_vnni else _MOST_WITHOUT_VNNI
 
 
 def _parts_for(matrix: Node) -> int:

@@ -8,6 +8,7 @@ from ggml_py.backends.ggml import integers
 from ggml_py.backends.ggml.attention import causal_attention, half_cache
 from ggml_py.backends.ggml.blocks import ggml_blocks
 from ggml_py.backends.numpy.byte_range import byte_range
+from ggml_py.backends.onednn.library import Library
 from ggml_py.compiler.expansions import unfused_attention, unfused_rotary
 from ggml_py.compiler.modes import Mode
 from ggml_py.compiler.passes import Pass
@@ -66,9 +67,9 @@ def half_weights(node: Node) -> Node | None:
     return emit("matmul", [node.inputs[0], stored], node.shape, node.dtype) if stored.dtype == np.float16 else None
 
 
-def weight_passes(mode: Mode, *, has_onednn: bool, has_bfloat16: bool) -> list[Pass]:
-    rule = functools.partial(ggml_blocks, mode=mode, has_onednn=has_onednn, has_bfloat16=has_bfloat16)
-    rounds_to_bfloat16 = mode == Mode.HALF and has_bfloat16  # for which oneDNN packs a copy of the same size
+def weight_passes(mode: Mode, library: Library | None) -> list[Pass]:
+    rule = functools.partial(ggml_blocks, mode=mode, library=library)
+    rounds_to_bfloat16 = mode == Mode.HALF and library and library.has_bfloat16  # and so packs a copy as small
     return [Pass("ggml_blocks", rule), *(() if rounds_to_bfloat16 else [Pass("half_weights", half_weights)])]
 
 

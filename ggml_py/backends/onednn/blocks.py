@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggml_py.backends.calls import UNCHECKED, Calls, Prepare, row
-from ggml_py.backends.ggml.blocks import most_rows_for_ggml
+from ggml_py.backends.ggml.blocks import MOST_IN_THREE_PARTS
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.layouts import Layout, dense_layout
 from ggml_py.backends.onednn.openmp import function_address
@@ -46,7 +46,7 @@ def add_block_matmul(on: PrimitiveLowering, node: Node, matrix: Node, post_ops: 
 
     dtype = np.dtype(ml_dtypes.uint4) if format.bits == 4 else _UINT8
     taken = _add_matmul(on, node, reads, dtype, post_ops, quantization)
-    if taken is not None and hint(product(node.shape[:-1])) > most_rows_for_ggml(matrix):
+    if taken is not None and hint(product(node.shape[:-1])) > MOST_IN_THREE_PARTS:
         _add_letting_go(on, levels, reads[1])
     return taken
 
