@@ -21,12 +21,14 @@ class Form(NamedTuple):
     dtype: type  # of activations, the cache and the embedding
     bits: int | None  # of MatMulNBits; None for MatMul
     gguf: str  # the type of its twin
+    accuracy_level: int = 0  # 4 lets activations round to 8 bits
 
 
 FORMS = {
     "q4f16": Form(np.float16, 4, "q4_0"),  # what is published for GPUs
-    "q4": Form(np.float32, 4, "q4_0"),  # and for CPUs
-    "q8": Form(np.float32, 8, "q8_0"),
+    "q4": Form(np.float32, 4, "q4_0", 4),  # and for CPUs
+    "q4f32": Form(np.float32, 4, "q4_0"),
+    "q8": Form(np.float32, 8, "q8_0", 4),
     "f16": Form(np.float16, None, "f16"),
     "f32": Form(np.float32, None, "f32"),
 }
@@ -135,7 +137,7 @@ class _Writer:
 
     def _matmul(self, name: str, x: str, matrices: list[str], outputs: list[str] | None = None) -> str:
         """By these matrices, side by side."""
-        weights, (dtype, bits, _) = self._weights, self._form
+        weights, (dtype, bits, _, accuracy_level) = self._weights, self._form
         rows, depth = sum(self._shapes[each][0] for each in matrices), self._shapes[matrices[0]][1]
 
         def joined(make: Callable[[str], np.ndarray]) -> Callable[[], np.ndarray]:
@@ -153,7 +155,6 @@ class _Writer:
             self._initializer(f"{name}.weight_scales", (rows, depth // BLOCK), dtype, scales),
         ]
         sizes = {"K": depth, "N": rows, "bits": bits, "block_size": BLOCK}
-        accuracy_level = 4 if dtype is np.float32 else 0  # 4 lets activations round to 8 bits
         return self._node(
             "MatMulNBits", name, inputs, outputs, domain=MICROSOFT, accuracy_level=accuracy_level, **sizes
         )

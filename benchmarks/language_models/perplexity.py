@@ -4,6 +4,7 @@
     GGML_PY_GPU_PROFILE=hardware python -m benchmarks.language_models.perplexity --device gpu --tokens 128
 
 The text is read twice: as one prompt, and token by token. The files are written once, into --folder.
+q4 and q4f32 have the same weights, but q4 lets a runtime round activations to 8 bits, each in its own way.
 """
 
 import argparse
@@ -34,7 +35,7 @@ def logits_of(decoder: Decoder, ids: np.ndarray, at_once: int) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--forms", nargs="+", choices=FORMS, default=["q4f16", "q4", "f16"])
+    add("--forms", nargs="+", choices=FORMS, default=["q4f16", "q4", "q4f32", "f16"])
     add("--device", default="gpu")
     add("--precision", default="exact")
     add("--threads", type=int)
