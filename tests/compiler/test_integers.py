@@ -1,5 +1,7 @@
 """Quantised layers on the CPU, against whole-number arithmetic in numpy."""
 
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
@@ -54,6 +56,42 @@ def test_a_convolution_of_bytes(data, conv, dtype, result):
         actual = gg.jit(layers, device="cpu")(x, zero)
     assert_matches(actual[0], sums, np.int32)
     assert_matches(actual[1], quantized(np, sums * 0.5 * scales[:, 0], result), result)
+
+
+def alternating(shape, axis, large, small):
+    """Along the input channels. Times 255, any two of the large ones overflow 16 bits."""
+    is_large = np.indices(shape)[axis] % 2 == 0
+    return np.where(is_large, large, small).astype(np.int8)
+
+
+def of_bytes(layer, w):
+    return gg.jit(lambda x: layer(x.astype(np.int32), xp.asarray(w).astype(np.int32)), device="cpu")
+
+
+NEIGHBOURS = [(127, 1), (-128, 0), (1, 127), (127, -128), (127, 2), (-128, -1), (65, 65)]
+
+
+@settings(max_examples=max(120, settings().max_examples), phases=[Phase.generate])
+@given(conv=gs.convolutions() | gs.convolutions(depthwise=True), neighbours=st.sampled_from(NEIGHBOURS))
+def test_large_weights_never_saturate_a_convolution(conv, neighbours):
+    geometry = {name: getattr(conv, name) for name in ("strides", "dilations", "pads", "groups")}
+    x, w = levels(np.uint8, *conv.input_shape) | 0xF8, alternating(conv.weight_shape, 1, *neighbours)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ggml_py.ir.node.SMALL", 1)
+        patch.setattr("ggml_py.compiler.placement.LARGEST_PREPARED", -1)
+        actual = of_bytes(functools.partial(xp.conv, **geometry), w)(x)
+    np.testing.assert_array_equal(actual, conv.reference(x.astype(np.int32), w))
+
+
+@needs_onednn
+@pytest.mark.parametrize(("large", "small"), NEIGHBOURS)
+@pytest.mark.parametrize(("rows", "depth"), [(1, 128), (9, 130), (300, 128), (9, 129)])
+def test_large_weights_stay_bytes_if_their_neighbours_are_small(rows, depth, large, small):
+    x, w = np.full((rows, depth), 255, np.uint8), alternating((depth, 64), 0, large, small)
+    jitted = of_bytes(xp.matmul, w)
+    np.testing.assert_array_equal(jitted(x), x.astype(np.int32) @ w)
+    fits = find_library().has_vnni or (depth % 2 == 0 and abs(large + small) <= 128)
+    assert any(step.startswith("oneDNN byte_matmul") for step in steps_of(jitted, x)) == fits
 
 
 KERNEL, MATRIX = levels(np.int8, 32, 32, 3, 3) // 2, levels(np.int8, 128, 64) // 2

@@ -113,15 +113,27 @@ def _in_int8(w: Node) -> Node:
     return ops.cast(w, _INT8)
 
 
+def _weights_fit(w: np.ndarray, channels: int, largest: int) -> bool:
+    """In int8, and in the sums of two products that oneDNN may keep in 16 bits.
+
+    Those pair neighbouring input channels, so a weight may be larger where its neighbours are smaller. An odd channel
+    out could be paired with anything.
+    """
+    low, high, rows = int(w.min()), int(w.max()), np.moveaxis(w, channels, 0)
+    if low < -128 or high > 127:
+        return False
+    if max(-low, high) <= largest:
+        return True
+    return len(rows) % 2 == 0 and np.abs(np.add(rows[:-1], rows[1:], dtype=np.int16)).max() <= 2 * largest
+
+
 def _of_bytes(node: Node, x: Node, w: Node, largest_weight: int) -> Node | None:
     """The matmul `node` of these whole numbers, as x · w - zero · sum(w), in float32."""
     is_conv = node.op == "conv"
     if not (w.is_constant and w.ndim in ((3, 4, 5) if is_conv else (2,)) and (found := _levels_and_zero(x))):
         return None
     (levels, zero), w = found, _as_stored(w)
-    if w.dtype.kind != "i" or (value := constant_value(w)).min() < -largest_weight:
-        return None
-    if value.max() > min(largest_weight, 127):
+    if w.dtype.kind != "i" or not _weights_fit(constant_value(w), 1 if is_conv else 0, largest_weight):
         return None
     w, zero, attrs = _in_int8(w), zero and _cast(zero, FLOAT32), node.attrs
     if levels.dtype == _INT8:  # oneDNN wants them unsigned
