@@ -24,6 +24,7 @@ from ggml_py.ir.sizes import evaluate, total
 
 _WORK_FOR_THREADS = 1 << 17  # elements that a graph touches: with fewer, waking threads takes longer than the work
 _WORK_FOR_BARRIER = 1 << 11  # and this many more for each node
+_LONGEST_LIGHT_RUN = 5  # nodes, whose barriers cost as much as stopping the threads and starting them again
 
 
 class GgmlThreads:
@@ -34,6 +35,18 @@ class GgmlThreads:
         """Gives the call that suits an amount of work."""
         together, alone = calls.computing(self._all, graph), calls.computing(self._one, graph)
         return lambda work: together if work > _WORK_FOR_THREADS + nodes * _WORK_FOR_BARRIER else alone
+
+    def graphs_for(self, dispatches: list[Dispatch]) -> list[list[Dispatch]]:
+        """All threads meet after each node. So a long run of light ones becomes a graph of its own, for one thread."""
+        if self._all.threads == 1 or all(map(_is_light, dispatches)):
+            return [dispatches]
+        graphs: list[list[Dispatch]] = [[]]
+        for are_light, group in itertools.groupby(dispatches, _is_light):
+            if len(run := list(group)) > _LONGEST_LIGHT_RUN and are_light:
+                graphs += [run, []]
+            else:
+                graphs[-1] += run
+        return [each for each in graphs if each]
 
 
 class _Part:
@@ -99,7 +112,7 @@ class CpuCommands:
         host_view = functools.cache(functools.partial(HostView, binding))
         for is_ggml, group in itertools.groupby(dispatches, _is_ggml):
             if is_ggml:
-                self._parts.append(_Graph(list(group), self._tensors, threads))
+                self._parts += [_Graph(each, self._tensors, threads) for each in threads.graphs_for(list(group))]
             else:
                 self._parts += [
                     _InNumpy(each, binding, host_view)
@@ -151,3 +164,7 @@ class CpuCommands:
 
 def _is_ggml(dispatch: Dispatch) -> bool:
     return isinstance(dispatch.kernel, Operator)
+
+
+def _is_light(dispatch: Dispatch) -> bool:
+    return isinstance(dispatch.work, int) and dispatch.work < _WORK_FOR_THREADS // 4
