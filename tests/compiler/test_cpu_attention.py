@@ -88,7 +88,7 @@ def test_one_plan_decodes_at_every_length(dtype, threads, batch, heads, groups):
     """Some keys go to sgemm, in pieces, and the last few to ggml."""
     attend = gg.jit(lambda q, k, v: attend_causally(q, k, v, 0.25, k.shape[2] - 1), device="cpu", threads=threads)
     q = normal(batch, heads, 1, 24, dtype=dtype)
-    for keys in 50, 5, 16, 17, 18, 33, 2801, 49:
+    for keys in 50, 5, 16, 17, 18, 33, 5803, 49:
         k, v = (normal(batch, groups, keys, size, seed=size, dtype=dtype) for size in (24, 40))
         expected = expected_attention(q, k, v, [keys - 1] * batch, 0)
         share = 1e-5 if dtype == np.float32 else 1e-3

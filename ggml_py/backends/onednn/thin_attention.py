@@ -29,7 +29,7 @@ from ggml_py.ir.values import sizes_in, substitute
 from ggml_py.raw import lib
 
 _STEP = 16  # keys
-_PIECE = 1 << 15  # elements of the cache
+_PIECE = 1 << 16  # elements of the cache
 _WORK_FOR_THREADS = 1 << 14  # the same
 _OUT, _LEFT, _CACHE, _COPY = map(placeholder, range(4))
 
