@@ -161,7 +161,7 @@ def test_attention_is_one_kernel_where_there_are_matrices(gpu):
     function, weights = gg.jit(xp.attention, device=gpu, precision="fast"), np.exp(wide(q) @ k.mT / 4)
     assert_close(function(q, k, v), weights / weights.sum(-1, keepdims=True) @ v, "fast")
     assert ("attention half" in steps_of(function, q, k, v)) == bool(gpu_for(gg.find_device(gpu)).limits.matrix)
-    assert "softmax" in steps_of(function, q[:, :1], k, v)
+    assert "thin attention" in steps_of(function, q[:, :1], k, v)
 
 
 @given(

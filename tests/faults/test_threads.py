@@ -14,9 +14,10 @@ from benchmarks.load import NETWORK, feeds_for, model
 from ggml_py import array as xp
 from ggml_py.backends import cpu
 from ggml_py.backends.onednn.packing import Packer
-from ggml_py.backends.vulkan.target import GpuTarget
+from ggml_py.backends.vulkan.uploads import GpuWeights
 from ggml_py.runtime import contexts, runtime
-from ggml_py.runtime.program import Program, _DeviceStage
+from ggml_py.runtime.attachments import Attachments
+from ggml_py.runtime.program import Program
 
 THREADS = 8
 SHAPES = [(1, 1), (2, 5), (3, 7), (8, 40)]
@@ -94,7 +95,7 @@ def test_runs_overlap_on_one_copy_of_the_weights_and_give_a_lone_run_s_bits(devi
     meeting[0] = threading.Barrier(2)
     with (
         mock.patch.object(cpu, "_in_place", side_effect=AssertionError),
-        mock.patch.object(GpuTarget, "_upload", side_effect=AssertionError),
+        mock.patch.object(GpuWeights, "_upload", side_effect=AssertionError),
         mock.patch.object(Packer, "_pack", side_effect=AssertionError),
         ThreadPoolExecutor(1) as pool,
     ):
@@ -333,7 +334,7 @@ def test_a_call_from_within_itself_is_refused(device):
 
 
 def test_closing_from_within_a_run_leaves_its_memory(device):
-    session, feeds, attach = gg.InferenceSession(NETWORK, device=device), feeds_for(8, 40), _DeviceStage._attach
+    session, feeds, attach = gg.InferenceSession(NETWORK, device=device), feeds_for(8, 40), Attachments.attach
     contexts = session._runtime._shared.contexts
 
     def as_a_signal_handler(*arguments):
@@ -341,5 +342,5 @@ def test_closing_from_within_a_run_leaves_its_memory(device):
         assert any(arena.allocation for each in contexts.current().executors.values() for arena in each.arenas.values())
         attach(*arguments)
 
-    with mock.patch.object(_DeviceStage, "_attach", as_a_signal_handler):
+    with mock.patch.object(Attachments, "attach", as_a_signal_handler):
         assert_right(session.run(None, feeds), feeds)

@@ -119,9 +119,10 @@ def test_a_run_is_repeated_after_it_has_written(device, place, fault, monkeypatc
 
 
 def test_a_value_that_the_first_mode_cannot_carry(device, plans):
-    weights = normal(64, 64)
+    """The CPU rounds the activations to bytes with float16 scales, and a GPU the weights to float16."""
+    weights, settings = normal(64, 64) * 1e6, {"weights": "q8_0"} if device == "cpu" else {"precision": "fast"}
     proto = cache_model("key = MatMul(new, w) present = TensorScatter(past, key, at)", w=weights)
-    session = gg.InferenceSession(proto, device=device, weights="q8_0")
+    session = gg.InferenceSession(proto, device=device, **settings)
     cache, feeds = gg.OrtValue.ortvalue_from_numpy(normal(*SHAPE), "gpu"), step_feeds(1)
     feeds["new"] *= 1e8
     session.run_with_iobinding(bind(session, feeds | {"past": cache}, {"present": cache}))

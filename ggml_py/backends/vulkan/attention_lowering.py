@@ -67,11 +67,7 @@ def _attend_thinly(on: GpuLowering, node: Node, mask: Mask) -> None:
     if writes:
         key, value = (_computed(on, write.update, each, batch) for write, each in zip(writes, (k, v)))
         cache, _, place, shifts = writes[0]
-        by_row = None
-        if shifts:
-            view = on.view(shifts)
-            view = view._replace(shape=(*cache.shape[:-2], 1, 1), strides=(*view.strides, *[0] * (cache.ndim - 1)))
-            by_row = _regrouped(on, view, k, batch)
+        by_row = _regrouped(on, on.by_row(shifts, (*cache.shape[:-2], 1, 1)), k, batch) if shifts else None
         newest = thin_attention.Newest(key, value, place, by_row)
     operands = thin_attention.Operands(
         (*node.shape[:-1], int(node.shape[-1])),

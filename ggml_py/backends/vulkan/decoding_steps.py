@@ -12,7 +12,7 @@ from ggml_py.compiler.target import PlacedGraph
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.reference import is_float
-from ggml_py.ir.sizes import Dim, same
+from ggml_py.ir.sizes import Dim, agree, same
 
 
 class CacheWrite(NamedTuple):
@@ -49,7 +49,7 @@ class DecodingSteps:
         query, key, value = (self._source(attention, position) for position in range(3))
         query = query if query and self._is_computable(query) else None
         first, second = (self._write(each, attention) for each in (key, value))
-        if first and second and same(first.place, second.place) and first.shifts is second.shifts:
+        if first and second and first.shifts is second.shifts and agree(first.place, second.place):
             return DecodingStep(query, (first, second))
         return DecodingStep(query, ())
 

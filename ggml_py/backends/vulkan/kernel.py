@@ -75,6 +75,8 @@ class Kernel(Module):
         return FIRST_ADDRESS + 2 * self._pointers + len(self.parameters) <= ROW_WORDS
 
     def finish(self) -> bytes:
+        assert self.threads % self.limits.subgroup_size == 0, f"{self.threads} threads are not whole subgroups"
+        assert self.shared_bytes <= self.limits.shared_bytes, f"{self.shared_bytes} bytes do not fit in shared memory"
         members = [U64] * self._pointers + [I32] * len(self.parameters)
         block, word = self.intern("TypeStruct", *map(self.type_id, members)), FIRST_ADDRESS
         self.declare("decorations", "Decorate", block, Constant["Block"])

@@ -27,7 +27,7 @@ from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.primitives import MOVEMENT
 from ggml_py.ir.reference import is_float
-from ggml_py.ir.sizes import Dim, ceil_div, divides, same
+from ggml_py.ir.sizes import Dim, Shape, ceil_div, divides, same
 
 _LARGEST_PROLOGUE = 1 << 13  # elements in several rows: every workgroup computes them all
 
@@ -241,6 +241,11 @@ class GpuLowering(Lowering):
     def copy(self, source: View, target: View) -> None:
         self.pointwise(Epilogue.copying(source, target))
 
+    def by_row(self, node: Node, shape: Shape) -> View:
+        """A vector along the first axis of this shape."""
+        view = self.view(node)
+        return view._replace(shape=shape, strides=(*view.strides, *[0] * (len(shape) - 1)))
+
     def write_update(self, node: Node, whole: View) -> None:
         if node in self.decoding.unwritten:
             return
@@ -248,8 +253,7 @@ class GpuLowering(Lowering):
         block = whole.slice(node.attrs["starts"], (1,) * whole.ndim, update.shape)
         self._destination = Epilogue((), block)
         if shifts:
-            by_row = self.view(shifts[0])
-            by_row = by_row._replace(shape=block.shape, strides=(*by_row.strides, *[0] * (block.ndim - 1)))
+            by_row = self.by_row(shifts[0], block.shape)
             self._destination = Epilogue((), block, by_row, whole.strides[node.attrs["axis"]])
         if self._is_written_in_place(update):
             self._lower_group(self.groups[update])

@@ -57,7 +57,8 @@ def _format_name(matrix: Node) -> str:
 def _matvec(on: GpuLowering, node: Node) -> None:
     matrices: list[matvec.Weights] = []
     is_narrowed = False  # so that a weight may have become infinite
-    for each in (node, on.group.twin) if on.group.twin else (node,):
+    roots = [each for each in (node, on.group.twin) if each]
+    for each in roots:
         if in_blocks(matrix := rows_of(each)):
             matrices.append(block_matrix(on, matrix))
         elif (stored := as_stored(matrix)).dtype != FLOAT32:
@@ -66,14 +67,14 @@ def _matvec(on: GpuLowering, node: Node) -> None:
             matrices.append(matvec.DenseMatrix(view := _second_operand(on, each, matrix)))
             is_narrowed |= view.dtype == FLOAT16
     if len({each.width for each in matrices}) > 1:
-        matrices = [matvec.DenseMatrix(on.weights(rows_of(each))) for each in (node, on.group.twin) if each]
+        matrices = [matvec.DenseMatrix(on.weights(rows_of(each))) for each in roots]
     if (prologue := on.prologue_of(node.inputs[0])) and (norm := prologue.root):
         rows = Rows(on.view(norm.inputs[0]), on.terms_of(prologue), norm.attrs["epsilon"], norm.attrs["centre"])
     else:
         rows = Rows(on.view(node.inputs[0]))
     rows = rows._replace(x=rows.x._replace(shape=(*rows.x.shape[:-1], matrices[0].depth)))
     count = product(node.shape[:-1])
-    is_half = on.arithmetic_of(node) == "half" and was_float16(node.inputs[1])
+    is_half = all(on.arithmetic_of(each) == "half" and was_float16(each.inputs[1]) for each in roots)
     tiling = choose_matvec_tiling(
         on.limits, next(n for n in (1, 2, 4, 8) if count <= n), matrices, rows.x if is_half else None
     )

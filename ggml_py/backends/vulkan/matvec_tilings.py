@@ -34,6 +34,8 @@ def choose_matvec_tiling(limits: Limits, rows: int, matrices: Sequence[Weights],
     else:
         per_core = matrix.rows / limits.core_count
         columns, teams = (16, 8) if per_core >= 24 else (8, 4) if per_core >= 12 else (4, 4)
+        teams = max(teams, limits.subgroup_size // team_lanes(limits, uses_matrices=False))
+        columns = max(columns, teams)
         most_parts = 2 if per_core >= 48 else 32 // teams
     lanes = team_lanes(limits, uses_matrices=uses_matrices)
     most_parts = min(

@@ -77,11 +77,12 @@ def shader_for(
         generator(kernel, *arguments)
         return _Written(kernel.finish(), [size.terms for size in kernel.parameters]) if kernel.fits_row else None
 
-    while True:
+    for _ in range(2):
         key = (limits, generator, status, _mapped(arguments, Size, lambda size: frozenset(size.terms.items())))
         if written := _recent.get(key) or _from_disk(key, write):
             break
         arguments = _mapped(arguments, Size, int)  # too many sizes to pass: build them in
+    assert written, f"a kernel cannot address {len(operands.spans)} arrays"
     if len(_recent) >= _MOST_RECENT:
         _recent.clear()
     _recent[key] = written

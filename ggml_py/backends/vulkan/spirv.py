@@ -43,6 +43,7 @@ class Shared:
         self._module, self._type = module, type_
         array_type = module.intern("TypeArray", module.type_id(type_), module.constant(length, U32).id)
         self._id = module.variable("Workgroup", array_type)
+        module.shared_bytes += length * type_.lanes * type_.bits // 8
         self._access = [Constant["NonPrivatePointer"]] if module.uses_matrices else []
 
     def _pointer(self, index: Any) -> tuple[int, Type]:
@@ -102,7 +103,7 @@ class Module:
     def __init__(self, *, has_float16: bool, uses_matrices: bool) -> None:
         self.has_float16, self.uses_matrices = has_float16, uses_matrices
         self._sections: dict[str, list[int]] = {name: [] for name in self._SECTIONS}
-        self._last_id = 0
+        self._last_id = self.shared_bytes = 0
         self._known: dict[Any, Any] = {}
         self._interface: list[int] = []
         self._required = {""}

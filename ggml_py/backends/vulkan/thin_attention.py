@@ -20,7 +20,7 @@ from ggml_py.backends.vulkan.pointwise import Place
 from ggml_py.backends.vulkan.spirv import Shared, Variable, exchange
 from ggml_py.backends.vulkan.values import F32, I32, Value, dot
 from ggml_py.compiler.views import View
-from ggml_py.ir.sizes import Dim, Shape, Size, ceil_div, hint, product, same
+from ggml_py.ir.sizes import Dim, Shape, ceil_div, hint, product, same
 
 LARGEST_HEAD = 256
 STATISTICS = 2  # after a part's sums: its highest score, and the sum of its weights
@@ -63,9 +63,10 @@ def choose_tiling(limits: Limits, operands: Operands) -> ThinTiling:
     shape, _, k, v, mask, *_ = operands
     rows, head = product(shape[:-1]), int(max(k.shape[-1], v.shape[-1]))
     others = (k, v, mask.shifts) if isinstance(mask, Causal) else (k, v)
-    shares = len(shape) > 2 and not isinstance(shape[-3], Size) and all(same(x.strides[-3], 0) for x in others if x)
-    most = min(8, _MOST_SUMS * min(limits.subgroup_size, 32) // 32 // head) if shares else 1
-    choices = [1, *(count for count in range(2, most + 1) if shape[-3] % count == 0)]
+    shares = len(shape) > 2 and all(same(x.strides[-3], 0) for x in others if x)
+    room = limits.shared_bytes // (4 * (head + STATISTICS))  # for softmaxes: one of each head in each subgroup
+    most = min(8, room // 8, _MOST_SUMS * min(limits.subgroup_size, 32) // 32 // head) if shares else 1
+    choices = [1, *(count for count in range(2, most + 1) if int(shape[-3]) % count == 0)]
     if limits.is_software:
         return ThinTiling(choices[-1], 1 if k.shape[-2] <= _SHORT else 3, 2, 1)
     if rows > 4 * limits.core_count:
