@@ -23,7 +23,7 @@ def _some_rows(data: Node, picked: np.ndarray) -> np.ndarray:
     """Bytes that are transcoded are so row by row."""
     if data.op == "host":
         return apply(data, [_some_rows_of(constant_value(source), picked) for source in data.inputs], data.attrs)
-    return constant_value(data)[picked]
+    return _some_rows_of(constant_value(data), picked)
 
 
 def _some_rows_of(source: np.ndarray, picked: np.ndarray) -> np.ndarray:
@@ -32,20 +32,21 @@ def _some_rows_of(source: np.ndarray, picked: np.ndarray) -> np.ndarray:
     return rows
 
 
-def _sampled_sizes(matrix: Node) -> np.ndarray:
-    """The absolute weights of some outputs, each as a multiple of its output's mean."""
+def sampled_sizes(matrix: Node) -> np.ndarray:
+    """The absolute weights of some outputs."""
     count, width = map(int, matrix.shape)
     picked = np.random.default_rng(0).choice(count, min(count, _SAMPLED_ROWS), replace=False)
-    data = _some_rows(matrix.inputs[0], picked)
+    operands = [_some_rows(each, picked) for each in matrix.inputs]
     with np.errstate(all="ignore"):
-        sizes = np.abs(apply(matrix, [data], matrix.attrs | {"shape": (len(picked), width)}))
-        sizes = sizes[sizes.any(1)]
-        return sizes / sizes.mean(1, keepdims=True)
+        return np.abs(apply(matrix, operands, matrix.attrs | {"shape": (len(picked), width)}))
 
 
 def _pruning(matrix: Node) -> tuple[np.ndarray, bool]:
     if matrix not in _found:
-        sizes, width = _sampled_sizes(matrix), int(matrix.shape[1])
+        sizes, width = sampled_sizes(matrix), int(matrix.shape[1])
+        with np.errstate(all="ignore"):
+            sizes = sizes[sizes.any(1)]
+            sizes /= sizes.mean(1, keepdims=True)
         elements = np.add.outer(block_starts(width), range(min(width, BLOCK)))
         by_output = (sizes[:, elements].mean(2) >= _FAINT).all(0)
         by_element = (sizes.sum(0)[elements] > _FAINT * len(sizes)).all(1)

@@ -90,7 +90,8 @@ def test_each_form_keeps_its_accuracy(has_onednn, kind, bits, has_zeros):
     [
         ("exact", 4, True, "oneDNN matmul"),
         ("half", 4, False, "mul_mat q4_0"),
-        ("half", 4, True, "mul_mat q5_0"),
+        ("half", 4, True, "mul_mat q4_0"),
+        ("coarse", 8, True, "mul_mat q8_0"),
         ("coarse", 8, False, "mul_mat q8_0"),
     ],
 )
@@ -190,3 +191,16 @@ def test_a_tied_float16_matrix_is_stored_once_as_it_is(tmp_path, monkeypatch, ha
     for (y, rows), feeds in zip(results, runs):
         assert_rows_near(y, np.float64(feeds["x"]) @ w.T + w[:, 0], 1e-3)
         np.testing.assert_array_equal(rows, w[feeds["ids"]])
+
+
+@pytest.mark.parametrize(("bits", "kernel"), [(4, "mul_mat q5_0"), (8, "oneDNN matmul")])
+def test_zero_points_that_would_cancel_the_levels_are_not_added_apart(bits, kernel):
+    (model, _), feeds = tied_model(np.float32, bits, has_zeros=True, level=4), feeds_of(2, np.float32)
+    given = {each.name: each for each in model.graph.initializer}
+    levels = np.random.default_rng(0).integers(0, 3, (COLUMNS, DEPTH // 32, 32))
+    for name, fields in ("w", levels), ("zeros", np.ones(levels.shape[:2], int)):
+        given[name].raw_data = packed(fields, bits).tobytes()
+    w = ((levels - 1) * numpy_helper.to_array(given["scales"])[..., None]).reshape(COLUMNS, DEPTH)
+    session = gg.InferenceSession(model, device="cpu")
+    assert_rows_near(session.run(None, feeds)[0], feeds["x"] @ w.T, 2e-2)
+    assert kernel in steps_of(session, feeds)

@@ -1,17 +1,19 @@
 """Matmuls with, and lookups in, a matrix in blocks. Which kernel reads it depends on what may be rounded."""
 
+import numpy as np
+
 from ggml_py.backends.ggml.kernels import Operator, add_operator
-from ggml_py.backends.ggml.transcoding import transcoded, type_for
+from ggml_py.backends.ggml.transcoding import offsets_of, transcoded, type_for, without_zero_points
 from ggml_py.backends.numpy.kernels import add_in_numpy
 from ggml_py.backends.onednn.library import Library
 from ggml_py.compiler.lowering import Lowering
 from ggml_py.compiler.modes import Mode
-from ggml_py.compiler.quantized import FEW_ROWS, block_weights_of, is_quantized_matrix
+from ggml_py.compiler.quantized import FEW_ROWS, block_weights_of
 from ggml_py.compiler.solid_blocks import ignores_an_element
 from ggml_py.compiler.views import View, new_view, reshaped
 from ggml_py.core.enums import Type
 from ggml_py.ir import ops
-from ggml_py.ir.node import Node
+from ggml_py.ir.node import Node, constant
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import product
 
@@ -24,16 +26,22 @@ def ggml_blocks(node: Node, *, mode: Mode, library: Library | None) -> Node | No
     """Gives a matmul to ggml's kernels. They round the operand to 8 bits, so it may have to go in several parts."""
     if node.op != "matmul" or not (matrix := block_weights_of(node)):
         return None
-    parts = _parts_for(matrix)
-    if (parts > 1 and mode >= Mode.SAFE) or not (kind := type_for(matrix)):
+    x, parts, centred = node.inputs[0], _parts_for(matrix), without_zero_points(matrix)
+    if (parts > 1 and mode >= Mode.SAFE) or not (kind := type_for(centred)):
         return None
-    most = _most_rows(parts, kind, library)
-    if (most and product(node.shape[:-1]) > most) or not (rows := transcoded(matrix, kind, parts)):
+    if (most := _most_rows(parts, kind, library)) and product(node.shape[:-1]) > most:
         return None
     # A large value that the weights ignore would cost the others in its block their accuracy.
-    if parts > 1 and ignores_an_element(rows if is_quantized_matrix(rows) else rows.inputs[0]):
+    if (parts > 1 and ignores_an_element(matrix)) or not (rows := transcoded(centred, kind, parts)):
         return None
-    return ops.matmul(node.inputs[0], ops.swap_last_axes(rows))
+    y = ops.matmul(x, ops.swap_last_axes(rows))
+    return y if centred is matrix else ops.elementwise("add", y, _share_of_zero_points(x, matrix))
+
+
+def _share_of_zero_points(x: Node, matrix: Node) -> Node:
+    block, offsets = matrix.attrs["format"].block, offsets_of(matrix)
+    sums = ops.matmul(ops.reshape(x, (x.size // block, block)), constant(np.ones((block, 1), FLOAT32)))
+    return ops.matmul(ops.reshape(sums, (*x.shape[:-1], offsets.shape[1])), ops.swap_last_axes(offsets))
 
 
 def _most_rows(parts: int, kind: Type, library: Library | None) -> int | None:

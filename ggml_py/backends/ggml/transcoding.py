@@ -3,6 +3,7 @@
 import numpy as np
 
 from ggml_py.compiler.quantized import LARGEST_WEIGHT, factors_for
+from ggml_py.compiler.solid_blocks import sampled_sizes, solid_blocks
 from ggml_py.core.enums import Type
 from ggml_py.core.weight_memory import let_go_of_pages
 from ggml_py.ir import ops
@@ -23,6 +24,33 @@ _PIECE = 1 << 19  # weights that are rearranged at a time, in cache
 _LOW_NIBBLES = np.uint64(0x0F0F_0F0F_0F0F_0F0F)
 
 
+def without_zero_points(matrix: Node) -> Node:
+    """With the middle level for zero, if it is faster to add `offsets_of` its blocks apart; or else the matrix itself.
+
+    A weight is then the sum of two terms, only one of which meets a rounded operand. So they must not cancel.
+    """
+    format, (levels, scales, *zeros) = matrix.attrs["format"], matrix.inputs
+    if not zeros or format.bits == 2 or matrix.shape[1] % format.block or _is_centred(matrix):
+        return matrix
+    centred = emit("dequantize", [levels, scales], matrix.shape, FLOAT32, **matrix.attrs)
+    is_no_larger = (sampled_sizes(centred).sum(1, float) <= 2 * sampled_sizes(matrix).sum(1, float)).all()
+    return centred if is_no_larger and solid_blocks(matrix).all() else matrix
+
+
+def offsets_of(matrix: Node) -> Node:
+    """For each block, what its middle level stands for."""
+    _, scales, zeros = matrix.inputs
+    return derived(_offsets, [scales, zeros], scales.shape, FLOAT32, matrix.attrs["format"].middle)
+
+
+def _offsets(scales: np.ndarray, zeros: np.ndarray, middle: int) -> np.ndarray:
+    return (middle - zeros.astype(FLOAT32)) * scales.astype(FLOAT32)
+
+
+def _is_centred(matrix: Node) -> bool:
+    return all((constant_value(zeros) == matrix.attrs["format"].middle).all() for zeros in matrix.inputs[2:])
+
+
 def type_for(matrix: Node) -> Type | None:
     """A level less its zero point may take one more bit.
 
@@ -31,8 +59,7 @@ def type_for(matrix: Node) -> Type | None:
     format, (_, _, *zeros) = matrix.attrs["format"], matrix.inputs
     if format.table or format.block % _BLOCK or matrix.shape[1] % _BLOCK or any(each.dtype != UINT8 for each in zeros):
         return None
-    points = constant_value(zeros[0]) if zeros else np.array(format.middle)
-    if format.bits == 2 or (points == format.middle).all():
+    if format.bits == 2 or _is_centred(matrix):
         return Type.Q8_0 if format.bits == 8 else Type.Q4_0
     return Type.Q5_0 if format.bits == 4 else None
 
