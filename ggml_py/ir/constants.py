@@ -12,6 +12,7 @@ from ggml_py.ir.sizes import Shape
 from ggml_py.ir.values import constant_value
 
 _BAND = 128
+_NARROW_BAND, _CACHED = 16, 1 << 25  # columns at a time, for a transposed copy of up to so many bytes
 _SAMPLES = 64
 
 
@@ -71,11 +72,11 @@ def _tiles(value: np.ndarray) -> list[np.ndarray]:
 def row_major(value: np.ndarray) -> np.ndarray:
     if value.flags.c_contiguous and value.flags.aligned:
         return value
-    if value.ndim != 2 or value.flags.c_contiguous:
+    if value.ndim < 2 or abs(value.strides[-1]) <= abs(value.strides[-2]):
         return value.copy()
-    result = np.empty(value.shape, value.dtype)
-    for start in range(0, value.shape[1], _BAND):
-        result[:, start : start + _BAND] = value[:, start : start + _BAND]
+    result, band = np.empty(value.shape, value.dtype), _NARROW_BAND if value.nbytes <= _CACHED else _BAND
+    for start in range(0, value.shape[-1], band):
+        result[..., start : start + band] = value[..., start : start + band]
     return result
 
 
