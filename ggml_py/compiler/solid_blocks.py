@@ -6,6 +6,7 @@ import numpy as np
 
 from ggml_py.core.weight_memory import let_go_of_pages
 from ggml_py.ir.node import Node, apply
+from ggml_py.ir.sizes import same
 from ggml_py.ir.values import constant_value
 
 BLOCK = 32  # elements of an operand that share a scale
@@ -20,8 +21,8 @@ def block_starts(width: int) -> list[int]:
 
 
 def _some_rows(data: Node, picked: np.ndarray) -> np.ndarray:
-    """Bytes that are transcoded are so row by row."""
-    if data.op == "host":
+    """Bytes that are derived from matrices with as many rows are so row by row."""
+    if data.op == "host" and all(source.ndim == 2 and same(source.shape[0], data.shape[0]) for source in data.inputs):
         return apply(data, [_some_rows_of(constant_value(source), picked) for source in data.inputs], data.attrs)
     return _some_rows_of(constant_value(data), picked)
 

@@ -9,6 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ggml_py as gg
+from ggml_py.ir.blocks import unpack
 
 COLUMNS, DEPTH = 72, 384
 
@@ -204,3 +205,22 @@ def test_zero_points_that_would_cancel_the_levels_are_not_added_apart(bits, kern
     session = gg.InferenceSession(model, device="cpu")
     assert_rows_near(session.run(None, feeds)[0], feeds["x"] @ w.T, 2e-2)
     assert kernel in steps_of(session, feeds)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_blocks_that_are_scattered_stay_quantised(device, kind, bits):
+    dtype, level, share = KINDS[kind]
+    model, w = tied_model(dtype, bits, 32, True, level)
+    given = {each.name: each for each in model.graph.initializer}
+    order = np.random.default_rng(0).permutation(DEPTH)
+    fields = unpack(numpy_helper.to_array(given["w"]), bits).reshape(COLUMNS, DEPTH)
+    given["w"].raw_data = packed(fields[:, order], bits).tobytes()
+    model.graph.initializer.append(numpy_helper.from_array(np.int32(order // 32), "g_idx"))
+    model.graph.node[0].input.append("g_idx")
+    session = gg.InferenceSession(model, device=device)
+    for rows in 1, 20:
+        feeds = feeds_of(rows, dtype)
+        assert_rows_near(session.run(["y"], feeds)[0], feeds["x"] @ w[:, order].T, share)
+    if device == "cpu" and kind != "exact":
+        assert f"mul_mat q{bits}_0" in steps_of(session, feeds_of(1, dtype))

@@ -9,10 +9,13 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.ir import ops
-from ggml_py.ir.blocks import BlockFormat
+from ggml_py.ir.blocks import BlockFormat, pack, unpack
+from ggml_py.ir.constants import derived
+from ggml_py.ir.node import constant
 from ggml_py.ir.ops import require
 from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import ceil_div
+from ggml_py.ir.values import constant_value
 from ggml_py.onnx.operators.blocks import are_constant, as_scales, in_blocks
 from ggml_py.onnx.operators.casts import convert
 from ggml_py.onnx.operators.common import along, require_shape, widen
@@ -34,6 +37,18 @@ _NF4 = (
 def _unpacked(packed: Array, bits: int) -> Array:
     """Each byte of the last axis as its fields, lowest first."""
     return xp.flatten(xp.stack([packed >> shift & (2**bits - 1) for shift in range(0, 8, bits)], axis=-1), -2)
+
+
+def _order_by_block(column_blocks: Array, rows: Array, depth: int, block: int, bits: int) -> Array | None:
+    """GPTQ scatters each block's columns. The order that gathers them, if all blocks are full."""
+    if not are_constant(column_blocks, rows) or depth % block or block * bits % 8:
+        return None
+    order = np.argsort(blocks := constant_value(column_blocks.node), kind="stable")
+    return Array(constant(order)) if np.array_equal(blocks[order], np.arange(depth) // block) else None
+
+
+def _reordered(levels: np.ndarray, order: np.ndarray, bits: int) -> np.ndarray:
+    return pack(unpack(levels, bits).take(order, 1), bits)
 
 
 @operator("MatMulNBits", domain=MICROSOFT)
@@ -68,6 +83,9 @@ def matmul_n_bits(
     if zero_points is not None and packs_zeros:
         zero_points = _unpacked(xp.reshape(zero_points, (N, -1)), bits)[:, :blocks]
     numbers = [xp.reshape(each, (N, blocks)) for each in (scales, zero_points) if each is not None]
+    if column_blocks is not None and (order := _order_by_block(column_blocks, rows, K, block_size, bits)) is not None:
+        a, column_blocks = xp.take(a, order, axis=-1), None
+        rows = Array(derived(_reordered, [rows.node, order.node], rows.shape, UINT8, bits))
     if column_blocks is None and block_size * bits % 8 == 0:
         operands, format = [each.node for each in (rows, *numbers)], BlockFormat(bits, block_size)
         weights = ops.dequantize(operands, format, (N, K), a.dtype, is_coarse=accuracy_level == INT8_ACTIVATIONS)
