@@ -224,3 +224,14 @@ def test_blocks_that_are_scattered_stay_quantised(device, kind, bits):
         assert_rows_near(session.run(["y"], feeds)[0], feeds["x"] @ w[:, order].T, share)
     if device == "cpu" and kind != "exact":
         assert f"mul_mat q{bits}_0" in steps_of(session, feeds_of(1, dtype))
+
+
+def test_a_float16_norm_is_rounded_only_where_it_leaves():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
+        g (float16[n, 384] x, float16[384] gain) => (float16[n, 384] y, float16[n, 384] rest) {
+            y = com.microsoft.SkipSimplifiedLayerNormalization(x, x, gain)  rest = Sub(y, x) }""")
+    x = feeds_of(3, np.float16)["x"]
+    y, rest = gg.InferenceSession(model, device="cpu").run(None, {"x": x, "gain": np.ones(DEPTH, np.float16)})
+    exact = x / np.sqrt(np.square(x, dtype=float).mean(1, keepdims=True))
+    np.testing.assert_allclose(y, exact, 6e-4, 1e-6)
+    np.testing.assert_allclose(rest, exact - x, 6e-4, 1e-6)

@@ -59,6 +59,15 @@ def residual_before_reshape(node: Node) -> Node | None:
     return None
 
 
+def unrounded(node: Node) -> Node | None:
+    """The CPU computes in float32, so a detour through float16 only costs two steps."""
+    return (
+        node.inputs[0].inputs[0]
+        if node.op == "cast" and node.dtype == ops.FLOAT32 and "optional" in node.inputs[0].attrs
+        else None
+    )
+
+
 def half_weights(node: Node) -> Node | None:
     """A float16 matrix is widened as it is read, and so takes half the memory and half the time."""
     if node.op != "matmul" or not (weights := node.inputs[1]).is_constant or weights.ndim != 2:
@@ -70,7 +79,11 @@ def half_weights(node: Node) -> Node | None:
 def weight_passes(mode: Mode, library: Library | None) -> list[Pass]:
     rule = functools.partial(ggml_blocks, mode=mode, library=library)
     rounds_to_bfloat16 = mode == Mode.HALF and library and library.has_bfloat16  # and so packs a copy as small
-    return [Pass("ggml_blocks", rule), *(() if rounds_to_bfloat16 else [Pass("half_weights", half_weights)])]
+    return [
+        Pass("unrounded", unrounded),
+        Pass("ggml_blocks", rule),
+        *(() if rounds_to_bfloat16 else [Pass("half_weights", half_weights)]),
+    ]
 
 
 def passes_for(largest_weight: int | None) -> list[Pass]:
@@ -91,4 +104,9 @@ def passes_for(largest_weight: int | None) -> list[Pass]:
     ]
 
 
-OPTIONAL = ("ggml_blocks", "half_weights", *(each.name for each in passes_for(64) if each.name != "expand"))
+OPTIONAL = (
+    "unrounded",
+    "ggml_blocks",
+    "half_weights",
+    *(each.name for each in passes_for(64) if each.name != "expand"),
+)

@@ -9,6 +9,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.errors import InvalidArgument, InvalidType
+from ggml_py.ir.node import emit
 from ggml_py.ir.ops import require
 from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import Dim, agree
@@ -98,6 +99,12 @@ def as_index(x: Array) -> Array:
 def widen(x: Array) -> Array:
     """Narrow floats as float32."""
     return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
+
+
+def narrow(x: Array, dtype: np.dtype) -> Array:
+    """A result in the model's type. A device may leave that rounding out for a reader that widens it again."""
+    is_rounding = x.dtype == np.float32 and dtype == np.float16 and not x.node.is_constant
+    return Array(emit("cast", [x.node], x.shape, dtype, dtype=dtype, optional=True)) if is_rounding else x.astype(dtype)
 
 
 def rounds_once(function: Function) -> Function:

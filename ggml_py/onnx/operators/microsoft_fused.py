@@ -10,7 +10,7 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
 from ggml_py.ir.ops import require
-from ggml_py.onnx.operators.common import require_shape, rounds_once, rows_of, widen
+from ggml_py.onnx.operators.common import narrow, require_shape, rounds_once, rows_of, widen
 from ggml_py.onnx.operators.convolution import AutoPad, Ints, conv
 from ggml_py.onnx.operators.normalization import rms_normalization
 from ggml_py.onnx.operators.products import gemm, scaled
@@ -185,7 +185,7 @@ def skip_simplified_layer_normalization(
     _require_rows(x, gamma=scale)
     total = _with_skip(x, skip, bias)
     y, inverse = simplified_layer_normalization(total, scale, epsilon=epsilon)
-    return y.astype(x.dtype), xp.zeros_like(inverse), inverse, total.astype(x.dtype)
+    return narrow(y, x.dtype), xp.zeros_like(inverse), inverse, narrow(total, x.dtype)
 
 
 @operator("EmbedLayerNormalization", domain=MICROSOFT)

@@ -8,7 +8,15 @@ from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import FLOAT32, normalize_axis
 from ggml_py.ir.ops import require
-from ggml_py.onnx.operators.common import along, require_broadcast, require_channels, require_shape, rounds_once, widen
+from ggml_py.onnx.operators.common import (
+    along,
+    narrow,
+    require_broadcast,
+    require_channels,
+    require_shape,
+    rounds_once,
+    widen,
+)
 from ggml_py.onnx.registry import Flag, operator
 from ggml_py.onnx.site import Site
 
@@ -146,7 +154,7 @@ def rms_normalization(
 ) -> Array:
     require_broadcast("scale", scale, x)
     normalized = xp.normalize(_stashed(widen(x), stash_type), first_axis=axis, epsilon=epsilon, centre=False)
-    return (normalized * scale).astype(scale.dtype)
+    return narrow(normalized * scale, scale.dtype)
 
 
 @operator("MeanVarianceNormalization", since=9)
