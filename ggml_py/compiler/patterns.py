@@ -10,7 +10,7 @@ from ggml_py.compiler.rewriting import either_order, factors, scalar_value
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.reference import is_float
+from ggml_py.ir.reference import is_float, is_integer
 from ggml_py.ir.sizes import Dim, Size, same
 
 _SMALLEST_LATE_SCALE = 2.0**-10  # of attention's operands: without a smaller one, their scores might overflow
@@ -28,6 +28,9 @@ def _fits(new: Node, old: Node) -> Node | None:
 def drop_neutral(node: Node) -> Node | None:
     for x, other in either_order(node, "multiply") + ([node.inputs] if node.op == "divide" else []):  # type: ignore[operator]
         if not node.dtype.hasobject and scalar_value(other) == 1:
+            return _fits(x, node)
+    for x, other in either_order(node, "add") if is_integer(node.dtype) else ():  # a float's -0 would become 0
+        if scalar_value(other) == 0:
             return _fits(x, node)
     return None
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node, ancestors, current_trace
 from ggml_py.ir.primitives import MOVEMENT
+from ggml_py.ir.sizes import same
 
 Rule = Callable[[Node], Node | None]
 
@@ -30,6 +31,16 @@ def unmoved(node: Node, also: Collection[str] = ()) -> Node:
     while node.op in MOVEMENT or node.op in also:
         node = node.inputs[0]
     return node
+
+
+def in_same_order(x: Node) -> Node:
+    """Without the moves that leave its elements in their order."""
+    while x.op in ("reshape", "transpose") and x.inputs[0].ndim:
+        moved = [axis for axis in x.attrs.get("axes", ()) if not same(x.inputs[0].shape[axis], 1)]
+        if moved != sorted(moved):
+            break
+        (x,) = x.inputs
+    return x
 
 
 def scalar_value(node: Node) -> float | None:

@@ -24,13 +24,14 @@ from ggml_py.compiler.checks import QUIET, RangeCheck
 from ggml_py.compiler.modes import Mode
 from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.quantized import is_quantized_matrix, quantized_weights_of
+from ggml_py.compiler.rewriting import in_same_order
 from ggml_py.compiler.solid_blocks import BLOCK, block_starts, solid_blocks
 from ggml_py.core.enums import Type
 from ggml_py.core.quantize import QUANTIZED_TYPES
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node, constant, emit
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.sizes import Shape, same, total
+from ggml_py.ir.sizes import Shape, total
 
 # Sums of a block's absolute values.
 _TOO_LOUD = 65_000  # for the block's sum in float16
@@ -90,10 +91,10 @@ def _side_by_side(needs: dict[Node, _Needs]) -> list[Checked]:
     """The nodes that compute the operands are joined as they are, so that nothing is copied."""
     alike: dict[tuple[int, Shape, float], list[Node]] = defaultdict(list)
     for x in needs:
-        alike[int(x.shape[-1]), _in_same_order(x).shape, needs[x].quiet].append(x)
+        alike[int(x.shape[-1]), in_same_order(x).shape, needs[x].quiet].append(x)
     checks = []
     for (width, (length, *rest), quiet), operands in alike.items():
-        sources = [_in_same_order(x) for x in operands]
+        sources = [in_same_order(x) for x in operands]
         joined = emit("concat", sources, (length * len(sources), *rest), sources[0].dtype, axis=0, in_place=True)
         sums = _block_sums(joined, width)
         blocks = np.array([needs[x].solid for x in operands])[:, None]
@@ -120,16 +121,6 @@ def _block_sums(x: Node, width: int) -> Node:
     blocks = ops.reshape(sizes, (rows * len(starts), length))
     sums = ops.matmul(blocks, constant(np.ones((length, 1), FLOAT32)))
     return ops.reshape(sums, (rows, len(starts)))
-
-
-def _in_same_order(x: Node) -> Node:
-    """Without the moves that leave its elements in their order."""
-    while x.op in ("reshape", "transpose") and x.inputs[0].ndim:
-        moved = [axis for axis in x.attrs.get("axes", ()) if not same(x.inputs[0].shape[axis], 1)]
-        if moved != sorted(moved):
-            break
-        (x,) = x.inputs
-    return x
 
 
 def _rounding_weights(node: Node) -> _Weights | None:

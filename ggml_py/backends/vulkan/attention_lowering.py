@@ -79,18 +79,22 @@ def _attend_thinly(on: GpuLowering, node: Node, mask: Mask) -> None:
         node.attrs.get("zero_nan", False),
         newest,
     )
-    tiling, epilogue = thin_attention.choose_tiling(on.limits, operands), on.epilogue()
-    parts = new_view(FLOAT32, (tiling.parts, *node.shape[:-1], operands.shape[-1] + thin_attention.STATISTICS))
+    merging = on.decoding.merging_operand(node)
+    tiling = thin_attention.choose_tiling(on.limits, operands, reader_merges=merging is not None)
+    view = new_view(FLOAT32, (tiling.parts, *node.shape[:-1], operands.shape[-1] + thin_attention.STATISTICS))
     on.launch(
         thin_attention.attend_thinly,
-        parts if tiling.parts > 1 else epilogue,
+        view if tiling.parts > 1 or merging else on.epilogue(),
         product(thin_attention.grid_for(tiling, node.shape)),
         tiling,
         operands,
         what="cache write + " * bool(writes) + "thin attention",
     )
-    if tiling.parts > 1:
-        on.pointwise(epilogue, thin_attention.merge_parts, parts, mask, operands.zero_nan, lane_axes=())
+    parts = thin_attention.Parts(view, isinstance(mask, Causal), operands.zero_nan)
+    if merging:
+        on.unmerged[merging] = parts
+    elif tiling.parts > 1:
+        on.pointwise(on.epilogue(), thin_attention.merge_parts, parts, lane_axes=())
 
 
 def _computed(on: GpuLowering, node: Node, operand: Node, batch: Shape) -> Computed:

@@ -6,13 +6,16 @@ In a decoder each of these would be a brief kernel of its own, and the wait for 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from ggml_py.backends.vulkan.stored_weights import is_matvec
+from ggml_py.backends.vulkan.thin_attention import SHORT
 from ggml_py.compiler.fusion import Group, Operation, Readers
 from ggml_py.compiler.precision import ATTENTIONS
+from ggml_py.compiler.rewriting import in_same_order
 from ggml_py.compiler.target import PlacedGraph
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.reference import is_float
-from ggml_py.ir.sizes import Dim, agree, same
+from ggml_py.ir.sizes import Dim, Size, agree, same
 
 
 class CacheWrite(NamedTuple):
@@ -44,6 +47,25 @@ class DecodingSteps:
         self.unwritten = {write.cache for write in writes}
         operands = [step.query for step in self.steps.values() if step.query] + [write.update for write in writes]
         self.uncomputed = set(filter(self._is_computable, operands))
+
+    def merging_operand(self, attention: Node) -> Node | None:
+        """Its result as the single row of matrix-vector products, if nothing else reads it and it has few keys.
+
+        Those then merge the parts of several workgroups as they load the row, which takes no kernel of its own.
+        """
+        node, graph, stages = attention, self._graph, self._graph.placement.stages
+        if node not in self.steps or node not in self._groups or isinstance(node.size, Size) or node.shape[-1] % 8:
+            return None
+        while node not in graph.unfused:
+            readers = self._readers[node]
+            if all(is_matvec(each) and each in graph.placement.on_device for each in readers):
+                is_beside = all(stages[each] == stages[attention] for each in readers)
+                is_row = same(node.size, node.shape[-1]) and in_same_order(node) is attention
+                return node if is_beside and is_row and attention.inputs[1].shape[-2] <= SHORT else None
+            if len(readers) > 1 or readers[0].op not in ("reshape", "transpose"):
+                return None
+            (node,) = readers
+        return None
 
     def _step(self, attention: Node) -> DecodingStep:
         query, key, value = (self._source(attention, position) for position in range(3))

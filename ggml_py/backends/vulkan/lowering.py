@@ -17,6 +17,7 @@ from ggml_py.backends.vulkan.passes import has_float16_keys
 from ggml_py.backends.vulkan.shaders import shader_for
 from ggml_py.backends.vulkan.storage import FLOAT16
 from ggml_py.backends.vulkan.stored_weights import is_matvec
+from ggml_py.backends.vulkan.thin_attention import Parts
 from ggml_py.compiler.fusion import Group, Operation, fuse
 from ggml_py.compiler.lowering import Lowering, order_like, part_of
 from ggml_py.compiler.precision import LAYERS
@@ -52,6 +53,7 @@ class GpuLowering(Lowering):
         self.groups = fuse(graph, self.readers, FUSION_RULES)
         self._half_precision = self._half_precision_nodes()
         self._destination: Epilogue | None = None  # of the current group's result, where that is given
+        self.unmerged: dict[Node, Parts] = {}  # what only matrix-vector products read
         self._appending = appending_concats(graph)
         self.decoding = DecodingSteps(graph, self.readers, self.groups, {*self._in_place, *self._appending})
 

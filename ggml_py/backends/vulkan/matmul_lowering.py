@@ -25,7 +25,7 @@ from ggml_py.backends.vulkan.tiles import Matrix, Patches
 from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, arithmetic_for, choose_tiling
 from ggml_py.compiler.quantized import is_quantized_matrix
 from ggml_py.compiler.simplify import was_float16
-from ggml_py.compiler.views import View, channels_last, new_view
+from ggml_py.compiler.views import View, channels_last, dense_strides, new_view
 from ggml_py.ir import ops
 from ggml_py.ir.blocks import BlockFormat
 from ggml_py.ir.constants import derived
@@ -70,14 +70,17 @@ def _matvec(on: GpuLowering, node: Node) -> None:
         matrices = [matvec.DenseMatrix(on.weights(rows_of(each))) for each in roots]
     if (prologue := on.prologue_of(node.inputs[0])) and (norm := prologue.root):
         rows = Rows(on.view(norm.inputs[0]), on.terms_of(prologue), norm.attrs["epsilon"], norm.attrs["centre"])
+    elif parts := on.unmerged.get(x := node.inputs[0]):
+        rows = Rows(View(parts.view.buffer, x.shape, dense_strides(x.shape)), parts=parts)
     else:
-        rows = Rows(on.view(node.inputs[0]))
+        rows = Rows(on.view(x))
     rows = rows._replace(x=rows.x._replace(shape=(*rows.x.shape[:-1], matrices[0].depth)))
     count = product(node.shape[:-1])
     is_half = all(on.arithmetic_of(each) == "half" and was_float16(each.inputs[1]) for each in roots)
     tiling = choose_matvec_tiling(
         on.limits, next(n for n in (1, 2, 4, 8) if count <= n), matrices, rows.x if is_half else None
     )
+    names = ["normalize"] if rows.terms else ["merge"] if rows.parts else []
     may_overflow = is_narrowed or tiling.uses_matrices
     on.launch(
         matvec.matvec,
@@ -86,7 +89,7 @@ def _matvec(on: GpuLowering, node: Node) -> None:
         *(tiling, rows, tuple(matrices), may_overflow),
         may_overflow=may_overflow,
         matrices=tiling.uses_matrices,
-        what="normalize + " * bool(rows.terms) + " + ".join([f"matvec{_format_name(rows_of(node))}"] * len(matrices)),
+        what=" + ".join(names + [f"matvec{_format_name(rows_of(node))}"] * len(matrices)),
     )
 
 

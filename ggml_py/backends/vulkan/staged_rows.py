@@ -11,6 +11,7 @@ from ggml_py.backends.vulkan import transcendental as real
 from ggml_py.backends.vulkan.epilogue import Term, begin_terms
 from ggml_py.backends.vulkan.kernel import Kernel, is_aligned
 from ggml_py.backends.vulkan.spirv import Shared, Variable, exchange
+from ggml_py.backends.vulkan.thin_attention import Parts
 from ggml_py.backends.vulkan.values import F32, U32, Value
 from ggml_py.compiler.views import View
 from ggml_py.ir.sizes import ceil_div, product
@@ -25,6 +26,7 @@ class Rows(NamedTuple):
     terms: tuple[Term, ...] = ()
     epsilon: float = 0.0
     centre: bool = False
+    parts: Parts | None = None  # of a single row. `x` then gives only its shape.
 
 
 class _Piece(NamedTuple):
@@ -63,9 +65,10 @@ class StagedRows:
         self._per_chunk = 8 if order else 4
         self._lanes = self._per_chunk if is_aligned(rows.x, -1, self._per_chunk) else 1
         self._length = self._steps * stride
+        self._most_unrolled = _MOST_UNROLLED // (int(rows.parts.view.shape[0]) if rows.parts else 1)
 
         # Loads that are begun together wait together, so short rows stay in registers until their norm is known.
-        is_held = self._is_whole and self._turns(self._length) * count <= _MOST_UNROLLED
+        is_held = self._is_whole and self._turns(self._length) * count <= self._most_unrolled
         self._held = list(self._load(0, self._length)) if is_held else None
         if rows.terms:
             self._means = self._averages([0] * count, 1) if rows.centre else [0] * count
@@ -95,7 +98,7 @@ class StagedRows:
     def _load(self, start: Any, length: int, *, with_terms: bool = True) -> Iterator[_Piece]:
         """This thread's share of so many elements of each row."""
         kernel, turns = self._kernel, self._turns(length)
-        together = ceil_div(turns, ceil_div(turns * self._count, _MOST_UNROLLED))
+        together = ceil_div(turns, ceil_div(turns * self._count, self._most_unrolled))
         for turn in kernel.loop(0, turns, together, unroll=False) if together < turns else [0]:
             places = [(kernel.thread + (turn + more) * kernel.threads) * self._lanes for more in range(together)]
             rows = range(self._count)
@@ -111,7 +114,12 @@ class StagedRows:
         return [self._piece(row, start, at * self._lanes, with_terms=False) for row, at in places]
 
     def _piece(self, row: Any, start: Any, at: Value, *, with_terms: bool) -> _Piece:
-        x = self._rows.x
+        x, parts = self._rows.x, self._rows.parts
+        if parts:
+            first = (start + at).at_most(self._depth - self._lanes)
+            return _Piece(
+                row, at, parts.fetch(self._kernel, first // parts.size, first % parts.size, self._lanes), None
+            )
         words = self._kernel.read_words(x, self._offset(row, start + at, x), self._lanes)
         return _Piece(row, at, words, self._begin(row, start + at) if with_terms and self._rows.terms else None)
 
@@ -119,6 +127,8 @@ class StagedRows:
         return begin_terms(self._kernel, self._rows.terms, functools.partial(self._offset, row, at), -1, self._lanes)
 
     def _values(self, words: list[Value]) -> list[Value]:
+        if self._rows.parts:
+            return self._rows.parts.merged(words, self._lanes)
         return storage.unpack(words, self._rows.x.dtype, self._lanes)
 
     def _offset(self, row: Any, at: Value, view: View) -> Any:

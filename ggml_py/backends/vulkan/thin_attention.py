@@ -1,7 +1,8 @@
 """Attention for a few queries, as in decoding: at the speed at which memory gives the keys and values.
 
 A team of threads takes a key at a time, each thread a few of its elements. Every team keeps a softmax of its own. These
-are merged within the subgroup, then within the workgroup, and where workgroups share the keys by `merge_parts`.
+are merged within the subgroup, then within the workgroup, and where workgroups share the keys by the kernel that
+reads their `Parts`.
 """
 
 import functools
@@ -19,12 +20,12 @@ from ggml_py.backends.vulkan.masks import Causal, Mask
 from ggml_py.backends.vulkan.pointwise import Place
 from ggml_py.backends.vulkan.spirv import Shared, Variable, exchange
 from ggml_py.backends.vulkan.values import F32, I32, Value, dot
-from ggml_py.compiler.views import View
+from ggml_py.compiler.views import View, dense_strides
 from ggml_py.ir.sizes import Dim, Shape, ceil_div, hint, product, same
 
 LARGEST_HEAD = 256
-STATISTICS = 2  # after a part's sums: its highest score, and the sum of its weights
-_SHORT = 1024  # keys: up to here, a second kernel costs more than sharing them saves
+STATISTICS = 4  # after a part's sums: its highest score, the sum of its weights, and a gap that keeps loads aligned
+SHORT = 1024  # keys: up to here, a second kernel costs more than sharing them saves
 _MOST_SUMS = 1024  # of one workgroup
 _MOST_PARTS = 32
 _SHARE = 8  # elements of a head, for one thread
@@ -59,7 +60,7 @@ class Operands(NamedTuple):
     newest: Newest | None = None
 
 
-def choose_tiling(limits: Limits, operands: Operands) -> ThinTiling:
+def choose_tiling(limits: Limits, operands: Operands, *, reader_merges: bool) -> ThinTiling:
     shape, _, k, v, mask, *_ = operands
     rows, head = product(shape[:-1]), int(max(k.shape[-1], v.shape[-1]))
     others = (k, v, mask.shifts) if isinstance(mask, Causal) else (k, v)
@@ -68,10 +69,12 @@ def choose_tiling(limits: Limits, operands: Operands) -> ThinTiling:
     most = min(8, room // 8, _MOST_SUMS * min(limits.subgroup_size, 32) // 32 // head) if shares else 1
     choices = [1, *(count for count in range(2, most + 1) if int(shape[-3]) % count == 0)]
     if limits.is_software:
-        return ThinTiling(choices[-1], 1 if k.shape[-2] <= _SHORT else 3, 2, 1)
+        return ThinTiling(choices[-1], 1 if k.shape[-2] <= SHORT and not reader_merges else 3, 2, 1)
+    if reader_merges:
+        return ThinTiling(1, 4, min(12, 512 // limits.subgroup_size), 4)
     if rows > 4 * limits.core_count:
         return ThinTiling(choices[-1], 1, 4, 2)
-    if k.shape[-2] <= _SHORT:
+    if k.shape[-2] <= SHORT:
         heads = 2 if rows > limits.core_count and 2 in choices and head <= 128 else 1
         return ThinTiling(heads, 1, min(16, 512 // limits.subgroup_size), 4 // heads)
     heads = max(count for count in choices if count == 1 or hint(rows) * _MOST_PARTS >= count * limits.core_count)
@@ -105,11 +108,12 @@ def _merged(parts: Sequence[_Softmax]) -> _Softmax:
     return _Softmax(peak, total, sums)
 
 
-def _normalized(softmax: _Softmax, mask: Mask, zero_nan: bool) -> list[Value]:
+def _normalized(softmax: _Softmax, is_causal: bool, zero_nan: bool) -> list[Value]:
     _, total, sums = softmax
+    inverse = 1 / total
     if zero_nan:
-        return [(total > 0).select(each / total, total.equals(0).select(each, 0)) for each in sums]
-    return [total.equals(0).select(0, each / total) if isinstance(mask, Causal) else each / total for each in sums]
+        return [(total > 0).select(each * inverse, total.equals(0).select(each, 0)) for each in sums]
+    return [total.equals(0).select(0, each * inverse) if is_causal else each * inverse for each in sums]
 
 
 class _Team:
@@ -181,7 +185,9 @@ def attend_thinly(kernel: Kernel, result: Epilogue | View, tiling: ThinTiling, o
             merged = _merged([_Softmax(board[s + size], board[s + size + 1], [board[s + column]]) for s in starts])
             if isinstance(result, Epilogue):
                 positions = [((axis,), kernel.value(each)) for axis, each in enumerate([*row_of(head), column])]
-                result.store(kernel, positions, _normalized(merged, operands.mask, operands.zero_nan))
+                result.store(
+                    kernel, positions, _normalized(merged, isinstance(operands.mask, Causal), operands.zero_nan)
+                )
             else:
                 start = kernel.dot([part, *row_of(head)], result.strides)
                 kernel.write(result, start + column, merged.sums)
@@ -311,8 +317,34 @@ def _across_teams(softmax: _Softmax, team_size: int, subgroup_size: int) -> _Sof
     return _Softmax(peak, values[0], values[1:])
 
 
-def merge_parts(kernel: Kernel, place: Place, parts: View, mask: Mask, zero_nan: bool) -> list[Value]:
+class Parts(NamedTuple):
+    """Attention's result, before the workgroups that shared its keys are merged."""
+
+    view: View  # [parts, ..., size + STATISTICS], dense
+    is_causal: bool
+    zero_nan: bool
+
+    @property
+    def size(self) -> int:
+        return int(self.view.shape[-1]) - STATISTICS
+
+    def fetch(self, kernel: Kernel, head: Any, column: Any, lanes: int) -> list[Value]:
+        """`head` counts all the axes but the last."""
+        view, words = self.view, []
+        for part in range(int(view.shape[0])):
+            start = kernel.dot([part], view.strides) + head * int(view.shape[-1])
+            words += [kernel.read_words(view, start + self.size + at, 1)[0] for at in range(2)]
+            words += kernel.read_words(view, start + column, lanes)
+        return words
+
+    def merged(self, words: list[Value], lanes: int) -> list[Value]:
+        values = [word.bits_as(F32) for word in words]
+        parts = [values[at : at + 2 + lanes] for at in range(0, len(values), 2 + lanes)]
+        softmax = _merged([_Softmax(peak, total, sums) for peak, total, *sums in parts])
+        return _normalized(softmax, self.is_causal, self.zero_nan)
+
+
+def merge_parts(kernel: Kernel, place: Place, parts: Parts) -> list[Value]:
     *row, column = place.coordinates
-    size, starts = parts.shape[-1] - STATISTICS, [kernel.dot([at, *row], parts.strides) for at in range(parts.shape[0])]
-    loaded = ([kernel.read(parts, start + at)[0] for at in (size, size + 1, column)] for start in starts)
-    return _normalized(_merged([_Softmax(peak, total, [each]) for peak, total, each in loaded]), mask, zero_nan)
+    head = kernel.dot(row, dense_strides(parts.view.shape[1:-1]))
+    return parts.merged(parts.fetch(kernel, head, column, 1), 1)

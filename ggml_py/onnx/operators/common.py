@@ -12,7 +12,7 @@ from ggml_py.errors import InvalidArgument, InvalidType
 from ggml_py.ir.node import emit
 from ggml_py.ir.ops import require
 from ggml_py.ir.reference import is_float
-from ggml_py.ir.sizes import Dim, agree
+from ggml_py.ir.sizes import Dim, agree, same
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -62,6 +62,14 @@ def sizes(x: Array) -> list[Dim]:
 def size(x: Array) -> Dim:
     """The one element of an integer input, which may differ on later runs."""
     return sizes(scalar(x))[0]
+
+
+def extremes(x: Array) -> tuple[Dim, Dim]:
+    """The least and the greatest of an integer input. One guard computes both."""
+    if same(x.size, 1):
+        return size(x), size(x)
+    least, greatest = sizes(xp.concat([xp.flatten(extreme(x, keepdims=True)) for extreme in (xp.min, xp.max)]))
+    return least, greatest
 
 
 def ints(x: Array | None) -> list[int] | None:

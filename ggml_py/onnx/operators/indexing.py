@@ -15,7 +15,7 @@ from ggml_py.ir.ops import require
 from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import Dim
 from ggml_py.ir.values import is_free_to_read
-from ggml_py.onnx.operators.common import along, require_shape, size, widen
+from ggml_py.onnx.operators.common import along, extremes, require_shape, widen
 from ggml_py.onnx.registry import operator
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -107,7 +107,7 @@ def _written_as_blocks(cache: Array, update: Array, starts: Array | None, axis: 
         return update_slice(cache, update, corner)
     if starts.dtype.kind not in "iu" or not is_free_to_read(starts.node) or cache.shape[0] == 0:
         return None
-    first, last = (size(extreme(starts)) for extreme in (xp.min, xp.max))
+    first, last = extremes(starts)
     if not (first >= 0 and last <= cache.shape[axis] - update.shape[axis]):
         return None
     corner[axis] = first

@@ -22,7 +22,7 @@ from ggml_py.onnx.operators.attention import (
     soft_capped,
     split_heads,
 )
-from ggml_py.onnx.operators.common import along, require_shape, rows_of, scalar, size, widen
+from ggml_py.onnx.operators.common import along, extremes, require_shape, rows_of, scalar, size, widen
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, plus
 from ggml_py.onnx.registry import Flag, operator
 from ggml_py.onnx.site import Site
@@ -297,7 +297,7 @@ def group_query_attention(
     require(last_positions.size == batch, f"seqlens_k has shape {list(last_positions.shape)}, and needs [{batch}]")
     require_shape("head_sink", head_sink, (num_heads,))
     _require_score_bias(attention_bias, q, total)
-    shortest, longest = size(xp.min(last_positions)) + 1, size(xp.max(last_positions)) + 1
+    shortest, longest = (position + 1 for position in extremes(last_positions))
     require(
         shortest > 0 and longest <= total <= room + steps,
         f"lengths of {shortest} to {longest} and a total of {total} do not fit {room} cached and {steps} new steps",
@@ -305,8 +305,8 @@ def group_query_attention(
     is_shared = site.shares_buffer(1, 3) and site.shares_buffer(2, 4) and steps <= total <= room
     is_even = steps <= shortest and (same(batch, 1) or shortest == longest)
     start: Dim = shortest - steps  # of every row, if they are even
-    lengths = xp.full((1, 1, 1, 1), shortest) if is_even else along(xp.flatten(last_positions), 0, 4) + 1
-    starts = xp.maximum(lengths - steps, 0)
+    by_row = xp.full((1,), start) if is_even else xp.flatten(last_positions).astype(xp.int64) + (1 - steps)
+    starts = along(by_row if start >= 0 else xp.maximum(by_row, 0), 0, 4)
     places = starts + xp.arange(steps)[:, None]
     if do_rotary:
         if cos is None or sin is None:
