@@ -8,8 +8,8 @@ too loud, or so quiet that it is lost. A run that one of these ways fails is rep
    whose matmuls are brief. Bytes cannot hold infinity or NaN, so the factor of a row that has one is NaN.
 3. In float32, for weights that may ignore a row's loud blocks and so depend on those that no factor can save.
 
-The GPU's kernels have no such limit. There the rows are scaled only where the weights were, as the loader does to those
-beyond float16's range.
+The GPU's kernels have no such limit. For them, this module scales rows only where the weights were scaled, as the
+loader does to those beyond float16's range.
 """
 
 import functools
@@ -104,7 +104,7 @@ def _side_by_side(needs: dict[Node, _Needs]) -> list[Checked]:
 
 def _scaled_check(x: Node, solid: np.ndarray) -> Checked:
     sums = _block_sums(x, int(x.shape[-1]))
-    scaled = ops.elementwise("divide", sums, ops.reshape(_factors(x, _number(1)), (sums.shape[0], 1)))
+    scaled = ops.elementwise("divide", sums, ops.reshape(row_factors(x, _number(1)), (sums.shape[0], 1)))
     nonzero = ops.elementwise("maximum", scaled, _number(QUIET / 2))  # the quotient may have underflowed
     sums = ops.elementwise("where", ops.elementwise("less", _number(0), sums), nonzero, _number(0))
     return sums, RangeCheck(solid[None, None], QUIET, math.inf, Mode.DEQUANTIZED)
@@ -136,7 +136,7 @@ def _scaled_matmul(node: Node, *, scales_rows: bool) -> Node | None:
         return None
     x, (rows, weight_scales) = node.inputs[0], weights
     if_not_finite = math.nan if rows.attrs["format"] in QUANTIZED_TYPES else 2.0**120
-    factors = _factors(x, _number(if_not_finite)) if scales_rows else None
+    factors = row_factors(x, _number(if_not_finite)) if scales_rows else None
     y = ops.matmul(ops.elementwise("divide", x, factors) if factors else x, ops.swap_last_axes(rows))
     if weight_scales:  # first, since huge activations may meet tiny weights
         y = ops.elementwise("multiply", y, ops.reshape(weight_scales, rows.shape[:1]))
@@ -166,7 +166,7 @@ def _number(value: float) -> Node:
     return ops.scalar(value, FLOAT32)
 
 
-def _factors(x: Node, otherwise: Node) -> Node:
+def row_factors(x: Node, otherwise: Node) -> Node:
     """A column of powers of two, and `otherwise` for a row that is not finite."""
     peak = ops.reduce(ops.elementwise("abs", x), "max", (x.ndim - 1,))
     exponent = ops.elementwise("bitwise_and", ops.bitcast(peak, _INT32), ops.scalar(_EXPONENT_BITS, _INT32))

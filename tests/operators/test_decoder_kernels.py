@@ -3,10 +3,14 @@
 import gguf
 import numpy as np
 import pytest
-from node_trials import model_of, one_node, session_of, trials
+from node_trials import Trial, model_of, one_node, session_of, trials
 from onnx import helper
 
 import ggml_py as gg
+from benchmarks.language_models.decoder import Decoder
+from benchmarks.language_models.onnx_twin import write_onnx
+from benchmarks.language_models.presets import PRESETS
+from benchmarks.language_models.weights import RandomWeights
 from ggml_py.onnx.loading.tensors import WEIGHT_TYPES
 
 MICROSOFT = {"domain": "com.microsoft", "opset": 1}
@@ -14,6 +18,13 @@ MICROSOFT = {"domain": "com.microsoft", "opset": 1}
 
 def assert_near(actual, expected, share):
     np.testing.assert_allclose(np.float64(actual), expected, rtol=0, atol=share * np.abs(expected).max())
+
+
+def fix_axes(model, feeds, is_fixed):
+    for each in model.graph.input:
+        for axis, size in enumerate(feeds[each.name].shape):
+            if is_fixed(each.name, axis):
+                each.type.tensor_type.shape.dim[axis].dim_value = size
 
 
 def packed(levels, bits):
@@ -62,7 +73,7 @@ def test_a_gated_layer_in_blocks(t):
 
 
 @pytest.mark.parametrize("weights", WEIGHT_TYPES)
-def test_each_of_ggmls_types_is_read_exactly(gpu, weights):
+def test_the_gpu_reads_each_of_ggmls_types_exactly(gpu, weights):
     """A float16 model decodes them in another way, and many rows may be rounded to bytes."""
     random, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[weights.upper()]
     dtype = (np.float32, np.float16)[WEIGHT_TYPES.index(weights) % 2]
@@ -82,8 +93,25 @@ def test_each_of_ggmls_types_is_read_exactly(gpu, weights):
         feeds["x"] = random.standard_normal((count, 768)).astype(dtype)
         rows, y = session.run(None, feeds)
         np.testing.assert_array_equal(rows, decoded[feeds["ids"]].astype(dtype))
-        is_rounded = any(" bytes " in step.what for step in session.explain(feeds))
-        assert_near(y, feeds["x"] @ decoded.T, 1e-2 if is_rounded else 2e-3 if dtype is np.float16 else 1e-5)
+        words = " ".join(step.what for step in session.explain(feeds)).split()
+        is_half = dtype is np.float16 or "half" in words
+        assert_near(y, feeds["x"] @ decoded.T, 1e-2 if "bytes" in words else 2e-3 if is_half else 1e-5)
+
+
+@pytest.mark.parametrize("weights", ["ordinary", "a faint output", "huge", "pruned"])
+def test_coarse_weights_on_the_gpu_keep_the_range_of_float32(gpu, weights):
+    t = Trial(gpu, 0)
+    node, constants, matrix = block_matmul(t, "y", "x", 512, 128, np.float32, (4, 32, None, 4))
+    factors = np.ones((128, 16), np.float32)
+    x = t.floats(1, 40, 512) * np.float32(10 ** np.linspace(-20, 20, 40))[:, None]
+    if weights == "pruned":
+        factors[:, 0], x[..., 3] = 0, x[..., 3] * 1e12
+    elif weights != "ordinary":
+        factors[5] = 1e10 if weights == "huge" else 1e-10
+    constants["y.s"] *= factors
+    matrix = matrix * factors.repeat(32, 1).T
+    (y,) = session_of(model_of([node], {"x": x}, ["y"], constants, 1, "com.microsoft"), gpu).run(None, {"x": x})
+    assert (np.abs(y - x @ matrix) <= 3e-3 * np.abs(x) @ np.abs(matrix)).all()
 
 
 def rotated(x, cos, sin, interleaved):
@@ -146,6 +174,26 @@ def test_attention_with_a_bound_cache(t):
         starts = starts + steps
 
 
+@trials(18)
+def test_attention_before_a_matmul(t):
+    """On the GPU, the matmul merges the parts of the keys. Some parts are empty, and a mask may hide every key."""
+    heads, head, keys = t.pick(1, 6), t.pick(8, 64, 96), t.pick(1, 2, 70, 900)
+    q, (k, v), w = t.floats(1, heads, 1, head), t.floats(2, 1, heads, keys, head), t.floats(heads * head, 600)
+    is_seen = t.random.random((1, keys)) < t.pick(0, 0.1, 1)
+    feeds = {"q": q, "k": k, "v": v, "mask": is_seen}
+    nodes = [
+        helper.make_node("Attention", list(feeds)[: t.pick(3, 4)], ["a"]),
+        helper.make_node("Transpose", ["a"], ["b"], perm=[0, 2, 1, 3]),
+        helper.make_node("Reshape", ["b", "shape"], ["c"]),
+        helper.make_node("MatMul", ["c", "w"], ["y"]),
+    ]
+    model = model_of(nodes, feeds, ["y"], {"w": w, "shape": np.array([1, 1, heads * head])}, 23)
+    fix_axes(model, feeds, lambda name, axis: name == "q" or axis != (1 if name == "mask" else 2))
+    weights = np.exp(np.float64(q) @ k.swapaxes(2, 3) / np.sqrt(head)) * (is_seen if len(nodes[0].input) > 3 else 1)
+    mixed = weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    assert_near(session_of(model, t.device).run(None, feeds)[0], mixed.reshape(1, 1, -1) @ w, 1e-5)
+
+
 @trials(12)
 def test_a_rotary_embedding_that_is_spelled_out(t):
     """Some are near misses, which must keep their own meaning."""
@@ -171,8 +219,7 @@ def test_a_rotary_embedding_that_is_spelled_out(t):
     y = node("Add", node("Mul", leading, "cos"), node("Mul", "sin", quarter))
     y = node("Concat", y, cut("x", turned, size, 1), axis=-1)
     model = model_of(nodes, feeds, [y], constants, 21)
-    for each in model.graph.input:
-        each.type.tensor_type.shape.dim[-1].dim_value = feeds[each.name].shape[-1]
+    fix_axes(model, feeds, lambda name, axis: axis == feeds[name].ndim - 1)
     session = session_of(model, t.device)
 
     a, b = (x[..., slice(*each)] for each in halves)
@@ -183,3 +230,16 @@ def test_a_rotary_embedding_that_is_spelled_out(t):
     assert_near(session.run(None, feeds)[0], expected, 1e-6)
     if t.device == "gpu":
         assert any(step.what.startswith("rotary") for step in session.explain(feeds)) == (miss is None)
+
+
+@pytest.mark.parametrize("form", ["q4f16", "q4", "f32"])
+def test_a_decoders_layer_is_five_gpu_kernels(gpu, tmp_path, form):
+    write_onnx(RandomWeights(PRESETS["tiny"]), form, path := tmp_path / "m.onnx")
+    ours, theirs = Decoder(path, device=gpu), Decoder(path, reference=True)
+    for each in ours, theirs:
+        each.start([40], room=64)
+    token = np.array([[7]])
+    assert_near(ours.step(token), np.float64(theirs.step(token)), 1e-5 if form == "f32" else 3e-2)
+    steps = [step.what.split()[0] for step in ours.session._runtime.explain(lambda: ours.step(token))]
+    layer = ["normalize", "cache", "merge", "normalize", "matvec"]
+    assert [each for each in steps if each not in ("check_index", "take", "copy")] == [*layer * 2, "normalize"]

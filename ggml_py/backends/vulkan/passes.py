@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ggml_py.backends.vulkan import thin_attention
 from ggml_py.backends.vulkan.arithmetic import Arithmetic
 from ggml_py.backends.vulkan.attention import AttentionTiling, choose_blocks
+from ggml_py.backends.vulkan.coarse_weights import coarse_in_float16
 from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.storage import FLOAT16
 from ggml_py.backends.vulkan.stored_weights import rows_of
@@ -167,6 +168,7 @@ def joined_projections(nodes: Sequence[Node]) -> Rule:
 OPTIONAL = (
     "round_before_moving",
     "short_rotary_operands",
+    "coarse_in_float16",
     "whole_channel_vectors",
     "reduction_in_two_steps",
     "joined_projections",
@@ -174,10 +176,12 @@ OPTIONAL = (
 
 
 def passes_for(nodes: Sequence[Node], arithmetic: Arithmetic, limits: Limits) -> list[Pass]:
+    has_fast_float16 = arithmetic != "plain" and limits.splits
     return [
         Pass("round_before_moving", round_before_moving),
         Pass("attention_kernel", functools.partial(_attention, arithmetic, limits)),
         Pass("short_rotary_operands", short_rotary_operands),
+        Pass("coarse_in_float16", coarse_in_float16 if has_fast_float16 else lambda _: None),
         Pass("whole_channel_vectors", whole_channel_vectors),
         Pass("reduction_in_two_steps", reduction_in_two_steps),
         Pass("joined_projections", joined_projections(nodes)),
