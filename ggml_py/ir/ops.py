@@ -319,6 +319,27 @@ def rotary(x: Node, cos: Node, sin: Node, pairs: int, interleaved: bool) -> Node
     return emit("rotary", (x, cos, sin), x.shape, x.dtype, pairs=pairs, interleaved=interleaved) if pairs else x
 
 
+def linear_attention(operands: Sequence[Node], retrieves: bool) -> Node:
+    """For each token in turn: S = exp(decay) · S; S += k ⊗ beta · (v - kᵀS, or v unless it `retrieves`); y = qᵀS.
+
+    The operands are q, k, v, decay and beta, each [batch, steps, heads, ...], and the first state [batch, heads, key,
+    value]. A head has several queries, and one decay or one for each element of its key. The result is flat: every y,
+    and then the last state.
+    """
+    q, _, v, *_, state = operands
+    shape = (product(q.shape[:-1]) * v.shape[-1] + state.size,)
+    return emit("linear_attention", operands, shape, q.dtype, retrieves=retrieves)
+
+
+def expert_matmul(x: Node, matrices: Node, chosen: Node, experts: int) -> Node:
+    """`x` [tokens, choices or 1, depth] times the transposed matrix of each choice in `chosen` [tokens, choices].
+
+    The experts' matrices lie one under another, and the choices are in range.
+    """
+    shape = (*chosen.shape, matrices.shape[0] // experts)
+    return emit("expert_matmul", (x, matrices, chosen), shape, x.dtype, experts=experts)
+
+
 def host(
     function: Callable[..., Any],
     inputs: Sequence[Node],

@@ -40,6 +40,14 @@ def _attention_cost(result: Shape, q: Shape, k: Shape, *_: Shape) -> Dim:
     return 2 * product(result) * k[-2]
 
 
+def _linear_attention_cost(result: Shape, q: Shape, k: Shape, v: Shape, *_: Shape) -> Dim:
+    return (product(q) + 2 * product(k)) * v[-1]
+
+
+def _expert_matmul_cost(result: Shape, x: Shape, *_: Shape) -> Dim:
+    return product(result) * x[-1]
+
+
 _UFUNCS = (
     "sign", "floor", "ceil", "trunc", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "asin", "acos",
     "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "divide", "bitwise_and", "bitwise_or",
@@ -102,6 +110,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "conv": Primitive("compute", reference.conv, _conv_cost),
     "attention": Primitive("compute", reference.attention, _attention_cost),
     "causal_attention": Primitive("compute", reference.causal_attention, _attention_cost),
+    "linear_attention": Primitive("compute", reference.linear_attention, _linear_attention_cost),
+    "expert_matmul": Primitive("compute", reference.expert_matmul, _expert_matmul_cost),
     "rotary": Primitive("compute", reference.rotary),
     "byte_range": Primitive("compute", reference.byte_range),  # a pass for the CPU makes it
     # A pass for the CPU makes these two, of 8-bit operands, and only its kernels run them.

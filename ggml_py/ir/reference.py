@@ -259,6 +259,29 @@ def rotary(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, *, pairs: int, inter
     return result
 
 
+def linear_attention(*operands: np.ndarray, retrieves: bool) -> np.ndarray:
+    q, k, v, decay, beta, state = operands
+    y = np.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
+    for step in range(q.shape[1]):
+        key, state = k[:, step, :, None], state * np.exp(decay[:, step, ..., None])
+        update = v[:, step, :, None] - key @ state if retrieves else v[:, step, :, None]
+        state += key.mT * (beta[:, step, :, None] * update)
+        y[:, step] = q[:, step] @ state
+    return np.concatenate([y, state], None)
+
+
+def expert_matmul(x: np.ndarray, matrices: np.ndarray, chosen: np.ndarray, *, experts: int) -> np.ndarray:
+    return by_expert(x, chosen, len(matrices) // experts, matrices.__getitem__)
+
+
+def by_expert(x: np.ndarray, chosen: np.ndarray, count: int, matrix_of: Callable[[slice], np.ndarray]) -> np.ndarray:
+    """Each expert has `count` rows."""
+    x, y = np.broadcast_to(x, (*chosen.shape, x.shape[-1])), np.empty((*chosen.shape, count), x.dtype)
+    for expert in np.unique(chosen).tolist():
+        y[chosen == expert] = x[chosen == expert] @ matrix_of(slice(expert * count, (expert + 1) * count)).T
+    return y
+
+
 def dequantize(data: np.ndarray, *others: np.ndarray, format: Type | BlockFormat, shape: Ints, **_: bool) -> np.ndarray:
     if isinstance(format, BlockFormat):
         return format.decode(data, *others)[:, : shape[1]]

@@ -26,7 +26,7 @@ def ggml_blocks(node: Node, *, mode: Mode, library: Library | None) -> Node | No
     """Gives a matmul to ggml's kernels. They round the operand to 8 bits, so it may have to go in several parts."""
     if node.op != "matmul" or not (matrix := block_weights_of(node)):
         return None
-    x, parts, centred = node.inputs[0], _parts_for(matrix), without_zero_points(matrix)
+    x, parts, centred = node.inputs[0], parts_for(matrix), without_zero_points(matrix)
     if (parts > 1 and mode >= Mode.SAFE) or not (kind := type_for(centred)):
         return None
     if (most := _most_rows(parts, kind, library)) and product(node.shape[:-1]) > most:
@@ -55,7 +55,7 @@ def _most_rows(parts: int, kind: Type, library: Library | None) -> int | None:
     return None if library.has_vnni else _MOST_WITHOUT_VNNI
 
 
-def _parts_for(matrix: Node) -> int:
+def parts_for(matrix: Node) -> int:
     """Each has 8 bits."""
     return 1 if matrix.attrs["is_coarse"] else 2 if matrix.attrs["is_half"] else 3
 

@@ -25,7 +25,8 @@ class Operator:
         return tensors.place(self._build(tensors, *map(tensors.new, dispatch.reads)), dispatch.write)
 
     def _build(self, tensors: Tensors, *sources: Any) -> Any:
-        return getattr(checked, f"ggml_{self.name}")(tensors.context, *sources, *self.parameters)
+        parameters = (ffi.NULL if each is None else each for each in self.parameters)
+        return getattr(checked, f"ggml_{self.name}")(tensors.context, *sources, *parameters)
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,15 @@ class QuantizedOperator(Operator):
         if multiplies and self.format in _CENTRED_BY_SUM:
             checked.ggml_prec_set_src(node, lib.GGML_PREC_F16, 1)
         return tensors.place(node, dispatch.write)
+
+
+@dataclass(frozen=True)
+class ExpertOperator(QuantizedOperator):
+    def node(self, tensors: Tensors, dispatch: Dispatch) -> Any:
+        matrices, rows, ids = map(tensors.new, dispatch.reads)
+        matrices.type, matrices.ne[0], matrices.nb[0] = self.format, self.width, lib.ggml_type_size(self.format)
+        ids.type = Type.I32
+        return tensors.place(self._build(tensors, matrices, rows, ids), dispatch.write)
 
 
 def add_operator(on: Lowering, operator: Operator, reads: Sequence[View], write: View, detail: str = "") -> None:

@@ -9,7 +9,9 @@ import numpy as np
 from ggml_py.backends.ggml.attention import add_flash_attention
 from ggml_py.backends.ggml.blocks import add_in_blocks
 from ggml_py.backends.ggml.convolution import convolve
+from ggml_py.backends.ggml.experts import add_expert_matmul
 from ggml_py.backends.ggml.kernels import Converting, MaskedSoftmax, Operator, SetRows, add_operator
+from ggml_py.backends.ggml.linear_attention import add_delta_rule
 from ggml_py.backends.ggml.quantized import Splits, add_quantized
 from ggml_py.backends.growing import room_for
 from ggml_py.backends.numpy.kernels import NumpyKernel, add_in_numpy
@@ -203,6 +205,13 @@ class CpuLowering(Lowering):
         if node.attrs["zero_nan"]:  # no weight is negative, and ggml's relu makes NaN zero
             self.ggml("relu", [out], out)
         self.multiply(weights, v.swap_last_axes(), self.output(node))
+        return True
+
+    def linear_attention(self, node: Node) -> bool:
+        return add_delta_rule(self, node)
+
+    def expert_matmul(self, node: Node) -> bool:
+        add_expert_matmul(self, node)
         return True
 
     def conv(self, node: Node) -> bool:

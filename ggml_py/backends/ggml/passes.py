@@ -4,9 +4,10 @@ import functools
 
 import numpy as np
 
-from ggml_py.backends.ggml import integers
+from ggml_py.backends.ggml import experts, integers
 from ggml_py.backends.ggml.attention import causal_attention, half_cache
 from ggml_py.backends.ggml.blocks import ggml_blocks
+from ggml_py.backends.ggml.linear_attention import one_token
 from ggml_py.backends.numpy.byte_range import byte_range
 from ggml_py.backends.onednn.library import Library
 from ggml_py.compiler.expansions import unfused_attention, unfused_rotary
@@ -43,6 +44,10 @@ def _rotary(node: Node) -> Node:
 def expand(node: Node, *, has_onednn: bool) -> Node | None:
     if node.op == "rotary":
         return _rotary(node)
+    if node.op == "linear_attention" and same(node.inputs[0].shape[1], 1):
+        return one_token(node)
+    if node.op == "expert_matmul" and node.dtype == ops.FLOAT32:
+        return experts.for_ggml(node)
     if node.op == "causal_attention":
         return causal_attention(node, has_onednn=has_onednn)
     return unfused_attention(node) if node.op == "attention" and node.ndim > 5 else None

@@ -1,4 +1,4 @@
-"""Matmuls with, and lookups in, quantised weights: ggml's own operators, on any device."""
+"""Matmuls with, and lookups in, quantised weights: ggml's own operators."""
 
 from typing import NamedTuple
 
@@ -46,14 +46,19 @@ def add_quantized(
         add_operator(on, operator, [weights, operand], out, format.name.lower())
         return
     if (operand, parts) not in splits:
-        splits[operand, parts] = _in_parts(on, operand, parts)
+        splits[operand, parts] = in_parts(on, operand, parts)
     by_part = new_view(FLOAT32, (parts * rows, node.shape[-1]))
     add_operator(on, operator, [weights, splits[operand, parts]], by_part, format.name.lower())
+    add_parts(on, by_part, parts, out)
+
+
+def add_parts(on: Lowering, by_part: View, parts: int, out: View) -> None:
+    """The results for an operand's parts, as one."""
     shares = on.weights(constant(_GAIN ** -np.arange(parts, dtype=FLOAT32)[:, None]))
     add_operator(on, Operator("out_prod"), [reshaped(by_part, (parts, out.size)), shares], reshaped(out, (1, out.size)))
 
 
-def _in_parts(on: Lowering, x: View, count: int) -> View:
+def in_parts(on: Lowering, x: View, count: int) -> View:
     """Its rows as ggml will round them; then what that loses, amplified and rounded in turn; and so on."""
     rows, width = x.shape
     length = lib.ggml_blck_size(Type.Q8_0)

@@ -9,6 +9,7 @@ from ggml_py.ir.primitives import ELEMENTWISE
 
 ROOTS = {
     "matmul",
+    "expert_matmul",
     "conv",
     "attention",
     "causal_attention",

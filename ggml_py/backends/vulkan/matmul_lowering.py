@@ -78,7 +78,7 @@ def _matvec(on: GpuLowering, node: Node) -> None:
     count = product(node.shape[:-1])
     is_half = all(on.arithmetic_of(each) == "half" and was_float16(each.inputs[1]) for each in roots)
     tiling = choose_matvec_tiling(
-        on.limits, next(n for n in (1, 2, 4, 8) if count <= n), matrices, rows.x if is_half else None
+        on.limits, next(n for n in (1, 2, 4, 8) if count <= n), matrices, rows.x if is_half else None, matrices[0].rows
     )
     names = ["normalize"] if rows.terms else ["merge"] if rows.parts else []
     may_overflow = is_narrowed or tiling.uses_matrices
@@ -112,6 +112,29 @@ def matmul(on: GpuLowering, node: Node) -> None:
     b = b._replace(shape=b.shape[:rank] + b.shape[-2:], strides=b.strides[:rank] + b.strides[-2:])
     axes = tiled_matmul.Axes((), tuple(range(rank)), tuple(range(rank, node.ndim - 1)), (node.ndim - 1,))
     _multiply(on, node, on.epilogue(), axes, Matrix(a, rank), Matrix(b, rank), arranged)
+
+
+def expert_matmul(on: GpuLowering, node: Node) -> None:
+    x, matrices, chosen = node.inputs
+    columns, depth = int(node.shape[2]), int(matrices.shape[1])
+    if in_blocks(matrices):
+        weights: matvec.Weights = block_matrix(on, matrices)
+    else:
+        stored = on.weights(as_stored(matrices)) if matrices.is_constant else on.dense(on.view(matrices))
+        weights = matvec.DenseMatrix(stored._replace(shape=(int(stored.shape[0]), depth), strides=(depth, 1)))
+    rows = on.view(x)._replace(shape=(*x.shape[:2], depth)).broadcast((*chosen.shape, depth))
+    is_half = on.arithmetic != "plain" and was_float16(matrices)
+    tiling = choose_matvec_tiling(on.limits, 1, [weights], rows if is_half else None, columns * hint(chosen.size))
+    epilogue = on.epilogue().viewed(lambda view: view._replace(shape=(*view.shape[:2], columns)))
+    on.launch(
+        matvec.matvec,
+        epilogue,
+        chosen.size * ceil_div(columns, tiling.columns),
+        *(tiling, Rows(rows), (weights,), tiling.uses_matrices, on.view(chosen)),
+        may_overflow=tiling.uses_matrices,
+        matrices=tiling.uses_matrices,
+        what="expert matvec",
+    )
 
 
 def _thin_matmul(on: GpuLowering, node: Node, a: View, b: View) -> None:
@@ -232,4 +255,4 @@ def _multiply(
         on.pointwise(epilogue, pointwise.combine_parts, partial_sums, "sum")
 
 
-RULES = (matmul, conv)
+RULES = (matmul, expert_matmul, conv)

@@ -18,7 +18,7 @@ from ggml_py.backends.vulkan.kernel import Kernel, Limits
 from ggml_py.backends.vulkan.runs import Run
 from ggml_py.backends.vulkan.spirv import Shared, Variable, exchange
 from ggml_py.backends.vulkan.staged_rows import Rows, StagedRows
-from ggml_py.backends.vulkan.values import F16, F32, Value, dot
+from ggml_py.backends.vulkan.values import F16, F32, I32, Value, dot
 from ggml_py.compiler.views import View
 from ggml_py.ir.sizes import ceil_div, product
 
@@ -82,21 +82,35 @@ def team_lanes(limits: Limits, *, uses_matrices: bool) -> int:
 
 
 def matvec(
-    kernel: Kernel, epilogue: Epilogue, tiling: MatvecTiling, rows: Rows, matrices: tuple[Weights, ...], checks: bool
+    kernel: Kernel,
+    epilogue: Epilogue,
+    tiling: MatvecTiling,
+    rows: Rows,
+    matrices: tuple[Weights, ...],
+    checks: bool,
+    chosen: View | None = None,
 ) -> None:
     """The matrices are alike. The first gives the epilogue's root, and a second its twin.
 
-    With `checks`, a sum that is not finite is reported.
+    With `checks`, a sum that is not finite is reported. With `chosen`, each row has workgroups of its own, and meets
+    the part of the matrix that belongs to its expert.
     """
-    depth, width, count = matrices[0].depth, matrices[0].width, matrices[0].rows
+    depth, width, count = matrices[0].depth, matrices[0].width, int(epilogue.out.shape[-1])
+    group: Any = kernel.group
+    first_row: Any = 0
+    top: Any = 0
+    if chosen:
+        first_row, group = kernel.unravel(group, (chosen.size, ceil_div(count, tiling.columns)))
+        place = kernel.offset(chosen, range(2), kernel.value(first_row).at_most(kernel.size(chosen.size - 1)))
+        top = kernel.read(chosen, place)[0].to(I32) * count
     sums = (_MatrixSums if tiling.uses_matrices else _PlainSums)(kernel, tiling, matrices)
     lanes = team_lanes(kernel.limits, uses_matrices=tiling.uses_matrices)
     first_column, stride, my_run = (
-        kernel.group * tiling.columns,
+        kernel.value(group * tiling.columns),
         tiling.parts * lanes * width,
         sums.part * lanes + sums.lane,
     )
-    mine = [(first_column + column).at_most(count - 1) for column in sums.columns]
+    mine = [(first_column + column).at_most(count - 1) + top for column in sums.columns]
 
     def fetch(step: Any) -> list[list[Value]]:
         at = (my_run * width + step * stride).at_most((depth - 1) // width * width)
@@ -104,9 +118,9 @@ def matvec(
 
     upcoming, steps = [list(map(Variable, fetched)) for fetched in fetch(0)], ceil_div(depth, stride)
     owners = [matrix for matrix in matrices for _ in mine]
-    exit_ = _Exit(kernel, epilogue, tiling, len(matrices), first_column)
+    exit_ = _Exit(kernel, epilogue, tiling, len(matrices), first_row, first_column)
     staged = StagedRows(
-        kernel, rows, tiling.rows, width, stride, matrices[0].pair_order if tiling.uses_matrices else ()
+        kernel, rows, tiling.rows, width, stride, matrices[0].pair_order if tiling.uses_matrices else (), first_row
     )
     for step in kernel.loop(0, steps, unroll=False) if steps > 1 else [0]:
         loaded = exchange(upcoming, fetch(step + 1) if steps > 1 else ())
@@ -122,7 +136,9 @@ def matvec(
 class _Exit:
     """The parts of each sum meet in shared memory, where one thread finishes it."""
 
-    def __init__(self, kernel: Kernel, epilogue: Epilogue, tiling: MatvecTiling, roots: int, first_column: Value):
+    def __init__(
+        self, kernel: Kernel, epilogue: Epilogue, tiling: MatvecTiling, roots: int, first_row: Any, first_column: Value
+    ):
         self._kernel, self._tiling, self._roots = kernel, tiling, roots
         self._results, out = tiling.rows * tiling.columns, epilogue.out
         self._board = Shared(kernel, F32, roots * tiling.parts * self._results)
@@ -130,9 +146,11 @@ class _Exit:
         self._mine = []
         for first in range(0, self._results, kernel.threads):  # its other operands are loaded while the sums are made
             at = kernel.thread + first
-            row, column = at // tiling.columns, first_column + at % tiling.columns
+            row, column = at // tiling.columns + first_row, first_column + at % tiling.columns
             positions = [(range(out.ndim - 1), row.at_most(rows - 1)), ((out.ndim - 1,), column.at_most(columns - 1))]
-            self._mine.append((at, (row < rows) & (column < columns), epilogue.begin(kernel, positions, 1)))
+            self._mine.append(
+                (at, (at < self._results) & (row < rows) & (column < columns), epilogue.begin(kernel, positions, 1))
+            )
 
     def put(self, root: int, part: Any, row: Any, column: Any, total: Value) -> None:
         self._board[(root * self._tiling.parts + part) * self._results + row * self._tiling.columns + column] = total

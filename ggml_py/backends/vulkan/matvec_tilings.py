@@ -10,11 +10,14 @@ from ggml_py.compiler.views import View
 from ggml_py.ir.sizes import ceil_div
 
 _MOST_PLAIN = 20 << 20  # weights for one row: with more, decoding them in float32 takes longer than reading them
+_SHALLOW = 640  # a depth that leaves too few threads busy without matrices
 _RESIDENT_SUBGROUPS = 32  # of one core
 
 
-def choose_matvec_tiling(limits: Limits, rows: int, matrices: Sequence[Weights], x: View | None) -> MatvecTiling:
-    """`x` is given if it may be rounded to float16.
+def choose_matvec_tiling(
+    limits: Limits, rows: int, matrices: Sequence[Weights], x: View | None, results: int
+) -> MatvecTiling:
+    """`x` is given if it may be rounded to float16. `results` are the rows of a matrix that are read.
 
     A workgroup's results share the work of staging, so it takes as many as still leave every core busy.
     """
@@ -23,20 +26,18 @@ def choose_matvec_tiling(limits: Limits, rows: int, matrices: Sequence[Weights],
         return MatvecTiling(rows, 4, 4, 2 if matrix.depth > 256 else 1)
     are_alike = len({each.pair_order for each in matrices}) == 1 and bool(matrix.pair_order)
     can_use_matrices = limits.fragments is not None and x is not None and is_aligned(x, -1, 8) and are_alike
-    uses_matrices = can_use_matrices and (rows > 1 or roots * matrix.rows * matrix.depth > _MOST_PLAIN)
-    if uses_matrices:
+    gains = rows > 1 or matrix.depth <= _SHALLOW or roots * results * matrix.depth > _MOST_PLAIN
+    if uses_matrices := can_use_matrices and gains:
         assert limits.matrix
-        tiles = matrix.rows / limits.matrix[0] / limits.core_count  # for one core
-        each, teams = (1, 1) if tiles < 6 else (2, 1) if rows == 1 else (2, 2) if roots == 1 else (1, 4)
+        tiles = results / limits.matrix[0] / limits.core_count  # for one core
+        each, teams = _tiles_and_teams(tiles, rows, roots)
         columns = each * teams * limits.matrix[0]
         wanted = 1 << int(math.log2(min(max(_RESIDENT_SUBGROUPS / (tiles * roots), 4 if teams == 1 else 2), 16)))
         most_parts = min(wanted, 512 // (teams * limits.subgroup_size))
     else:
-        per_core = matrix.rows / limits.core_count
-        columns, teams = (16, 8) if per_core >= 24 else (8, 4) if per_core >= 12 else (4, 4)
-        teams = max(teams, limits.subgroup_size // team_lanes(limits, uses_matrices=False))
-        columns = max(columns, teams)
-        most_parts = 2 if per_core >= 48 else 32 // teams
+        per_core, teams = results / limits.core_count, 8
+        columns = 16 if per_core >= 12 and roots == 1 else 8
+        most_parts = 2 if per_core >= 48 else 4 if per_core >= 20 else 8
     lanes = team_lanes(limits, uses_matrices=uses_matrices)
     most_parts = min(
         most_parts,
@@ -45,3 +46,10 @@ def choose_matvec_tiling(limits: Limits, rows: int, matrices: Sequence[Weights],
     )
     loads = ceil_div(matrix.depth, matrix.width * lanes)
     return MatvecTiling(rows, columns, teams, ceil_div(loads, ceil_div(loads, max(most_parts, 1))), uses_matrices)
+
+
+def _tiles_and_teams(per_core: float, rows: int, roots: int) -> tuple[int, int]:
+    """Of one workgroup, by the tiles for each core. Several rows take longer to stage, so more teams share them."""
+    if per_core >= 6:
+        return (1, 4) if roots > 1 else (2, 1) if rows == 1 else (2, 2)
+    return 1, 1 if rows == 1 or per_core < 1.2 else 2 if per_core < 2.5 else 4

@@ -7,8 +7,10 @@ from ggml_py.backends.vulkan import pointwise, row_reductions
 from ggml_py.backends.vulkan.block_matrices import look_up
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.kernel import THREADS
+from ggml_py.backends.vulkan.linear_attention import recur, team_size
 from ggml_py.backends.vulkan.lowering import GpuLowering
 from ggml_py.backends.vulkan.stored_weights import as_stored, block_matrix, has_short_floats, in_blocks
+from ggml_py.compiler.views import dense_strides
 from ggml_py.ir.node import Node
 from ggml_py.ir.sizes import ceil_div, product
 
@@ -76,6 +78,17 @@ def cumsum(on: GpuLowering, node: Node) -> None:
     on.launch(pointwise.cumsum, out, ceil_div(product(out.shape[:-1]), THREADS), x.transpose(order))
 
 
+def linear_attention(on: GpuLowering, node: Node) -> None:
+    operands = [view._replace(shape=(*view.shape[:-1], int(view.shape[-1]))) for view in map(on.view, node.inputs)]
+    (q, _, v, *_, state), out = operands, on.output(node)
+    y, last = (
+        out._replace(shape=shape, strides=dense_strides(shape), offset=out.offset + start)
+        for shape, start in (((*q.shape[:-1], v.shape[-1]), 0), (state.shape, out.size - state.size))
+    )
+    threads = product(state.shape[:2]) * v.shape[-1] * team_size(on.limits)
+    on.launch(recur, y, ceil_div(threads, THREADS), last, tuple(operands), node.attrs["retrieves"], what=node.op)
+
+
 def argsort(on: GpuLowering, node: Node) -> None:
     x = on.view(node.inputs[0])
     on.launch(pointwise.argsort, on.output(node), ceil_div(x.size, THREADS), x, node.attrs["descending"])
@@ -102,4 +115,18 @@ def _along_rows(on: GpuLowering, generator: Callable[..., None], node: Node, *se
     on.launch(generator, on.epilogue(x.order), plan.groups(x), plan, x, *settings)
 
 
-RULES = (iota, take, rotary, pad, pool, scatter, cumsum, argsort, reduce, softmax, normalize, GpuLowering.concat)
+RULES = (
+    iota,
+    take,
+    rotary,
+    pad,
+    pool,
+    scatter,
+    cumsum,
+    linear_attention,
+    argsort,
+    reduce,
+    softmax,
+    normalize,
+    GpuLowering.concat,
+)

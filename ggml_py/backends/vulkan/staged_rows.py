@@ -52,7 +52,10 @@ class StagedRows:
     With an `order`, they are float16, and each eight neighbours lie in that order.
     """
 
-    def __init__(self, kernel: Kernel, rows: Rows, count: int, width: int, stride: int, order: Sequence[int]) -> None:
+    def __init__(
+        self, kernel: Kernel, rows: Rows, count: int, width: int, stride: int, order: Sequence[int], first_row: Any
+    ) -> None:
+        self._first_row = first_row
         self._kernel, self._rows, self._width, self._stride, self._order = kernel, rows, width, stride, order
         self._depth, self._per_run = int(rows.x.shape[-1]), chunks_per_run(width, is_half=bool(order))
         steps, per_step = ceil_div(self._depth, stride), stride // width * self._per_run
@@ -132,7 +135,7 @@ class StagedRows:
         return storage.unpack(words, self._rows.x.dtype, self._lanes)
 
     def _offset(self, row: Any, at: Value, view: View) -> Any:
-        start = self._kernel.offset(view, range(view.ndim - 1), self._last_row.at_most(row))
+        start = self._kernel.offset(view, range(view.ndim - 1), self._last_row.at_most(row + self._first_row))
         return start + self._kernel.dot([at.at_most(self._depth - self._lanes)], view.strides[-1:])
 
     def _averages(self, means: Sequence[Any], power: int) -> list[Value]:

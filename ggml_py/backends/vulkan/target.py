@@ -13,6 +13,7 @@ from ggml_py.backends.vulkan import attention_lowering, matmul_lowering, passes,
 from ggml_py.backends.vulkan.arithmetic import arithmetic_in
 from ggml_py.backends.vulkan.commands import Recorded
 from ggml_py.backends.vulkan.device import Gpu, gpu_for
+from ggml_py.backends.vulkan.linear_attention import LARGEST_KEY
 from ggml_py.backends.vulkan.lowering import GpuLowering
 from ggml_py.backends.vulkan.storage import has_type
 from ggml_py.backends.vulkan.stores import Stores
@@ -54,6 +55,10 @@ class GpuTarget(RunnableTarget):
             return f"the GPU's kernels have no {odd[0]}"
         if node.op in ("matmul", "conv") and node.dtype.itemsize != 4:
             return f"the GPU's matmuls have no {node.dtype}"
+        if node.op == "linear_attention" and node.inputs[1].shape[-1] > LARGEST_KEY:
+            return f"the GPU's linear attention has keys of at most {LARGEST_KEY}"
+        if node.op == "expert_matmul" and node.inputs[1].shape[1] % 8:
+            return "the GPU's experts have rows that are multiples of 8"
         if node.op == "argsort" and node.shape[-1] > _LONGEST_SORT:
             return f"the GPU sorts rows of at most {_LONGEST_SORT}"
         if (

@@ -71,7 +71,7 @@ def choose_tiling(limits: Limits, operands: Operands, *, reader_merges: bool) ->
     if limits.is_software:
         return ThinTiling(choices[-1], 1 if k.shape[-2] <= SHORT and not reader_merges else 3, 2, 1)
     if reader_merges:
-        return ThinTiling(1, 4, min(12, 512 // limits.subgroup_size), 4)
+        return ThinTiling(1, 4, min(12, 512 // limits.subgroup_size), 2)
     if rows > 4 * limits.core_count:
         return ThinTiling(choices[-1], 1, 4, 2)
     if k.shape[-2] <= SHORT:

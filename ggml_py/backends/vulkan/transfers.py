@@ -5,8 +5,7 @@ import numpy as np
 from ggml_py.core.backend import Backend
 from ggml_py.raw import checked, ffi, lib
 
-_BYTES_PER_THREAD = 1 << 17
-_SMALLEST_SHARED = 1 << 20  # bytes: less is copied before sleeping threads have woken
+_BYTES_PER_THREAD = 1 << 19  # less is copied before a sleeping thread has woken
 _MOST_THREADS = 16
 
 
@@ -22,7 +21,7 @@ class Copier:
     def __call__(self, target: np.ndarray, source: np.ndarray) -> np.ndarray:
         """`target` is contiguous."""
         threads = min(source.nbytes // _BYTES_PER_THREAD, self._threads)
-        if threads < 2 or source.nbytes < _SMALLEST_SHARED or not source.flags.c_contiguous:
+        if threads < 2 or not source.flags.c_contiguous:
             target[...] = source
             return target
         for tensor, array in ((self._source, source), (self._target, target)):

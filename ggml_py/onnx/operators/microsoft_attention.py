@@ -4,37 +4,33 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from ggml_py import array as xp
 from ggml_py.array import Array
-from ggml_py.array.indexing import update_rows, update_slice
-from ggml_py.errors import InvalidModel
 from ggml_py.ir.ops import require
-from ggml_py.ir.sizes import Dim, Shape, same
+from ggml_py.ir.sizes import Dim, Shape
 from ggml_py.onnx.operators.attention import (
     as_bias,
-    attend_causally,
     merge_heads,
     require_heads,
     require_tables,
     rotary_embedding,
-    rotate,
     share_heads,
-    soft_capped,
     split_heads,
 )
-from ggml_py.onnx.operators.common import along, extremes, require_shape, rows_of, scalar, size, widen
+from ggml_py.onnx.operators.common import along, require_shape, rows_of, scalar, widen
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT, plus
 from ggml_py.onnx.registry import Flag, operator
-from ggml_py.onnx.site import Site
 
 MASK_FILTER = -10000.0
 
 
-def _scores(q: Array, k: Array, scale: float) -> Array:
+def scores_of(q: Array, k: Array, scale: float) -> Array:
     return widen(q) @ widen(share_heads(k, q.shape[1])).mT * (scale or 1 / math.sqrt(int(q.shape[-1])))
 
 
-def _mix(weights: Array, v: Array) -> Array:
+def mixed(weights: Array, v: Array) -> Array:
     return merge_heads(weights @ widen(share_heads(v, weights.shape[1]))).astype(v.dtype)
 
 
@@ -43,7 +39,7 @@ def _sum(*biases: Array | None) -> Array | None:
     return sum(given[1:], given[0]) if given else None
 
 
-def _require_score_bias(bias: Array | None, q: Array, keys: Dim) -> None:
+def require_score_bias(bias: Array | None, q: Array, keys: Dim) -> None:
     batch, heads, queries, _ = q.shape
     require_shape("attention_bias", bias, *((b, h, queries, keys) for b in (batch, 1) for h in (heads, 1)), query=q)
 
@@ -73,10 +69,10 @@ def _masked_scores(
 ) -> Array:
     """Padding lowers a score by `filter_value`, so a row that is all padding still has weights."""
     (batch, _, queries, _), keys = q.shape, k.shape[2]
-    _require_score_bias(bias, q, keys)
+    require_score_bias(bias, q, keys)
     padding = None if mask is None else xp.where(_unpadded(mask, batch, keys), 0.0, filter_value)
     future = as_bias(xp.arange(keys) <= xp.arange(queries)[:, None] + past) if causal and queries > 1 else None
-    return plus(_scores(q, k, scale), _sum(padding, future, bias))
+    return plus(scores_of(q, k, scale), _sum(padding, future, bias))
 
 
 def require_projection(x: Array, w: Array, bias: Array | None) -> None:
@@ -103,7 +99,7 @@ def packed_attention(
         k, v = xp.concat([past[0], k], axis=2), xp.concat([past[1], v], axis=2)
     _require_mask("mask_index", mask, q, k.shape[2], (2 * q.shape[0],), (q.shape[0], 1), (1, 1))
     scores = _masked_scores(q, k, k.shape[2] - q.shape[2], mask, bias, causal, filter_value, scale)
-    y = _mix(xp.softmax(scores), v)
+    y = mixed(xp.softmax(scores), v)
     return (y, xp.stack([k, v])) if k.shape == v.shape else y
 
 
@@ -182,7 +178,7 @@ def multi_head_attention(
         past, k, v = past_k.shape[2], xp.concat([past_k, k], axis=2), xp.concat([past_v, v], axis=2)
     _require_mask("key_padding_mask", mask, q, k.shape[2])
     scores = _masked_scores(q, k, past, mask, attention_bias, unidirectional, mask_filter_value, scale)
-    return _mix(xp.softmax(scores), v), k, v, scores.astype(q.dtype)
+    return mixed(xp.softmax(scores), v), k, v, scores.astype(q.dtype)
 
 
 @operator("RotaryEmbedding", domain=MICROSOFT)
@@ -211,132 +207,39 @@ def rotary(
     )
 
 
-def _written_at(cache: Array, new: Array, starts: Array, capacity: Dim) -> Array:
-    """Each row's cache up to its start, then its new steps, then zeros."""
-    offsets = xp.arange(capacity)[:, None] - starts
-    old = xp.pad(cache, [(0, 0), (0, 0), (0, capacity - cache.shape[2]), (0, 0)])
-    placed = xp.take_along_axis(new, xp.clip(offsets, 0, new.shape[2] - 1), axis=2)
-    return xp.where(offsets < 0, old, xp.where(offsets < new.shape[2], placed, 0))
-
-
-def _written_in_place(cache: Array, new: Array, starts: Array | Dim) -> Array:
-    """The same, but that what lies after the new steps stays."""
-    if isinstance(starts, Array):
-        return update_rows(cache, new, xp.flatten(starts), axis=2)
-    return update_slice(cache, new, (0, 0, starts, 0))
-
-
-def _written_as_block(cache: Array, new: Array, start: Dim) -> Array:
-    """As `_written_at`, where all rows have one start and the cache has room."""
-    (batch, heads, capacity, width), end = cache.shape, start + new.shape[2]
-    zeros = xp.zeros((batch, heads, capacity - end, width), dtype=cache.dtype)
-    return update_slice(_written_in_place(cache, new, start), zeros, (0, 0, end, 0))
-
-
-def _softmax_with_sink(scores: Array, sink: Array | None) -> Array:
-    """A sink is one more score for each head, whose weight goes to no value."""
-    if sink is None:
-        return xp.softmax(scores)
-    column = xp.broadcast_to(along(widen(sink), 1, 4), (*scores.shape[:-1], 1))
-    return xp.softmax(xp.concat([scores, column], axis=-1))[..., :-1]
-
-
-@operator("GroupQueryAttention", domain=MICROSOFT)
-def group_query_attention(
-    q: Array,
-    k: Array | None,
-    v: Array | None,
-    past_k: Array | None,
-    past_v: Array | None,
-    last_positions: Array,
-    total_length: Array,
-    cos: Array | None = None,
-    sin: Array | None = None,
-    positions: Array | None = None,
-    attention_bias: Array | None = None,
-    head_sink: Array | None = None,
-    k_scale: None = None,
-    v_scale: None = None,
-    q_norm_weight: None = None,
-    k_norm_weight: None = None,
-    query_seqlens: None = None,
+@operator("MRotaryEmbedding", domain=MICROSOFT)
+def multimodal_rotary(
+    x: Array,
+    positions: Array,
+    cos: Array,
+    sin: Array,
     *,
-    num_heads: int,
-    kv_num_heads: int,
-    causal: Literal[1] = 1,
-    do_rotary: Flag = 0,
-    k_quant_type: Literal["NONE"] = "NONE",
-    kv_cache_bit_width: Literal[0] = 0,
-    local_window_size: int = -1,
-    qk_norm_epsilon: float = 1e-6,
-    qk_output: Literal[0, 1, 2] = 0,
-    rotary_interleaved: Flag = 0,
-    scale: float = 0.0,
-    sliding_window_cache: Literal[0] = 0,
-    smooth_softmax: int = -1,
-    softcap: float = 0.0,
-    v_quant_type: Literal["NONE"] = "NONE",
-    site: Site,
-) -> tuple[Array, ...]:
-    """Rows may differ in length: a prompt is padded on the right, and the cache may have room to spare.
-
-    That room is zeroed, unless past and present share a buffer.
-    """
-    require((k is None) == (v is None), "key and value must be given together")
-    if k is None or v is None:
-        q, k, v = xp.split(
-            split_heads(q, num_heads + 2 * kv_num_heads), [num_heads, kv_num_heads, kv_num_heads], axis=1
-        )
-    else:
-        require_shape("key", k, (*q.shape[:2], None), query=q)
-        require_shape("value", v, k.shape, key=k)
-        q, k, v = split_heads(q, num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
-    require_heads(q, k, v, past_k, past_v)
-    past_k, past_v = (new[:, :, :0] if old is None else old for old, new in ((past_k, k), (past_v, v)))
-    (batch, _, steps, _), total, room = q.shape, size(total_length), past_k.shape[2]
-    require(last_positions.size == batch, f"seqlens_k has shape {list(last_positions.shape)}, and needs [{batch}]")
-    require_shape("head_sink", head_sink, (num_heads,))
-    _require_score_bias(attention_bias, q, total)
-    shortest, longest = (position + 1 for position in extremes(last_positions))
+    mrope_section: Sequence[int],
+    interleaved: Flag = 0,
+    is_packed_batching: Literal[0] = 0,
+    mrope_layout: Literal[0, 1] = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Array:
+    """A token has three positions. Each angle follows one: by sections, or with layout 1 in turn."""
+    require_tables(cos, sin, None)
+    pairs = int(cos.shape[1])
+    require(x.ndim in (3, 4) and pairs > 0, f"cannot turn {list(x.shape)} by a table of {list(cos.shape)}")
+    require_shape("position_ids", positions, (3, x.shape[0], x.shape[-2]), input=x)
     require(
-        shortest > 0 and longest <= total <= room + steps,
-        f"lengths of {shortest} to {longest} and a total of {total} do not fit {room} cached and {steps} new steps",
+        len(mrope_section) == 3 and min(mrope_section) >= 0 and sum(mrope_section) == pairs,
+        f"mrope_section {list(mrope_section)} must be three counts that add up to {pairs}",
     )
-    is_shared = site.shares_buffer(1, 3) and site.shares_buffer(2, 4) and steps <= total <= room
-    is_even = steps <= shortest and (same(batch, 1) or shortest == longest)
-    start: Dim = shortest - steps  # of every row, if they are even
-    by_row = xp.full((1,), start) if is_even else xp.flatten(last_positions).astype(xp.int64) + (1 - steps)
-    starts = along(by_row if start >= 0 else xp.maximum(by_row, 0), 0, 4)
-    places = starts + xp.arange(steps)[:, None]
-    if do_rotary:
-        if cos is None or sin is None:
-            raise InvalidModel("do_rotary needs cos_cache and sin_cache")
-        require_tables(cos, sin, None)
-        require_shape("position_ids", positions, (batch, steps), query=q)
-        turns = places[:, 0, :, 0] if positions is None else positions
-        cosines, sines = (rows_of(table, turns)[:, None] for table in (cos, sin))
-        q, k = (rotate(x, cosines, sines, rotary_interleaved).astype(x.dtype) for x in (q, k))
-    k, v = (widen(x).astype(x.dtype) for x in (k, v))  # rounded, as later steps will find them
-    if is_shared:
-        k, v = (_written_in_place(*each, start if is_even else starts) for each in ((past_k, k), (past_v, v)))
-    elif is_even and start == room:
-        k, v = xp.concat([past_k, k], axis=2), xp.concat([past_v, v], axis=2)
-    elif is_even and total <= room:
-        k, v = _written_as_block(past_k, k, start), _written_as_block(past_v, v, start)
-    else:
-        k, v = _written_at(past_k, k, starts, max(total, room)), _written_at(past_v, v, starts, max(total, room))
-    keys, values = k[:, :, :total], v[:, :, :total]
-    has_sink = head_sink is not None or smooth_softmax == 1
-    if not (softcap > 0 or has_sink or attention_bias is not None or site.is_wanted(3) or local_window_size == 0):
-        offset, shifts = (start, None) if is_even else (0, xp.flatten(starts))
-        scale = scale or 1 / math.sqrt(int(q.shape[-1]))
-        y = attend_causally(q, keys, values, scale, offset, shifts, max(local_window_size, 0))
-        return xp.flatten(y, 2).astype(v.dtype), k, v
-    if is_shared and not (is_even and shortest == total):  # the room may hold NaN
-        keys, values = (xp.where(xp.arange(total)[:, None] < starts + steps, each, 0) for each in (keys, values))
-    behind = places - xp.arange(total)
-    visible = (behind >= 0) & (behind < local_window_size) if local_window_size >= 0 else behind >= 0
-    masked = plus(soft_capped(_scores(q, keys, scale), softcap), _sum(as_bias(visible), attention_bias))
-    weights = _softmax_with_sink(masked, xp.zeros(1) if head_sink is None and has_sink else head_sink)
-    shown = weights if qk_output == 2 else xp.where(visible, masked, 0)
-    return _mix(weights, values), k, v, shown.astype(q.dtype)
+    follows = np.repeat(np.arange(3), mrope_section)
+    if mrope_layout:
+        turn, round_ = np.arange(pairs) % 3, np.arange(pairs) // 3
+        follows = np.where(round_ < np.array(mrope_section)[turn], turn, 0)
+
+    def angles(table: Array) -> Array:
+        time, height, width = xp.unstack(widen(rows_of(table, positions)))
+        return xp.where(follows == 0, time, xp.where(follows == 1, height, width)) * scale
+
+    heads = num_heads if rotary_embedding_dim else int(x.shape[-1] // (2 * pairs))
+    settings = {"interleaved": interleaved, "num_heads": heads, "rotary_embedding_dim": rotary_embedding_dim}
+    return rotary_embedding(x, angles(cos), angles(sin), **settings)  # type: ignore[arg-type]

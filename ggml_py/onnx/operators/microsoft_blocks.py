@@ -34,7 +34,7 @@ _NF4 = (
 )  # fmt: skip
 
 
-def _unpacked(packed: Array, bits: int) -> Array:
+def unpacked(packed: Array, bits: int) -> Array:
     """Each byte of the last axis as its fields, lowest first."""
     return xp.flatten(xp.stack([packed >> shift & (2**bits - 1) for shift in range(0, 8, bits)], axis=-1), -2)
 
@@ -81,7 +81,7 @@ def matmul_n_bits(
     require_shape("g_idx", column_blocks, (K,), (blocks * block_size,), B=packed)
     rows = xp.flatten(packed, 1)
     if zero_points is not None and packs_zeros:
-        zero_points = _unpacked(xp.reshape(zero_points, (N, -1)), bits)[:, :blocks]
+        zero_points = unpacked(xp.reshape(zero_points, (N, -1)), bits)[:, :blocks]
     numbers = [xp.reshape(each, (N, blocks)) for each in (scales, zero_points) if each is not None]
     if column_blocks is not None and (order := _order_by_block(column_blocks, rows, K, block_size, bits)) is not None:
         a, column_blocks = xp.take(a, order, axis=-1), None
@@ -90,7 +90,7 @@ def matmul_n_bits(
         operands, format = [each.node for each in (rows, *numbers)], BlockFormat(bits, block_size)
         weights = ops.dequantize(operands, format, (N, K), a.dtype, is_coarse=accuracy_level == INT8_ACTIVATIONS)
         return plus(a @ Array(weights).T, bias)
-    levels = _unpacked(rows, bits)[:, :K]
+    levels = unpacked(rows, bits)[:, :K]
 
     def by_column(parameter: Array) -> Array:
         parameter = xp.reshape(parameter, (N, blocks)).astype(np.float32)
@@ -136,7 +136,7 @@ def _table_in_blocks(table: Array, scales: Array, zero_points: Array | None, bit
     shape = (table.shape[0], table.shape[1] * 8 // bits)
     if not are_constant(table, scales, zero_points) or block <= 0 or block * bits % 8 or shape[1] % block:
         return None
-    zeros = [] if zero_points is None else [_unpacked(zero_points, bits)[:, : scales.shape[1]]]
+    zeros = [] if zero_points is None else [unpacked(zero_points, bits)[:, : scales.shape[1]]]
     operands = [each.node for each in (table, as_scales(scales), *zeros)]
     return Array(ops.dequantize(operands, BlockFormat(bits, block), shape, scales.dtype))
 
@@ -170,7 +170,7 @@ def gather_block_quantized(
 
     def picked(x: Array, rows: Array) -> Array:
         if x.dtype == UINT8:
-            return _unpacked(xp.take(x, rows, axis=axis), bits).astype(np.float32)
+            return unpacked(xp.take(x, rows, axis=axis), bits).astype(np.float32)
         return xp.take(convert(x, FLOAT32 if is_float(x.dtype) else np.dtype(np.int8)), rows, axis=axis)
 
     levels = picked(table, rows)
