@@ -200,7 +200,7 @@ def _files(model: str, given: argparse.Namespace) -> Iterator[tuple[Path, Path |
         path, kind = given.folder / f"{model}-{form}.onnx", FORMS.get(form, FORMS["f32"]).gguf
         if not path.exists():
             write_export(weights.preset, form, path) if form in EXPORTERS else write_onnx(weights, form, path)
-        twin = given.folder / f"{model}-{kind}.gguf" if given.llama_bench else None
+        twin = given.folder / f"{model}-{kind}.gguf" if given.llama_bench and not weights.preset.experts else None
         if twin and not twin.exists():
             write_gguf(weights, kind, twin)
         yield path, twin

@@ -130,7 +130,29 @@ class _Writer:
         )
         return self._matmul(f"{at}.o", mixed, [f"{at}.attn_output"])
 
+    def _mixture(self, at: str, x: str) -> str:
+        preset, (dtype, bits, _) = self._preset, self._form
+        if bits is None:
+            raise SystemExit("a mixture has only quantised forms")
+        scores = self._matmul(f"{at}.router", x, [f"{at}.ffn_gate_inp"])
+        inputs = [x, self._node("Reshape", f"{at}.scores", [scores, self._integer(f"{at}.rows", [-1, preset.experts])])]
+        for name in f"{at}.ffn_up", f"{at}.ffn_down":
+            (rows, depth), blocks = self._shapes[name], functools.partial(self._weights.blocks, name)
+            shape = preset.experts, rows // preset.experts
+            inputs += [
+                self._initializer(name, (*shape, depth * bits // 8), np.uint8, lambda of=blocks: _levels(of(), bits)),
+                self._initializer(
+                    f"{name}_scales", (*shape, depth // BLOCK), dtype, lambda of=blocks: of().scales.astype(dtype)
+                ),
+                "",
+            ]
+        settings = {"expert_weight_bits": bits, "block_size": BLOCK, "activation_type": "swiglu", "swiglu_fusion": 1}
+        routing = {"k": preset.chosen, "normalize_routing_weights": 1}
+        return self._node("QMoE", f"{at}.experts", inputs, domain=MICROSOFT, **settings, **routing)
+
     def _feed_forward(self, at: str, x: str) -> str:
+        if self._preset.experts:
+            return self._mixture(at, x)
         gate, up = (self._matmul(f"{at}.{each}", x, [f"{at}.ffn_{each}"]) for each in ("gate", "up"))
         gate = self._node("Mul", f"{at}.silu", [gate, self._node("Sigmoid", f"{at}.sigmoid", [gate])])
         return self._matmul(f"{at}.down", self._node("Mul", f"{at}.gated", [gate, up]), [f"{at}.ffn_down"])

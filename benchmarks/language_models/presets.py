@@ -17,6 +17,8 @@ class Preset(NamedTuple):
     kv_heads: int
     vocabulary: int
     is_tied: bool = True
+    experts: int = 0  # each as large as `inner`
+    chosen: int = 0
 
     @property
     def head(self) -> int:
@@ -36,6 +38,10 @@ class Preset(NamedTuple):
             "ffn_up": (inner, width),
             "ffn_down": (width, inner),
         }
+        if experts := self.experts:
+            del layer["ffn_gate"]
+            layer["ffn_gate_inp"] = (experts, width)
+            layer |= {"ffn_up": (experts * 2 * inner, width), "ffn_down": (experts * width, inner)}
         shapes: dict[str, tuple[int, ...]] = {"token_embd": (self.vocabulary, width), "output_norm": (width,)}
         if not self.is_tied:
             shapes["output"] = (self.vocabulary, width)
@@ -49,6 +55,7 @@ PRESETS = {
     "0.5b": Preset(896, 4864, 24, 14, 2, 151936),  # Qwen2.5, without its biases
     "1b": Preset(2048, 8192, 16, 32, 8, 128256),  # Llama 3.2
     "8b": Preset(4096, 14336, 32, 32, 8, 128256, is_tied=False),  # Llama 3.1
+    "mixture": Preset(2048, 1024, 16, 32, 8, 128256, experts=32, chosen=8),  # as many active weights as 1b
     # Nothing is tuned on these two.
     "head256": Preset(1024, 6912, 26, 4, 1, 65536),
     "head96": Preset(1536, 4096, 20, 16, 16, 32064, is_tied=False),

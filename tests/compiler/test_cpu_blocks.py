@@ -9,6 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ggml_py as gg
+from ggml_py.backends.numpy.kernels import take
 from ggml_py.ir.blocks import unpack
 
 COLUMNS, DEPTH = 72, 384
@@ -235,3 +236,12 @@ def test_a_float16_norm_is_rounded_only_where_it_leaves():
     exact = x / np.sqrt(np.square(x, dtype=float).mean(1, keepdims=True))
     np.testing.assert_allclose(y, exact, 6e-4, 1e-6)
     np.testing.assert_allclose(rest, exact - x, 6e-4, 1e-6)
+
+
+def test_one_row_is_looked_up_without_a_copy_of_the_table():
+    table, row = np.ones((4096, 256), np.uint8), np.ndarray((1, 256), np.uint8, bytearray(256), 0, (0, 1))
+    tracemalloc.start()
+    take(row, table, np.array([3]), axis=0)()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert row.all() and peak < table.nbytes / 16

@@ -25,7 +25,7 @@ FAMILIES = {
     "qwen2": ("Qwen2ForCausalLM", {}),
     "qwen3": ("Qwen3ForCausalLM", {"head_dim": 32}),
     "phi3": ("Phi3ForCausalLM", {"original_max_position_embeddings": 256}),
-    "smollm3": ("SmolLM3ForCausalLM", {"no_rope_layers": [1, 0]}),
+    "smollm3": ("SmolLM3ForCausalLM", {"no_rope_layers": [1, 1]}),  # the builder fails on a layer without rotation
     "gemma2": ("Gemma2ForCausalLM", WINDOWS | {"query_pre_attn_scalar": 32, "attn_logit_softcapping": 3.0}),
     "gemma3": ("Gemma3ForCausalLM", WINDOWS | {"query_pre_attn_scalar": 32}),
     "lfm2": ("Lfm2ForCausalLM", CONVOLUTIONS | {"block_auto_adjust_ff_dim": False}),
@@ -80,4 +80,9 @@ def build(checkpoint, folder, precision, provider, *options):
         import builder
 
         arguments = "", str(checkpoint), str(folder), precision, provider, str(folder / "cache")
-        builder.create_model(*arguments, **builder.parse_extra_options(*arguments, ["hf_token=false", *options]))
+        settings = builder.parse_extra_options(*arguments, ["hf_token=false", *options])
+        config = settings["hf_details"]["hf_config"]
+        if config.model_type == "gemma3_text":  # the builder reads the layout of transformers 4
+            config.rope_local_base_freq = config.rope_parameters["sliding_attention"]["rope_theta"]
+            config.rope_parameters = config.rope_parameters["full_attention"]
+        builder.create_model(*arguments, **settings)

@@ -224,12 +224,13 @@ def test_many_rows_are_scaled_without_being_measured(monkeypatch):
 
 
 @pytest.mark.parametrize(("device", "weights"), SOME_TYPES, indirect=["device"])
-def test_infinity_and_nan_come_through_in_their_own_rows(device, weights):
-    session, x = gg.InferenceSession(product_model(UP), device=device, weights=weights), normal(4, 256)
+@pytest.mark.parametrize("rows", [4, 12])
+def test_infinity_and_nan_come_through_in_their_own_rows(device, weights, rows):
+    session, x = gg.InferenceSession(product_model(UP), device=device, weights=weights), normal(rows, 256)
     x[0, 0], x[1, 100], x[2, 255] = np.nan, np.inf, -np.inf
     (y,), w = session.run(None, {"x": x}), decoded(UP.T, weights).T
     assert np.isnan(y[0]).all()
-    rounds_to_bytes = device == "cpu" and weights not in ("f16", "bf16")
+    rounds_to_bytes = (device == "cpu" or rows > 8) and weights not in ("f16", "bf16")
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(y[1:3], np.nan if rounds_to_bytes else x[1:3] @ w)
     assert_rows_near(y[3], x[3] @ w)
@@ -254,6 +255,12 @@ def test_weights_keep_the_range_of_float32(tmp_path, device, weights):
 @pytest.mark.parametrize(("of_x", "of_w"), [(5e37, 1e-30), (1e-30, 1e28), (1e-30, 1e37), (1e-12, 1e-20)])
 def test_huge_and_tiny_operands_meet(device, of_x, of_w):
     x, w = normal(4, 256) * np.float32(of_x), UP * np.float32(of_w)
+    (y,) = gg.InferenceSession(product_model(w), device=device, weights="q8_0").run(None, {"x": x})
+    assert_rows_near(y, x.astype(float) @ w)
+
+
+def test_a_blocks_sum_may_be_beyond_float32_before_it_is_scaled(device):
+    x, w = np.eye(1, 256, 7, np.float32) * np.float32(3e38), UP / 8
     (y,) = gg.InferenceSession(product_model(w), device=device, weights="q8_0").run(None, {"x": x})
     assert_rows_near(y, x.astype(float) @ w)
 

@@ -57,7 +57,7 @@ def reduce(out: np.ndarray, x: np.ndarray, *, kind: str, axes: tuple[int, ...]) 
 def take(out: np.ndarray, x: np.ndarray, indices: np.ndarray, *, axis: int) -> Call:
     """In the order of `x` in memory. The indices are in range, and any mode but "raise" spares numpy a copy."""
     if indices.ndim == 1:
-        order = np.argsort([-abs(stride) for stride in out.strides], kind="stable").tolist()
+        order = np.argsort([-abs(stride) for stride in x.strides], kind="stable").tolist()
         out, x, axis = out.transpose(order), x.transpose(order), order.index(axis)
     return functools.partial(x.take, indices, axis, out, "clip")
 

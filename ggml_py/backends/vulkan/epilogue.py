@@ -101,7 +101,7 @@ class Epilogue(NamedTuple):
 
         def finish(root: Sequence[Value], twin: Sequence[Value] = (), *, check_root: bool = False) -> None:
             results = evaluate(root, twin)
-            lost = [~(abs(value) < math.inf) for value in (*root, *twin)] if check_root else []
+            lost = [~(abs(value) < math.inf) for value in (*root, *twin)] if check_root and kernel.checks_range else []
             if self.stores_half:
                 lost += [abs(value) > LARGEST_FLOAT16 for value in results]
             kernel.write(self.out, place, results, axis)

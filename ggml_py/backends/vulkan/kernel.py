@@ -52,10 +52,13 @@ def is_aligned(view: View, axis: int, width: int) -> bool:
 
 
 class Kernel(Module):
-    def __init__(self, limits: Limits, pointers: int, status: View | None, *, uses_matrices: bool) -> None:
+    def __init__(
+        self, limits: Limits, pointers: int, status: View | None, *, uses_matrices: bool, checks_range: bool = False
+    ) -> None:
+        """If it `checks_range`, it reports sums that are not finite, since safer arithmetic may do better."""
         super().__init__(has_float16=limits.matrix is not None, uses_matrices=uses_matrices)
         self.limits, self._status, self._pointers = limits, status, pointers
-        self.threads = THREADS
+        self.threads, self.checks_range = THREADS, checks_range
         self.parameters: dict[Size, Value] = {}
         self._row = self.new_id()
         self._addresses = [self._argument(at, U64) for at in range(pointers)]

@@ -198,6 +198,7 @@ class GpuLowering(Lowering):
         what: str = "",
     ) -> None:
         """A kernel that `may_overflow` can meet a value that its arithmetic cannot carry."""
+        checks_range = may_overflow = may_overflow and self.arithmetic != "plain"  # nothing is safer
         out, names, status = first, [what or generator.__name__], None
         if isinstance(first, Epilogue):
             out = first.out
@@ -210,7 +211,9 @@ class GpuLowering(Lowering):
             status = self.range_report()
         assert isinstance(out, View)
         what = " + ".join(name for name in names if name != "pointwise") or "copy"
-        shader, (write, *reads) = shader_for(self.limits, out, groups, generator, (first, *arguments), status, matrices)
+        shader, (write, *reads) = shader_for(
+            self.limits, out, groups, generator, (first, *arguments), status, matrices, checks_range
+        )
         self._prefetch(what, shader.spirv)
         self.add(shader, reads, write, what, out.shape)
 

@@ -81,12 +81,12 @@ def _matvec(on: GpuLowering, node: Node) -> None:
         on.limits, next(n for n in (1, 2, 4, 8) if count <= n), matrices, rows.x if is_half else None, matrices[0].rows
     )
     names = ["normalize"] if rows.terms else ["merge"] if rows.parts else []
-    may_overflow = is_narrowed or tiling.uses_matrices
+    may_overflow = is_narrowed or tiling.uses_matrices or isinstance(matrices[0], BlockMatrix)
     on.launch(
         matvec.matvec,
         on.epilogue(),
         ceil_div(matrices[0].rows, tiling.columns),
-        *(tiling, rows, tuple(matrices), may_overflow),
+        *(tiling, rows, tuple(matrices)),
         may_overflow=may_overflow,
         matrices=tiling.uses_matrices,
         what=" + ".join(names + [f"matvec{_format_name(rows_of(node))}"] * len(matrices)),
@@ -130,8 +130,8 @@ def expert_matmul(on: GpuLowering, node: Node) -> None:
         matvec.matvec,
         epilogue,
         chosen.size * ceil_div(columns, tiling.columns),
-        *(tiling, Rows(rows), (weights,), tiling.uses_matrices, on.view(chosen)),
-        may_overflow=tiling.uses_matrices,
+        *(tiling, Rows(rows), (weights,), on.view(chosen)),
+        may_overflow=tiling.uses_matrices or isinstance(weights, BlockMatrix),
         matrices=tiling.uses_matrices,
         what="expert matvec",
     )

@@ -33,6 +33,9 @@ class _DenseRun(NamedTuple):
     def factors(self, kernel: Kernel) -> tuple[list[Value], None]:
         return self.values, None
 
+    def weights(self, kernel: Kernel) -> list[Value]:
+        return self.values
+
     def paired_words(self, kernel: Kernel) -> list[Value]:
         return self.words
 
@@ -87,13 +90,11 @@ def matvec(
     tiling: MatvecTiling,
     rows: Rows,
     matrices: tuple[Weights, ...],
-    checks: bool,
     chosen: View | None = None,
 ) -> None:
     """The matrices are alike. The first gives the epilogue's root, and a second its twin.
 
-    With `checks`, a sum that is not finite is reported. With `chosen`, each row has workgroups of its own, and meets
-    the part of the matrix that belongs to its expert.
+    With `chosen`, each row has workgroups of its own, and meets the part of the matrix that belongs to its expert.
     """
     depth, width, count = matrices[0].depth, matrices[0].width, int(epilogue.out.shape[-1])
     group: Any = kernel.group
@@ -126,11 +127,13 @@ def matvec(
         loaded = exchange(upcoming, fetch(step + 1) if steps > 1 else ())
         staged.reach(step)
         # Past the end the last weights stand in, and must not meet the zeros if they may be infinite.
-        with kernel.when(my_run * width + step * stride < depth if depth % stride and not checks else None):
+        with kernel.when(
+            my_run * width + step * stride < depth if depth % stride and not kernel.checks_range else None
+        ):
             runs = [matrix.decode(each, width) for matrix, each in zip(owners, loaded)]
             sums.add(runs, functools.partial(staged.read, step, my_run))
     sums.spill(exit_)
-    exit_.finish(checks)
+    exit_.finish()
 
 
 class _Exit:
@@ -155,7 +158,7 @@ class _Exit:
     def put(self, root: int, part: Any, row: Any, column: Any, total: Value) -> None:
         self._board[(root * self._tiling.parts + part) * self._results + row * self._tiling.columns + column] = total
 
-    def finish(self, checks: bool) -> None:
+    def finish(self) -> None:
         parts = self._tiling.parts
         self._kernel.barrier()
         for at, is_inside, finish in self._mine:
@@ -164,14 +167,14 @@ class _Exit:
                     [sum(self._board[at + (root * parts + part) * self._results] for part in range(parts))]
                     for root in range(self._roots)
                 ]
-                finish(*sums, check_root=checks)
+                finish(*sums, check_root=True)
 
 
 Reader = Callable[[Any, int], list[Value]]  # from a row and a chunk of the thread's run, to its words
 
 
 class _PlainSums:
-    """In float32. A block's scale multiplies its sum."""
+    """In float32. A block's scale multiplies its sum, if it would be noticed that the sum overflows without."""
 
     def __init__(self, kernel: Kernel, tiling: MatvecTiling, matrices: Sequence[Weights]) -> None:
         self._kernel, self._rows, kernel.threads = kernel, tiling.rows, _LANES * tiling.teams * tiling.parts
@@ -181,7 +184,10 @@ class _PlainSums:
         self._sums = [[Variable(zero) for _ in range(tiling.rows)] for _ in matrices for _ in self.columns]
 
     def add(self, runs: Sequence[Run | _DenseRun], read: Reader) -> None:
-        weights, scales = zip(*(run.factors(self._kernel) for run in runs))
+        kernel = self._kernel
+        weights, scales = zip(
+            *(run.factors(kernel) if kernel.checks_range else (run.weights(kernel), None) for run in runs)
+        )
         partial: list[list[Any]] = [
             [variable.get() if scale is None else None for variable in each] for each, scale in zip(self._sums, scales)
         ]

@@ -10,7 +10,6 @@ from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.kernel import THREADS, Kernel, Limits, is_aligned
 from ggml_py.backends.vulkan.pointwise import COMBINE, sort_key, start_of
 from ggml_py.backends.vulkan.spirv import Shared, Variable
-from ggml_py.backends.vulkan.storage import FLOAT16
 from ggml_py.backends.vulkan.values import F32, I64, Value
 from ggml_py.compiler.checks import Fault
 from ggml_py.compiler.views import View
@@ -137,7 +136,7 @@ def reduce(kernel: Kernel, epilogue: Epilogue, reduction: RowReduction, kind: st
     """Of the product of the factors. The result has their kept axes."""
     team = _Team(kernel, reduction, factors[0])
     value = team.total(kind, factors, lambda *values: functools.reduce(operator.mul, values))
-    if len(factors) > 1 and any(factor.dtype == FLOAT16 for factor in factors):
+    if kernel.checks_range and len(factors) > 1:
         kernel.fail(~real.is_finite(value), Fault.RANGE)
     team.store_one(epilogue, value)
 

@@ -67,18 +67,25 @@ def shader_for(
     arguments: tuple[Any, ...],
     status: View | None,
     uses_matrices: bool,
+    checks_range: bool = False,
 ) -> tuple[Shader, list[View]]:
     """And its views, the written one first."""
     operands = _Operands()
     _, status, arguments = _mapped((out, status, arguments), View, operands.pointing)
 
     def write() -> _Written | None:
-        kernel = Kernel(limits, len(operands.spans), status, uses_matrices=uses_matrices)
+        kernel = Kernel(limits, len(operands.spans), status, uses_matrices=uses_matrices, checks_range=checks_range)
         generator(kernel, *arguments)
         return _Written(kernel.finish(), [size.terms for size in kernel.parameters]) if kernel.fits_row else None
 
     for _ in range(2):
-        key = (limits, generator, status, _mapped(arguments, Size, lambda size: frozenset(size.terms.items())))
+        key = (
+            limits,
+            generator,
+            status,
+            checks_range,
+            _mapped(arguments, Size, lambda size: frozenset(size.terms.items())),
+        )
         if written := _recent.get(key) or _from_disk(key, write):
             break
         arguments = _mapped(arguments, Size, int)  # too many sizes to pass: build them in

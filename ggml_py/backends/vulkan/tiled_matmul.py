@@ -94,7 +94,7 @@ def multiply(kernel: Kernel, epilogue: Epilogue, axes: Axes, tiling: Tiling, a: 
 
             def finish_if_inside(words: list[Value]) -> None:
                 with kernel.when((row < kernel.size(a.rows)) & (column < kernel.size(b.rows))):
-                    finish([word.bits_as(type_) for word in words], check_root=may_overflow(tiling.arithmetic, a, b))
+                    finish([word.bits_as(type_) for word in words], check_root=True)
 
             return finish_if_inside
 

@@ -13,6 +13,7 @@ from ggml_py.ir.sizes import round_up
 from ggml_py.onnx.operators.casts import convert
 
 UINT8 = np.dtype(np.uint8)
+_BAND = 256  # rows that are unpacked at a time
 
 
 def are_constant(*operands: Array | None) -> bool:
@@ -53,5 +54,8 @@ def in_blocks(
 def _counted_from_lowest(integers: np.ndarray, bits: int, length: int) -> np.ndarray:
     """As rows of `length` fields. Flipping a signed type's highest bit makes its zero the middle level."""
     limits = integer_limits(integers.dtype)
-    levels = row_major(integers.view(UINT8)) & (1 << limits.bits) - 1 ^ -int(limits.min)
-    return pack(np.pad(levels, [(0, 0), (0, length - levels.shape[1])]), bits)
+    result = np.empty((len(integers), length * bits // 8), UINT8)
+    for band in (slice(start, start + _BAND) for start in range(0, len(integers), _BAND)):
+        levels = row_major(integers[band].view(UINT8)) & (1 << limits.bits) - 1 ^ -int(limits.min)
+        result[band] = pack(np.pad(levels, [(0, 0), (0, length - levels.shape[1])]), bits)
+    return result
