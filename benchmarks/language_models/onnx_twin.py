@@ -131,7 +131,7 @@ class _Writer:
         return self._matmul(f"{at}.o", mixed, [f"{at}.attn_output"])
 
     def _mixture(self, at: str, x: str) -> str:
-        preset, (dtype, bits, _) = self._preset, self._form
+        preset, dtype, bits = self._preset, self._form.dtype, self._form.bits
         if bits is None:
             raise SystemExit("a mixture has only quantised forms")
         scores = self._matmul(f"{at}.router", x, [f"{at}.ffn_gate_inp"])
