@@ -54,6 +54,12 @@ class _Activation(NamedTuple):
         return x * xp.sigmoid(x * self.alpha) * (linear + self.beta if self.beta else linear)
 
 
+def _picked(by_expert: Array, chosen: Array) -> Array:
+    """The choices are in range, and checking them would cost a kernel."""
+    places = chosen + xp.arange(chosen.shape[0])[:, None] * by_expert.shape[1]
+    return Array(ops.take(xp.flatten(by_expert).node, places.node, 0))
+
+
 def _mixture(
     x: Array,
     scores: Array,
@@ -76,9 +82,9 @@ def _mixture(
     )
     chosen = xp.argsort(widen(scores), descending=True)[:, :k]
     if shares is None and normalizes:
-        shares = xp.softmax(xp.take_along_axis(widen(scores), chosen, axis=1))
+        shares = xp.softmax(_picked(widen(scores), chosen))
     else:
-        shares = xp.take_along_axis(xp.softmax(widen(scores)) if shares is None else widen(shares), chosen, axis=1)
+        shares = _picked(xp.softmax(widen(scores)) if shares is None else widen(shares), chosen)
         shares = shares / xp.sum(shares, axis=1, keepdims=True) if normalizes else shares
     hidden = activation.of(up.of(tokens, chosen), others[0].of(tokens, chosen) if others else None)
     return xp.reshape(narrow(xp.sum(down.of(hidden, chosen) * shares[..., None], axis=1), x.dtype), x.shape)
