@@ -133,6 +133,15 @@ def attended(q, k, v, start, window):
     return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(q.shape[1], -1)
 
 
+def step_with_cache(session, binding, values, is_shared):
+    binding.bind_output("y0")
+    for past, present, value in zip(("x3", "x4"), ("y1", "y2"), values):
+        binding.bind_ortvalue_input(past, value)
+        binding.bind_ortvalue_output(present, value) if is_shared else binding.bind_output(present, "gpu")
+    session.run_with_iobinding(binding)
+    return binding.get_outputs()
+
+
 @trials(24)
 def test_attention_with_a_bound_cache(t):
     """Two calls, on a buffer whose spare room holds NaN or on a cache that grows."""
@@ -159,12 +168,7 @@ def test_attention_with_a_bound_cache(t):
         qkv = t.floats(*qkv.shape).astype(dtype)
         for name, feed in ("x0", qkv), ("x5", np.int32(starts + steps - 1)), ("x6", np.int32(starts.max() + steps)):
             binding.bind_cpu_input(name, np.asarray(feed))
-        binding.bind_output("y0")
-        for past, present, value in zip(("x3", "x4"), ("y1", "y2"), values):
-            binding.bind_ortvalue_input(past, value)
-            binding.bind_ortvalue_output(present, value) if is_shared else binding.bind_output(present, "gpu")
-        session.run_with_iobinding(binding)
-        y, *values = binding.get_outputs()
+        y, *values = step_with_cache(session, binding, values, is_shared)
         for row, start in enumerate(starts):
             q, k, v = np.split(np.float64(qkv[row]).reshape(steps, -1, head).swapaxes(0, 1), [heads, heads + shared])
             q, k = (rotated(each, *np.float64([cos, sin])[:, start : start + steps], interleaved) for each in (q, k))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from node_trials import assert_close, one_node, oracle, session_of, trials
-from test_decoder_kernels import MICROSOFT, assert_near, attended, packed, rotated
+from test_decoder_kernels import MICROSOFT, assert_near, attended, packed, rotated, step_with_cache
 
 import ggml_py as gg
 
@@ -122,12 +122,7 @@ def test_a_windowed_cache(t):
         binding.bind_cpu_input("x0", np.stack([row[start : start + steps] for row, start in zip(tokens, starts)]))
         binding.bind_cpu_input("x5", np.int32(lengths - 1))
         binding.bind_cpu_input("x6", np.array(lengths.max(), np.int32))
-        binding.bind_output("y0")
-        for past, present, value in zip(("x3", "x4"), ("y1", "y2"), values):
-            binding.bind_ortvalue_input(past, value)
-            binding.bind_ortvalue_output(present, value) if is_shared else binding.bind_output(present, "gpu")
-        session.run_with_iobinding(binding)
-        y, *values = binding.get_outputs()
+        y, *values = step_with_cache(session, binding, values, is_shared)
         for row, (start, end) in enumerate(zip(starts, lengths)):
             expected = attended(q[row, :, start:end], k[row, :, :end], v[row, :, :end], start, window)
             assert_near(y.numpy()[row, : end - start], expected, 1e-5)
