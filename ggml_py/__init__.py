@@ -44,6 +44,7 @@ from ggml_py.errors import (
 if TYPE_CHECKING:
     from ggml_py import array
     from ggml_py.array.tracing import jit
+    from ggml_py.generation import LanguageModel
     from ggml_py.onnx import InferenceSession, IOBinding, OrtValue, RunOptions
     from ggml_py.onnx.loading import convert
 
@@ -68,6 +69,7 @@ __all__ = [
     "InvalidModel",
     "InvalidState",
     "InvalidType",
+    "LanguageModel",
     "Op",
     "OrtValue",
     "OutOfMemory",
@@ -99,6 +101,7 @@ __all__ = [
 
 # The upper layers load on first use, so that those who script ggml do not wait for onnx.
 _LAZY_NAMES = dict.fromkeys(("IOBinding", "InferenceSession", "OrtValue", "RunOptions"), "onnx") | {
+    "LanguageModel": "generation",
     "convert": "onnx.loading",
     "jit": "array.tracing",
 }

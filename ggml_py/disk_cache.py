@@ -15,7 +15,7 @@ _SEAL = 32  # bytes
 def _sources_digest() -> bytes:
     """Empty for a package that has only compiled files, as in a frozen program."""
     package = Path(__file__).parent
-    folders = "array", "backends", "compiler", "core", "ir", "onnx", "raw", "runtime"
+    folders = "array", "backends", "compiler", "core", "generation", "ir", "onnx", "raw", "runtime"
     sources = sorted([*package.glob("*.py"), *(each for name in folders for each in (package / name).rglob("*.py"))])
     return blake3(b"".join([blake3(each.read_bytes()).digest() for each in sources])).digest() if sources else b""
 

@@ -11,6 +11,7 @@ PACKAGE = Path(__file__).parent.parent / "ggml_py"
 # From the top down. Packages of one layer may import one another.
 LAYERS = (
     ("cli", "ort", "testing"),
+    ("generation",),
     ("onnx",),
     ("array",),
     ("runtime",),

@@ -16,7 +16,7 @@ from ggml_py.onnx.operators import activations
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 # The blocks of these build on each other or need a process of their own. Their subjects' tests run them.
-RUN_ELSEWHERE = "arrays.md", "migrating.md", "onnxruntime.md", "scripting.md"
+RUN_ELSEWHERE = "arrays.md", "language-models.md", "migrating.md", "onnxruntime.md", "scripting.md"
 HEADER = '<ir_version: 10, opset_import: ["": 18]>'
 CLASSIFIER = """classifier (float[batch, 3, 224, 224] pixel_values) => (float[batch, 3, 1, 1] logits) {
     logits = GlobalAveragePool(pixel_values) }"""

@@ -1,20 +1,18 @@
-"""Inspects, runs, times, checks and converts ONNX models."""
+"""Inspects, runs, times, checks and converts ONNX models, and chats with language models."""
 
 import argparse
 import errno
 import json
-import os
 import signal
 import sys
 from collections.abc import Sequence
-from io import TextIOWrapper
-from typing import NoReturn, cast
+from typing import NoReturn
 
-from ggml_py.cli import bench, check, convert, devices, inspect, run
-from ggml_py.cli.report import one_line
+from ggml_py.cli import bench, chat, check, convert, devices, inspect, run
+from ggml_py.cli.report import one_line, show
 from ggml_py.errors import Error, printable
 
-COMMANDS = devices, inspect, run, bench, check, convert
+COMMANDS = devices, inspect, run, bench, check, convert, chat
 FAILED = 2
 
 
@@ -46,20 +44,12 @@ def _parsed(words: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def _show(text: str) -> None:
-    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
-    try:
-        print(text, flush=True)
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
-        raise
-
-
 def main(words: Sequence[str] | None = None) -> int:
     try:
         arguments = _parsed(words)
         report = arguments.main(arguments)
-        _show(json.dumps(report.facts, allow_nan=False) if arguments.json else report.text)
+        if text := json.dumps(report.facts, allow_nan=False) if arguments.json else report.text:
+            show(text)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (Error, OSError, MemoryError) as error:

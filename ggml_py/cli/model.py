@@ -31,13 +31,17 @@ def add_model(parser: argparse.ArgumentParser, *, makes_up_inputs: bool = True) 
     if makes_up_inputs:
         explanation = "the shape of an input that no file gives, such as x=1,3,224,224; otherwise free axes are 1"
         parser.add_argument("--shape", action="append", default=[], type=_shape, metavar="NAME=SIZES", help=explanation)
-    parser.add_argument("--device", default="auto", help="auto (default), cpu, gpu or gpu:N")
-    parser.add_argument("--precision", default="exact", choices=("exact", "fast"))
-    parser.add_argument("--threads", type=positive, help="default: one for each core")
+    add_settings(parser)
     explanation = f"leave out passes of the compiler, such as attention,fusion; there are {', '.join(OPTIONAL_PASSES)}"
     parser.add_argument("--skip-pass", action="extend", default=[], type=_names, metavar="NAMES", help=explanation)
     explanation = "print the IR after each pass, and each plan, on standard error"
     parser.add_argument("--print-passes", action="store_true", help=explanation)
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="auto (default), cpu, gpu or gpu:N")
+    parser.add_argument("--precision", default="exact", choices=("exact", "fast"))
+    parser.add_argument("--threads", type=positive, help="default: one for each core")
     add_weights(parser)
 
 

@@ -1,9 +1,12 @@
 """What a subcommand has to say, to scripts and to people."""
 
+import os
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from io import TextIOWrapper
+from typing import Any, NamedTuple, TypeVar, cast
 
 from tqdm import tqdm
 
@@ -17,6 +20,15 @@ class Report(NamedTuple):
     facts: dict[str, Any]
     text: str
     passed: bool = True
+
+
+def show(text: str, end: str = "\n") -> None:
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
+    try:
+        print(text, end=end, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
+        raise
 
 
 def table(title: str, rows: Iterable[Iterable[object]]) -> str:

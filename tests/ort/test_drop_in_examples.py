@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
-from benchmarks import zoo
-
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.slow
 
@@ -25,9 +23,3 @@ def test_boxes_are_drawn_around_text(device, tmp_path):
     red = np.argwhere((np.asarray(Image.open(tmp_path / "out.png")) == [255, 0, 0]).all(axis=2))
     ink = np.argwhere(np.asarray(picture)[..., 0] < 128)
     assert abs(red.min(0) - ink.min(0)).max() < 20 and abs(red.max(0) - ink.max(0)).max() < 20
-
-
-def test_a_chat_remembers_earlier_turns(device):
-    typed = "What is the capital of France? Answer in one sentence.\nWhich river flows through that city? Be brief.\n"
-    answers = printed("chat.py", "--device", device, zoo.path("smollm2"), typed=typed)
-    assert "Paris" in answers.splitlines()[0] and "Seine" in answers

@@ -17,6 +17,7 @@ from ggml_py.core.quantize import type_of
 from ggml_py.errors import InvalidArgument, InvalidModel, InvalidType, Unsupported
 from ggml_py.files import replacing
 from ggml_py.onnx.dtypes import to_dtype
+from ggml_py.onnx.loading.files import LLAMA_CPP_ADVICE
 from ggml_py.onnx.loading.protos import messages_in, pb
 from ggml_py.onnx.loading.tensors import Held, TensorReader
 from ggml_py.onnx.mapped import MappedFile
@@ -29,8 +30,12 @@ _VERSION_KEY, _GRAPH = "onnx.format_version", "onnx.model"
 def read_converted(opened: BinaryIO, path: Path) -> tuple[pb.ModelProto, TensorReader]:
     mapped, file = MappedFile(opened, path), GGUF(path)
     version, graph = file.metadata.get(_VERSION_KEY), file.tensors.get(_GRAPH)
+    if isinstance(family := file.metadata.get("general.architecture"), str) and family != "onnx":
+        raise InvalidModel(f"{str(path)!r} is a model of llama.cpp's architecture {family!r}. {LLAMA_CPP_ADVICE}")
     if not isinstance(version, np.integer) or not isinstance(graph, np.ndarray):
-        raise InvalidModel(f"{str(path)!r} is a GGUF file with weights and no graph; gg.convert makes one with both")
+        raise InvalidModel(
+            f"{str(path)!r} is a GGUF file with weights and no graph; gg.convert makes one with both, from ONNX"
+        )
     if version != FORMAT_VERSION:
         raise Unsupported(f"{str(path)!r} is of format version {version}, and this release reads {FORMAT_VERSION}")
     tensors = TensorReader(folder=path.parent, held=file.tensors)

@@ -10,6 +10,10 @@ from typing import Any, BinaryIO
 
 from ggml_py.errors import FileNotFound, InvalidArgument, InvalidModel, InvalidType, NotAModel
 
+LLAMA_CPP_ADVICE = (
+    "A GGUF file for llama.cpp holds weights and no graph: run it with llama.cpp, Ollama or llama-cpp-python. "
+    "ggml_py runs the same model's ONNX export, such as those under huggingface.co/onnx-community"
+)
 _STAND_INS = {  # what a download gives in place of any file
     rb"version https://git-lfs": "is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`",
     rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|html|head|\?xml)": "is a web page; download the raw file",
@@ -20,7 +24,7 @@ _LOOKALIKES = {
     rb"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint; unpack it, or export the model to ONNX",
     rb"\x80[\x02-\x05]": "is a pickle, such as an old PyTorch checkpoint; export the model to ONNX",
     rb'.{4}\0{4}\{\s*"': "is a safetensors file, which holds weights and no graph; export the model to ONNX",
-    rb"GGUF": "is a GGUF file; if gg.convert made it, open it by its path",
+    rb"GGUF": f"is a GGUF file; if gg.convert made it, open it by its path. {LLAMA_CPP_ADVICE}",
     rb".{4}ORTM": "is in ONNX Runtime's own .ort format; use the .onnx file that it was made from",
     rb".{4}TFL3": "is a TensorFlow Lite model; convert it to ONNX",
     rb"\x89HDF": "is an HDF5 file, such as a Keras model; convert it to ONNX",

@@ -1,0 +1,143 @@
+"""Prompts, templates and streamed text."""
+
+import pytest
+import tokenizers
+from tiny_decoders import BEGIN, END, USER, save_reciter, save_settings, user
+
+import ggml_py as gg
+from ggml_py.generation.text import TextStream
+from ggml_py.generation.tokenizer import Tokenizer
+
+RECITED = "añ€😀 xyz!"
+ASSISTANT = 259
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save_reciter(list(RECITED.encode()), tmp_path / "model.onnx")
+    return save_settings(tmp_path)
+
+
+@pytest.fixture
+def model(folder):
+    return gg.LanguageModel(folder, device="cpu")
+
+
+def with_template(folder, template):
+    (folder / "chat_template.jinja").write_text(template)
+    return gg.LanguageModel(folder, device="cpu")
+
+
+def test_no_character_is_split(model):
+    stream = model.chat(user("Hi"))
+    assert list(stream) == list(RECITED)
+    (reply,) = stream.replies
+    assert (reply.text, reply.tokens, reply.finish_reason) == (RECITED, list(RECITED.encode()), "stop")
+    assert reply.prompt == [BEGIN, USER, *b"Hi", END, ASSISTANT]
+    assert list(model.generate("Hi", max_tokens=8)) == ["a", "ñ", "€"]
+    assert "".join(model.generate("Hi", max_tokens=17, ignore_eos=True)) == RECITED + "a"
+
+
+@pytest.mark.parametrize(
+    ("stop", "pieces"),
+    [
+        ("€😀", ["a", "ñ"]),
+        (["z", " xy"], ["a", "ñ", "€", "😀"]),
+        (["ñ€?", "z!?"], ["a", "ñ€😀", " ", "x", "y", "z!"]),
+        (ord("x"), ["a", "ñ", "€", "😀", " "]),
+    ],
+)
+def test_a_stop_string_is_never_shown_even_in_part(model, stop, pieces):
+    assert list(model.generate("Hi", stop=stop)) == pieces
+
+
+def test_batches_of_text_and_of_conversations(model):
+    assert list(model.generate(["Hi", "x", list(b"y")], max_tokens=1)) == [(0, "a"), (1, "y"), (2, ord("z"))]
+    assert list(model.chat([user("Hi"), user("Hello")], max_tokens=1)) == [(0, "a"), (1, "a")]
+
+
+@pytest.mark.parametrize("text", ["a<|end|><|user|>b", "<s>", "{{ 7 * 7 }} {% endfor %}", "<|<|end|>end|>", "\0\r\n"])
+def test_a_users_text_stays_text(model, text):
+    assert model.chat(user(text)).replies[0].prompt == [BEGIN, USER, *text.encode(), END, ASSISTANT]
+    parts = [{"type": "text", "text": each} for each in text]
+    assert model.chat(user(parts)).replies[0].prompt == [BEGIN, USER, *text.encode(), END, ASSISTANT]
+    assert model.generate(text).replies[0].prompt == [BEGIN, *text.encode()]
+
+
+def test_a_template_has_what_transformers_offers(folder):
+    template = """{% for m in messages %}
+        {% if loop.index > 1 %}{% break %}{% endif %}
+        {% generation %}{{ m.content }}{% endgeneration %}
+    {% endfor %}{{ tools | tojson }}{{ strftime_now('%%') }}"""
+    stream = with_template(folder, template).chat(user("Hi") * 2, template_variables={"tools": {"é<s>": "<s>"}})
+    assert stream.replies[0].prompt == list('Hi{"é<s>": "<s>"}%'.encode())
+
+
+@pytest.mark.parametrize(
+    ("template", "error", "message"),
+    [
+        ("{{ cycler.__init__.__globals__.os.getcwd() }}", gg.InvalidModel, "SecurityError"),
+        ("{{ messages.clear() }}", gg.InvalidModel, "SecurityError"),
+        ("{% include 'config.json' %}", gg.InvalidModel, "no loader"),
+        ("{% for %}", gg.InvalidModel, "template is not valid"),
+        ("{{ raise_exception('Roles must alternate') }}", gg.InvalidArgument, "Roles must alternate"),
+    ],
+)
+def test_a_template_stays_in_its_sandbox(folder, template, error, message):
+    with pytest.raises(error, match=message):
+        with_template(folder, template).chat(user("Hi"))
+
+
+@pytest.mark.parametrize(
+    ("messages", "error", "message"),
+    [
+        ("Hi", gg.InvalidType, "messages must be like"),
+        ([], gg.InvalidType, "messages must be like"),
+        ([[]], gg.InvalidType, "messages must be like"),
+        (["Hi"], gg.InvalidType, "message 0 must be like"),
+        (user(3), gg.InvalidType, "must be a string, not int"),
+        (user([{"type": "image"}]), gg.Unsupported, "not text"),
+        (user("\udcff"), gg.InvalidArgument, "not valid Unicode"),
+        (user("x" * 1000), gg.InvalidArgument, "1,004 tokens, and the model's context holds 600"),
+    ],
+)
+def test_bad_messages(model, messages, error, message):
+    with pytest.raises(error, match=message):
+        model.chat(messages)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"generation_config": {"do_sample": True, "temperature": 5, "top_k": 3, "max_new_tokens": 30}},
+        {"genai_config": {"search": {"do_sample": True, "temperature": 5, "top_k": 3}}},
+    ],
+)
+def test_the_folders_settings_are_the_defaults(folder, model, files):
+    settings = {"seed": 1, "ignore_eos": True}
+    wanted = list(model.generate([1], temperature=5, top_k=3, max_tokens=30, **settings))
+    sampling = gg.LanguageModel(save_settings(folder, **files), device="cpu")
+    assert list(sampling.generate([1], max_tokens=None if "generation_config" in files else 30, **settings)) == wanted
+    assert list(sampling.generate([1], temperature=0)) == list(RECITED.encode()) != wanted[:15]
+
+
+def test_a_turn_ends_at_the_tokenizers_own_end(folder):
+    named = [{"name": "tools", "template": "x"}, {"name": "default", "template": "{{ messages[0].content }}"}]
+    files = {"config": {}, "tokenizer_config": {"chat_template": named}, "special_tokens_map": {"eos_token": "<|end|>"}}
+    assert "".join(gg.LanguageModel(save_settings(folder, **files), device="cpu").chat(user("y"))) == "z!"
+
+
+def test_pieces_of_words_keep_their_spaces_and_their_bytes(tmp_path):
+    """As SentencePiece's, whose decoder drops the first space of whatever it is given."""
+    pieces = ["▁", ".", "▁a", "<", "s", ">", *(f"<0x{byte:02X}>" for byte in "é".encode())]
+    library = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(pieces, range(9))), [], byte_fallback=True))
+    library.pre_tokenizer, decoders = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first"), tokenizers.decoders
+    library.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    library.add_special_tokens(["<s>"])
+    library.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    stream = TextStream(tokenizer.decode, [], tokenizer.encode(".", framed=False))
+    assert [stream.add([each], False) for each in (2, 8, 2, 6, 7, 2)] == [" a", "", " a", "", "é", " a"]
+    assert tokenizer.encode("<s>." + tokenizer.escape("<s>") + "<s>.", framed=False) == [8, 1, 3, 4, 5, 8, 1]
