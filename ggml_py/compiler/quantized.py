@@ -8,6 +8,7 @@ from ggml_py.ir.blocks import BlockFormat
 from ggml_py.ir.node import Node
 
 FEW_ROWS = 16  # with more, as in a prompt, the CPU has other kernels
+SMALLEST_SCALE = 2.0**-14  # float16's smallest with all its bits
 LARGEST_WEIGHT = 2.0**100  # beyond it, a product could overflow before the factor of the other operand is applied
 
 

@@ -35,7 +35,7 @@ from ggml_py.ir.sizes import Shape, total
 
 # Sums of a block's absolute values.
 _TOO_LOUD = 65_000  # for the block's sum in float16
-_QUIET_BY_PARTS = {1: QUIET, 2: 0.0, 3: QUIET / 64}  # two parts serve float16, and keep all of its range
+_QUIET_BY_PARTS = {1: QUIET, 2: 0.0, 3: QUIET / 64}  # two parts serve float16, and keep its normal range
 _MOST_MEASURED = 1 << 23  # elements of all the operands: with more, scaling costs less than keeping them
 _SHARE = 2.0**-9  # of a row's peak: its elements stay below 1,024, and a block's sum below float16's 65,504
 _INT32, _EXPONENT_BITS = np.dtype(np.int32), 0x7F800000

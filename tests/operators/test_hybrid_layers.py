@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from node_trials import assert_close, one_node, oracle, session_of, trials
 from test_decoder_kernels import MICROSOFT, assert_near, attended, packed, rotated, step_with_cache
 
@@ -75,6 +76,42 @@ def test_mixture_of_experts(t):
     attributes, x, scores, inner = routing(t)
     layers = t.floats(5, inner, 64) / 8, t.maybe(t.floats(5, inner)), t.floats(5, 64, 96) / 8, t.maybe(t.floats(5, 64))
     t.check("MoE", x, scores, *layers, **attributes)
+
+
+@trials(6)
+def test_experts_with_equal_scores(t):
+    attributes, x, scores, inner = routing(t)
+    t.check("MoE", x, np.sign(scores), t.floats(5, inner, 64) / 8, None, t.floats(5, 64, 96) / 8, **attributes)
+
+
+def test_experts_in_bfloat16(device):
+    random = np.random.default_rng(0)
+    inputs = [random.normal(size=shape).astype(bfloat16) for shape in ((3, 32), (3, 4), (4, 16, 32), (4, 32, 16))]
+    model, feeds = one_node("MoE", *inputs[:3], None, inputs[3], fed=lambda at: at < 2, **MICROSOFT)
+    twin, wide = one_node("MoE", *map(np.float32, inputs[:3]), None, np.float32(inputs[3]), **MICROSOFT)
+    assert_near(np.float32(session_of(model, device).run(None, feeds)[0]), oracle(twin).run(None, wide)[0], 1e-2)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.float64])
+def test_operands_that_the_kernels_cannot_read_are_refused(device, dtype):
+    x, weights = np.ones((1, 4, 4), np.float32), np.ones((4, 4, 4), dtype)
+    heads = {"q_num_heads": 1, "kv_num_heads": 1, "update_rule": "linear"}
+    for model, feeds in (
+        one_node("MoE", x, x[0], weights, None, weights, **MICROSOFT),
+        one_node("LinearAttention", x, x, weights[:1], outputs=2, **heads, **MICROSOFT),
+    ):
+        with pytest.raises(gg.InvalidType, match=np.dtype(dtype).name):
+            session_of(model, device).run(None, feeds)
+
+
+def test_a_windowed_cache_cannot_be_borrowed(device):
+    q, cache = np.ones((1, 12, 16), np.float32), np.ones((1, 1, 6, 16), np.float32)
+    model, feeds = one_node(
+        "GroupQueryAttention", q, q[:, :0], q[:, :0], cache, cache, np.int32([11]), np.int32(12), outputs=3,
+        num_heads=1, kv_num_heads=1, local_window_size=4, sliding_window_cache=1, **MICROSOFT,
+    )  # fmt: skip
+    with pytest.raises(gg.Unsupported, match="another layer's"):
+        session_of(model, device).run(None, feeds)
 
 
 @trials(24)

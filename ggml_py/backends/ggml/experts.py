@@ -24,6 +24,7 @@ from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.reference import by_expert
 
 _INT32 = np.dtype(np.int32)
+_PLAIN_TYPES = {FLOAT32: Type.F32, np.dtype(np.float16): Type.F16}
 
 
 def for_ggml(node: Node) -> Node:
@@ -52,7 +53,7 @@ def add_expert_matmul(on: Lowering, node: Node) -> None:
         add_in_numpy(on, "host", attrs, operands, on.output(node))
         return
     is_quantized, width = is_quantized_matrix(matrix), int(matrix.shape[1])
-    kind = matrix.attrs["format"] if is_quantized else Type.F16 if matrix.dtype == np.float16 else Type.F32
+    kind = matrix.attrs["format"] if is_quantized else _PLAIN_TYPES[matrix.dtype]
     weights = on.weights(matrix.inputs[0]) if is_quantized else on.dense(on.view(matrix))
     weights = reshaped(weights, (experts, columns, weights.shape[1]))
     rows, ids, out = on.dense(on.view(x)), on.dense(on.view(chosen)), on.output(node)

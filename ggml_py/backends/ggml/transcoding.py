@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ggml_py.compiler.quantized import LARGEST_WEIGHT, factors_for
+from ggml_py.compiler.quantized import LARGEST_WEIGHT, SMALLEST_SCALE, factors_for
 from ggml_py.compiler.solid_blocks import sampled_sizes, solid_blocks
 from ggml_py.core.enums import Type
 from ggml_py.core.weight_memory import let_go_of_pages
@@ -18,7 +18,6 @@ UINT8 = np.dtype(np.uint8)
 _BLOCK = 32  # elements, in all three types
 _MIDDLES = {Type.Q4_0: 8, Type.Q5_0: 16}
 _SCALE_EXPONENT = 11  # a scale is brought below this power of two
-_SMALLEST_SCALE = 2.0**-14  # float16's smallest with all its bits
 _BEYOND_FLOAT16 = (1 << 13) - 1  # bits of a float32
 _PIECE = 1 << 19  # weights that are rearranged at a time, in cache
 _LOW_NIBBLES = np.uint64(0x0F0F_0F0F_0F0F_0F0F)
@@ -92,7 +91,7 @@ def transcoded(matrix: Node, kind: Type, parts: int) -> Node | None:
 
 
 def _suit_float16(sizes: np.ndarray) -> bool:
-    return bool(sizes.max() < 2**_SCALE_EXPONENT and not sizes[sizes < _SMALLEST_SCALE].any())
+    return bool(sizes.max() < 2**_SCALE_EXPONENT and not sizes[sizes < SMALLEST_SCALE].any())
 
 
 def _row_factors(scales: np.ndarray) -> np.ndarray:

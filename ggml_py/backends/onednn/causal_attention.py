@@ -51,7 +51,7 @@ class CausalAttention(DealtKernel):
         # The heads' blocks go round the threads in turn, since later ones are the longer.
         for (number, start), lane in itertools.product(enumerate(range(0, queries, BLOCK)), range(count)):
             if len(own := heads[(lane - number * len(heads)) % count :: count].copy()):
-                own[:, 4] = lane * BLOCK * (offset + queries) * FLOAT32.itemsize
+                own[:, len(operands)] = lane * BLOCK * (offset + queries) * FLOAT32.itemsize  # its room for scores
                 rows = min(BLOCK, queries - start)
                 lists[lane].append(
                     (self._one_block(engine, engine.lanes[lane], operands, start, rows, offset + start), own)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ggml_py.backends.vulkan.stored_weights import in_blocks, is_matvec, rows_of
+from ggml_py.compiler.quantized import SMALLEST_SCALE
 from ggml_py.compiler.row_scaling import row_factors
 from ggml_py.compiler.solid_blocks import solid_blocks
 from ggml_py.ir import ops
@@ -12,8 +13,6 @@ from ggml_py.ir.blocks import BlockFormat
 from ggml_py.ir.node import Node, emit
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.values import constant_value
-
-_SMALLEST_SCALE = 2.0**-14  # float16's smallest with all its bits
 
 
 def coarse_in_float16(node: Node) -> Node | None:
@@ -38,4 +37,4 @@ def _has_faint_row(matrix: Node) -> bool:
         return False
     scales = constant_value(matrix.inputs[1])
     peaks = np.maximum(scales.max(1), -scales.min(1))
-    return bool(peaks[peaks < _SMALLEST_SCALE].any())
+    return bool(peaks[peaks < SMALLEST_SCALE].any())

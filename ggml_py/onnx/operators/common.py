@@ -30,6 +30,13 @@ def _fits(shape: Sequence[Dim], wanted: Sequence[Dim | None]) -> bool:
     return len(shape) == len(wanted) and all(each is None or size == each for size, each in zip(shape, wanted))
 
 
+def require_floats(**inputs: Array | None) -> None:
+    """Of at most 32 bits, for operators whose kernels read nothing else."""
+    for name, x in inputs.items():
+        if x is not None and not (is_float(x.dtype) and x.dtype.itemsize <= 4):
+            raise InvalidType(f"{name} is {x.dtype}, and needs to be float32, float16 or bfloat16")
+
+
 def require_broadcast(name: str, x: Array | None, target: Array) -> None:
     """ONNX's unidirectional broadcasting, in which `x` cannot enlarge its target."""
     if x is not None:

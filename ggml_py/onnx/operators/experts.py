@@ -11,7 +11,7 @@ from ggml_py.ir.blocks import BlockFormat
 from ggml_py.ir.ops import require
 from ggml_py.ir.sizes import ceil_div
 from ggml_py.onnx.operators.blocks import as_scales
-from ggml_py.onnx.operators.common import narrow, require_shape, widen
+from ggml_py.onnx.operators.common import narrow, require_floats, require_shape, widen
 from ggml_py.onnx.operators.microsoft_blocks import INT8_ACTIVATIONS, Bits, unpacked
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT
 from ggml_py.onnx.registry import Flag, operator
@@ -28,6 +28,7 @@ class _Layer(NamedTuple):
     def of(self, x: Array, chosen: Array) -> Array:
         require_shape("the experts' weights", self.rows, (None, x.shape[-1]), input=x)
         require_shape("the experts' bias", self.bias, (self.experts, self.rows.shape[0] // self.experts))
+        require_floats(weights=self.rows, bias=self.bias)
         y = Array(ops.expert_matmul(x.node, self.rows.node, chosen.node, self.experts))
         return y if self.bias is None else y + Array(ops.take(widen(self.bias).node, chosen.node, 0))
 
@@ -72,6 +73,8 @@ def _mixture(
     """`shares` stand in for the softmax of the router's scores."""
     up, down, *others = layers
     require_shape("input", x, (None, None), (None, None, None))
+    require_floats(input=x, router_probs=scores, router_weights=shares)
+    require(x.shape[-1] > 0, "the input's rows are empty")
     tokens = xp.reshape(widen(x), (x.size // x.shape[-1], 1, x.shape[-1]))
     require_shape("router_probs", scores, (tokens.shape[0], up.experts), input=x)
     require_shape("router_weights", shares, scores.shape)
@@ -80,7 +83,7 @@ def _mixture(
     require(
         down.rows.shape[0] == up.experts * x.shape[-1], f"fc2 does not give rows as long as those of {list(x.shape)}"
     )
-    chosen = xp.argsort(widen(scores), descending=True)[:, :k]
+    chosen = xp.argsort(widen(scores))[:, -k:]  # ONNX Runtime gives a tie to the later expert
     if shares is None and normalizes:
         shares = xp.softmax(_picked(widen(scores), chosen))
     else:

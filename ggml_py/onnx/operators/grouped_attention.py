@@ -156,7 +156,7 @@ def group_query_attention(
     """Rows may differ in length: a prompt is padded on the right, and the cache may have room to spare.
 
     That room is zeroed, unless past and present share a buffer. With keys of no steps, the cache is another layer's,
-    and already has this call's.
+    already has this call's, and is returned as it is.
     """
     require((k is None) == (v is None), "key and value must be given together")
     if k is None or v is None:
@@ -167,6 +167,8 @@ def group_query_attention(
         require_shape("value", v, k.shape, key=k)
         q, k, v = split_heads(q, num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     require_heads(q, k, v, past_k, past_v)
+    require(q.shape[3] > 0, "its heads are empty")
+    require(past_k is not None or k_quant_type == v_quant_type == "NONE", "a quantised cache needs its past")
     past_k, past_v = (new[:, :, :0] if old is None else old for old, new in ((past_k, k), (past_v, v)))
     (batch, _, steps, _), total, room, window = q.shape, size(total_length), past_k.shape[2], local_window_size
     is_borrowed = steps > 0 and k.shape[2] == 0
@@ -190,8 +192,9 @@ def group_query_attention(
         (q_norm_weight is None) == (k_norm_weight is None), "q_norm_weight and k_norm_weight must be given together"
     )
     if q_norm_weight is not None and k_norm_weight is not None:
-        q = _normalized("q_norm_weight", q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
-        k = _normalized("k_norm_weight", k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
+        q_epsilon, k_epsilon = (qk_norm_epsilon if own is None else own for own in (q_norm_epsilon, k_norm_epsilon))
+        q = _normalized("q_norm_weight", q, q_norm_weight, q_epsilon)
+        k = _normalized("k_norm_weight", k, k_norm_weight, k_epsilon)
     if do_rotary:
         if cos is None or sin is None:
             raise InvalidModel("do_rotary needs cos_cache and sin_cache")
@@ -210,7 +213,9 @@ def group_query_attention(
         require(0 < window <= room, f"a windowed cache of {room} cannot hold a window of {window}")
         if attention_bias is not None or site.is_wanted(3):
             raise Unsupported("a windowed cache together with attention_bias or qk_output")
-        evicted = _evicted(lengths if is_borrowed else starts, room, window)
+        if is_borrowed:  # its owner may have dropped keys that these queries see
+            raise Unsupported("a windowed cache that is another layer's")
+        evicted = _evicted(starts, room, window)
         starts, dropped = starts - evicted, _evicted(lengths, room, window) - evicted
         total = room + k.shape[2] if isinstance(starts, Array) else starts + steps
     caches = [past_k, past_v]

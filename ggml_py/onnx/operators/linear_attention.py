@@ -8,7 +8,7 @@ from ggml_py.array import Array
 from ggml_py.ir import ops
 from ggml_py.ir.ops import require
 from ggml_py.onnx.operators.activations import softplus
-from ggml_py.onnx.operators.common import along, narrow, require_shape, widen
+from ggml_py.onnx.operators.common import along, narrow, require_floats, require_shape, widen
 from ggml_py.onnx.operators.microsoft_fused import MICROSOFT
 from ggml_py.onnx.registry import operator
 from ggml_py.onnx.site import Site
@@ -103,6 +103,7 @@ def linear_attention(
     )
     for name, given, is_needed in ("decay", decay, is_gated), ("beta", beta, retrieves):
         require((given is not None) == is_needed, f"{update_rule} {'needs' if is_needed else 'takes no'} {name}")
+    require_floats(query=q, key=k, value=v, past_state=past, decay=decay, beta=beta)
     require_shape("query", q, (None, None, None))
     rows, dtype = q.shape[:2], q.dtype
     for name, x in ("key", k), ("value", v):
