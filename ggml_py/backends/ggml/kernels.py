@@ -11,10 +11,6 @@ from ggml_py.compiler.views import View
 from ggml_py.core.enums import Type
 from ggml_py.raw import checked, ffi, lib
 
-# Given activations in bytes, ggml's GPU kernels centre these types' levels by way of a block's sum in float16, so that
-# a weight of zero lets a large activation through.
-_CENTRED_BY_SUM = (Type.Q4_0, Type.Q5_0)
-
 
 @dataclass(frozen=True)
 class Operator:
@@ -99,11 +95,7 @@ class QuantizedOperator(Operator):
         matrix.type, matrix.ne[0], matrix.nb[0] = self.format, self.width, lib.ggml_type_size(self.format)
         matrix.extra = tensors.binding.weights(dispatch.reads[0].buffer).tensor_extra or ffi.NULL
         second.type = Type.F32 if multiplies else Type.I32  # of a 64-bit index, ggml reads the lower half
-        node = self._build(tensors, matrix, second)
-        checked.ggml_prec_set_acc(node, lib.GGML_PREC_F32)
-        if multiplies and self.format in _CENTRED_BY_SUM:
-            checked.ggml_prec_set_src(node, lib.GGML_PREC_F16, 1)
-        return tensors.place(node, dispatch.write)
+        return tensors.place(self._build(tensors, matrix, second), dispatch.write)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class CpuLowering(Lowering):
     def compute(self, node: Node) -> None:
         method = self.elementwise if node.op in ELEMENTWISE else getattr(self, node.op, None)
         if quantized_weights_of(node):
-            add_quantized(self, node, self.output(node), interleaves=True, splits=self._splits)
+            add_quantized(self, node, self.output(node), self._splits)
         elif matrix := block_weights_of(node):
             add_in_blocks(self, node, matrix)
         elif node.op == "flash_attention":

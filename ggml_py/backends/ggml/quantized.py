@@ -11,10 +11,9 @@ from ggml_py.compiler.views import View, new_view, reshaped
 from ggml_py.core.enums import Type
 from ggml_py.ir.node import Node, constant
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.sizes import divides, product
+from ggml_py.ir.sizes import product
 from ggml_py.raw import lib
 
-_ALIGNMENT = 64  # elements: no Vulkan device needs an operand to start at a multiple of more than 256 bytes
 _GAIN = 128.0  # of what rounding to bytes loses, so that its scales keep all their bits in float16
 Splits = dict[tuple[View, int], View]  # by the operand and its number of parts
 
@@ -26,23 +25,21 @@ class Interleaved(NamedTuple):
     width: int
 
 
-def add_quantized(
-    on: Lowering, node: Node, out: View, *, interleaves: bool = False, splits: Splits | None = None
-) -> None:
+def add_quantized(on: Lowering, node: Node, out: View, splits: Splits) -> None:
     """For a node that has quantised weights. `out` is dense. `splits` has the operands that were split before."""
     matrix, multiplies = quantized_weights_of(node), node.op == "matmul"
     assert matrix
     format, width, rows = matrix.attrs["format"], int(matrix.shape[1]), product(node.shape[:-1])
     source = node.inputs[0] if multiplies else node.inputs[1]
     operand = on.view(source)
-    if not (operand.dtype == source.dtype and divides(_ALIGNMENT, operand.offset) and operand.is_dense()):
+    if not (operand.dtype == source.dtype and operand.is_dense()):
         operand, scattered = new_view(source.dtype, source.shape), operand
         on.copy(scattered, operand)
-    weights = on.weights(matrix.inputs[0], Interleaved(format, width) if multiplies and interleaves else None)
+    weights = on.weights(matrix.inputs[0], Interleaved(format, width) if multiplies else None)
     operand = reshaped(operand, (rows, source.shape[-1]) if multiplies else (rows,))
     operator = QuantizedOperator("mul_mat" if multiplies else "get_rows", format=format, width=width)
     out = reshaped(out, (rows, node.shape[-1]))
-    if splits is None or (parts := matrix.attrs.get("parts", 1)) == 1:
+    if (parts := matrix.attrs.get("parts", 1)) == 1:
         add_operator(on, operator, [weights, operand], out, format.name.lower())
         return
     if (operand, parts) not in splits:
