@@ -12,14 +12,15 @@ from ggml_py.generation import batch
 pytestmark = pytest.mark.slow
 PROMPTS = [np.random.default_rng(size).integers(3, VOCABULARY, size).tolist() for size in (21, 5, 1)]
 COUNT = 24
+PENALTIES = 1.0, 10.0  # without one, a random Gemma only repeats the last token
 
 
-def genai_tokens(folder, prompt, count):
+def genai_tokens(folder, prompt, penalty):
     import onnxruntime_genai as genai
 
     model = genai.Model(str(folder))
     parameters = genai.GeneratorParams(model)
-    parameters.set_search_options(do_sample=False, max_length=len(prompt) + count)
+    parameters.set_search_options(do_sample=False, max_length=len(prompt) + COUNT, repetition_penalty=penalty)
     generator = genai.Generator(model, parameters)
     generator.append_tokens(prompt)
     while not generator.is_done():
@@ -37,13 +38,15 @@ def family(request, tmp_path_factory):
     if config["model"]["decoder"].get("sliding_window", {}).get("layers") == []:
         del config["model"]["decoder"]["sliding_window"]  # or its runtime gives a full cache a window's room, and fails
         (folder / "genai_config.json").write_text(json.dumps(config))
-    return folder, [genai_tokens(folder, each, COUNT) for each in PROMPTS]
+    return folder, {penalty: [genai_tokens(folder, each, penalty) for each in PROMPTS] for penalty in PENALTIES}
 
 
 def test_greedy_tokens_alone_and_in_a_batch(family, device, monkeypatch):
     monkeypatch.setattr(batch, "CHUNK", 12)  # so that a prompt goes in chunks, and windows evict
-    folder, expected = family
-    model = gg.LanguageModel(folder, device=device, host="forbid")
-    assert [list(model.generate(each, max_tokens=COUNT, temperature=0)) for each in PROMPTS] == expected
-    stream = model.generate(PROMPTS, max_tokens=COUNT, temperature=0)
-    assert list(stream) and [reply.tokens for reply in stream.replies] == expected
+    model = gg.LanguageModel(family[0], device=device, host="forbid")
+    for penalty, expected in family[1].items():
+        settings = {"max_tokens": COUNT, "temperature": 0, "repetition_penalty": penalty}
+        assert [list(model.generate(each, **settings)) for each in PROMPTS] == expected
+        stream = model.generate(PROMPTS, **settings)
+        assert list(stream) and [reply.tokens for reply in stream.replies] == expected
+    assert len({token for tokens in expected for token in tokens}) > 10
