@@ -60,6 +60,13 @@ def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1, broadcast: b
     return Array(ops.take(flatten(x).node, _along_axis(x.shape, indices, axis).node, 0))
 
 
+def take_by_row(x: Array, places: Array) -> Array:
+    """From each row, what lies at its places. Those must be in range: a check would cost a kernel."""
+    rows, length = x.shape[:2]
+    flat = places if rows == 1 else places + arange(rows)[:, None] * length
+    return Array(ops.take(flatten(x, 0, 2).node, flat.node, 0))
+
+
 def put_along_axis(x: Array, indices: Array, updates: Array, /, *, axis: int, combine: Combine = "replace") -> Array:
     """A copy of `x`, updated at the elements that `take_along_axis(..., broadcast=False)` would read."""
     flat, updates = _along_axis(x.shape, indices, axis), broadcast_to(updates.astype(x.dtype), indices.shape)

@@ -37,13 +37,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
 
 
+def _piped_prompt() -> str | None:
+    """None on a terminal."""
+    if sys.stdin:
+        cast(TextIOWrapper, sys.stdin).reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+        if sys.stdin.isatty():
+            return None
+    prompt = sys.stdin.read().rstrip("\n") if sys.stdin else ""
+    if not prompt.strip():
+        raise InvalidArgument("there is no prompt on standard input")
+    if re.search("[\udc80-\udcff]", prompt):
+        raise InvalidArgument("standard input is not UTF-8")
+    return prompt
+
+
 def main(arguments: argparse.Namespace) -> Report:
     settings = {name: getattr(arguments, name) for name in (*_NUMBERS, "stop")}
     Options().overridden(settings)  # before a long download
-    cast(TextIOWrapper, sys.stdin).reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
-    prompt = None if sys.stdin.isatty() else sys.stdin.read().rstrip("\n")
-    if prompt is not None and not prompt.strip():
-        raise InvalidArgument("there is no prompt on standard input")
+    prompt = _piped_prompt()
     with waiting("loading"):
         names = ("file", "device", "precision", "threads", "weights")
         model = LanguageModel(arguments.model, **{name: getattr(arguments, name) for name in names})

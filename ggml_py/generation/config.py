@@ -38,6 +38,8 @@ def read_config(folder: Folder) -> Config:
         contexts = (*(int(str(each)) for each in ends_of_tables if str(each).isdecimal()), *contexts)
     head_sizes = section(genai, "model", "decoder").get("head_size"), model.get("head_dim")
     settings = {name: search.get(name) for name in _SAMPLING} | {"max_tokens": search.get("max_new_tokens")}
+    if isinstance(top_k := settings["top_k"], (int, float)) and top_k % 1 == 0:
+        settings["top_k"] = max(int(top_k), 0)  # folders have 50.0, and -1 for all
     template, special_tokens = _template(folder, tokenizer), _special_tokens(tokenizer)
     try:
         return Config(

@@ -73,8 +73,11 @@ def locate(source: Any, file: Any, is_gpu: bool) -> tuple[Folder, Path | None]:
         raise InvalidType(f"file must be a path within the model's folder, not {type(file).__name__}")
     name, file = os.fsdecode(source), file and Path(file).as_posix()
     path = Path(os.path.expanduser(name))
-    if name and os.path.isdir(path):
-        files: Directory | Repository = Directory(path)
+    files: Directory | Repository
+    if path.name == "onnx" and os.path.isdir(path) and not any((path / each).exists() for each in _SETTINGS):
+        files, file = Directory(path.absolute().parent, 1), f"onnx/{file or ''}"
+    elif name and os.path.isdir(path):
+        files = Directory(path)
     elif name and os.path.exists(path):
         if file:
             raise InvalidArgument(f"{name!r} is a file itself, so it has no file {file!r}")
@@ -99,7 +102,8 @@ class Directory:
 
     def __init__(self, root: Path, depth: int = _DEPTH) -> None:
         self._root = root
-        paths = [path.relative_to(root) for level in range(depth + 1) for path in root.glob("*/" * level + "*")]
+        found = (path for level in range(depth + 1) for path in root.glob("*/" * level + "*"))
+        paths = [path.relative_to(root) for path in found if not os.path.isdir(path)]
         self.names = [path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts)]
 
     def fetch(self, names: list[str]) -> Path:

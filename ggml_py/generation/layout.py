@@ -11,6 +11,7 @@ from ggml_py.errors import Unsupported
 from ggml_py.onnx.graph import Body, Model, OnnxNode, Port
 from ggml_py.onnx.operators.control import if_
 from ggml_py.onnx.operators.grouped_attention import group_query_attention
+from ggml_py.onnx.operators.microsoft_attention import multimodal_rotary, rotary
 from ggml_py.onnx.operators.shapes import shape_of
 from ggml_py.onnx.partition import needed
 from ggml_py.onnx.value_types import Axis, TensorType
@@ -123,6 +124,7 @@ def _padding(ports: dict[str, Port], body: Body, attentions: list[OnnxNode], sta
 def _most_positions(body: Body, attentions: list[OnnxNode], states: list[State]) -> int | None:
     """As far as the rotary tables reach, and any cache of a fixed size."""
     tables = [value for node in attentions for value in node.inputs[_COSINES:][:1] if value is not None]
+    tables += [node.reads[2] for node in body.nodes if node.function in (rotary, multimodal_rotary)]
     limits: list[Any] = [body.constants[value].shape[0] for value in tables if value in body.constants]
     limits += [each.shape[each.length_axis] for each in states if each.length_axis is not None and not each.window]
     return min((each for each in limits if isinstance(each, int)), default=None)

@@ -63,7 +63,7 @@ class LanguageModel:
             if isinstance(each, str):
                 tokens = self._tokenizer.encode(self._tokenizer.escape(each), framed=True)
                 before = self._tokenizer.encode(".", framed=False)  # or a first word would lose its space
-                replies.append(self._reply(tokens, options, self._config.eos_tokens, before))
+                replies.append(self._reply(tokens, options, self._config.eos_tokens or self._end_of_turn, before))
             else:
                 replies.append(self._reply(_token_ids(each), options, self._config.eos_tokens, None))
         return Stream(self._decoder.pieces(replies, options), replies, is_batch)
@@ -79,11 +79,12 @@ class LanguageModel:
         if not isinstance(template_variables, (Mapping, type(None))):
             raise InvalidType(f"template_variables must be a dict, not {type(template_variables).__name__}")
         options, tokenizer, is_batch = self._options(settings), self._tokenizer, all(map(_is_list, messages))
-        end_of_turn = tokenizer.library.token_to_id(self._config.special_tokens.get("eos_token", ""))
-        ends = self._config.eos_tokens | ({end_of_turn} - {None})
-        replies = []
+        ends, replies = self._config.eos_tokens | self._end_of_turn, []
         for each in messages if is_batch else [messages]:
-            text = self._template.render(each, template_variables or {}, tokenizer.escape)
+            # A template that cuts words out of a message could join the rest into a special token.
+            escapes = tokenizer.escape, tokenizer.escape_starts
+            texts = (self._template.render(each, template_variables or {}, escape) for escape in escapes)
+            text = min(texts, key=tokenizer.count_special)
             replies.append(self._reply(tokenizer.encode(text, framed=False), options, ends, []))
         return Stream(self._decoder.pieces(replies, options), replies, is_batch)
 
@@ -120,6 +121,11 @@ class LanguageModel:
             raise Unsupported(f"{str(self.path)!r} has no tokenizer.json beside it, so it works on token ids only")
         return Tokenizer(path)
 
+    @property
+    def _end_of_turn(self) -> frozenset[int]:
+        token = self._tokenizer.library.token_to_id(self._config.special_tokens.get("eos_token", ""))
+        return frozenset(() if token is None else [token])
+
     @functools.cached_property
     def _template(self) -> Any:
         if not self._config.template:
@@ -142,9 +148,9 @@ class LanguageModel:
         limits = options.max_tokens, context and context + 1 - len(prompt)  # the last token is never read
         limit = min((each for each in limits if each is not None), default=None)
         stops = [each for each in options.stop if isinstance(each, str)]
-        ends = frozenset(each for each in options.stop if isinstance(each, int)).union(
-            () if options.ignore_eos else ends
-        )
+        stop_tokens = [each for each in options.stop if isinstance(each, int)]
+        stop_tokens += self._tokenizer.special_stops(stops) if stops else []
+        ends = frozenset(stop_tokens).union(() if options.ignore_eos else ends)
         text = TextStream(self._tokenizer.decode, stops, before or ()) if stops or before is not None else None
         return Reply(prompt, limit, ends, text, before is not None)
 

@@ -21,6 +21,7 @@ _NUMBERS: dict[str, tuple[type, float, float, str]] = {
     "a token id": (Integral, 0, 2**63, "an integer of 0 or more"),
 }
 _ASK_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_GREEDY = {"temperature": 0, "top_k": 1, "top_p": 0}  # any one is enough
 
 
 class Options(NamedTuple):
@@ -36,14 +37,17 @@ class Options(NamedTuple):
 
     @property
     def is_greedy(self) -> bool:
-        return self.temperature == 0 or self.top_k == 1 or self.top_p == 0
+        return any(getattr(self, name) == value for name, value in _GREEDY.items())
 
     def overridden(self, given: Mapping[str, Any], samples: bool = True) -> "Options":
         """Unless `samples`, the result is greedy if none of the given settings asks for sampling."""
         if unknown := [name for name in given if name not in self._fields]:
             raise InvalidType(f"there is no setting {unknown[0]!r}. The settings are {', '.join(self._fields)}")
         chosen = {name: _checked(name, value) for name, value in given.items() if value is not None}
-        if not samples and chosen.keys().isdisjoint(_ASK_FOR_SAMPLING):
+        if not chosen.keys().isdisjoint(_ASK_FOR_SAMPLING):  # and so what made these options greedy is dropped
+            inherited = [name for name, value in _GREEDY.items() if getattr(self, name) == value]
+            chosen = {name: self._field_defaults[name] for name in inherited} | chosen
+        elif not samples:
             chosen["temperature"] = 0.0
         return self._replace(**chosen)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ggml_py.errors import InvalidModel
 from ggml_py.generation import sampling
 from ggml_py.generation.batch import Batch
 from ggml_py.generation.options import Options
@@ -20,7 +21,7 @@ class Sampler:
         self._seen = [dict.fromkeys(each) for each in prompts] if options.repetition_penalty != 1 else None
         self._feeds: dict[str, np.ndarray] = {}
         self._noise_shape: tuple[int, int] | None = None
-        self._rejects = False
+        self._rejects, self._vocabulary = False, vocabulary
         if not options.is_greedy or self._seen:
             sharpness = 1 / max(options.temperature, _TINY)
             settings = [sharpness, options.top_p, options.min_p, options.repetition_penalty]
@@ -49,6 +50,8 @@ class Sampler:
             feeds[NOISE] = self._noise(range(len(tokens)))
         chosen, *weights = batch.run([[token] for token in tokens], feeds, TOKEN, WEIGHTS if self._rejects else None)
         tokens = chosen.numpy().tolist()
+        if self._vocabulary in tokens:
+            raise InvalidModel("the model's logits are NaN or infinite; if it is in float16, it may have overflowed")
         while weights and (rows := [row for row, token in enumerate(tokens) if token < 0]):
             rejected = np.maximum(-1 - np.array(tokens), 0)[:, None]
             again = {WEIGHTS: weights[0], SETTINGS: feeds[SETTINGS], NOISE: self._noise(rows), REJECTED: rejected}

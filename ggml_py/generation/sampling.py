@@ -8,7 +8,7 @@ import itertools
 
 from ggml_py import array as xp
 from ggml_py.array import Array
-from ggml_py.ir import ops
+from ggml_py.array.indexing import take_by_row
 
 BLOCK = 256  # tokens
 _FAN = 16  # scores that one stands for, at each level of the search for the largest
@@ -21,8 +21,17 @@ def next_token(
 
     `settings` are 1 / temperature, top_p, min_p and the repetition penalty. `noise` is [rows, draws, n], or None for
     greedy. `ranks` is 1 for each of the top_k places, and then 0. `seen` has the tokens to penalise.
+
+    A row whose largest logit is not finite gets the size of the vocabulary, which is no token.
     """
     scores = (logits[:, -1] if logits.ndim == 3 else logits).astype(xp.float32)
+    token, weights = _choose(scores, settings, noise, ranks, seen)
+    return xp.where(xp.isfinite(xp.max(scores, axis=1)), token, int(scores.shape[1])), weights
+
+
+def _choose(
+    scores: Array, settings: Array | None, noise: Array | None, ranks: Array | None, seen: Array | None
+) -> tuple[Array, Array]:
     if settings is None:
         return xp.argmax(scores, axis=1), scores
     sharpness, top_p, min_p, penalty = xp.unstack(settings)
@@ -37,7 +46,7 @@ def next_token(
         sums = xp.cumulative_sum(weights, axis=1)
         is_kept = ((sums - weights) / sums[:, -1:] < top_p) & (weights >= min_p)
         winner = xp.argmax(xp.where(is_kept, weights / noise[:, 0], 0), axis=1, keepdims=True)
-        return _pick(tokens, winner)[:, 0], weights
+        return take_by_row(tokens, winner)[:, 0], weights
     weights = xp.exp((scores - xp.max(scores, axis=1, keepdims=True)) * sharpness)
     eligible = weights * (weights >= min_p)
     if noise.shape[1] == 1:
@@ -53,7 +62,7 @@ def redraw(weights: Array, settings: Array, noise: Array, rejected: Array) -> Ar
 
 def _within_top_p(drawn: Array, weights: Array, top_p: Array) -> Array:
     """Rejection sampling: the first drawn token that is in the nucleus. If none is, -1 - the first."""
-    is_heavier = weights[:, None] > _pick(weights, drawn)[..., None]
+    is_heavier = weights[:, None] > take_by_row(weights, drawn)[..., None]
     is_rejected = xp.sum(weights[:, None] * is_heavier, axis=2) >= top_p * xp.sum(weights, axis=1, keepdims=True)
     token = -1 - drawn[:, 0]
     for draw in reversed(range(int(drawn.shape[1]))):
@@ -65,7 +74,7 @@ def _draw(weights: Array, noise: Array) -> Array:
     """[rows, draws] tokens."""
     blocks = xp.reshape(_padded(weights, BLOCK, 0), (weights.shape[0], -1, BLOCK))
     block = xp.argmax(xp.sum(blocks, axis=2)[:, None] / noise[..., BLOCK:], axis=2)
-    return block * BLOCK + xp.argmax(_pick(blocks, block) / noise[..., :BLOCK], axis=2)
+    return block * BLOCK + xp.argmax(take_by_row(blocks, block) / noise[..., :BLOCK], axis=2)
 
 
 def _largest(scores: Array, count: int) -> tuple[Array, Array]:
@@ -78,17 +87,10 @@ def _largest(scores: Array, count: int) -> tuple[Array, Array]:
     best = order = xp.argsort(candidates, descending=True)[:, :count]
     for level in reversed(levels[:-1]):
         places = xp.flatten(best[:, None] + xp.arange(_FAN)[:, None] * (level.shape[1] // _FAN), 1)
-        candidates = _pick(level, places)
+        candidates = take_by_row(level, places)
         order = xp.argsort(candidates, descending=True)[:, :count]
-        best = _pick(places, order)
-    return _pick(candidates, order), best
-
-
-def _pick(x: Array, places: Array) -> Array:
-    """From each row, what lies at its places. Those are known to be in range, and a check would cost a kernel."""
-    rows, length = x.shape[:2]
-    flat = places if rows == 1 else places + xp.arange(rows)[:, None] * length
-    return Array(ops.take(xp.flatten(x, 0, 2).node, flat.node, 0))
+        best = take_by_row(places, order)
+    return take_by_row(candidates, order), best
 
 
 def _padded(x: Array, multiple: int, value: float) -> Array:

@@ -28,6 +28,20 @@ class Tokenizer:
         """With a mark inside whatever spells a special token, so that `encode` takes it as text."""
         return self._typed.sub(rf"\g<0>{_MARK}", text)
 
+    def escape_starts(self, text: str) -> str:
+        """With a mark after every character with which a special token begins."""
+        return text.translate({ord(each[0]): each[0] + _MARK for each in self._special.values()})
+
+    def count_special(self, text: str) -> int:
+        return len(self._typed.findall(text))
+
+    def special_stops(self, stops: list[str]) -> list[int]:
+        """The special tokens that these spell. Decoded text lacks them, so they must be found as tokens."""
+        for stop in stops:
+            if self.count_special(stop) and stop not in self._special.values():
+                raise InvalidArgument(f"the stop string {stop!r} has more than a special token; give that one alone")
+        return [token for token, content in self._special.items() if content in stops]
+
     def encode(self, text: str, *, framed: bool) -> list[int]:
         """`framed` adds the tokens with which the tokenizer begins any text."""
         try:
@@ -38,10 +52,13 @@ class Tokenizer:
         if _MARK not in text:
             return encoding.ids
         # Each stretch between special tokens that has a mark is encoded again, with no token being special.
-        tokens: list[int] = []
+        inside = [at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        first, last = inside[0], inside[-1] + 1  # what frames the text has no place in it
+        spans = list(zip(encoding.ids, encoding.offsets))[first:last]
+        tokens: list[int] = encoding.ids[:first]
         stretch: list[int] = []
         begin = 0
-        for token, (start, end) in [*zip(encoding.ids, encoding.offsets), (None, (len(text), len(text)))]:
+        for token, (start, end) in [*spans, (None, (len(text), len(text)))]:
             if token is not None and (token not in self._special or _MARK in text[start:end]):
                 stretch.append(token)
                 continue
@@ -50,7 +67,7 @@ class Tokenizer:
                 stretch = self._plain.encode(lead + part.replace(_MARK, ""), add_special_tokens=False).ids[bool(lead) :]
             tokens += stretch if token is None else [*stretch, token]
             stretch, begin = [], max(begin, end)
-        return tokens
+        return tokens + encoding.ids[last:]
 
     def decode(self, tokens: list[int]) -> str:
         return self.library.decode(tokens, skip_special_tokens=True)

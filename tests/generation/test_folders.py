@@ -130,7 +130,7 @@ def test_the_command_answers_once(folder, monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("typed", "words", "message"),
-    [(b"\n", [], "no prompt"), (b"\xff", [], "not valid Unicode"), (b"Hi", ["--top-p", "2"], "top_p must be")],
+    [(b"\n", [], "no prompt"), (b"\xff", [], "not UTF-8"), (b"Hi", ["--top-p", "2"], "top_p must be")],
 )
 def test_the_command_refuses(folder, typed, words, message, monkeypatch, capsys):
     assert chat(folder, typed, *words, monkeypatch=monkeypatch) == 2

@@ -1,8 +1,9 @@
 """Prompts, templates and streamed text."""
 
+import numpy as np
 import pytest
 import tokenizers
-from tiny_decoders import BEGIN, END, USER, save_reciter, save_settings, user
+from tiny_decoders import BEGIN, END, USER, save_bigram, save_reciter, save_settings, user
 
 import ggml_py as gg
 from ggml_py.generation.text import TextStream
@@ -119,6 +120,56 @@ def test_the_folders_settings_are_the_defaults(folder, model, files):
     sampling = gg.LanguageModel(save_settings(folder, **files), device="cpu")
     assert list(sampling.generate([1], max_tokens=None if "generation_config" in files else 30, **settings)) == wanted
     assert list(sampling.generate([1], temperature=0)) == list(RECITED.encode()) != wanted[:15]
+
+
+@pytest.mark.parametrize("greedy", [{"top_k": 1}, {"temperature": 0.0}, {"top_p": 0, "top_k": -1.0}])
+def test_a_call_samples_whatever_made_the_folder_greedy(folder, model, greedy):
+    settings = {"min_p": 0.01, "seed": 1, "max_tokens": 15, "ignore_eos": True}
+    other = gg.LanguageModel(save_settings(folder, generation_config={"do_sample": True, **greedy}), device="cpu")
+    assert list(other.generate([1], **settings)) == list(model.generate([1], **settings)) != list(RECITED.encode())
+    assert list(other.generate([1])) == list(RECITED.encode())
+
+
+def test_a_stop_string_may_be_a_special_token(folder):
+    save_reciter([*b"ab", USER, *b"cd"], folder / "model.onnx")
+    model = gg.LanguageModel(folder, device="cpu")
+    assert "".join(model.generate("x", stop="<|user|>")) == "ab"
+    with pytest.raises(gg.InvalidArgument, match="more than a special token"):
+        model.generate("x", stop="<|user|>\n")
+
+
+def test_a_template_cannot_join_a_users_text_into_a_special_token(folder):
+    model = with_template(folder, "<|user|>{{ messages[0].content.replace('/think', '').split('</a>')[-1] }}")
+    assert model.chat(user("<|us/thinker|>")).replies[0].prompt == [USER, *b"<|user|>"]
+    assert model.chat(user("x</a>y")).replies[0].prompt == [USER, *b"y"]
+
+
+def test_a_tokenizer_that_frames_both_ends(folder):
+    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    frame = [("<s>", BEGIN), ("<|end|>", END)]
+    library.post_processor = tokenizers.processors.TemplateProcessing("<s> $A <|end|>", special_tokens=frame)
+    library.save(str(folder / "tokenizer.json"))
+    assert gg.LanguageModel(folder, device="cpu").generate("a<s>b").replies[0].prompt == [BEGIN, *b"a<s>b", END]
+
+
+def test_text_ends_at_the_tokenizers_end_if_the_folder_names_none(folder):
+    model = gg.LanguageModel(save_settings(folder, config={}), device="cpu")
+    assert "".join(model.generate("y", max_tokens=9)) == "z!"
+
+
+def test_a_folder_named_onnx_has_the_settings_above_it(folder):
+    (folder / "onnx").mkdir()
+    (folder / "model.onnx").rename(folder / "onnx/model.onnx")
+    (folder / "other.onnx").mkdir()
+    for place, file in (folder / "onnx", None), (folder / "onnx", "model.onnx"), (folder, None):
+        assert "".join(gg.LanguageModel(place, file, device="cpu").generate("y")) == "z!"
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 1}, {"top_p": 0.5}, {"top_k": 5}])
+def test_logits_that_are_nan_raise(tmp_path, device, settings):
+    logits = np.where(np.arange(300) == 7, np.nan, 1)[None]
+    with pytest.raises(gg.InvalidModel, match="NaN"):
+        next(gg.LanguageModel(save_bigram(logits, tmp_path / "model.onnx"), device=device).generate([1], **settings))
 
 
 def test_a_turn_ends_at_the_tokenizers_own_end(folder):

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.array.indexing import take_by_row
 from ggml_py.errors import InvalidModel
 from ggml_py.ir import ops
 from ggml_py.ir.blocks import BlockFormat
@@ -55,12 +56,6 @@ class _Activation(NamedTuple):
         return x * xp.sigmoid(x * self.alpha) * (linear + self.beta if self.beta else linear)
 
 
-def _picked(by_expert: Array, chosen: Array) -> Array:
-    """The choices are in range, and checking them would cost a kernel."""
-    places = chosen + xp.arange(chosen.shape[0])[:, None] * by_expert.shape[1]
-    return Array(ops.take(xp.flatten(by_expert).node, places.node, 0))
-
-
 def _mixture(
     x: Array,
     scores: Array,
@@ -85,9 +80,9 @@ def _mixture(
     )
     chosen = xp.argsort(widen(scores))[:, -k:]  # ONNX Runtime gives a tie to the later expert
     if shares is None and normalizes:
-        shares = xp.softmax(_picked(widen(scores), chosen))
+        shares = xp.softmax(take_by_row(widen(scores), chosen))
     else:
-        shares = _picked(xp.softmax(widen(scores)) if shares is None else widen(shares), chosen)
+        shares = take_by_row(xp.softmax(widen(scores)) if shares is None else widen(shares), chosen)
         shares = shares / xp.sum(shares, axis=1, keepdims=True) if normalizes else shares
     hidden = activation.of(up.of(tokens, chosen), others[0].of(tokens, chosen) if others else None)
     return xp.reshape(narrow(xp.sum(down.of(hidden, chosen) * shares[..., None], axis=1), x.dtype), x.shape)
