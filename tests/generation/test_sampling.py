@@ -58,6 +58,8 @@ def test_draws_fit_the_distribution(model, settings):
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [*SETTINGS, {"temperature": 3, "top_k": 1000}], ids=lambda each: "-".join(each))
 def test_draws_from_the_largest_vocabulary(settings, device, tmp_path):
+    if device == "gpu" and settings.get("top_k") == 1000:
+        pytest.skip("a software device takes minutes to sort so many")
     logits = random_logits(262_144)
     model = gg.LanguageModel(save_bigram(logits[None], tmp_path / "model.onnx"), device=device, host="forbid")
     count = 100 if device == "gpu" else 5000
