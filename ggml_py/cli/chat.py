@@ -12,9 +12,9 @@ from ggml_py.cli.model import add_settings
 from ggml_py.cli.report import Report, one_line, show, waiting
 from ggml_py.errors import InvalidArgument, printable
 from ggml_py.generation import LanguageModel, Stream
-from ggml_py.generation.options import Options
+from ggml_py.generation.options import GenerationOptions
 
-_NUMBERS = {
+_NUMERIC_FLAGS = {
     "max_tokens": (int, "the most in one answer"),
     "temperature": (float, "0 always takes the likeliest token"),
     "top_k": (int, "draw among so many of the likeliest tokens; 0 for all"),
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, a file in one, or a hub name such as owner/model")
     parser.add_argument("--file", help="which of its models, such as onnx/model_q4.onnx")
     parser.add_argument("--system", metavar="TEXT", help="the system message")
-    for name, (kind, explanation) in _NUMBERS.items():
+    for name, (kind, explanation) in _NUMERIC_FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=explanation)
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end an answer before this text")
     add_settings(parser)
@@ -52,13 +52,14 @@ def _piped_prompt() -> str | None:
 
 
 def main(arguments: argparse.Namespace) -> Report:
-    settings = {name: getattr(arguments, name) for name in (*_NUMBERS, "stop")}
-    Options().overridden(settings)  # before a long download
+    settings = {name: getattr(arguments, name) for name in (*_NUMERIC_FLAGS, "stop")}
+    GenerationOptions().overridden(settings)  # before a long download
     prompt = _piped_prompt()
     with waiting("loading"):
         names = ("file", "device", "precision", "threads", "weights")
         model = LanguageModel(arguments.model, **{name: getattr(arguments, name) for name in names})
-    if not model.chat_template and model.tokenizer:
+    _ = model.tokenizer  # a model without one fails now, before the user has typed
+    if not model.chat_template:
         if arguments.system is not None:
             raise InvalidArgument("the model has no chat template, so it takes no system message")
         _note("The model has no chat template, so it continues your text.")
@@ -90,15 +91,15 @@ class _Chat:
             self.turns += [asked, {"role": "assistant", "content": stream.replies[0].text}]
 
     def _read(self, stream: Stream, start: float) -> None:
-        (reply,), first, early = stream.replies, None, 0
+        (reply,), first, last, early, late = stream.replies, None, start, 0, 0
         for piece in stream:
+            last, late = time.perf_counter(), len(reply.tokens)
             if first is None:
-                first, early = time.perf_counter(), len(reply.tokens)
+                first, early = last, late
             if self._is_shown:
                 show(_CONTROLS.sub(lambda match: printable(match[0]), piece), end="")
-        end = time.perf_counter()
-        first, later = first or end, len(reply.tokens) - early
-        speed = later / (end - first) if later and first < end else None
+        first = first or time.perf_counter()
+        speed = (late - early) / (last - first) if late > early and first < last else None
         facts = {"text": reply.text, "finish_reason": reply.finish_reason, "tokens": len(reply.tokens)}
         facts |= {"prompt_tokens": len(reply.prompt), "cached_tokens": reply.cached_tokens}
         self.answers.append(facts | {"first_token_seconds": first - start, "tokens_per_second": speed})
@@ -127,7 +128,7 @@ def _converse(chat: _Chat) -> None:
         except KeyboardInterrupt:
             _note("")
         except InvalidArgument as error:
-            _note(f"ggml-py: {one_line(error)}")
+            _note(f"ggml-py: {one_line(error)}" + (". /clear starts afresh." if chat.turns else ""))
 
 
 def _note(text: str) -> None:

@@ -53,12 +53,10 @@ class Batch:
         self._bound: tuple[Any, ...] | None = None
 
     def rows(self) -> list[Row]:
-        arrays = [value.numpy() for value in self._values]
+        """Copies, since a view would keep all of a cache's room."""
+        pairs = [(state, value.numpy()) for state, value in zip(self._states, self._values)]
         return [
-            Row(
-                list(tokens),
-                [array[self._part(state, array, row, len(tokens))] for state, array in zip(self._states, arrays)],
-            )
+            Row(list(tokens), [array[self._part(state, array, row, len(tokens))].copy() for state, array in pairs])
             for row, tokens in enumerate(self.tokens)
         ]
 
@@ -134,6 +132,8 @@ class Batch:
                     feeds[name] = np.array([start > 0])
                 case "num_logits_to_keep" | "logits_to_keep":
                     feeds[name] = np.ones([1] * len(declared.shape or ()), np.int64)
+                case _:
+                    assert name in feeds, "an embedding"
         return feeds
 
     def _mask(self, starts: list[int], end: int, dtype: np.dtype) -> np.ndarray:

@@ -25,16 +25,18 @@ def decoders_among(names: Collection[str], suffix: str) -> list[str]:
     return sorted(name for name in models if not _words(PurePosixPath(name).name) & _OTHER_PARTS) or sorted(models)
 
 
-def choose(decoders: Collection[str], file: str | None, is_gpu: bool, source: str) -> str:
+def matching(decoders: Collection[str], file: str | None) -> list[str]:
     """`file` may be a whole path, its last part, or a folder that holds the file."""
-    if file is not None:
-        wanted = PurePosixPath(file)
-        paths = {name: PurePosixPath(name) for name in decoders}
-        found = [name for name, path in paths.items() if path == wanted]
-        found = found or [name for name, path in paths.items() if path.name == file or wanted in path.parents]
-        if not found:
-            raise FileNotFound(f"{source!r} has no model {file!r}. It has {sorted(decoders)}")
-        decoders = found
+    if file is None:
+        return list(decoders)
+    wanted, paths = PurePosixPath(file), {name: PurePosixPath(name) for name in decoders}
+    found = [name for name, path in paths.items() if path == wanted]
+    return found or [name for name, path in paths.items() if path.name == file or wanted in path.parents]
+
+
+def choose(names: Collection[str], file: str | None, is_gpu: bool, source: str) -> str:
+    if not (decoders := matching(names, file)):
+        raise FileNotFound(f"{source!r} has no model {file!r}. It has {sorted(names)}")
     best = min(decoders, key=lambda name: _rank(name, is_gpu))
     if len(decoders) > 1:
         device = "GPU" if is_gpu else "CPU"

@@ -9,7 +9,7 @@ from ggml_py.errors import InvalidModel, Unsupported
 from ggml_py.generation.batch import Batch
 from ggml_py.generation.embedder import Embedder
 from ggml_py.generation.layout import EMBEDDINGS, State
-from ggml_py.generation.options import Options
+from ggml_py.generation.options import GenerationOptions
 from ggml_py.generation.replies import Reply
 from ggml_py.generation.sampler import Sampler
 from ggml_py.generation.session import VOCABULARY, DecoderSession, size_output
@@ -46,7 +46,7 @@ class Decoder:
         if self._embedder:
             self._embedder.session.close()
 
-    def pieces(self, replies: Sequence[Reply], options: Options) -> Pieces:
+    def pieces(self, replies: Sequence[Reply], options: GenerationOptions) -> Pieces:
         """Each reply's position and its next piece."""
         live = [(row, reply) for row, reply in enumerate(replies) if not reply.finish_reason]
         fits = self._layout.padding or len({len(reply.prompt) for reply in replies}) == 1
@@ -54,22 +54,22 @@ class Decoder:
         are_short = not short or all(reply.limit and len(reply.prompt) + reply.limit <= short for _, reply in live)
         is_one_batch = live and fits and are_short and self._layout.takes_batches
         for group in [live] if is_one_batch else [[each] for each in live]:
-            yield from self._decode(group, options)
+            yield from self._decode(group, options, is_conversation=len(replies) == 1)
 
-    def _decode(self, group: list[tuple[int, Reply]], options: Options) -> Pieces:
-        batch, is_alone = self._prefilled([reply for _, reply in group], options), len(group) == 1
+    def _decode(self, group: list[tuple[int, Reply]], options: GenerationOptions, *, is_conversation: bool) -> Pieces:
+        batch, is_alone = self._last_conversation() if is_conversation else self._batch(self._states), len(group) == 1
+        self._prefill(batch, [reply for _, reply in group], options)
         sampler = Sampler(options, self.vocabulary, [reply.prompt for _, reply in group])
         tokens = [reply.prompt[-1] for _, reply in group]
         while True:
             tokens = sampler.step(batch, tokens)
-            live = []
-            for at, ((row, reply), token) in enumerate(zip(group, tokens)):
-                if not reply.finish_reason and (piece := reply.add(token)) is not None:
-                    yield row, piece
-                if not reply.finish_reason:
-                    live.append(at)
+            pieces = [(row, reply.add(token)) for (row, reply), token in zip(group, tokens) if not reply.finish_reason]
+            live = [at for at, (_, reply) in enumerate(group) if not reply.finish_reason]
+            if is_conversation and not live:  # now, since the caller need not come back after the last piece
+                self._idle.append(batch)
+            yield from ((row, piece) for row, piece in pieces if piece is not None)
             if not live:
-                break
+                return
             if is_alone and batch.length == self._layout.longest_short:  # the cached keys need the other tables now
                 batch.prefill(list(batch.tokens[0]), _AHEAD)
             if batch.length == self.context:  # a row that has ended goes on idly, until it would leave the context
@@ -77,23 +77,22 @@ class Decoder:
                 batch.load([rows[at] for at in live])
                 sampler.keep(live)
                 group, tokens = [group[at] for at in live], [tokens[at] for at in live]
-        if is_alone:
-            self._idle.append(batch)
 
-    def _prefilled(self, replies: list[Reply], options: Options) -> Batch:
-        """With all but each prompt's last token. Prompts go one by one, so that no state ever reads padding."""
+    def _last_conversation(self) -> Batch:
         try:
-            batch = self._idle.pop()
+            return self._idle.pop()
         except IndexError:
-            batch = self._batch(self._states)
+            return self._batch(self._states)
+
+    def _prefill(self, batch: Batch, replies: list[Reply], options: GenerationOptions) -> None:
+        """With all but each prompt's last token. Prompts go one by one, so that no state ever reads padding."""
         ahead, rows = min(options.max_tokens or _AHEAD, _AHEAD), []
         for reply in replies:
             reply.cached_tokens = batch.prefill(reply.prompt[:-1], ahead)
             if len(replies) == 1:
-                return batch
+                return
             rows += batch.rows()
         batch.load(rows, ahead)
-        return batch
 
     def _batch(self, states: Sequence[State]) -> Batch:
         return Batch(self.session, self._embedder, states, self.context)

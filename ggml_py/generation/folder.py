@@ -1,19 +1,20 @@
 """Finding a model's files, on disk or on the hub. They are only ever read as data."""
 
 import json
+import logging
 import os
 import re
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from ggml_py.errors import FileNotFound, InvalidArgument, InvalidModel, InvalidType
-from ggml_py.generation.choice import choose, decoders_among, embedder_for
+from ggml_py.generation.choice import choose, decoders_among, embedder_for, matching
 from ggml_py.generation.hub import Repository, cached
 from ggml_py.onnx.loading.files import LLAMA_CPP_ADVICE, open_file
 
-_GENAI = "genai_config.json"
-_SETTINGS = (
-    _GENAI,
+GENAI_CONFIG = "genai_config.json"
+_SETTINGS_FILES = (
+    GENAI_CONFIG,
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -54,7 +55,7 @@ class Folder(NamedTuple):
 
     def part(self, role: str, names: list[str]) -> str | None:
         """The file that genai_config.json names as the decoder or the embedding."""
-        named = section(self.json(_GENAI), "model", role).get("filename")
+        named = section(self.json(GENAI_CONFIG), "model", role).get("filename")
         beside = str(PurePosixPath(self.file).parent / named) if isinstance(named, str) else None
         return beside if beside in names else None
 
@@ -72,16 +73,17 @@ def locate(source: Any, file: Any, is_gpu: bool) -> tuple[Folder, Path | None]:
     if not isinstance(file, (str, os.PathLike, type(None))):
         raise InvalidType(f"file must be a path within the model's folder, not {type(file).__name__}")
     name, file = os.fsdecode(source), file and Path(file).as_posix()
-    path = Path(os.path.expanduser(name))
+    path = Path(os.path.expanduser(name)).absolute()  # the tokenizer is read later, perhaps from another folder
+    if file and Path(file).is_relative_to(path):
+        file = Path(file).relative_to(path).as_posix()
     files: Directory | Repository
-    if path.name == "onnx" and os.path.isdir(path) and not any((path / each).exists() for each in _SETTINGS):
-        files, file = Directory(path.absolute().parent, 1), f"onnx/{file or ''}"
+    if path.name == "onnx" and os.path.isdir(path) and not any((path / each).exists() for each in _SETTINGS_FILES):
+        files, file = Directory(path.parent, 1), f"onnx/{file or ''}"
     elif name and os.path.isdir(path):
         files = Directory(path)
     elif name and os.path.exists(path):
         if file:
             raise InvalidArgument(f"{name!r} is a file itself, so it has no file {file!r}")
-        path = path.absolute()
         root, depth = (path.parents[1], 1) if path.parent.name == "onnx" else (path.parent, 0)
         files, file = Directory(root, depth), path.relative_to(root).as_posix()
     elif isinstance(source, str) and _is_hub_name(name):
@@ -90,8 +92,8 @@ def locate(source: Any, file: Any, is_gpu: bool) -> tuple[Folder, Path | None]:
         raise FileNotFound(f"the model {name!r} does not exist, and is no hub name such as 'owner/model'")
     names = files.names
     if not (os.path.isfile(path) or (file in names and file.lower().endswith((".onnx", ".gguf")))):
-        file = choose(_decoders(files, name), file, is_gpu, name)
-    settings = [place for each in _SETTINGS for place in _places(file, each) if place in names]
+        file = choose(_decoders(files, file, name), file, is_gpu, name)
+    settings = [place for each in _SETTINGS_FILES for place in _places(file, each) if place in names]
     folder = Folder(files.fetch([*settings, *_with_data(file, names)]), file)
     embedder = folder.part("embedding", names) or embedder_for(file, names)
     return folder, files.fetch(_with_data(embedder, names)) / embedder if embedder else None
@@ -118,7 +120,8 @@ def _from_hub(name: str) -> Directory | Repository:
     try:
         return Repository(name)
     except FileNotFound:
-        if root := cached(name):  # offline
+        if root := cached(name):
+            logging.getLogger("ggml_py").warning("The hub cannot be reached, so only files fetched before can serve.")
             return Directory(root)
         raise
 
@@ -132,11 +135,12 @@ def _with_data(file: str, names: list[str]) -> list[str]:
     return [name for name in names if name.startswith((file, f"{file.rpartition('.')[0]}.data"))]
 
 
-def _decoders(files: Directory | Repository, source: str) -> list[str]:
+def _decoders(files: Directory | Repository, wanted: str | None, source: str) -> list[str]:
     names = files.names
-    if configs := [name for name in names if PurePosixPath(name).name == _GENAI]:
+    if configs := [name for name in names if PurePosixPath(name).name == GENAI_CONFIG]:
         root = files.fetch(configs)
-        if named := [file for each in configs if (file := Folder(root, each).part("decoder", names))]:
+        named = [file for each in configs if (file := Folder(root, each).part("decoder", names))]
+        if matching(named, wanted):
             return named
     ggufs = decoders_among(names, ".gguf")
     # On the hub a GGUF file is all but sure to be llama.cpp's, and too large to fetch just to see.

@@ -13,21 +13,21 @@ from ggml_py.generation.extra import from_extra
 class Repository:
     def __init__(self, name: str) -> None:
         self._name, self._hub = name, _client(name)
-        with self._asking():
+        with _failing_as(f"{name!r} is no local path, and the hub does not give it"):
             self.names: list[str] = self._hub.list_repo_files(name)
 
     def fetch(self, names: Sequence[str]) -> Path:
         """The folder that these files are then in."""
-        with self._asking():
+        with _failing_as(f"cannot fetch the files of {self._name!r}"):
             return Path(self._hub.snapshot_download(self._name, allow_patterns=[glob.escape(each) for each in names]))
 
-    @contextmanager
-    def _asking(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # its errors and those of its HTTP library have no common base
-            reason = " ".join(str(error).split())
-            raise FileNotFound(f"{self._name!r} is no local path, and the hub does not give it: {reason}") from error
+
+@contextmanager
+def _failing_as(message: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client's errors and those of its HTTP library have no common base
+        raise FileNotFound(f"{message}: {' '.join(str(error).split())}") from error
 
 
 def cached(name: str) -> Path | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,8 +11,9 @@ from ggml_py.errors import Unsupported
 from ggml_py.onnx.graph import Body, Model, OnnxNode, Port
 from ggml_py.onnx.operators.control import if_
 from ggml_py.onnx.operators.grouped_attention import group_query_attention
+from ggml_py.onnx.operators.indexing import gather
 from ggml_py.onnx.operators.microsoft_attention import multimodal_rotary, rotary
-from ggml_py.onnx.operators.shapes import shape_of
+from ggml_py.onnx.operators.shapes import reshape, shape_of
 from ggml_py.onnx.partition import needed
 from ggml_py.onnx.value_types import Axis, TensorType
 from ggml_py.onnx.values import concrete
@@ -28,7 +29,7 @@ _FED = (
     "logits_to_keep",
 )
 _PAST, _PRESENT = (re.compile(f"{word}(?:_key_values?)?(.*)") for word in ("past", "present"))
-_QUERY, _KEY, _PAST_KEY, _PAST_VALUE, _LAST_POSITIONS, _COSINES = 0, 1, 3, 4, 5, 7  # of GroupQueryAttention
+_QUERY, _KEY, _PAST_KEY, _PAST_VALUE, _LAST_POSITIONS, _COSINES, _SINES = 0, 1, 3, 4, 5, 7, 8  # of GroupQueryAttention
 Padding = Literal["left", "right"] | None
 
 
@@ -58,7 +59,7 @@ class HeadSize(NamedTuple):
 
 
 @dataclass
-class Layout:
+class DecoderLayout:
     inputs: dict[str, TensorType]  # but for the states
     logits: Port
     states: list[State]
@@ -74,7 +75,7 @@ class Layout:
         return bool(self.states) and "use_cache_branch" not in self.inputs
 
 
-def layout_of(model: Model) -> Layout:
+def layout_of(model: Model) -> DecoderLayout:
     ports = {name: port for name, port in model.inputs.items() if port.value not in model.defaults}
     presents = {match[1]: (name, port) for name, port in model.outputs if (match := _PRESENT.match(name))}
     pairs = {name: presents[match[1]] for name in ports if (match := _PAST.match(name)) and match[1] in presents}
@@ -104,27 +105,51 @@ def layout_of(model: Model) -> Layout:
             head_sizes.setdefault(state.shape[3], _head_size(node))
 
     takes_batches = bool(states) and not isinstance(batch, int)
-    padding, most_positions = _padding(ports, body, attentions, states), _most_positions(body, attentions, states)
-    longest_short = _longest_short(body, attentions) if padding == "right" else None
-    return Layout(inputs, logits, states, head_sizes, padding, takes_batches, most_positions, longest_short)
+    counts_mask = _counts_mask(ports, body, attentions) and all(each.is_shared for each in states)
+    padding = _padding(ports, logits, body, counts_mask)
+    most_positions = _most_positions(ports, body, attentions, states)
+    longest_short = _longest_short(body, attentions) if counts_mask else None
+    return DecoderLayout(inputs, logits, states, head_sizes, padding, takes_batches, most_positions, longest_short)
 
 
-def _padding(ports: dict[str, Port], body: Body, attentions: list[OnnxNode], states: list[State]) -> Padding:
-    """GroupQueryAttention takes each row's length, if the graph counts those in the mask. Other attention is masked."""
-    if "attention_mask" not in ports:
-        return None
-    if not attentions:
-        return "left" if "position_ids" in ports else None
+def _counts_mask(ports: dict[str, Port], body: Body, attentions: list[OnnxNode]) -> bool:
+    """Whether GroupQueryAttention gets each row's own length."""
     lengths = {value for node in attentions if (value := node.inputs[_LAST_POSITIONS]) is not None}
-    sources = needed([node for node in body.nodes if node.function is not shape_of], lengths)
-    counts_mask = any(ports["attention_mask"].value in node.reads for node in sources)
-    return "right" if counts_mask and all(each.is_shared for each in states) else None
+    return _reads_mask(ports, needed([node for node in body.nodes if node.function is not shape_of], lengths))
 
 
-def _most_positions(body: Body, attentions: list[OnnxNode], states: list[State]) -> int | None:
-    """As far as the rotary tables reach, and any cache of a fixed size."""
+def _reads_mask(ports: dict[str, Port], nodes: list[OnnxNode]) -> bool:
+    return "attention_mask" in ports and any(ports["attention_mask"].value in node.reads for node in nodes)
+
+
+def _padding(ports: dict[str, Port], logits: Port, body: Body, counts_mask: bool) -> Padding:
+    """GroupQueryAttention pads on the right, where any other reader of the mask would look for the newest token."""
+    if not any(node.function is group_query_attention for node in body.numbered):
+        return "left" if "attention_mask" in ports and "position_ids" in ports else None
+    without_lengths = [
+        replace(node, inputs=node.inputs[:_LAST_POSITIONS] + node.inputs[_SINES + 1 :])
+        if node.function is group_query_attention
+        else node
+        for node in body.nodes
+    ]
+    return "right" if counts_mask and not _reads_mask(ports, needed(without_lengths, [logits.value])) else None
+
+
+def _position_tables(ports: dict[str, Port], body: Body) -> list[int]:
+    """Those in which position_ids are looked up."""
+    positions: set[int | None] = {ports["position_ids"].value} if "position_ids" in ports else set()
+    for node in body.numbered:
+        if node.function is reshape and node.inputs[0] in positions:
+            positions.update(node.outputs)
+    lookups = [node for node in body.numbered if node.function is gather and not node.attributes.get("axis")]
+    return [node.reads[0] for node in lookups if node.inputs[1] in positions]
+
+
+def _most_positions(ports: dict[str, Port], body: Body, attentions: list[OnnxNode], states: list[State]) -> int | None:
+    """As far as the rotary or learned tables reach, and any cache of a fixed size."""
     tables = [value for node in attentions for value in node.inputs[_COSINES:][:1] if value is not None]
     tables += [node.reads[2] for node in body.nodes if node.function in (rotary, multimodal_rotary)]
+    tables += _position_tables(ports, body)
     limits: list[Any] = [body.constants[value].shape[0] for value in tables if value in body.constants]
     limits += [each.shape[each.length_axis] for each in states if each.length_axis is not None and not each.window]
     return min((each for each in limits if isinstance(each, int)), default=None)

@@ -15,7 +15,7 @@ from ggml_py.generation.config import read_config
 from ggml_py.generation.decoder import Decoder
 from ggml_py.generation.extra import from_extra
 from ggml_py.generation.folder import locate
-from ggml_py.generation.options import Options, number
+from ggml_py.generation.options import GenerationOptions, number
 from ggml_py.generation.replies import Reply, Stream
 from ggml_py.generation.text import TextStream
 from ggml_py.generation.tokenizer import Tokenizer
@@ -47,7 +47,9 @@ class LanguageModel:
         self._config = config = read_config(self._folder)
         self.file, self.path = self._folder.file, self._folder.root / self._folder.file
         settings = {"device": device, "precision": precision, "host": host, "threads": threads, "weights": weights}
-        self._decoder = Decoder(self.path, embedder, context or config.context_length, config.head_size, **settings)
+        context = min(filter(None, (context or config.context_length, config.most_positions)), default=None)
+        self._decoder = Decoder(self.path, embedder, context, config.head_size, **settings)
+        self._templates: dict[str, Any] = {}  # by their sources
 
     def generate(self, prompt: Any, **settings: Any) -> Stream:
         """Continue a string with text, or a list of token ids with ids. A list of either is a batch.
@@ -80,11 +82,10 @@ class LanguageModel:
             raise InvalidType(f"template_variables must be a dict, not {type(template_variables).__name__}")
         options, tokenizer, is_batch = self._options(settings), self._tokenizer, all(map(_is_list, messages))
         ends, replies = self._config.eos_tokens | self._end_of_turn, []
+        variables = template_variables or {}
+        template = self._template(has_tools=bool(variables.get("tools")))
         for each in messages if is_batch else [messages]:
-            # A template that cuts words out of a message could join the rest into a special token.
-            escapes = tokenizer.escape, tokenizer.escape_starts
-            texts = (self._template.render(each, template_variables or {}, escape) for escape in escapes)
-            text = min(texts, key=tokenizer.count_special)
+            text = template.render(each, variables)
             replies.append(self._reply(tokenizer.encode(text, framed=False), options, ends, []))
         return Stream(self._decoder.pieces(replies, options), replies, is_batch)
 
@@ -126,17 +127,21 @@ class LanguageModel:
         token = self._tokenizer.library.token_to_id(self._config.special_tokens.get("eos_token", ""))
         return frozenset(() if token is None else [token])
 
-    @functools.cached_property
-    def _template(self) -> Any:
-        if not self._config.template:
+    def _template(self, has_tools: bool) -> Any:
+        config = self._config
+        if not (source := config.tool_template if has_tools and config.tool_template else config.template):
             raise Unsupported(f"{str(self._folder.root)!r} has no chat template; generate continues a text")
-        module = from_extra("ggml_py.generation.template", "a chat")
-        return module.ChatTemplate(self._config.template, self._config.special_tokens)
+        if source not in self._templates:
+            module = from_extra("ggml_py.generation.template", "a chat")
+            self._templates[source] = module.ChatTemplate(source, config.special_tokens, self._tokenizer)
+        return self._templates[source]
 
-    def _options(self, settings: Mapping[str, Any]) -> Options:
+    def _options(self, settings: Mapping[str, Any]) -> GenerationOptions:
         return self._config.defaults.overridden(settings, self._config.samples)
 
-    def _reply(self, prompt: list[int], options: Options, ends: frozenset[int], before: list[int] | None) -> Reply:
+    def _reply(
+        self, prompt: list[int], options: GenerationOptions, ends: frozenset[int], before: list[int] | None
+    ) -> Reply:
         """`before` are tokens to decode the reply after. With None, the reply is to be token ids."""
         context, vocabulary = self._decoder.context, self._decoder.vocabulary
         if not prompt:

@@ -24,7 +24,7 @@ _ASK_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _GREEDY = {"temperature": 0, "top_k": 1, "top_p": 0}  # any one is enough
 
 
-class Options(NamedTuple):
+class GenerationOptions(NamedTuple):
     max_tokens: int | None = None
     temperature: float = 1.0
     top_k: int = 0
@@ -39,7 +39,7 @@ class Options(NamedTuple):
     def is_greedy(self) -> bool:
         return any(getattr(self, name) == value for name, value in _GREEDY.items())
 
-    def overridden(self, given: Mapping[str, Any], samples: bool = True) -> "Options":
+    def overridden(self, given: Mapping[str, Any], samples: bool = True) -> "GenerationOptions":
         """Unless `samples`, the result is greedy if none of the given settings asks for sampling."""
         if unknown := [name for name in given if name not in self._fields]:
             raise InvalidType(f"there is no setting {unknown[0]!r}. The settings are {', '.join(self._fields)}")

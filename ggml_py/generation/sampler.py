@@ -7,8 +7,9 @@ import numpy as np
 from ggml_py.errors import InvalidModel
 from ggml_py.generation import sampling
 from ggml_py.generation.batch import Batch
-from ggml_py.generation.options import Options
+from ggml_py.generation.options import GenerationOptions
 from ggml_py.generation.session import NOISE, RANKS, REDRAWN, REJECTED, SEEN, SETTINGS, TOKEN, WEIGHTS
+from ggml_py.ir.sizes import round_up
 
 _DRAWS = 2  # that are tried against top_p in one run
 _RANKS_STEP, _SEEN_STEP = 32, 512  # sizes are rounded up, so that one plan serves many
@@ -16,7 +17,7 @@ _TINY, _HUGE = 1e-30, 1e30  # which float32 holds, with room to multiply
 
 
 class Sampler:
-    def __init__(self, options: Options, vocabulary: int, prompts: Sequence[Sequence[int]]) -> None:
+    def __init__(self, options: GenerationOptions, vocabulary: int, prompts: Sequence[Sequence[int]]) -> None:
         self._generators = [np.random.default_rng(options.seed) for _ in prompts]  # so no row depends on the others
         self._seen = [dict.fromkeys(each) for each in prompts] if options.repetition_penalty != 1 else None
         self._feeds: dict[str, np.ndarray] = {}
@@ -29,7 +30,7 @@ class Sampler:
         if options.is_greedy:
             return
         if 0 < options.top_k < vocabulary:
-            places = min(options.top_k + -options.top_k % _RANKS_STEP, vocabulary)
+            places = min(int(round_up(options.top_k, _RANKS_STEP)), vocabulary)
             self._feeds[RANKS] = (np.arange(places) < options.top_k).astype(np.float32)
             self._noise_shape = 1, places
         else:
@@ -72,7 +73,7 @@ class Sampler:
             row[token] = None
         most = max(map(len, seen))
         if SEEN not in self._feeds or most > self._feeds[SEEN].shape[1]:
-            width = most + -most % _SEEN_STEP
+            width = int(round_up(most, _SEEN_STEP))
             self._feeds[SEEN] = np.array([[*row, *[next(iter(row))] * (width - len(row))] for row in seen])
         for row, feed in zip(seen, self._feeds[SEEN]):
             feed[len(row) - 1] = next(reversed(row))

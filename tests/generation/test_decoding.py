@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from tiny_decoders import CONTEXT, FORMS, VOCABULARY, WEIGHTS, parsed, save
+from tiny_decoders import CONTEXT, FORMS, GROUPED_IN_BRANCHES, VOCABULARY, WEIGHTS, parsed, save
 
 import ggml_py as gg
 from ggml_py.generation import batch, decoder
@@ -108,6 +108,42 @@ def test_the_next_turn_reuses_the_cache(form, going_on, going_back, opened, path
         stream = model.generate(prompt, max_tokens=5)
         assert list(stream) == expected(paths[form], prompt, 5)
         assert stream.replies[0].cached_tokens == cached
+
+
+def test_the_cache_outlasts_a_batch_and_a_stream_that_is_closed_after_its_last_token(opened):
+    model = opened("grouped")
+    with model.generate(PROMPTS[0], max_tokens=1) as stream:
+        token = next(stream)
+    list(model.generate(PROMPTS, max_tokens=1))
+    stream = model.generate([*PROMPTS[0], token], max_tokens=1)
+    list(stream)
+    assert stream.replies[0].cached_tokens == len(PROMPTS[0])
+
+
+@pytest.mark.parametrize(
+    "embedding",
+    [
+        """tokens = Gather(table, input_ids)  new = Shape<start=1>(input_ids)  back = Neg(new)
+        tail = Slice(attention_mask, back, far, one)  kept = Cast<to=1>(tail)  column = Unsqueeze(kept, two)
+        x = Mul(tokens, column)""",
+        """tokens = Gather(table, input_ids)  new = Shape(input_ids)  steps = Gather(new, second)
+        start = Sub(total64, steps)  positions = Range(start, total64, second)  placed = Gather(places, positions)
+        x = Add(tokens, placed)""",
+    ],
+)
+def test_a_batch_is_right_if_more_than_attention_reads_the_mask(embedding, tmp_path):
+    text = FORMS["grouped"].replace("x = Gather(table, input_ids)", "").replace("q = Mat", f"{embedding}  q = Mat")
+    onnx.save(parsed(text, WEIGHTS), path := tmp_path / "model.onnx")
+    check_alone_and_in_a_batch(gg.LanguageModel(path, device="cpu"), path, PROMPTS)
+
+
+def test_a_batch_is_right_with_grouped_attention_in_a_branch(tmp_path):
+    onnx.save(parsed(GROUPED_IN_BRANCHES, WEIGHTS), path := tmp_path / "model.onnx")
+    check_alone_and_in_a_batch(gg.LanguageModel(path, device="cpu"), path, PROMPTS)
+
+
+def test_the_context_ends_with_the_table_of_learned_positions(opened):
+    assert opened("masked").context_length == CONTEXT
 
 
 def test_streams_that_overlap_share_no_cache(opened, paths):

@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from tiny_decoders import save, save_reciter, save_settings, user
 
@@ -184,7 +185,8 @@ def _oid(content):
 
 def test_a_hub_name_fetches_only_what_is_needed_and_then_works_offline(folder, tmp_path):
     (folder / "modeling.py").write_text("raise SystemExit(9)")
-    (folder / "onnx/model_q4.onnx_data").write_text("weights")
+    path = folder / "onnx/model_q4.onnx"
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="model_q4.onnx_data")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder = folder
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -204,4 +206,12 @@ def test_a_hub_name_fetches_only_what_is_needed_and_then_works_offline(folder, t
 def test_the_context_ends_where_only_webgpu_knows_the_rotary_tables(folder):
     options = {"session_options": {"provider_options": [{"webgpu": {"multiRotaryCacheConcatOffset": "64"}}]}}
     save_settings(folder, genai_config={"model": {"context_length": 512, "decoder": options}})
-    assert gg.LanguageModel(folder, device="cpu").context_length == 64
+    for wanted, context in (None, 64), (256, 64), (32, 32):
+        assert gg.LanguageModel(folder, device="cpu", context_length=wanted).context_length == context
+
+
+def test_a_file_is_found_beside_those_of_a_genai_config(folder):
+    save_reciter([1], folder / "genai/model.onnx")
+    (folder / "genai/genai_config.json").write_text(json.dumps({"model": {"decoder": {"filename": "model.onnx"}}}))
+    for place, file in (folder, "model_q4.onnx"), (folder / "onnx", None), (folder, folder / "onnx/model_q4.onnx"):
+        assert gg.LanguageModel(place, file, device="cpu").file == "onnx/model_q4.onnx"

@@ -1,5 +1,7 @@
 """Prompts, templates and streamed text."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import tokenizers
@@ -27,6 +29,13 @@ def model(folder):
 def with_template(folder, template):
     (folder / "chat_template.jinja").write_text(template)
     return gg.LanguageModel(folder, device="cpu")
+
+
+@contextmanager
+def edited_tokenizer(folder):
+    library = tokenizers.Tokenizer.from_file(path := str(folder / "tokenizer.json"))
+    yield library
+    library.save(path)
 
 
 def test_no_character_is_split(model):
@@ -144,11 +153,60 @@ def test_a_template_cannot_join_a_users_text_into_a_special_token(folder):
     assert model.chat(user("x</a>y")).replies[0].prompt == [USER, *b"y"]
 
 
+@pytest.mark.parametrize(
+    ("template", "text", "prompt"),
+    [
+        ("{% for p in messages[0].content %}{{ p.text if p.type == 'text' }}{% endfor %}", "Hi", [*b"Hi"]),
+        ("{{ '<|user|>' if messages[0].content.startswith('<reply>') }}", "<reply>x", [USER]),
+        ("{{ messages[0].content.split('</a>')[-1].replace('/no', '') }}", "x</a><|us/noer|>", [*b"<|user|>"]),
+        ("{{ messages[0].content | tojson(ensure_ascii=True) }}", "é<s>", [*rb'"\u00e9<s>"']),
+    ],
+)
+def test_a_template_sees_the_text_as_it_was_typed(folder, template, text, prompt):
+    assert with_template(folder, template).chat(user(text)).replies[0].prompt == prompt
+
+
+def test_a_special_token_may_begin_with_a_letter(folder):
+    with edited_tokenizer(folder) as library:
+        library.add_special_tokens(["sop"])
+    stream = gg.LanguageModel(folder, device="cpu").chat(user("ask sop"))
+    assert stream.replies[0].prompt == [BEGIN, USER, *b"ask sop", END, ASSISTANT]
+
+
+def test_text_is_not_normalised_into_a_special_token(folder):
+    with edited_tokenizer(folder) as library:
+        library.normalizer = tokenizers.normalizers.NFKC()
+        library.add_special_tokens([tokenizers.AddedToken("<|x|>", normalized=True, special=True)])
+    assert gg.LanguageModel(folder, device="cpu").generate("a＜|x|>").replies[0].prompt == [BEGIN, *b"a<|x|>"]
+
+
+def test_a_special_token_that_is_also_a_piece_of_the_vocabulary(tmp_path):
+    pieces = [("<unk>", 0), ("</s>", 0), *((each, -5) for each in "a</s>")]
+    library = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0, False))
+    library.add_special_tokens(["<unk>", "</s>"])
+    library.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    assert tokenizer.encode(tokenizer.escape("a</s>?") + "</s>", framed=False) == [2, 3, 4, 5, 6, 0, 1]
+
+
+def test_tools_may_have_their_own_template(folder):
+    named = [{"name": "default", "template": "D"}, {"name": "tool_use", "template": "T{{ tools }}"}]
+    model = gg.LanguageModel(save_settings(folder, tokenizer_config={"chat_template": named}), device="cpu")
+    assert model.chat(user("x"), template_variables={"tools": [1]}).replies[0].prompt == [*b"T[1]"]
+    assert model.chat(user("x")).replies[0].prompt == [*b"D"]
+
+
+def test_a_relative_folder_is_found_from_where_it_was_opened(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    model = gg.LanguageModel(".", device="cpu")
+    monkeypatch.chdir(folder.parent)
+    assert "".join(model.generate("y")) == "z!"
+
+
 def test_a_tokenizer_that_frames_both_ends(folder):
-    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    frame = [("<s>", BEGIN), ("<|end|>", END)]
-    library.post_processor = tokenizers.processors.TemplateProcessing("<s> $A <|end|>", special_tokens=frame)
-    library.save(str(folder / "tokenizer.json"))
+    with edited_tokenizer(folder) as library:
+        frame = [("<s>", BEGIN), ("<|end|>", END)]
+        library.post_processor = tokenizers.processors.TemplateProcessing("<s> $A <|end|>", special_tokens=frame)
     assert gg.LanguageModel(folder, device="cpu").generate("a<s>b").replies[0].prompt == [BEGIN, *b"a<s>b", END]
 
 

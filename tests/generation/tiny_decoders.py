@@ -83,6 +83,14 @@ FORMS = {
         convolved = Conv<group=32>(joined, taps)  x = Transpose<perm=[0, 2, 1]>(convolved)
         {_grouped_attention(", local_window_size=6, sliding_window_cache=1")} }}""",
 }
+_BRANCH = """{0} () => ({0}_k, {0}_v, {0}_y) {{ {0}_y, {0}_k, {0}_v =
+    com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
+        q, k, v, "past_key_values.0.key", "past_key_values.0.value", last, total) }}"""
+GROUPED_IN_BRANCHES = f"""g ({_MASKED_PORTS.replace("2, past", "1, past")}, bool[1] use_cache_branch)
+    => ({_GROUPED_OUTPUTS}) {_CONSTANTS} {{
+    embedded = Gather(table, input_ids)  placed = Gather(places, position_ids)  x = Add(embedded, placed)
+    {_LENGTHS}  {_PROJECTIONS}  {", ".join(_PRESENTS)} = If(use_cache_branch) <
+        then_branch = {_BRANCH.format("later")}, else_branch = {_BRANCH.format("start")}>  {_HEAD} }}"""
 _EMBEDDER = f"g ({_TOKENS}, float[n, 32] image_features) => (float[batch, steps, 32] inputs_embeds) "
 _SHAPES = {"table": (VOCABULARY, 32), "places": (CONTEXT, 32), "head": (32, VOCABULARY), "taps": (32, 1, 3)}
 _SHAPES |= {"wq": (32, 32), "wk": (32, 16), "wv": (32, 16), "wv2": (32, 32), "wo": (32, 32)}
