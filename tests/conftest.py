@@ -10,6 +10,8 @@ from ggml_py.runtime.runtime import Runtime
 from ggml_py.runtime.serialization import NotData, dumps, loads
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Or a faulty kernel would be replaced, and its tests would pass. test_first_use.py turns it on.
+os.environ["GGML_PY_GPU_CHECK"] = "off"
 
 # The `device` fixture is a plain string, so examples may share it.
 QUICK = settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

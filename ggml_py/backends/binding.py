@@ -73,10 +73,7 @@ class Binding:
             self.sizes = self._table.evaluate(symbols)
             self.size_list: list[int] = self.sizes.tolist()
         for region in self._regions:
-            if ((is_new and region.varies) or region.has_moved()) and (moved := region.lay_out(self.sizes)):
-                allocation, starts = moved
-                self._places[:, region.buffers] = np.array(allocation.place)[:, None]
-                self._places[:3, region.buffers] += starts
+            if ((is_new and region.varies) or region.has_moved()) and region.lay_out(self.sizes, self._places):
                 self.version = self.layout_version = self.arena_version = self.version + 1
         self._is_sized = True
 
@@ -128,24 +125,30 @@ class _Region:
         self._itemsizes = np.array([buffer.dtype.itemsize for buffer in layout.buffers])
         self._leads = aligned(np.array([buffer.lead for buffer in layout.buffers]) * self._itemsizes)
         self._room = self._starts = np.zeros(len(self.buffers), np.int64)
-        self._serial = 0
+        self._version = -1  # the arena's
 
     def has_moved(self) -> bool:
-        return self._arena.allocation is None or self._arena.allocation.serial != self._serial
+        return self._arena.version != self._version
 
-    def lay_out(self, sizes: np.ndarray) -> tuple[Allocation, np.ndarray] | None:
-        """The arena's memory and each buffer's start in it, unless all stay where they are."""
-        needed, starts = sizes[self._sizes] * self._itemsizes + self._leads, self._starts
-        room = self._room if self._arena.allocation else np.zeros_like(self._room)  # memory ran out: take none to spare
+    def lay_out(self, sizes: np.ndarray, places: np.ndarray) -> bool:
+        """Writes its buffers' places, unless all stay where they are."""
+        arena, needed, starts = self._arena, sizes[self._sizes] * self._itemsizes + self._leads, self._starts
+        room = self._room if arena.allocations else np.zeros_like(self._room)  # memory ran out: take none to spare
         if np.count_nonzero(outgrown := needed > room):
             grown = np.maximum((room * GROWTH).astype(np.int64), np.minimum(4 * room, _SMALL_ROOM))
-            room = np.where(outgrown, aligned(np.maximum(needed, grown)), room)
-            starts = self._layout.starts(room)
+            room = np.where(outgrown, aligned(np.maximum(needed, np.minimum(grown, arena.segment))), room)
+            starts = self._layout.starts(room, arena.segment)
         elif not self.has_moved():
-            return None
-        allocation = self._arena.reserve(int((starts + room).max()))
-        self._room, self._starts, self._serial = room, starts, allocation.serial
-        return allocation, starts + self._leads
+            return False
+        self._version = -1  # until all have a place
+        segments, offsets = np.divmod(starts, arena.segment)
+        for number in set(segments.tolist()):
+            inside = segments == number
+            allocation = arena.reserve(number, int((offsets + room)[inside].max()))
+            places[:, self.buffers[inside]] = np.array(allocation.place)[:, None]
+        places[:3, self.buffers] += offsets + self._leads
+        self._room, self._starts, self._version = room, starts, arena.version
+        return True
 
 
 class HostView:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,8 +27,6 @@ def address_of(pointer: Any) -> int:
 class Allocation:
     """Kernels see it at `address`, and the host at `host_address`. The rest are fields of a ggml tensor in it."""
 
-    _serials = itertools.count(1)
-
     def __init__(
         self,
         owner: Any,
@@ -42,7 +39,6 @@ class Allocation:
     ) -> None:
         self.owner, self.nbytes, self.address, self.tensor_data = owner, nbytes, address, tensor_data
         self.place, self.tensor_extra = (address, host_address, tensor_data, tensor_buffer), tensor_extra
-        self.serial = next(self._serials)  # addresses come back after a free; these do not
 
     def part(self, start: int, nbytes: int) -> Allocation:
         address, host_address, tensor_data, tensor_buffer = self.place
@@ -50,18 +46,28 @@ class Allocation:
 
 
 class Arena:
-    """One allocation that every program of an execution context uses in turn. It grows geometrically."""
+    """What every program of an execution context uses in turn. It grows geometrically.
 
-    def __init__(self, allocate: Callable[[int], Allocation]) -> None:
-        self._allocate = allocate
-        self.allocation: Allocation | None = None
+    A device's buffers are limited in size, so each `segment` of the arena's addresses is an allocation of its own.
+    """
 
-    def reserve(self, nbytes: int) -> Allocation:
-        if self.allocation is None or self.allocation.nbytes < nbytes:
-            grown = int(self.allocation.nbytes * GROWTH) if self.allocation else ALIGNMENT
-            self.allocation = None  # first, so that the two never exist together
-            self.allocation = self._allocate(max(nbytes, grown))
-        return self.allocation
+    def __init__(self, allocate: Callable[[int], Allocation], segment: int = 1 << 62) -> None:
+        self._allocate, self.segment = allocate, segment // ALIGNMENT * ALIGNMENT
+        self.allocations: dict[int, Allocation] = {}
+        self.version = 0  # changes whenever an allocation goes
+
+    def reserve(self, number: int, nbytes: int) -> Allocation:
+        """The start of one segment."""
+        held = self.allocations[number].nbytes if number in self.allocations else 0
+        if held < nbytes or not held:
+            self.version += 1
+            self.allocations.pop(number, None)  # first, so that the two never exist together
+            self.allocations[number] = self._allocate(max(nbytes, ALIGNMENT, min(int(held * GROWTH), self.segment)))
+        return self.allocations[number]
+
+    def clear(self) -> None:
+        self.version += 1
+        self.allocations = {}
 
 
 class DeviceArray:

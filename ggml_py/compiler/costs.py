@@ -1,19 +1,43 @@
-"""Whether a trace is worth a trip to the GPU."""
+"""How fast a GPU is, and whether a trace is worth a trip to it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from ggml_py.compiler.modes import Mode
 from ggml_py.ir.node import Node
 from ggml_py.ir.primitives import MOVEMENT, PRIMITIVES
-from ggml_py.ir.sizes import Dim
+from ggml_py.ir.sizes import Dim, hint, total
 
-# Round figures, in picoseconds. Near the break-even point either choice is about as good.
-_CPU_MULTIPLY_ADD = 40  # on one core
-_CPU_ELEMENT = 300
-_CPU_STEP = 3_000_000
-_GPU_STEP = 3_000_000
-_GPU_RUN = 100_000_000
-_GPU_TRANSFERRED_ELEMENT = 600
+# Round figures, in seconds. Near the break-even point either choice is about as good.
+_CPU_ELEMENT = 300e-12
+_CPU_STEP = 3e-6
+_GPU_RUN = 40e-6  # in Python, beside the submission
 _USEFUL_THREADS = 4  # small work gains little from more
+_WORK_FOR_ALL_THREADS = 1 << 24  # multiply-adds
+_TICK = 1e-15  # sizes have whole factors, so times are counted in these
+
+
+class Speeds(NamedTuple):
+    """The seconds that one of each takes on a GPU."""
+
+    submission: float
+    dispatch: float
+    memory: float  # a byte
+    transfer: float  # a byte, from the host
+    plain: float  # a multiply-add in each arithmetic
+    half: float
+    split: float
+    cpu: float  # and in float32 on one of the host's cores
+
+    def by_kind(self) -> dict[str, float]:
+        """Of a kernel's work."""
+        return {"memory": self.memory, "plain": self.plain, "bytes": self.plain, "half": self.half, "split": self.split}
+
+
+def assumed_speeds(cores: int) -> Speeds:
+    """For a GPU that has not been timed."""
+    plain = 1 / (64e9 * cores)
+    return Speeds(60e-6, 3e-6, 1 / (10e9 * cores), 150e-12, plain, plain / 4, plain / 2, 40e-12)
 
 
 def multiply_adds(node: Node) -> Dim:
@@ -21,16 +45,18 @@ def multiply_adds(node: Node) -> Dim:
     return cost(node.shape, *(source.shape for source in node.inputs)) if cost else 0
 
 
-def gains_from_gpu(nodes: Sequence[Node], threads: int) -> bool:
+def gains_from_gpu(nodes: Sequence[Node], threads: int, speeds: Speeds, mode: Mode) -> bool:
     """The comparison leaves a guard, so a model may run small inputs on one device and large ones on the other."""
-    cpu: Dim = 0
-    gpu: Dim = _GPU_RUN
+    on_gpu = min(speeds.plain, {Mode.HALF: speeds.half, Mode.FULL: speeds.split}.get(mode, speeds.plain))
+    gains: list[tuple[Dim, float]] = [(1, -_GPU_RUN - speeds.submission)]  # so many times so many seconds
     for node in nodes:
         if node.op == "input":
-            gpu += node.size * _GPU_TRANSFERRED_ELEMENT
+            gains.append((node.size, -speeds.transfer * node.dtype.itemsize))
         elif not node.is_constant and node.op not in MOVEMENT:
+            work = multiply_adds(node)
+            cores = threads if hint(work) >= _WORK_FOR_ALL_THREADS else min(threads, _USEFUL_THREADS)
             touched = node.size + sum(source.size for source in node.inputs if source.is_constant and node.op != "take")
-            cpu += multiply_adds(node) * (_CPU_MULTIPLY_ADD // min(threads, _USEFUL_THREADS))
-            cpu += touched * _CPU_ELEMENT + _CPU_STEP
-            gpu += _GPU_STEP
-    return cpu > gpu
+            gains.append((work, speeds.cpu / cores - on_gpu))
+            gains.append((touched, _CPU_ELEMENT - speeds.memory * node.dtype.itemsize))
+            gains.append((1, _CPU_STEP - speeds.dispatch))
+    return total(count * round(seconds / _TICK) for count, seconds in gains) > 0

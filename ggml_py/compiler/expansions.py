@@ -1,11 +1,32 @@
 """Primitives in terms of simpler ones, for a target that has no kernel for them."""
 
 import math
+from collections.abc import Callable
 
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import INT64
-from ggml_py.ir.sizes import same
+from ggml_py.ir.sizes import product, same
+
+MOST_SCORES = 1 << 25  # that attention writes out at a time
+
+
+def in_query_blocks(node: Node, expand: Callable[[Node], Node]) -> Node:
+    """Attention for a block of the queries at a time, each as `expand` makes it, so that the scores stay few."""
+    (q, k, v, *mask), axis, count = node.inputs, node.ndim - 2, 1
+    queries, scores = q.shape[-2], product(node.shape[:-1]) * k.shape[-2]
+    while scores > count * MOST_SCORES and count < ops.MOST_PARTS and queries >= 2 * count:
+        count *= 2
+    if count == 1:
+        return expand(node)
+    size, blocks = queries // count, []
+    for number in range(count):
+        rows = number * size, size if number < count - 1 else queries - number * size
+        own, *masks = (
+            x if x.ndim < 2 or same(x.shape[-2], 1) else ops.slice_axis(x, x.ndim - 2, *rows) for x in (q, *mask)
+        )
+        blocks.append(expand(ops.attention(own, k, v, masks[0] if masks else None, **node.attrs)))
+    return ops.concat(blocks, axis)
 
 
 def unfused_attention(node: Node) -> Node:

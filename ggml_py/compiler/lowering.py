@@ -71,10 +71,12 @@ class Lowering:
         return view
 
     def download(self, node: Node, *, to_host: bool) -> None:
+        self.download_into("mapped" if self.is_copied(node) else "output", node)
+
+    def download_into(self, space: MemorySpace, node: Node) -> None:
         view = self.view(node)
         # A result gets its memory when its stage begins, which is too late for a buffer that an earlier one writes.
         is_its_own = self._first_writers.get(view.buffer, self.stage) is self.stage and _fills_buffer(view)
-        space: MemorySpace = "mapped" if self.is_copied(node) else "output"
         if view.buffer.space == "arena" and view.dtype == node.dtype and is_its_own:
             view.buffer.space = space
         else:

@@ -21,13 +21,24 @@ class MemoryLayout(NamedTuple):
     layers: list[np.ndarray]  # from the bottom up, each a row of upper buffers and a row of those that they lie on
     apart: np.ndarray  # for each buffer, that it lies above all layers and shares nothing
 
-    def starts(self, sizes: np.ndarray) -> np.ndarray:
-        starts = np.zeros_like(sizes)
+    def starts(self, sizes: np.ndarray, segment: int) -> np.ndarray:
+        """A buffer that would lie across a multiple of `segment` begins there instead."""
+        starts, may_straddle = np.zeros_like(sizes), sizes.sum() > segment
         for uppers, lowers in self.layers:
             np.maximum.at(starts, uppers, starts[lowers] + sizes[lowers])
-        own = sizes[self.apart]
-        starts[self.apart] = (starts + sizes)[~self.apart].max(initial=0) + np.cumsum(own) - own
+            if may_straddle:
+                starts[uppers] = _within_segment(starts[uppers], sizes[uppers], segment)
+        own, top = sizes[self.apart], (starts + sizes)[~self.apart].max(initial=0)
+        starts[self.apart] = top + np.cumsum(own) - own
+        for at in np.flatnonzero(self.apart) if may_straddle else ():
+            starts[at] = _within_segment(top, sizes[at], segment)
+            top = starts[at] + sizes[at]
         return starts
+
+
+def _within_segment(starts: np.ndarray, sizes: np.ndarray, segment: int) -> np.ndarray:
+    room = -starts % segment
+    return np.where(sizes > room, starts + room, starts)
 
 
 def unshared_layout(steps: Sequence[Sequence[Buffer]]) -> MemoryLayout:

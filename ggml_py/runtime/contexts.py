@@ -45,7 +45,7 @@ class ExecutionContext:
             for executor in self.executors.values():
                 executor.results.clear()
                 for arena in executor.arenas.values():
-                    arena.allocation = None
+                    arena.clear()
 
 
 class ContextPool:

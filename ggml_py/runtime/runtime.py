@@ -12,7 +12,7 @@ import numpy as np
 from ggml_py.backends.cpu import CpuTarget
 from ggml_py.backends.host_memory import keep_freed_pages
 from ggml_py.backends.memory import AnyArray
-from ggml_py.backends.vulkan.device import why_unusable
+from ggml_py.backends.vulkan.device import gpu_for, why_unusable
 from ggml_py.backends.vulkan.target import GpuTarget
 from ggml_py.busy import busy
 from ggml_py.compiler.costs import gains_from_gpu
@@ -25,6 +25,7 @@ from ggml_py.core.device import Device, default_threads, devices, find_device
 from ggml_py.errors import InvalidArgument, InvalidState
 from ggml_py.ir.constants import ConstantPool
 from ggml_py.ir.node import Node, Result, Trace
+from ggml_py.runtime import first_use
 from ggml_py.runtime.contexts import ContextPool, ExecutionContext
 from ggml_py.runtime.explanation import ExplainedStep, Explanation
 from ggml_py.runtime.pass_names import skipped_passes
@@ -75,7 +76,7 @@ class Runtime:
             self.device = best_device() if self.chooses else find_device(device)
             self.device.check_process()
             cpu = CpuTarget(threads)
-            gpu = GpuTarget(self.device, cpu.threads) if self.device.is_gpu else None
+            gpu = _target_on(self.device, cpu.threads) if self.device.is_gpu else None
             width = _GPU_RUNS if gpu else max(default_threads() // cpu.threads, _FEWEST_CPU_RUNS)
             self._shared: _Shared | None = _Shared(
                 cpu, gpu, ContextPool(width, functools.partial(_new_context, cpu, gpu))
@@ -101,7 +102,9 @@ class Runtime:
         cpu, gpu, _ = self._open()
 
         def choose_target(nodes: Sequence[Node]) -> Target:
-            return gpu if gpu and (not self.chooses or resident or gains_from_gpu(nodes, cpu.threads)) else cpu
+            if gpu and (not self.chooses or resident or gains_from_gpu(nodes, cpu.threads, gpu.gpu.speeds, self.mode)):
+                return gpu
+            return cpu
 
         return compile_plan(trace, results, mode, resident, choose_target, self._options)
 
@@ -157,6 +160,11 @@ class Runtime:
         self._is_closed = True  # first, or a loop might never give up its context
         self.release_memory()
         self._shared = None
+
+
+def _target_on(device: Device, host_threads: int) -> GpuTarget:
+    first_use.prepare(gpu_for(device))
+    return GpuTarget(device, host_threads)
 
 
 def _new_context(cpu: CpuTarget, gpu: GpuTarget | None, overtakes: bool) -> ExecutionContext:

@@ -80,7 +80,7 @@ def test_buffers_that_live_together_never_overlap_at_other_sizes(lives):
     stack = shared_layout([[buffer for buffer, life in buffers.items() if step in life[:2]] for step in range(121)])
     sizes = np.array([buffers[buffer][2] for buffer in stack.buffers])
     for step in range(121):
-        places = zip(stack.buffers, stack.starts(sizes), sizes)
+        places = zip(stack.buffers, stack.starts(sizes, 1 << 40), sizes)
         spans = sorted(
             (at, at + size) for buffer, at, size in places if buffers[buffer][0] <= step <= buffers[buffer][1]
         )

@@ -339,7 +339,9 @@ def test_closing_from_within_a_run_leaves_its_memory(device):
 
     def as_a_signal_handler(*arguments):
         session.close()
-        assert any(arena.allocation for each in contexts.current().executors.values() for arena in each.arenas.values())
+        assert any(
+            arena.allocations for each in contexts.current().executors.values() for arena in each.arenas.values()
+        )
         attach(*arguments)
 
     with mock.patch.object(Attachments, "attach", as_a_signal_handler):

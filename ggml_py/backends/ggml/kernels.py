@@ -9,7 +9,12 @@ from ggml_py.compiler.lowering import Lowering
 from ggml_py.compiler.plan import Dispatch
 from ggml_py.compiler.views import View
 from ggml_py.core.enums import Type
+from ggml_py.ir.sizes import hint
 from ggml_py.raw import checked, ffi, lib
+
+_CHUNK_ROWS = 4  # of a mul_mat's parameters
+_SWEEP = 1 << 19  # bytes of weights: with fewer at a time, memory does not get up to speed
+_MOST_VECTORS = 3  # with more, ggml has tiles
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,10 @@ class QuantizedOperator(Operator):
         matrix.type, matrix.ne[0], matrix.nb[0] = self.format, self.width, lib.ggml_type_size(self.format)
         matrix.extra = tensors.binding.weights(dispatch.reads[0].buffer).tensor_extra or ffi.NULL
         second.type = Type.F32 if multiplies else Type.I32  # of a 64-bit index, ggml reads the lower half
-        return tensors.place(self._build(tensors, matrix, second), dispatch.write)
+        node = self._build(tensors, matrix, second)
+        if multiplies and (vectors := hint(dispatch.write.shape[-2])) <= _MOST_VECTORS:
+            node.op_params[_CHUNK_ROWS] = _SWEEP // (vectors * matrix.nb[1])  # each further vector finds them in cache
+        return tensors.place(node, dispatch.write)
 
 
 @dataclass(frozen=True)

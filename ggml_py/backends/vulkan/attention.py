@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from ggml_py.backends.vulkan import transcendental as real
 from ggml_py.backends.vulkan.arithmetic import Arithmetic
 from ggml_py.backends.vulkan.epilogue import Epilogue
-from ggml_py.backends.vulkan.kernel import Kernel, Limits, is_aligned
-from ggml_py.backends.vulkan.masks import Causal, Mask
+from ggml_py.backends.vulkan.kernel import Kernel, Limits
+from ggml_py.backends.vulkan.masks import Mask, QueryBlock
 from ggml_py.backends.vulkan.repair import FLOOR_PER_NORM, Floors, Repairs
 from ggml_py.backends.vulkan.spirv import Shared, Variable
 from ggml_py.backends.vulkan.tiled_matmul import Matrices
@@ -17,8 +17,10 @@ from ggml_py.backends.vulkan.tiles import Fetched, Matrix, Tile, element, to_pla
 from ggml_py.backends.vulkan.values import F32, U32, Value
 from ggml_py.compiler.checks import Fault
 from ggml_py.compiler.views import View
-from ggml_py.ir.sizes import ceil_div, divides, product
+from ggml_py.ir.sizes import product
 
+LARGEST_HEAD = 128  # its queries and sums live in registers
+_GRIDS = (4, 4), (4, 2), (2, 2), (2, 1), (8, 2), (16, 2), (16, 1), (8, 1), (4, 1)  # matrices of scores, down and across
 _LARGEST_SPLIT_WEIGHT = 2.0**14  # rather than 1, so that small weights stay in float16's range
 
 
@@ -28,16 +30,24 @@ class AttentionTiling(NamedTuple):
     arithmetic: Arithmetic
     queries: int
     keys: int
+    parts: int  # of the values' head, each for a workgroup of its own
+    heads: tuple[int, int]  # the sizes of a key, and of such a part
+    subgroups: int
+
+    def registers(self, subgroup_size: int) -> int:
+        """The queries, the sums, the scores, the next keys and values on their way, and some for addresses."""
+        head, columns = self.heads
+        held = (head if self.arithmetic == "split" else head // 2) + columns + 2 * self.keys
+        others = 80 if self.arithmetic == "split" else 60  # with those of the repair
+        return (self.queries * held + self.keys * (head + columns)) // (self.subgroups * subgroup_size) + others
 
 
 class _Layout:
     """Shared memory, in 16-byte chunks. The queries pass through it first, on their way into registers."""
 
-    def __init__(
-        self, blocks: AttentionTiling, head: int, value_head: int, q: Any = None, k: Any = None, v: Any = None
-    ) -> None:
-        arithmetic, queries, keys = blocks
-        head, value_head = (size + -size % 16 for size in (head, value_head))
+    def __init__(self, blocks: AttentionTiling, q: Any = None, k: Any = None, v: Any = None) -> None:
+        arithmetic, queries, keys, *_ = blocks
+        head, value_head = (size + -size % 16 for size in blocks.heads)
         self.q, self.k = Tile(q, queries, head, arithmetic), Tile(k, keys, head, arithmetic)
         self.v, self.weights = Tile(v, value_head, keys, arithmetic), Tile(None, queries, keys, arithmetic)
         self.score_pitch = keys // 4 + 1
@@ -48,17 +58,24 @@ class _Layout:
         self.chunks = max(self.factors_start + queries // 4, self.q.chunks)
 
 
-def choose_blocks(arithmetic: Arithmetic, limits: Limits, head: int, value_head: int) -> AttentionTiling | None:
-    """None if heads of this size do not fit."""
+def matrix_tilings(arithmetic: Arithmetic, limits: Limits, head: int, value_head: int) -> list[AttentionTiling]:
+    """The best first. There are none if heads of this size do not fit."""
     assert limits.matrix
-    for down, across in [(2, 2)] if limits.is_software else [(4, 4), (4, 2), (2, 2), (2, 1)]:  # matrices of scores
-        blocks = AttentionTiling(arithmetic, down * limits.matrix[0], keys := across * limits.matrix[1])
-        # Operands that are not contiguous in depth are padded along the other side.
-        chunks = _Layout(blocks, head, value_head).chunks + 2 * max(head, value_head, keys)
-        chunks += value_head // 4 + 4 if arithmetic == "split" else 0  # the values' floors
-        if 16 * chunks <= limits.shared_bytes and keys * limits.matrix[0] >= 8 * limits.subgroup_size:
-            return blocks
-    return None
+    (m, n, _), fewest_parts = limits.matrix, 2 if value_head > LARGEST_HEAD and value_head % 2 == 0 else 1
+    grids = [(2, 2)] if limits.is_software else _GRIDS
+    tilings = []
+    for parts in (each for each in (fewest_parts, 2 * fewest_parts, 4 * fewest_parts) if value_head % each == 0):
+        for down, across in grids:
+            blocks = AttentionTiling(arithmetic, down * m, across * n, parts, (head, value_head // parts), down)
+            # Operands that are not contiguous in depth are padded along the other side.
+            chunks = _Layout(blocks).chunks + 2 * max(*blocks.heads, blocks.keys)
+            chunks += blocks.heads[1] // 4 + 4 if arithmetic == "split" else 0  # the values' floors
+            has_room = 16 * chunks <= limits.shared_bytes and down * limits.subgroup_size <= 512
+            if has_room and blocks.keys * m >= 8 * limits.subgroup_size:
+                tilings.append(blocks)
+        if not tilings:
+            break
+    return tilings
 
 
 def attend(
@@ -75,7 +92,7 @@ def attend(
     """The operands have the result's batch axes."""
     group = _Workgroup(kernel, blocks, q, k, v, mask, scale)
     with kernel.when(group.batch < kernel.size(product(q.shape[:-2]))):
-        first_block, stop = group.keys_seen()
+        first_block, stop = group.block.keys_seen(blocks.keys)
         last_block = (stop - 1).at_least(0) // blocks.keys * blocks.keys
         queries = group.start(first_block.at_most(last_block))
         sums = [Variable(group.nothing) for _ in range(0, group.layout.v.rows, group.matrices.n)]
@@ -106,43 +123,19 @@ class _Workgroup:
     def __init__(
         self, kernel: Kernel, blocks: AttentionTiling, q: View, k: View, v: View, mask: Mask, scale: float
     ) -> None:
-        self._kernel, self._blocks, self._rank, self._mask, self._scale = kernel, blocks, q.ndim - 2, mask, scale
+        self._kernel, self._blocks, self._rank, self._scale = kernel, blocks, q.ndim - 2, scale
         sources = (Matrix(view, self._rank) for view in (q, k, v.swap_last_axes()))
-        self.layout = _Layout(blocks, int(q.shape[-1]), int(v.shape[-1]), *sources)
+        self.layout = _Layout(blocks, *sources)
         self.matrices, subgroup_size = Matrices(kernel.limits, blocks.arithmetic), kernel.limits.subgroup_size
         self.nothing = kernel.constant(0, self.matrices.sum_type)
         kernel.threads = blocks.queries // self.matrices.m * subgroup_size
         self._shared = Shared(kernel, U32.times(4), self.layout.chunks)
-        self._query_count, self.key_count = kernel.size(q.shape[-2]), kernel.size(k.shape[-2])
-        self._has_part_block = not divides(blocks.keys, k.shape[-2])
-        down = ceil_div(self._query_count, blocks.queries)
-        self._first_query, self.batch = kernel.group % down * blocks.queries, kernel.group // down
-        self._batch_shape = q.shape[:-2]
-        if isinstance(mask, Causal):  # the last queries take longest, so they start first
-            count = kernel.size(product(self._batch_shape))
-            block, batch = down - 1 - kernel.group // count, kernel.group % count
-            self._first_query, self.batch = block * blocks.queries, (block < 0).select(count, batch)
+        self.block = QueryBlock(kernel, kernel.group, blocks.queries, q, k, mask)
+        self.batch, self._first_query, self._query_count = self.block.batch, self.block.first, self.block.count
         self.sharers = subgroup_size // self.matrices.m
         self._top = kernel.thread // subgroup_size * self.matrices.m  # the subgroup's first row
         self._row = kernel.thread // self.sharers
         self._columns = [kernel.thread % self.sharers * 8 + at for at in range(0, blocks.keys, 8 * self.sharers)]
-
-    def keys_seen(self) -> tuple[Value, Value]:
-        """By any of the workgroup's queries: where the first block of them begins, and where they end."""
-        kernel, mask, blocks = self._kernel, self._mask, self._blocks
-        if not isinstance(mask, Causal):
-            return kernel.value(0), kernel.value(self.key_count)
-        last = mask.last_key(kernel, kernel.unravel(self.batch, self._batch_shape), self._first_query)
-        self._seen = mask.keys_seen(last + self._row, self.key_count)
-        others = (self._query_count - self._first_query).at_most(blocks.queries) - 1
-        (first, _), (_, stop) = (mask.keys_seen(each, self.key_count) for each in (last, last + others))
-        return first // blocks.keys * blocks.keys, stop
-
-    def _hidden(self, key: Value, score: Value) -> Value:
-        """Under a causal mask."""
-        first, stop = self._seen
-        has_window = isinstance(self._mask, Causal) and self._mask.window
-        return ((key >= first) & (key < stop) if has_window else key < stop).select(score, -math.inf)
 
     def start(self, first_key: Value) -> list[list[Value]]:
         """Bring in the first keys and values, and give the subgroup's queries."""
@@ -200,20 +193,8 @@ class _Workgroup:
         return real.exp(shifted_score) * (_LARGEST_SPLIT_WEIGHT if self._blocks.arithmetic == "split" else 1)
 
     def masked(self, scores: list[Value], first_key: Value) -> list[Value]:
-        kernel, keys = self._kernel, [first_key + column + at for column in self._columns for at in range(8)]
-        if isinstance(mask := self._mask, Causal):
-            return list(map(self._hidden, keys, scores))
-        if mask:
-            query = (self._first_query + self._row).at_most(self._query_count - 1)
-            first, width = kernel.offset(mask, range(self._rank), self.batch), 4 if is_aligned(mask, -1, 4) else 1
-            places = (
-                kernel.dot([query, key.at_most(self.key_count - width)], mask.strides[-2:]) for key in keys[::width]
-            )
-            biases = [bias for place in places for bias in kernel.read(mask, first + place, -1, width)]
-            scores = [score + bias for score, bias in zip(scores, biases)]
-        if not self._has_part_block:
-            return scores
-        return [(key < self.key_count).select(score, -math.inf) for key, score in zip(keys, scores)]
+        keys = [first_key + column + at for column in self._columns for at in range(8)]
+        return self.block.masked(self._row, keys, scores, 4)
 
     def add_values(self, sums: list[Variable], factor: Value, weights: list[Value]) -> None:
         """sums = sums · factor + weights @ values."""
@@ -235,7 +216,7 @@ class _Workgroup:
         kernel, query = self._kernel, self._first_query + self._row
         self._floors.publish(0)
         kernel.barrier()
-        repairs = Repairs(kernel, self.key_count, 1)
+        repairs = Repairs(kernel, self.block.key_count, 1)
         row_floor = ((total > 0) & (query < self._query_count)).select(total * FLOOR_PER_NORM, -math.inf)
 
         def term(column: Value, lane: Value, key: Value) -> Value:
@@ -258,10 +239,7 @@ class _Workgroup:
         for depth in kernel.loop(0, q.depth):
             a, b = element(kernel, q, self.batch, query, depth), element(kernel, k, self.batch, key, depth)
             total.set(total.get() + a * b)
-        score = total.get() * self._scale
-        if isinstance(self._mask, Causal):
-            return self._hidden(key, score)
-        return score + element(kernel, Matrix(self._mask, self._rank), self.batch, query, key) if self._mask else score
+        return self.block.masked(self._row, [key], [total.get() * self._scale])[0]
 
     def store(
         self, epilogue: Epilogue, sums: list[Variable], scale: Value, repair: Callable[[int], None] | None

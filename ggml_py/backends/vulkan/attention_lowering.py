@@ -1,15 +1,17 @@
 """The kernels, and their operands, for attention."""
 
 from ggml_py.backends.vulkan import thin_attention
-from ggml_py.backends.vulkan.attention import attend
+from ggml_py.backends.vulkan.attention import AttentionTiling, attend
 from ggml_py.backends.vulkan.computed import Computed
 from ggml_py.backends.vulkan.lowering import GpuLowering
 from ggml_py.backends.vulkan.masks import Causal, Mask
-from ggml_py.backends.vulkan.passes import flash_blocks, value_parts
+from ggml_py.backends.vulkan.passes import flash_tilings
+from ggml_py.backends.vulkan.plain_attention import attend_plainly
+from ggml_py.backends.vulkan.storage import FLOAT16
 from ggml_py.compiler.views import View, new_view, reshaped
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.sizes import Shape, ceil_div, product
+from ggml_py.ir.sizes import Shape, ceil_div, hint, product
 
 
 def attention(on: GpuLowering, node: Node) -> None:
@@ -23,24 +25,29 @@ def causal_attention(on: GpuLowering, node: Node) -> None:
 
 
 def _attend(on: GpuLowering, node: Node, mask: Mask) -> None:
-    blocks, batch = flash_blocks(node, on.arithmetic_of(node), on.limits), node.shape[:-2]
-    if not blocks:
+    tilings, batch = flash_tilings(node, on.arithmetic_of(node), on.limits), node.shape[:-2]
+    if not tilings:
         return _attend_thinly(on, node, mask)
     q, k, v = (_batched(on.view(each), batch) for each in node.inputs[:3])
-    epilogue, parts = on.epilogue(), value_parts(int(node.shape[-1]))
-    if parts > 1:
-        assert isinstance(mask, Causal)
+    sizes = (1 << (hint(size) - 1).bit_length() for size in (product(batch), q.shape[-2], k.shape[-2]))
+    tiling = on.choose(f"{node.op} {tilings[0]} {k.dtype} {list(sizes)}", tilings)
+    epilogue, parts = on.epilogue(), tiling.parts
+    if isinstance(tiling, AttentionTiling) and parts > 1:
         q, k = (_for_each_part(view, parts) for view in (q, k))
         v, epilogue = _in_parts(v, parts), epilogue.viewed(lambda view: _in_parts(view, parts))
-        mask = mask._replace(shifts=mask.shifts and _for_each_part(mask.shifts, parts))
+        if isinstance(mask, Causal):
+            mask = mask._replace(shifts=mask.shifts and _for_each_part(mask.shifts, parts))
+        elif mask:
+            mask = _for_each_part(mask, parts)
+    arithmetic = tiling.arithmetic if isinstance(tiling, AttentionTiling) else "plain"
     on.launch(
-        attend,
+        attend_plainly if arithmetic == "plain" else attend,
         epilogue,
-        product(batch) * parts * ceil_div(node.shape[-2], blocks.queries),
-        *(blocks, q, k, v, mask, node.attrs["scale"], node.attrs.get("zero_nan", True)),
-        may_overflow=True,
-        matrices=True,
-        what=f"attention {blocks.arithmetic}",
+        product(batch) * parts * ceil_div(node.shape[-2], tiling.queries),
+        *(tiling, q, k, v, mask, node.attrs["scale"], node.attrs.get("zero_nan", isinstance(tiling, AttentionTiling))),
+        may_overflow=arithmetic != "plain" or FLOAT16 in (q.dtype, k.dtype, v.dtype),
+        arithmetic=arithmetic,
+        what=f"attention {arithmetic}",
     )
 
 

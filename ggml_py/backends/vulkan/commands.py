@@ -8,12 +8,16 @@ import numpy as np
 
 from ggml_py.backends.binding import Binding
 from ggml_py.backends.timing import seconds_without_start
+from ggml_py.backends.vulkan import pieces
 from ggml_py.backends.vulkan.device import Gpu
 from ggml_py.backends.vulkan.tables import FIRST_ADDRESS, ROW_WORDS
 from ggml_py.compiler.plan import Dispatch
 from ggml_py.core.backend import Backend
-from ggml_py.ir.sizes import Size
+from ggml_py.ir.sizes import Size, evaluate, total
 from ggml_py.raw import checked, ffi
+
+_LONGEST_SPIN = 0.02  # seconds: beside a longer run, the time that a thread takes to wake is small
+_Submit = Callable[[int], None]  # and wait, at first by spinning for so many microseconds
 
 
 class _Words:
@@ -76,30 +80,76 @@ class _Launches:
         self._arena_version = binding.arena_version
 
 
+class _Duration:
+    """How long some dispatches should take, at the binding's sizes."""
+
+    def __init__(self, gpu: Gpu, dispatches: Sequence[Dispatch], binding: Binding) -> None:
+        self._binding, self._terms = binding, []
+        for kind, rate in gpu.speeds.by_kind().items():
+            if work := [each.kernel.work[kind] for each in dispatches if kind in each.kernel.work]:
+                self._terms.append((binding.size(total(work)), rate))
+
+    def seconds(self) -> float:
+        sizes = self._binding.size_list
+        return sum([sizes[index] * rate for index, rate in self._terms])
+
+
 class Recorded:
-    """Launches that are recorded once."""
+    """Launches that are recorded once. Those of a long run are recorded again for each shape, in pieces."""
 
     def __init__(self, gpu: Gpu, backend: Backend, dispatches: Sequence[Dispatch], binding: Binding) -> None:
         self._gpu, self._backend, self._launches = gpu, backend, _Launches(gpu, dispatches, binding)
-        self._run = self._record(self._launches.array)
+        self._dispatches, self._binding, self._duration = dispatches, binding, _Duration(gpu, dispatches, binding)
+        self._whole = self._record(self._launches.array)
+        self._submissions, self._spin, self._layout_version = [self._whole], 0, -1
+        self._longest_spin = 0 if gpu.device.is_software else round(_LONGEST_SPIN * 1e6)  # software needs the core
 
     def refresh(self) -> None:
         self._launches.refresh()
+        if self._layout_version != self._binding.layout_version:
+            seconds = self._duration.seconds()
+            is_long = seconds > pieces.LONGEST and not self._gpu.limits.is_software
+            self._submissions = self._in_pieces(range(len(self._dispatches))) if is_long else [self._whole]
+            self._spin = 0 if seconds > _LONGEST_SPIN else self._longest_spin
+            self._layout_version = self._binding.layout_version
 
     def run(self) -> None:
-        self._run()
+        for submit in self._submissions:
+            submit(self._spin)
 
     def time(self, position: int) -> float:
-        def repeated(count: int) -> Callable[[], None]:
-            launches = ffi.new("struct ggml_vk_launch[]", [self._launches.array[position]] * count)
-            for launch in launches:
-                launch.barrier = True
-            return self._record(launches)
+        def repeated(count: int) -> Callable[[], object]:
+            if count == 1:
+                submissions = self._in_pieces(range(position, position + 1))
+            else:
+                launches = ffi.new("struct ggml_vk_launch[]", [self._launches.array[position]] * count)
+                for launch in launches:
+                    launch.barrier = True
+                submissions = [self._record(launches)]
+            return lambda: [submit(self._longest_spin) for submit in submissions]
 
-        return seconds_without_start(repeated)
+        seconds = seconds_without_start(repeated)
+        self._gpu.tuning.note(self._dispatches[position].kernel.choice, seconds)
+        return seconds
 
-    def _record(self, launches: Any) -> Callable[[], None]:
+    def _in_pieces(self, positions: range) -> list[_Submit]:
+        shaders, symbols = [self._dispatches[at].kernel for at in positions], self._binding.symbols
+        rates, launches = self._gpu.speeds.by_kind(), self._launches.array[positions.start : positions.stop]
+        seconds = [sum(evaluate(work, symbols) * rates[kind] for kind, work in each.work.items()) for each in shaders]
+        grids = [(evaluate(each.grid[0], symbols), evaluate(each.grid[1], symbols)) for each in shaders]
+        submissions = []
+        for piece in pieces.pieces(seconds, grids, self._gpu.limits.core_count):
+            if isinstance(piece, range):
+                submissions.append(self._record(launches[piece.start : piece.stop]))
+                continue
+            dispatch, whole = self._dispatches[positions[piece.position]], launches[piece.position]
+            kernel = self._gpu.pipeline(dispatch.label, dispatch.kernel.spirv, divisible=True).result()
+            part = kernel, whole.table, whole.row, piece.grid, False, piece.first
+            submissions.append(self._record(ffi.new("struct ggml_vk_launch[]", [part]), kernel))
+        return submissions
+
+    def _record(self, launches: Any, kernel: object = None) -> _Submit:
         device = self._gpu.device
         commands = checked.ggml_backend_vk_commands_new(device.handle, launches, len(launches))
-        commands = device.own(commands, "ggml_backend_vk_commands_free", needs=self._launches)
+        commands = device.own(commands, "ggml_backend_vk_commands_free", needs=(self._launches, kernel))
         return functools.partial(checked.ggml_backend_vk_commands_run, self._backend.handle, commands)

@@ -5,7 +5,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,11 @@ from ggml_py.backends.memory import Allocation, address_of
 from ggml_py.backends.vulkan.fragments import fragments_from
 from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.probes import fragment_probe
+from ggml_py.backends.vulkan.registers import registers_of, spills_in
 from ggml_py.backends.vulkan.tables import FIRST_ADDRESS, Tables
+from ggml_py.backends.vulkan.tuning import Tuning
 from ggml_py.busy import Helpers, Job, busy
+from ggml_py.compiler.costs import assumed_speeds
 from ggml_py.core import quotas
 from ggml_py.core.backend import Backend
 from ggml_py.core.device import Device, default_threads
@@ -24,6 +27,18 @@ from ggml_py.raw import checked, ffi, lib
 MAX_KERNELS = 4096
 _MOST_UPLOADERS = 8  # threads
 _USUAL_CORE_COUNT = 32  # where the driver does not say
+_STATISTICS_BYTES = 1 << 13
+_SILENT_DRIVERS = 4, 13  # on spills: NVIDIA's own, and lavapipe
+_LACKS = "it lacks buffer addresses, 64-bit integers, 8-bit storage or subgroup shuffles"
+
+
+class Driver(NamedTuple):
+    """As Vulkan numbers them."""
+
+    device: str
+    vendor: int
+    id: int
+    version: int
 
 
 def _reported_limits(device: Device) -> Any:
@@ -34,15 +49,14 @@ def _reported_limits(device: Device) -> Any:
 
 
 def why_unusable(device: Device) -> str:
-    """Why this GPU cannot run our kernels, or "" if it can."""
+    """Why not even ggml's own kernels can run on this GPU, or "" if they can."""
     device.check_process()
     try:
-        if _reported_limits(device).supported:
-            return ""
-        fault = "lacks buffer addresses, 64-bit integers, 8-bit storage or subgroup shuffles"
+        _reported_limits(device)
     except (DeviceError, InvalidArgument) as error:  # ggml throws, or asserts, as it starts the device
         fault = "lacks 16-bit storage" if "Unsupported device" in str(error) else f"does not start ({error})"
-    return f"{device.description} {fault}; a newer driver may help"
+        return f"{device.description} {fault}; a newer driver may help"
+    return ""
 
 
 def _takes_software_paths(device: Device) -> bool:
@@ -69,20 +83,30 @@ class Gpu:
             usable and not is_software,
             is_software,
             reported.integer_dots,
+            registers=registers_of(reported.vendor_id),
+            shares_memory=device.is_integrated or is_software,
         )
-        self._pipelines: OrderedDict[bytes, Job[Any]] = OrderedDict()
+        self.speeds = assumed_speeds(self.limits.core_count)
+        # Why our own kernels cannot run here, if they cannot.
+        self.refusal = "" if reported.supported else _LACKS
+        self.buffer_bytes, self.tensor_bytes = reported.buffer_bytes, reported.tensor_bytes
+        self.driver = Driver(device.description, reported.vendor_id, reported.driver_id, reported.driver_version)
+        self.tuning = Tuning(self.driver)
+        self._pipelines: OrderedDict[tuple[bytes, bool], Job[Any]] = OrderedDict()
+        self.counts_spills = reported.driver_id not in _SILENT_DRIVERS
         self.tables = Tables(device)
         self._lock = threading.Lock()
         self._compilers = Helpers(default_threads(), "compiler")
         self.uploaders = Helpers(min(default_threads(), _MOST_UPLOADERS), "uploader")
-        if self.limits.matrix and not is_software:
+        if self.limits.matrix and not is_software and not self.refusal:
             found = self._run_alone(*fragment_probe(self.limits))
             self.limits = self.limits._replace(fragments=fragments_from(found, self.limits.matrix))
+        self.reported_limits = self.limits  # the check at first use may take from `limits`
 
     def _run_alone(self, spirv: bytes, shape: tuple[int, ...]) -> np.ndarray:
         """One workgroup of a kernel that fills a float32 array."""
         result = np.zeros(shape, np.float32)
-        kernel, memory, rows = self._compile("probe", spirv), self.allocate(result.nbytes), self.tables.take(1)
+        kernel, memory, rows = self._compile("probe", spirv, False), self.allocate(result.nbytes), self.tables.take(1)
         rows.words.view(np.uint64)[0, FIRST_ADDRESS // 2] = memory.address
         launches = ffi.new("struct ggml_vk_launch[]", [(kernel, rows.table, rows.first, (1, 1, 1), True)])
         with busy():
@@ -91,7 +115,7 @@ class Gpu:
                 checked.ggml_backend_vk_commands_new(self.device.handle, launches, 1),
             )
             checked.ggml_backend_vk_commands_run(
-                backend.handle, self.device.own(commands, "ggml_backend_vk_commands_free")
+                backend.handle, self.device.own(commands, "ggml_backend_vk_commands_free"), 0
             )
         self.read(memory, result)
         return result
@@ -138,22 +162,32 @@ class Gpu:
         with busy():
             function(tensor, ffi.cast("void *", array.ctypes.data), start, array.nbytes)
 
-    def pipeline(self, name: str, spirv: bytes) -> Job[Any]:
-        """The driver compiles on other cores, while the caller goes on."""
+    def pipeline(self, name: str, spirv: bytes, *, divisible: bool = False) -> Job[Any]:
+        """The driver compiles on other cores, while the caller goes on. A `divisible` one can run part of its grid."""
         with self._lock:
-            pipeline = self._pipelines.pop(spirv, None)
+            pipeline = self._pipelines.pop((spirv, divisible), None)
         if not pipeline or pipeline.error:
-            pipeline = self._compilers.submit(functools.partial(self._compile, name, spirv))
+            pipeline = self._compilers.submit(functools.partial(self._compile, name, spirv, divisible))
         with self._lock:
-            self._pipelines[spirv] = pipeline
+            self._pipelines[spirv, divisible] = pipeline
             if len(self._pipelines) > MAX_KERNELS:
                 self._pipelines.popitem(last=False)
         return pipeline
 
-    def _compile(self, name: str, spirv: bytes) -> Any:
+    def _compile(self, name: str, spirv: bytes, divisible: bool) -> Any:
         quotas.check_headroom()
-        kernel = checked.ggml_backend_vk_kernel_new(self.device.handle, name.encode(), spirv, len(spirv))
+        kernel = checked.ggml_backend_vk_kernel_new(self.device.handle, name.encode(), spirv, len(spirv), divisible)
         return self.device.own(kernel, "ggml_backend_vk_kernel_free")
+
+    def spills(self, name: str, spirv: bytes) -> int:
+        """By the driver's count. This waits for the compiler, unless the driver has shown that it gives none."""
+        if not self.counts_spills:
+            return 0
+        text = ffi.new("char[]", _STATISTICS_BYTES)
+        checked.ggml_backend_vk_kernel_statistics(self.pipeline(name, spirv).result(), text, len(text))
+        count = spills_in(ffi.string(text).decode(errors="replace"))
+        self.counts_spills = count is not None
+        return count or 0
 
 
 gpu_for = functools.cache(Gpu)

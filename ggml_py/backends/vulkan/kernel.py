@@ -33,6 +33,8 @@ class Limits(NamedTuple):
     is_software: bool  # it takes long to compile long kernels
     has_integer_dots: bool = False
     fragments: Fragments | None = None  # of those matrices, where kernels can make use of them
+    registers: int = 1 << 16  # for each thread
+    shares_memory: bool = False  # with the host, so that kernels use mapped memory as they do any other
 
 
 class Pointer(NamedTuple):

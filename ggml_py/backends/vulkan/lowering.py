@@ -1,23 +1,27 @@
 """What all kernels share: where results go and in which type, the fused epilogue, and the launch."""
 
-from collections.abc import Callable, Collection, Iterable
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ggml_py.backends.vulkan import pointwise
 from ggml_py.backends.vulkan.appending import appending_concats, corner_for
-from ggml_py.backends.vulkan.arithmetic import Arithmetic, arithmetic_in
+from ggml_py.backends.vulkan.arithmetic import ON_MATRICES, Arithmetic, arithmetic_in
 from ggml_py.backends.vulkan.decoding_steps import DecodingSteps
 from ggml_py.backends.vulkan.epilogue import Epilogue, Term
 from ggml_py.backends.vulkan.functions import DIVISIONS
 from ggml_py.backends.vulkan.fusion import FUSION_RULES
 from ggml_py.backends.vulkan.kernel import THREADS, Limits
 from ggml_py.backends.vulkan.passes import has_float16_keys
+from ggml_py.backends.vulkan.registers import Chooser
 from ggml_py.backends.vulkan.shaders import shader_for
 from ggml_py.backends.vulkan.storage import FLOAT16
 from ggml_py.backends.vulkan.stored_weights import is_matvec
 from ggml_py.backends.vulkan.thin_attention import Parts
+from ggml_py.backends.vulkan.tuning import Candidate, Choice
+from ggml_py.compiler.costs import multiply_adds
 from ggml_py.compiler.fusion import Group, Operation, fuse
 from ggml_py.compiler.lowering import Lowering, order_like, part_of
 from ggml_py.compiler.precision import LAYERS
@@ -42,6 +46,7 @@ class GpuLowering(Lowering):
         limits: Limits,
         rules: Iterable[Callable[..., None]],
         prefetch: Callable[[str, bytes], object],
+        chooser: Chooser,
     ) -> None:
         """`rules` are functions of a lowering and a node, each named after its primitive.
 
@@ -49,6 +54,9 @@ class GpuLowering(Lowering):
         """
         super().__init__(graph)
         self.limits, self.arithmetic, self._prefetch = limits, arithmetic_in(graph.mode), prefetch
+        self._chooser = chooser
+        self._choice: Choice | None = None  # of the current group
+        self._multiply_adds: Dim = 0  # of the current group's root, until its first kernel has them
         self._rules = {rule.__name__: rule for rule in rules}
         self.groups = fuse(graph, self.readers, FUSION_RULES)
         self._half_precision = self._half_precision_nodes()
@@ -99,14 +107,16 @@ class GpuLowering(Lowering):
             return super().upload(node)
         mapped, view = new_view(node.dtype, node.shape, space="mapped"), new_view(node.dtype, node.shape)
         self.stage.uploads.append((node, mapped))
+        if self.limits.shares_memory:
+            return mapped
         if same(node.size, 1) and all(each.op == "take" for each in self.readers[node]):
             return mapped  # a copy would cost a barrier
         self.copy(mapped, view)  # the bus is crossed once, however many kernels read it
         return view
 
     def download(self, node: Node, *, to_host: bool) -> None:
-        if not to_host:
-            return super().download(node, to_host=False)
+        if not to_host or self.limits.shares_memory:
+            return self.download_into("mapped" if to_host else "output", node)
         mapped = new_view(node.dtype, node.shape, space="mapped")
         self.copy(self.dense(self.view(node)), mapped)
         self.stage.downloads.append((node, mapped))
@@ -161,7 +171,9 @@ class GpuLowering(Lowering):
         self.group, node = group, group.last
         if group.root:
             self.origin = group.root.origin
+            self._multiply_adds = _steps_of(group.root)
             self._rules[group.root.op](self, group.root)
+            self._choice, self._multiply_adds = None, 0
         else:
             sources = sorted(group.loads, key=lambda each: each.number)
             loads = [self.view(source).broadcast(node.shape) for source in sources]
@@ -187,6 +199,11 @@ class GpuLowering(Lowering):
             terms[node] = Term(node.op, node.dtype, tuple(map(list(terms).index, node.inputs)), bounds)
         return tuple(terms.values())
 
+    def choose(self, problem: str, candidates: Sequence[Candidate]) -> Candidate:
+        """The configuration for the group's next kernel. A timed winner serves all problems of the same name."""
+        chosen, self._choice = self._chooser.choose(self.group.last, problem, candidates)
+        return chosen
+
     def launch(
         self,
         generator: Callable[..., None],
@@ -194,7 +211,7 @@ class GpuLowering(Lowering):
         groups: Dim,
         *arguments: Any,
         may_overflow: bool = False,
-        matrices: bool = False,
+        arithmetic: Arithmetic = "plain",
         what: str = "",
     ) -> None:
         """A kernel that `may_overflow` can meet a value that its arithmetic cannot carry."""
@@ -212,9 +229,15 @@ class GpuLowering(Lowering):
         assert isinstance(out, View)
         what = " + ".join(name for name in names if name != "pointwise") or "copy"
         shader, (write, *reads) = shader_for(
-            self.limits, out, groups, generator, (first, *arguments), status, matrices, checks_range
+            self.limits, out, groups, generator, (first, *arguments), status, arithmetic in ON_MATRICES, checks_range
         )
         self._prefetch(what, shader.spirv)
+        if isinstance(first, View) or any(term.op == "root" for term in first.terms):
+            if not same(self._multiply_adds, 0):
+                shader.work[arithmetic], self._multiply_adds = self._multiply_adds, 0
+            if self._choice:
+                self._chooser.note(self.group.last, what, shader.spirv)
+                shader = shader._replace(choice=self._choice)
         self.add(shader, reads, write, what, out.shape)
 
     def pointwise(
@@ -265,6 +288,13 @@ class GpuLowering(Lowering):
         else:
             self.pointwise(self._destination._replace(terms=Epilogue.copying(self.view(update), block).terms))
         self._destination = None
+
+
+def _steps_of(root: Node) -> Dim:
+    """Its multiply-adds, or as many other steps, where they outnumber its elements."""
+    if root.op == "pool":
+        return root.size * math.prod(root.attrs["window"])
+    return root.size * root.shape[-1] if root.op == "argsort" else multiply_adds(root)
 
 
 def _nodes_of(group: Group[Operation]) -> list[Node]:

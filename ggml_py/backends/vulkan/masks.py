@@ -1,12 +1,13 @@
 """Which keys an attention kernel's query sees."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ggml_py.backends.vulkan.kernel import Kernel
+from ggml_py.backends.vulkan.kernel import Kernel, is_aligned
 from ggml_py.backends.vulkan.values import I32, Value
 from ggml_py.compiler.views import View
-from ggml_py.ir.sizes import Dim
+from ggml_py.ir.sizes import Dim, ceil_div, divides, product
 
 
 class Causal(NamedTuple):
@@ -30,3 +31,46 @@ class Causal(NamedTuple):
 
 
 Mask = View | Causal | None  # a view is added to the scores
+
+
+class QueryBlock:
+    """One workgroup's queries in flash attention. The operands have the result's batch axes."""
+
+    def __init__(self, kernel: Kernel, group: Value, size: int, q: View, k: View, mask: Mask) -> None:
+        self._kernel, self._size, self._mask, self._batch_shape = kernel, size, mask, q.shape[:-2]
+        self.count, self.key_count, self._keys = kernel.size(q.shape[-2]), kernel.size(k.shape[-2]), k.shape[-2]
+        down = ceil_div(self.count, size)
+        self.first, self.batch = group % down * size, group // down
+        if isinstance(mask, Causal):  # the last queries take longest, so they start first
+            count = kernel.size(product(self._batch_shape))
+            block, batch = down - 1 - group // count, group % count
+            self.first, self.batch = block * size, (block < 0).select(count, batch)
+
+    def keys_seen(self, step: int) -> tuple[Value, Value]:
+        """By any of the queries: where the first block of `step` keys begins, and where they end. Ask this first."""
+        kernel, mask, self._has_part_block = self._kernel, self._mask, not divides(step, self._keys)
+        if not isinstance(mask, Causal):
+            return kernel.value(0), kernel.value(self.key_count)
+        self._last = last = mask.last_key(kernel, kernel.unravel(self.batch, self._batch_shape), self.first)
+        others = (self.count - self.first).at_most(self._size) - 1
+        (first, _), (_, stop) = (mask.keys_seen(each, self.key_count) for each in (last, last + others))
+        return first // step * step, stop
+
+    def masked(self, row: Value, keys: list[Value], scores: list[Value], run: int = 1) -> list[Value]:
+        """One query's scores. The keys come in aligned runs of neighbours."""
+        kernel, mask = self._kernel, self._mask
+        if isinstance(mask, Causal):
+            first, stop = mask.keys_seen(self._last + row, self.key_count)
+            are_seen = ((key >= first) & (key < stop) if mask.window else key < stop for key in keys)
+            return [is_seen.select(score, -math.inf) for is_seen, score in zip(are_seen, scores)]
+        if mask:
+            query, width = (self.first + row).at_most(self.count - 1), run if is_aligned(mask, -1, run) else 1
+            start = kernel.offset(mask, range(mask.ndim - 2), self.batch)
+            places = (
+                kernel.dot([query, key.at_most(self.key_count - width)], mask.strides[-2:]) for key in keys[::width]
+            )
+            biases = [bias for place in places for bias in kernel.read(mask, start + place, -1, width)]
+            scores = [score + bias for score, bias in zip(scores, biases)]
+        if not self._has_part_block:
+            return scores
+        return [(key < self.key_count).select(score, -math.inf) for key, score in zip(keys, scores)]

@@ -3,7 +3,6 @@
 import math
 
 from ggml_py.backends.vulkan import matvec, pointwise, row_reductions, tiled_matmul
-from ggml_py.backends.vulkan.arithmetic import ON_MATRICES
 from ggml_py.backends.vulkan.block_matrices import BlockMatrix
 from ggml_py.backends.vulkan.byte_tiles import suits_bytes
 from ggml_py.backends.vulkan.epilogue import Epilogue
@@ -22,7 +21,7 @@ from ggml_py.backends.vulkan.stored_weights import (
     rows_of,
 )
 from ggml_py.backends.vulkan.tiles import Matrix, Patches
-from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, arithmetic_for, choose_tiling
+from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, arithmetic_for, ranked_tilings
 from ggml_py.compiler.quantized import is_quantized_matrix
 from ggml_py.compiler.simplify import was_float16
 from ggml_py.compiler.views import View, channels_last, dense_strides, new_view
@@ -88,7 +87,7 @@ def _matvec(on: GpuLowering, node: Node) -> None:
         ceil_div(matrices[0].rows, tiling.columns),
         *(tiling, rows, tuple(matrices)),
         may_overflow=may_overflow,
-        matrices=tiling.uses_matrices,
+        arithmetic="half" if tiling.uses_matrices else "plain",
         what=" + ".join(names + [f"matvec{_format_name(rows_of(node))}"] * len(matrices)),
     )
 
@@ -132,7 +131,7 @@ def expert_matmul(on: GpuLowering, node: Node) -> None:
         chosen.size * ceil_div(columns, tiling.columns),
         *(tiling, Rows(rows), (weights,), on.view(chosen)),
         may_overflow=tiling.uses_matrices or isinstance(weights, BlockMatrix),
-        matrices=tiling.uses_matrices,
+        arithmetic="half" if tiling.uses_matrices else "plain",
         what="expert matvec",
     )
 
@@ -233,7 +232,8 @@ def _multiply(
     elif arithmetic == "split" and isinstance(b, Matrix) and arranged.is_constant and b.along_depth:
         b = _scaled(on, b, arranged, epilogue.addend, axes)
     batch = product(out.shape[axis] for axis in axes.batch)
-    tiling = choose_tiling(arithmetic, on.limits, batch, a.rows, b.rows, a.depth)
+    problem, tilings = ranked_tilings(arithmetic, on.limits, batch, a.rows, b.rows, a.depth)
+    tiling = on.choose(f"{node.op}{_format_name(arranged)} {type(b).__name__} {problem}", tilings)
     first = epilogue
     if tiling.split_k > 1:
         partial_sums = new_view(node.dtype, (tiling.split_k, *out.shape), (0, *(axis + 1 for axis in out.order)))
@@ -248,7 +248,7 @@ def _multiply(
         a,
         b,
         may_overflow=tiled_matmul.may_overflow(arithmetic, a, b),
-        matrices=arithmetic in ON_MATRICES,
+        arithmetic=arithmetic,
         what=f"{node.op}{_format_name(arranged)} {arithmetic} {tiling.rows}x{tiling.columns}",
     )
     if tiling.split_k > 1:

@@ -4,16 +4,17 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ggml_py.backends.vulkan import thin_attention
+from ggml_py.backends.vulkan import attention, thin_attention
 from ggml_py.backends.vulkan.arithmetic import Arithmetic
-from ggml_py.backends.vulkan.attention import AttentionTiling, choose_blocks
+from ggml_py.backends.vulkan.attention import AttentionTiling
 from ggml_py.backends.vulkan.coarse_weights import coarse_in_float16
 from ggml_py.backends.vulkan.kernel import Limits
+from ggml_py.backends.vulkan.plain_attention import PlainTiling, plain_tilings
 from ggml_py.backends.vulkan.storage import FLOAT16
 from ggml_py.backends.vulkan.stored_weights import rows_of
-from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, arithmetic_for
+from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, SMALLEST_SPLIT_WORK, arithmetic_for
 from ggml_py.compiler.costs import multiply_adds
-from ggml_py.compiler.expansions import masked_attention, unfused_attention
+from ggml_py.compiler.expansions import in_query_blocks, masked_attention, unfused_attention
 from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.precision import ATTENTIONS
 from ggml_py.compiler.rewriting import Rule, either_order, rewrite
@@ -27,28 +28,23 @@ from ggml_py.ir.sizes import Dim, divides, product, same
 _MOST_JOINED = 4  # more would keep results alive long before they are read
 _LONG_ROW, _FEW_ROWS = 1 << 13, 1 << 9
 _REARRANGING = ("reshape", "transpose")
-_LARGEST_HEAD = 128  # its queries and sums live in registers
+_MOST_THIN_QUERIES = 16  # under a causal mask, on a GPU without matrix units
 
 
-def flash_blocks(node: Node, arithmetic: Arithmetic, limits: Limits) -> AttentionTiling | None:
-    """None if separate matmuls would serve this attention better."""
-    q, _, v, *_ = node.inputs
-    arithmetic = arithmetic_for(arithmetic, limits, multiply_adds(node))
-    if arithmetic == "plain" or q.shape[-2] <= MOST_THIN_ROWS:
-        return None
-    if arithmetic == "split" and abs(node.attrs["scale"]) > 1:  # it would magnify what tiny queries and keys lose
-        return None
-    # Separate matmuls are quicker with large heads, but write out the scores, which a long prompt has no room for.
-    largest = thin_attention.LARGEST_HEAD if node.op == "causal_attention" else _LARGEST_HEAD
-    if max(q.shape[-1], v.shape[-1]) > (16 if limits.is_software else largest):
-        return None
-    head, value_head = int(q.shape[-1]), int(v.shape[-1])
-    return choose_blocks(arithmetic, limits, head, value_head // value_parts(value_head))
-
-
-def value_parts(head: int) -> int:
-    """Flash attention gives each part of a large head's values to workgroups of its own."""
-    return 2 if head > _LARGEST_HEAD and head % 2 == 0 else 1
+def flash_tilings(node: Node, arithmetic: Arithmetic, limits: Limits) -> list[AttentionTiling | PlainTiling]:
+    """The best first. There are none if thin attention or separate matmuls would serve better."""
+    (q, _, v, *_), work, is_causal = node.inputs, multiply_adds(node), node.op == "causal_attention"
+    arithmetic = arithmetic_for(arithmetic, limits, work)
+    if q.shape[-2] <= MOST_THIN_ROWS or (arithmetic == "plain" and work < SMALLEST_SPLIT_WORK):
+        return []
+    # Separate matmuls are quicker with large heads, but a causal mask would have to be written out.
+    largest = 16 if limits.is_software else thin_attention.LARGEST_HEAD if is_causal else attention.LARGEST_HEAD
+    magnifies = arithmetic == "split" and abs(node.attrs["scale"]) > 1  # what tiny queries and keys lose
+    suits_matrices = arithmetic != "plain" and not magnifies and max(q.shape[-1], v.shape[-1]) <= largest
+    if suits_matrices and (tilings := attention.matrix_tilings(arithmetic, limits, int(q.shape[-1]), int(v.shape[-1]))):
+        return [*tilings, *plain_tilings(limits, int(v.shape[-1]))]
+    has_better = q.shape[-2] <= _MOST_THIN_QUERIES if is_causal else arithmetic != "plain"
+    return [] if has_better else [*plain_tilings(limits, int(v.shape[-1]))]
 
 
 def has_float16_keys(node: Node) -> bool:
@@ -61,14 +57,14 @@ def _attention(arithmetic: Arithmetic, limits: Limits, node: Node) -> Node | Non
     if node.op not in ATTENTIONS:
         return None
     direct = ops.with_inputs(node, [*map(unwidened, node.inputs[:3]), *node.inputs[3:]])
-    if flash_blocks(direct, "half" if arithmetic != "plain" and has_float16_keys(direct) else arithmetic, limits):
+    if flash_tilings(direct, "half" if arithmetic != "plain" and has_float16_keys(direct) else arithmetic, limits):
         return direct
     q, _, v, *_ = node.inputs
     is_thin = q.shape[-2] <= MOST_THIN_ROWS or node.op == "causal_attention"
     if is_thin and max(q.shape[-1], v.shape[-1]) <= thin_attention.LARGEST_HEAD:
         return direct
     if node.op == "attention":
-        return unfused_attention(node)
+        return in_query_blocks(node, unfused_attention)
     return rewrite([masked_attention(node)], [functools.partial(_attention, arithmetic, limits)], node.inputs)[0]
 
 

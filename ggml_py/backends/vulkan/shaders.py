@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from ggml_py import disk_cache
 from ggml_py.backends.vulkan.kernel import GRID_WIDTH, Kernel, Limits, Pointer
+from ggml_py.backends.vulkan.tuning import Choice
 from ggml_py.compiler.views import View
 from ggml_py.errors import Unsupported
 from ggml_py.ir.node import current_trace
 from ggml_py.ir.polynomials import Terms
-from ggml_py.ir.sizes import Dim, Size, ceil_div, divides
+from ggml_py.ir.sizes import Dim, Size, ceil_div, divides, product, same, total
 
 _MOST_GROUPS = 65535
 _MOST_RECENT = 1024  # layers repeat a few shaders
@@ -24,6 +25,8 @@ class Shader(NamedTuple):
     spirv: bytes
     grid: tuple[Dim, Dim, Dim]
     parameters: tuple[Dim, ...]
+    work: dict[str, Dim]  # the bytes that it touches, and its multiply-adds by their arithmetic
+    choice: Choice | None = None
 
 
 class _Written(NamedTuple):
@@ -48,10 +51,13 @@ class _Operands:
 
     def __init__(self) -> None:
         self.spans: dict[tuple[Any, Dim], View] = {}
+        self.nbytes: list[Dim] = []  # of each view
 
     def pointing(self, view: View) -> View:
         if view.buffer.size > _MOST_ELEMENTS or view.size > _MOST_ELEMENTS:
             raise Unsupported(f"an array of shape {list(view.shape)} has more elements than a GPU kernel can index")
+        distinct = (size for size, stride in zip(view.shape, view.strides) if not same(stride, 0))
+        self.nbytes.append(product(distinct) * view.dtype.itemsize)
         first = 0 if view.runs_backwards else view.offset
         self.spans.setdefault((view.buffer, first), View(view.buffer, (view.buffer.size - first,), (1,), first))
         alignment = next(width for width in (8, 4, 2, 1) if divides(width, first))
@@ -95,7 +101,7 @@ def shader_for(
     _recent[key] = written
     parameters = tuple(map(current_trace().scope.polynomial, written.parameters))
     grid = (groups, 1, 1) if groups <= _MOST_GROUPS else (GRID_WIDTH, ceil_div(groups, GRID_WIDTH), 1)
-    return Shader(written.spirv, grid, parameters), list(operands.spans.values())
+    return Shader(written.spirv, grid, parameters, {"memory": total(operands.nbytes)}), list(operands.spans.values())
 
 
 def _from_disk(key: Any, write: Callable[[], _Written | None]) -> _Written | None:

@@ -13,8 +13,10 @@ from ggml_py.backends.vulkan import attention_lowering, matmul_lowering, passes,
 from ggml_py.backends.vulkan.arithmetic import arithmetic_in
 from ggml_py.backends.vulkan.commands import Recorded
 from ggml_py.backends.vulkan.device import Gpu, gpu_for
+from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.linear_attention import LARGEST_KEY
 from ggml_py.backends.vulkan.lowering import GpuLowering
+from ggml_py.backends.vulkan.registers import Chooser
 from ggml_py.backends.vulkan.storage import has_type
 from ggml_py.backends.vulkan.stores import Stores
 from ggml_py.backends.vulkan.transfers import Copier
@@ -36,19 +38,22 @@ _LONGEST_SORT = 1 << 14
 class GpuTarget(RunnableTarget):
     where, overlaps_dispatches = "gpu", True
 
-    def __init__(self, device: Device, host_threads: int) -> None:
+    def __init__(self, device: Device, host_threads: int, limits: Limits | None = None) -> None:
+        """`limits` are for kernels that use less of the device than they might."""
         self.gpu, self.host_threads = gpu_for(device), host_threads
+        self.limits = limits or self.gpu.limits
         self.pool = DevicePool(self.gpu)
         self.weights = GpuWeights(self.gpu)
 
     def identity(self) -> Hashable:
-        return self.gpu.limits
+        gpu = self.gpu
+        return self.limits, gpu.driver, gpu.speeds, gpu.tuning.rank, tuple(gpu.tuning.winners.items())
 
     def half_roundoff(self) -> float:
         return FLOAT16_ROUNDOFF
 
     def passes(self, nodes: Sequence[Node], mode: Mode) -> Sequence[Pass]:
-        return passes.passes_for(nodes, arithmetic_in(mode), self.gpu.limits)
+        return passes.passes_for(nodes, arithmetic_in(mode), self.limits)
 
     def declines(self, node: Node) -> str | None:
         if odd := [each.dtype for each in (node, *node.inputs) if not has_type(each.dtype)]:
@@ -71,7 +76,11 @@ class GpuTarget(RunnableTarget):
 
     def lower(self, graph: PlacedGraph) -> Lowered:
         rules = (*simple_lowering.RULES, *matmul_lowering.RULES, *attention_lowering.RULES)
-        return GpuLowering(graph, self.gpu.limits, rules, self.gpu.pipeline).lower()
+        chooser = Chooser(self.limits, self.gpu.tuning)
+        while True:
+            lowered = GpuLowering(graph, self.limits, rules, self.gpu.pipeline, chooser).lower()
+            if not chooser.rejects_any(self.gpu.spills):
+                return lowered
 
     def executor(self) -> Executor:
         return _GpuExecutor(self)
@@ -82,6 +91,10 @@ class GpuTarget(RunnableTarget):
         result = self.pool.empty(array.shape, array.dtype)
         self.gpu.write(result.allocation, array)
         return result
+
+
+def arenas_on(gpu: Gpu) -> dict[str, Arena]:
+    return {"arena": Arena(gpu.allocate, gpu.buffer_bytes), "mapped": Arena(gpu.allocate_mapped, gpu.buffer_bytes)}
 
 
 class _CommandMaker:
@@ -99,11 +112,11 @@ class _CommandMaker:
 class _GpuExecutor(Executor):
     def __init__(self, target: GpuTarget) -> None:
         self._target, self._gpu = target, target.gpu
-        self.arenas = {"arena": Arena(self._gpu.allocate), "mapped": Arena(self._gpu.allocate_mapped)}
+        self.arenas = arenas_on(self._gpu)
         self.results = ResultPool()
         self._copier = Copier(target.host_threads)
         self._commands = _CommandMaker(self._gpu)
-        self._stores = Stores(target.pool, self._gpu.limits, self._commands)
+        self._stores = Stores(target.pool, target.limits, self._commands)
 
     def weights(self, buffer: Buffer) -> Allocation:
         assert buffer.weights

@@ -88,7 +88,7 @@ def grid_for(tiling: ThinTiling, shape: Shape) -> Shape:
     return (*batch[:-1], *(count // tiling.heads for count in batch[-1:]), queries, tiling.parts)
 
 
-class _Softmax(NamedTuple):
+class Softmax(NamedTuple):
     """Over some of the keys."""
 
     peak: Value
@@ -96,19 +96,19 @@ class _Softmax(NamedTuple):
     sums: list[Value]
 
 
-def _shift(peak: Value) -> Value:
+def shift_for(peak: Value) -> Value:
     return peak.equals(-math.inf).select(0, peak)
 
 
-def _merged(parts: Sequence[_Softmax]) -> _Softmax:
+def _merged(parts: Sequence[Softmax]) -> Softmax:
     peak = functools.reduce(Value.at_least, (part.peak for part in parts))
-    factors = [real.exp(part.peak - _shift(peak)) for part in parts]
+    factors = [real.exp(part.peak - shift_for(peak)) for part in parts]
     columns = zip(*([part.total, *part.sums] for part in parts))
     total, *sums = (functools.reduce(operator.add, map(operator.mul, column, factors)) for column in columns)
-    return _Softmax(peak, total, sums)
+    return Softmax(peak, total, sums)
 
 
-def _normalized(softmax: _Softmax, is_causal: bool, zero_nan: bool) -> list[Value]:
+def normalized(softmax: Softmax, is_causal: bool, zero_nan: bool) -> list[Value]:
     _, total, sums = softmax
     inverse = 1 / total
     if zero_nan:
@@ -182,11 +182,11 @@ def attend_thinly(kernel: Kernel, result: Epilogue | View, tiling: ThinTiling, o
         for index in kernel.loop(kernel.thread, tiling.heads * size, kernel.threads):
             head, column = index // size, index % size
             starts = [(head + each * tiling.heads) * pitch for each in range(tiling.subgroups)]
-            merged = _merged([_Softmax(board[s + size], board[s + size + 1], [board[s + column]]) for s in starts])
+            merged = _merged([Softmax(board[s + size], board[s + size + 1], [board[s + column]]) for s in starts])
             if isinstance(result, Epilogue):
                 positions = [((axis,), kernel.value(each)) for axis, each in enumerate([*row_of(head), column])]
                 result.store(
-                    kernel, positions, _normalized(merged, isinstance(operands.mask, Causal), operands.zero_nan)
+                    kernel, positions, normalized(merged, isinstance(operands.mask, Causal), operands.zero_nan)
                 )
             else:
                 start = kernel.dot([part, *row_of(head)], result.strides)
@@ -196,7 +196,7 @@ def attend_thinly(kernel: Kernel, result: Epilogue | View, tiling: ThinTiling, o
                     kernel.write(result, start + size + 1, [merged.total])
 
 
-def _publish(kernel: Kernel, team: _Team, softmaxes: list[_Softmax], v: View) -> Shared:
+def _publish(kernel: Kernel, team: _Team, softmaxes: list[Softmax], v: View) -> Shared:
     """Each subgroup's softmaxes, as [subgroup, head, size + STATISTICS]."""
     size, subgroup_size = int(v.shape[-1]), kernel.limits.subgroup_size
     board = Shared(kernel, F32, kernel.threads // subgroup_size * len(softmaxes) * (size + STATISTICS))
@@ -240,7 +240,7 @@ class _Walk:
         self._peaks = [Variable(kernel.constant(-math.inf, F32)) for _ in rows]
         self._totals = [[Variable(zero) for _ in range(1 + sum_count)] for _ in rows]
 
-    def softmaxes(self) -> list[_Softmax]:
+    def softmaxes(self) -> list[Softmax]:
         kernel, team, (_, q, k, v, *_, newest) = self._kernel, self._team, self._operands
         upcoming = [[Variable(word) for word in words] for words in self._fetch(self._first)]
         self._queries = [team.compute(q, k, row) for row in self._rows]
@@ -258,7 +258,7 @@ class _Walk:
             values = [team.decode(v, words, each) for words, each in zip(fetched[self._together :], counts)]
             self._add(keys, values, numbers, counts)
         return [
-            _Softmax(peak.get(), total.get(), [each.get() for each in sums])
+            Softmax(peak.get(), total.get(), [each.get() for each in sums])
             for peak, (total, *sums) in zip(self._peaks, self._totals)
         ]
 
@@ -297,7 +297,7 @@ class _Walk:
                 scores = [score + kernel.read(mask, place)[0] for score, place in zip(scores, places)]
             scores = [each.select(score, -math.inf) for score, each in zip(scores, counts)]
             highest = functools.reduce(Value.at_least, scores, peak.get())
-            shift = _shift(highest)
+            shift = shift_for(highest)
             weights, factor = [real.exp(score - shift) for score in scores], real.exp(peak.get() - shift)
             peak.set(highest)
             total.set(sum(weights, total.get() * factor))
@@ -305,16 +305,16 @@ class _Walk:
                 variable.set(dot(weights, column, variable.get() * factor))
 
 
-def _across_teams(softmax: _Softmax, team_size: int, subgroup_size: int) -> _Softmax:
+def _across_teams(softmax: Softmax, team_size: int, subgroup_size: int) -> Softmax:
     masks = [1 << bit for bit in range(team_size.bit_length() - 1, subgroup_size.bit_length() - 1)]
     peak = softmax.peak
     for mask in masks:
         peak = peak.at_least(peak.shuffle_xor(mask))
-    factor = real.exp(softmax.peak - _shift(peak))
+    factor = real.exp(softmax.peak - shift_for(peak))
     values = [each * factor for each in (softmax.total, *softmax.sums)]
     for mask in masks:
         values = [each + each.shuffle_xor(mask) for each in values]
-    return _Softmax(peak, values[0], values[1:])
+    return Softmax(peak, values[0], values[1:])
 
 
 class Parts(NamedTuple):
@@ -340,8 +340,8 @@ class Parts(NamedTuple):
     def merged(self, words: list[Value], lanes: int) -> list[Value]:
         values = [word.bits_as(F32) for word in words]
         parts = [values[at : at + 2 + lanes] for at in range(0, len(values), 2 + lanes)]
-        softmax = _merged([_Softmax(peak, total, sums) for peak, total, *sums in parts])
-        return _normalized(softmax, self.is_causal, self.zero_nan)
+        softmax = _merged([Softmax(peak, total, sums) for peak, total, *sums in parts])
+        return normalized(softmax, self.is_causal, self.zero_nan)
 
 
 def merge_parts(kernel: Kernel, place: Place, parts: Parts) -> list[Value]:

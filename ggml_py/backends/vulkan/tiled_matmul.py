@@ -35,6 +35,17 @@ class Tiling(NamedTuple):
         """Of shared memory, beside the tiles."""
         return 4 * (self.rows + 2 * self.columns) if self.arithmetic == "split" else 0
 
+    def registers(self, subgroup_size: int) -> int:
+        """The sums, the next tile on its way, the operands of one step, and some for addresses."""
+        down, across = self.grid
+        sides = self.rows // down, self.columns // across
+        if self.arithmetic in ON_MATRICES:
+            threads = down * across * subgroup_size
+            operands = (sides[1] + 16) * (min(self.depth, 24) if self.arithmetic == "split" else 8) // subgroup_size
+        else:
+            threads, operands = down * across, 4 * sum(sides)
+        return (self.rows * self.columns + (self.rows + self.columns) * self.depth) // threads + operands + 50
+
     def groups(self, batch: Dim, rows: Dim, columns: Dim) -> Dim:
         return batch * ceil_div(rows, self.rows) * ceil_div(columns, self.columns) * self.split_k
 
@@ -51,10 +62,10 @@ class Axes(NamedTuple):
 def multiply(kernel: Kernel, epilogue: Epilogue, axes: Axes, tiling: Tiling, a: Matrix | Patches, b: Source) -> None:
     """a @ bᵀ. While one tile is multiplied, the next is on its way from memory."""
     tiles, type_ = _tiles_for(tiling, a, b), register_type(a.view.dtype)
-    sums = {"plain": _PlainSums, "bytes": _ByteSums}.get(tiling.arithmetic, _MatrixSums)(kernel, tiling, type_)
+    sums = {"plain": PlainSums, "bytes": _ByteSums}.get(tiling.arithmetic, _MatrixSums)(kernel, tiling, type_)
     chunks, room = tiles[0].chunks + tiles[1].chunks, (kernel.limits.shared_bytes - tiling.floor_bytes) // 16
     doubled = 2 * chunks <= room
-    exit_ = _Exit(tiling, sums.strips, max(chunks * (1 + doubled), min(room, 1200)))
+    exit_ = Exit(tiling, sums.strips, max(chunks * (1 + doubled), min(room, 1200)))
     shared = Shared(kernel, U32.times(4), max(chunks * (1 + doubled), exit_.chunks))
 
     across, down = (ceil_div(kernel.size(source.rows), tile.rows) for source, tile in ((b, tiles[1]), (a, tiles[0])))
@@ -121,7 +132,7 @@ def may_overflow(arithmetic: Arithmetic, *sources: Source) -> bool:
     )
 
 
-class _Exit:
+class Exit:
     """Sums leave through shared memory, a band of rows at a time, so that threads store neighbouring results."""
 
     def __init__(self, tiling: Tiling, strips: int, room: int) -> None:
@@ -147,8 +158,8 @@ class _Exit:
         count = self._rows * per_row
         together = (
             1
-            if kernel.limits.is_software
-            else math.gcd(ceil_div(count, kernel.threads), _MOST_IN_FLIGHT // max(lanes, 4))
+            if kernel.limits.is_software or count % kernel.threads
+            else math.gcd(count // kernel.threads, _MOST_IN_FLIGHT // max(lanes, 4))
         )
         for band in kernel.loop(0, self._bands, unroll=False):
             for each in range(self._bands):
@@ -173,15 +184,15 @@ class _Exit:
             kernel.barrier()
 
 
-class _PlainSums:
+class PlainSums:
     """Each thread keeps a block of sums, whose rows and columns are a grid's width apart."""
 
     def __init__(self, kernel: Kernel, tiling: Tiling, type_: Type) -> None:
         self._kernel, self._tiling, self._type = kernel, tiling, type_
         down, across = tiling.grid
         kernel.threads, self.strips = down * across, tiling.rows // down
-        self._row, self._column = kernel.thread // across, kernel.thread % across
-        self._sums = [
+        self.row, self.column = kernel.thread // across, kernel.thread % across
+        self.variables = [
             [Variable(kernel.constant(0, type_)) for _ in range(tiling.columns // across)] for _ in range(self.strips)
         ]
 
@@ -192,9 +203,9 @@ class _PlainSums:
                     shared[start + (mine + at) * tile.pitch + chunk].bits_as(self._type.times(4)).parts()
                     for at in range(0, tile.rows, step)
                 ]
-                for tile, start, mine, step in zip(tiles, starts, (self._row, self._column), self._tiling.grid)
+                for tile, start, mine, step in zip(tiles, starts, (self.row, self.column), self._tiling.grid)
             )
-            for row, sums in zip(rows, self._sums):
+            for row, sums in zip(rows, self.variables):
                 for column, variable in zip(columns, sums):
                     total = variable.get()
                     for x, y in zip(row, column):
@@ -204,20 +215,20 @@ class _PlainSums:
     def spill(self, shared: Shared, strips: range, pitch: int) -> None:
         down, across = self._tiling.grid
         for at, strip in enumerate(strips):
-            for first, variable in zip(range(0, self._tiling.columns, across), self._sums[strip]):
-                column = self._column + first
-                shared[(self._row + at * down) * pitch + column // 4, column % 4] = variable.get().bits_as(U32)
+            for first, variable in zip(range(0, self._tiling.columns, across), self.variables[strip]):
+                column = self.column + first
+                shared[(self.row + at * down) * pitch + column // 4, column % 4] = variable.get().bits_as(U32)
 
 
-class _ByteSums(_PlainSums):
+class _ByteSums(PlainSums):
     """A run's products are added up as integers."""
 
     def add(self, shared: Shared, tiles: Sequence[Any], starts: Sequence[Any]) -> None:
         (a, b), (down, across) = tiles, self._tiling.grid
         for run in self._kernel.loop(0, a.depth // a.width, unroll=False):
-            columns = [b.read(shared, starts[1], self._column + at, run) for at in range(0, b.rows, across)]
-            for at, sums in zip(range(0, a.rows, down), self._sums):
-                words, (scale, *total) = a.read(shared, starts[0], self._row + at, run)
+            columns = [b.read(shared, starts[1], self.column + at, run) for at in range(0, b.rows, across)]
+            for at, sums in zip(range(0, a.rows, down), self.variables):
+                words, (scale, *total) = a.read(shared, starts[0], self.row + at, run)
                 for (levels, (own_scale, *minimum)), variable in zip(columns, sums):
                     onto = total[0].call("Fma", minimum[0], variable.get()) if minimum else variable.get()
                     variable.set((dot_bytes(words, levels).to(F32) * own_scale).call("Fma", scale, onto))

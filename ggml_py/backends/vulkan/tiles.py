@@ -149,19 +149,19 @@ class Tile:
             if self.is_scaled:
                 self._scales.append(source.of_row(kernel, source.scales, batch, (first_row + row).at_most(last)))
 
-    def fetch(self, first_depth: Any) -> Fetched:
-        """Start the loads. Nothing waits for them until `keep`."""
+    def fetch(self, first_depth: Any, stop: Any = None) -> Fetched:
+        """Start the loads. Nothing waits for them until `keep`. From `stop` on, or the operand's end, all is zero."""
         kernel, source = self._kernel, self.source
+        if stop is None and not divides(self.depth, source.depth):
+            stop = kernel.size(source.depth)
         fetched: Fetched = []
         for _, depth, starts in self._mine:
             fetched.append([])
             for piece in range(self.per_chunk // self._width):
                 at = first_depth + depth + (piece * self._width if source.along_depth else 0)
                 offset, valid = source.locate(kernel, starts[0 if source.along_depth else piece], at)
-                if not divides(self.depth, source.depth):
-                    valid = (
-                        at < kernel.size(source.depth) if valid is None else valid & (at < kernel.size(source.depth))
-                    )
+                if stop is not None:
+                    valid = at < stop if valid is None else valid & (at < stop)
                 offset = offset if valid is None else valid.select(kernel.value(offset), 0)
                 fetched[-1].append((kernel.read_words(source.view, offset, self._width), valid))
         return fetched
@@ -214,7 +214,7 @@ class BlockTile(Tile):
             source.of_row(kernel, source.scales, batch, row) if self.is_scaled else None for *_, row in self._runs
         ]
 
-    def fetch(self, first_depth: Any) -> Any:
+    def fetch(self, first_depth: Any, stop: Any = None) -> Any:
         """Past the end, the other operand is zero, and the last weights stand in."""
         source = self.source
         last = (source.depth - 1) // self._width * self._width

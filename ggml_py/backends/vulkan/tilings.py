@@ -1,7 +1,7 @@
 """Choosing how to compute a matmul, from its sizes and the device's properties."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ggml_py.backends.vulkan.arithmetic import ON_MATRICES, Arithmetic
@@ -41,6 +41,16 @@ _SHAPES = {
               (64, 64, 32, (16, 16), 3), (64, 16, 32, (16, 16), 4), (32, 32, 32, (16, 16), 6)],
     "bytes": [(128, 64, 64, (16, 16), 2), (64, 64, 64, (16, 16), 2), (32, 32, 64, (8, 8), 6)],
 }  # fmt: skip
+# With 128 registers for each thread, as on Intel's GPUs, more threads share a tile.
+_FEW_REGISTERS = 128
+_LEAN_SHAPES = {
+    "half": [(128, 128, 32, (4, 4), 1), (128, 64, 32, (4, 4), 2), (128, 32, 32, (8, 2), 2), (64, 64, 32, (2, 4), 4),
+             (64, 16, 32, (4, 1), 8), (32, 32, 32, (2, 2), 8)],
+    "split": [(128, 64, 32, (4, 4), 1), (128, 64, 16, (4, 4), 2), (64, 64, 32, (4, 4), 2), (64, 32, 32, (4, 2), 4),
+              (64, 16, 16, (4, 1), 8), (32, 32, 16, (2, 2), 8)],
+    "plain": [(32, 16, 16, (16, 16), 8)],
+    "bytes": [(64, 32, 64, (16, 16), 3), (32, 32, 64, (16, 16), 4)],
+}  # fmt: skip
 
 
 def arithmetic_for(wanted: Arithmetic, limits: Limits, work: Dim) -> Arithmetic:
@@ -50,11 +60,12 @@ def arithmetic_for(wanted: Arithmetic, limits: Limits, work: Dim) -> Arithmetic:
     return "split" if wanted != "plain" and limits.splits and work >= SMALLEST_SPLIT_WORK else "plain"
 
 
-def choose_tiling(arithmetic: Arithmetic, limits: Limits, *sizes: Dim) -> Tiling:
-    """For a batch, rows, columns and depth."""
+def ranked_tilings(arithmetic: Arithmetic, limits: Limits, *sizes: Dim) -> tuple[str, Sequence[Tiling]]:
+    """For a batch, rows, columns and depth: a name for the problem, and its tilings, the cheapest first."""
     if limits.is_software and limits.matrix and arithmetic in ON_MATRICES:  # each matmul takes long to compile
-        return Tiling(arithmetic, 2 * limits.matrix[0], 2 * limits.matrix[1], limits.matrix[2], (2, 2))
-    return _cheapest(arithmetic, limits, *map(_typical, sizes), can_part=not isinstance(sizes[-1], Size))
+        return arithmetic, [Tiling(arithmetic, 2 * limits.matrix[0], 2 * limits.matrix[1], limits.matrix[2], (2, 2))]
+    typical = list(map(_typical, sizes))
+    return f"{arithmetic} {typical}", _by_cost(arithmetic, limits, *typical, can_part=not isinstance(sizes[-1], Size))
 
 
 def _typical(size: Dim) -> int:
@@ -67,9 +78,9 @@ def _typical(size: Dim) -> int:
 
 
 @functools.lru_cache(1024)
-def _cheapest(
+def _by_cost(
     arithmetic: Arithmetic, limits: Limits, batch: int, rows: int, columns: int, depth: int, *, can_part: bool
-) -> Tiling:
+) -> list[Tiling]:
     costs = _COSTS[arithmetic]
 
     def cost(option: tuple[Tiling, int]) -> float:
@@ -81,11 +92,12 @@ def _cheapest(
         waiting = -(-turns // together) * steps * costs.step
         return turns * (steps * work + results * costs.result) + waiting + combining * (tile.split_k > 1)
 
-    return min(_options(arithmetic, limits, depth, can_part), key=cost)[0]
+    return [tiling for tiling, _ in sorted(_options(arithmetic, limits, depth, can_part), key=cost)]
 
 
 def _options(arithmetic: Arithmetic, limits: Limits, depth: int, can_part: bool) -> Iterator[tuple[Tiling, int]]:
-    for rows, columns, step, (down, across), together in _SHAPES[arithmetic]:
+    lean = _LEAN_SHAPES[arithmetic] if limits.registers <= _FEW_REGISTERS else []
+    for rows, columns, step, (down, across), together in _SHAPES[arithmetic] + lean:
         if limits.is_software and rows * columns > 4096:
             continue
         if arithmetic in ON_MATRICES:
@@ -93,7 +105,8 @@ def _options(arithmetic: Arithmetic, limits: Limits, depth: int, can_part: bool)
             # Narrow subgroups have fewer registers each, so more of them share the tile.
             down *= 2 if limits.subgroup_size < 32 and rows // down > limits.matrix[0] else 1
             across *= 2 if limits.subgroup_size < 16 and columns // across > limits.matrix[1] else 1
-            if down * across * limits.subgroup_size > 512:
+            fits = rows >= down * limits.matrix[0] and columns >= across * limits.matrix[1]
+            if not fits or down * across * limits.subgroup_size > 512:
                 continue
         step = 32 if step > 32 and depth <= 32 and arithmetic != "bytes" else step
         chunks = {"half": step // 8 + 1, "split": step // 4 + 2, "plain": step // 4 + 1, "bytes": line_chunks(step)}
