@@ -23,6 +23,7 @@ settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--saved-plans", action="store_true", help="run each plan only after saving and reading it")
+    parser.addoption("--kernels", default="auto", help='what "auto" stands for, such as ggml')
     parser.addoption("--model-seconds", type=float, default=10, help="the time that each model gets for real inputs")
 
 
@@ -89,4 +90,16 @@ def saved_plans(request):
     with mock.patch.object(
         Runtime, "compile", through_bytes if request.config.getoption("--saved-plans") else compile_
     ):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def default_kernels(request):
+    start = Runtime.__init__
+
+    def with_other_default(*arguments, kernels="auto", **settings):
+        start(*arguments, kernels=chosen if kernels == "auto" else kernels, **settings)
+
+    chosen = request.config.getoption("--kernels")
+    with mock.patch.object(Runtime, "__init__", start if chosen == "auto" else with_other_default):
         yield

@@ -76,6 +76,6 @@ def jit(**settings: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
     """Decorate a function written on `ggml_py.array`.
 
-    The settings are `device`, `precision`, `host`, `threads`, `rewrites`, `skip_passes` and `print_passes`.
+    The settings are `device`, `precision`, `host`, `threads`, `kernels`, `rewrites`, `skip_passes` and `print_passes`.
     """
     return functools.partial(jit, **settings) if function is None else Jitted(function, Runtime(**settings))

@@ -40,8 +40,8 @@ from ggml_py.ir.values import constant_value
 class CpuTarget(RunnableTarget):
     where, overlaps_dispatches = "cpu", False
 
-    def __init__(self, threads: int | None) -> None:
-        self.threads, self.library = Backend("cpu", threads=threads).threads, find_library()
+    def __init__(self, threads: int | None, *, uses_onednn: bool = True) -> None:
+        self.threads, self.library = Backend("cpu", threads=threads).threads, find_library() if uses_onednn else None
         self._store, self._layouts, self._slabs = WeightStore(), LayoutsInUse(), Slabs()
         self._primitives: dict[int, PrimitiveCache] = {}  # by their number of threads
 

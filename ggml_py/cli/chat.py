@@ -56,7 +56,7 @@ def main(arguments: argparse.Namespace) -> Report:
     GenerationOptions().overridden(settings)  # before a long download
     prompt = _piped_prompt()
     with waiting("loading"):
-        names = ("file", "device", "precision", "threads", "weights")
+        names = ("file", "device", "precision", "threads", "kernels", "weights")
         model = LanguageModel(arguments.model, **{name: getattr(arguments, name) for name in names})
     _ = model.tokenizer  # a model without one fails now, before the user has typed
     if not model.chat_template:

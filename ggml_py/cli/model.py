@@ -17,6 +17,7 @@ from ggml_py.ir.reference import is_float
 from ggml_py.onnx.session import InferenceSession, NodeArg
 from ggml_py.ort.transformers.io_binding_helper import TypeHelper
 from ggml_py.runtime.pass_names import OPTIONAL_PASSES
+from ggml_py.runtime.runtime import CHOICES
 
 Feeds = dict[str, Any]
 
@@ -40,7 +41,8 @@ def add_model(parser: argparse.ArgumentParser, *, makes_up_inputs: bool = True) 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto (default), cpu, gpu or gpu:N")
-    parser.add_argument("--precision", default="exact", choices=("exact", "fast"))
+    parser.add_argument("--precision", default="exact", choices=CHOICES["precision"])
+    parser.add_argument("--kernels", default="auto", choices=CHOICES["kernels"], help="ggml: only its own operators")
     parser.add_argument("--threads", type=positive, help="default: one for each core")
     add_weights(parser)
 
@@ -56,7 +58,7 @@ def positive(text: str) -> int:
 
 
 def open_session(arguments: argparse.Namespace, model: Any = None, **overrides: Any) -> InferenceSession:
-    names = ("device", "precision", "threads", "weights", "print_passes")
+    names = ("device", "precision", "threads", "kernels", "weights", "print_passes")
     settings = {name: getattr(arguments, name) for name in names} | {"skip_passes": arguments.skip_pass} | overrides
     with waiting("loading"):
         return InferenceSession(model or arguments.model, **settings)

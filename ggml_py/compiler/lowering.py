@@ -73,6 +73,19 @@ class Lowering:
     def download(self, node: Node, *, to_host: bool) -> None:
         self.download_into("mapped" if self.is_copied(node) else "output", node)
 
+    def upload_across_bus(self, node: Node, *, stays_mapped: bool) -> View:
+        """A copy crosses the bus once, however many kernels read it, but costs a barrier."""
+        mapped = new_view(node.dtype, node.shape, space="mapped")
+        self.stage.uploads.append((node, mapped))
+        return mapped if stays_mapped else self.copy_of(mapped)
+
+    def download_across_bus(self, node: Node, *, to_host: bool, shares_memory: bool) -> None:
+        if not to_host or shares_memory:
+            return self.download_into("mapped" if to_host else "output", node)
+        mapped = new_view(node.dtype, node.shape, space="mapped")
+        self.copy(self.dense(self.view(node)), mapped)
+        self.stage.downloads.append((node, mapped))
+
     def download_into(self, space: MemorySpace, node: Node) -> None:
         view = self.view(node)
         # A result gets its memory when its stage begins, which is too late for a buffer that an earlier one writes.
@@ -159,8 +172,9 @@ class Lowering:
 
     def dense(self, view: View, order: Order | None = None) -> View:
         """The view itself if it has this order and no gaps, or else a copy that does."""
-        if view.is_dense(order):
-            return view
+        return view if view.is_dense(order) else self.copy_of(view, order)
+
+    def copy_of(self, view: View, order: Order | None = None) -> View:
         copy = new_view(view.dtype, view.shape, order)
         self.copy(view, copy)
         return copy

@@ -38,6 +38,7 @@ class LanguageModel:
         precision: str = "exact",
         host: str = "allow",
         threads: int | None = None,
+        kernels: str = "auto",
         weights: str | None = None,
         context_length: int | None = None,
     ) -> None:
@@ -48,7 +49,7 @@ class LanguageModel:
         self.file, self.path = self._folder.file, self._folder.root / self._folder.file
         settings = {"device": device, "precision": precision, "host": host, "threads": threads, "weights": weights}
         context = min(filter(None, (context or config.context_length, config.most_positions)), default=None)
-        self._decoder = Decoder(self.path, embedder, context, config.head_size, **settings)
+        self._decoder = Decoder(self.path, embedder, context, config.head_size, kernels=kernels, **settings)
         self._templates: dict[str, Any] = {}  # by their sources
 
     def generate(self, prompt: Any, **settings: Any) -> Stream:

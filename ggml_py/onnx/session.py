@@ -55,6 +55,7 @@ class InferenceSession:
         precision: str = "exact",
         host: str = "allow",
         threads: int | None = None,
+        kernels: str = "auto",
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         seed: int | None = None,
         rewrites: bool = True,
@@ -71,7 +72,9 @@ class InferenceSession:
         folder = _folder(external_data or config_entry(sess_options, EXTERNAL_DATA_KEY))
         passes: dict[str, Any] = {"rewrites": rewrites, "skip_passes": skip_passes, "print_passes": print_passes}
         with busy(), closing(Helpers(1, "starter")) as aside:  # a GPU takes as long to start as a model to load
-            starting = aside.submit(functools.partial(Runtime, device, precision, host, threads, **passes))
+            starting = aside.submit(
+                functools.partial(Runtime, device, precision, host, threads, kernels=kernels, **passes)
+            )
             try:
                 model, portable = self._load(path_or_bytes, weights, folder), _portable(path_or_bytes)
             except MemoryError as error:
@@ -86,6 +89,7 @@ class InferenceSession:
                 "precision": precision,
                 "host": host,
                 "threads": threads,
+                "kernels": kernels,
                 "input_shapes": copy.deepcopy(input_shapes),
                 "seed": seed,
                 **copy.deepcopy(passes),

@@ -42,7 +42,8 @@ class Function(Generic[Note]):
         self, signature: Hashable, arguments: Sequence[AnyArray], version: object = None
     ) -> tuple[list[AnyArray], Note]:
         """`signature` is all that the tracer knows beside the arguments. A new `version` of it retires its plans."""
-        runtime, work = self._runtime, functools.partial(self._run_unless_nested, signature, version, arguments)
+        runtime, arguments = self._runtime, self._runtime.accepted(arguments)
+        work = functools.partial(self._run_unless_nested, signature, version, arguments)
         try:
             return runtime.in_context(work, arguments)
         except MemoryError as error:

@@ -13,6 +13,7 @@ from ggml_py.backends.cpu import CpuTarget
 from ggml_py.backends.host_memory import keep_freed_pages
 from ggml_py.backends.memory import AnyArray
 from ggml_py.backends.vulkan.device import gpu_for, why_unusable
+from ggml_py.backends.vulkan.ggml_target import GgmlTarget
 from ggml_py.backends.vulkan.target import GpuTarget
 from ggml_py.busy import busy
 from ggml_py.compiler.costs import gains_from_gpu
@@ -22,7 +23,7 @@ from ggml_py.compiler.pipeline import Options, compile_plan
 from ggml_py.compiler.plan import Plan
 from ggml_py.compiler.target import Target
 from ggml_py.core.device import Device, default_threads, devices, find_device
-from ggml_py.errors import InvalidArgument, InvalidState
+from ggml_py.errors import DeviceError, InvalidArgument, InvalidState
 from ggml_py.ir.constants import ConstantPool
 from ggml_py.ir.node import Node, Result, Trace
 from ggml_py.runtime import first_use
@@ -30,6 +31,7 @@ from ggml_py.runtime.contexts import ContextPool, ExecutionContext
 from ggml_py.runtime.explanation import ExplainedStep, Explanation
 from ggml_py.runtime.pass_names import skipped_passes
 
+CHOICES = {"precision": ("exact", "fast"), "host": ("allow", "forbid"), "kernels": ("auto", "generated", "ggml")}
 _FEWEST_CPU_RUNS = 8  # at once: callers that take turns lose more, since each wakes a team of its own
 _SHARE_TO_OVERTAKE = 1 / 4  # of the threads: a second full team would wait for cores at every barrier
 _GPU_RUNS = 2  # at once: one copies its arrays while the other computes
@@ -55,15 +57,16 @@ class Runtime:
         host: str = "allow",
         threads: int | None = None,
         *,
+        kernels: str = "auto",
         rewrites: bool = True,
         skip_passes: Collection[str] = (),
         print_passes: bool = False,
     ) -> None:
-        for name, value, choices in (("precision", precision, ("exact", "fast")), ("host", host, ("allow", "forbid"))):
-            if value not in choices:
-                raise InvalidArgument(f'{name} must be "{choices[0]}" or "{choices[1]}", not {value!r}')
+        for name, value in {"precision": precision, "host": host, "kernels": kernels}.items():
+            if value not in CHOICES[name]:
+                *others, last = (f'"{each}"' for each in CHOICES[name])
+                raise InvalidArgument(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
         self.chooses = device == "auto"
-        self.mode = Mode.HALF if precision == "fast" else Mode.FULL
         self.forbids_host = host == "forbid"
         self._options = Options(
             PassRunner(skipped_passes(skip_passes, rewrites=rewrites), print_passes), self.forbids_host
@@ -75,12 +78,14 @@ class Runtime:
         with busy():
             self.device = best_device() if self.chooses else find_device(device)
             self.device.check_process()
-            cpu = CpuTarget(threads)
-            gpu = _target_on(self.device, cpu.threads) if self.device.is_gpu else None
+            cpu = CpuTarget(threads, uses_onednn=kernels != "ggml")
+            gpu = _target_on(self.device, cpu.threads, kernels) if self.device.is_gpu else None
             width = _GPU_RUNS if gpu else max(default_threads() // cpu.threads, _FEWEST_CPU_RUNS)
             self._shared: _Shared | None = _Shared(
                 cpu, gpu, ContextPool(width, functools.partial(_new_context, cpu, gpu))
             )
+        self._in_ggml = isinstance(gpu, GgmlTarget)
+        self.mode = Mode.SAFE if self._in_ggml else Mode.HALF if precision == "fast" else Mode.FULL
 
     def _open(self) -> _Shared:
         if (shared := self._shared) is None or self._is_closed:
@@ -97,6 +102,12 @@ class Runtime:
         if self._options.passes.prints:
             return None
         return self._options, self.chooses, cpu.threads, cpu.identity(), gpu and gpu.identity(), np.__version__
+
+    def accepted(self, arguments: Sequence[AnyArray]) -> Sequence[AnyArray]:
+        """An array that lies on the GPU is fetched, if these kernels cannot read it there."""
+        if not (self._in_ggml and (gpu := self._open().gpu)):
+            return arguments
+        return [each if gpu.can_hold(each) else np.asarray(each) for each in arguments]
 
     def compile(self, trace: Trace, results: Sequence[Result], mode: Mode, resident: Collection[int]) -> Plan:
         cpu, gpu, _ = self._open()
@@ -162,9 +173,17 @@ class Runtime:
         self._shared = None
 
 
-def _target_on(device: Device, host_threads: int) -> GpuTarget:
-    first_use.prepare(gpu_for(device))
-    return GpuTarget(device, host_threads)
+def _target_on(device: Device, host_threads: int, kernels: str) -> GpuTarget:
+    if kernels == "ggml":
+        return GgmlTarget(device, host_threads)
+    first_use.prepare(gpu := gpu_for(device))
+    if not gpu.refusal:
+        return GpuTarget(device, host_threads)
+    reason = f"the generated kernels cannot run on {device.description}: {gpu.refusal}"
+    if kernels == "generated":
+        raise DeviceError(reason)
+    warnings.warn(f"ggml_py uses ggml's slower operators, since {reason}", RuntimeWarning, stacklevel=2)
+    return GgmlTarget(device, host_threads)
 
 
 def _new_context(cpu: CpuTarget, gpu: GpuTarget | None, overtakes: bool) -> ExecutionContext:

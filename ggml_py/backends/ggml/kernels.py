@@ -8,7 +8,7 @@ from ggml_py.backends.ggml.graphs import Tensors, as_tensor
 from ggml_py.compiler.lowering import Lowering
 from ggml_py.compiler.plan import Dispatch
 from ggml_py.compiler.views import View
-from ggml_py.core.enums import Type
+from ggml_py.core.enums import Prec, Type
 from ggml_py.ir.sizes import hint
 from ggml_py.raw import checked, ffi, lib
 
@@ -28,6 +28,17 @@ class Operator:
     def _build(self, tensors: Tensors, *sources: Any) -> Any:
         parameters = (ffi.NULL if each is None else each for each in self.parameters)
         return getattr(checked, f"ggml_{self.name}")(tensors.context, *sources, *parameters)
+
+
+@dataclass(frozen=True)
+class InFloat32(Operator):
+    """A matmul or a convolution. Left to itself, Vulkan rounds their operands and sums to float16."""
+
+    def _build(self, tensors: Tensors, *sources: Any) -> Any:
+        node = super()._build(tensors, *sources)
+        lib.ggml_prec_set_acc(node, Prec.F32)
+        lib.ggml_prec_set_src(node, Prec.F32, 1)
+        return node
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,13 @@ class SetRows(Operator):
     def node(self, tensors: Tensors, dispatch: Dispatch) -> Any:
         node = checked.ggml_set_rows(tensors.context, *map(tensors.new, (dispatch.write, *dispatch.reads)))
         return tensors.place(node, dispatch.write)
+
+
+@dataclass(frozen=True)
+class Lookup(Operator):
+    def _build(self, tensors: Tensors, *sources: Any) -> Any:
+        sources[1].type = Type.I32
+        return super()._build(tensors, *sources)
 
 
 @dataclass(frozen=True)

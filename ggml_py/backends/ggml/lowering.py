@@ -1,21 +1,22 @@
-"""Each primitive as ggml nodes, where ggml has it; otherwise as its numpy meaning, written into the arena."""
+"""Each primitive as ggml nodes on the CPU, where ggml has it; else as its numpy meaning, written into the arena."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from ggml_py.backends.calls import add_zeroing
 from ggml_py.backends.ggml.attention import add_flash_attention
 from ggml_py.backends.ggml.blocks import add_in_blocks
-from ggml_py.backends.ggml.convolution import convolve
+from ggml_py.backends.ggml.convolution import convolve_on_cpu
 from ggml_py.backends.ggml.experts import add_expert_matmul
-from ggml_py.backends.ggml.kernels import Converting, MaskedSoftmax, Operator, SetRows, add_operator
+from ggml_py.backends.ggml.kernels import Converting, MaskedSoftmax, SetRows, add_operator
 from ggml_py.backends.ggml.linear_attention import add_delta_rule
+from ggml_py.backends.ggml.operator_lowering import BINARY, OperatorLowering
 from ggml_py.backends.ggml.quantized import Splits, add_quantized
 from ggml_py.backends.growing import room_for
 from ggml_py.backends.numpy.kernels import NumpyKernel, add_in_numpy
-from ggml_py.compiler.lowering import Lowering, order_like, part_of
+from ggml_py.compiler.lowering import order_like, part_of
 from ggml_py.compiler.quantized import block_weights_of, quantized_weights_of
 from ggml_py.compiler.rewriting import scalar_value
 from ggml_py.compiler.target import LoweredAlias, PlacedGraph
@@ -26,7 +27,6 @@ from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.primitives import ELEMENTWISE
 from ggml_py.ir.sizes import Size, hint, product, same
 
-_BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
 _UNARY = {"silu": "silu", "gelu": "gelu_erf", "negative": "neg"}  # numpy's vector code beats ggml's other ones
 FLOAT16 = np.dtype(np.float16)
 _FEW_ROWS = 4
@@ -34,7 +34,7 @@ _LARGEST_COPIED = 1 << 12  # elements
 _SHORTEST_ROW = 8  # ggml's loops start afresh on each row
 
 
-class CpuLowering(Lowering):
+class CpuLowering(OperatorLowering):
     def __init__(self, graph: PlacedGraph) -> None:
         super().__init__(graph)
         self._splits: Splits = {}
@@ -91,10 +91,6 @@ class CpuLowering(Lowering):
         may_grow = isinstance(node.size, Size) and any(each.op == "concat" for each in (node, *self.readers[node]))
         return hint(node.size) <= _LARGEST_COPIED and not may_grow
 
-    def ggml(self, name: str, reads: Sequence[View], write: View, *parameters: Any) -> bool:
-        add_operator(self, Operator(name, parameters), reads, write)
-        return True
-
     def in_numpy(self, node: Node) -> None:
         reads = [self.view(source) for source in node.inputs]
         order = order_like([view.broadcast(node.shape) for view in reads]) if node.op in ELEMENTWISE else None
@@ -109,6 +105,9 @@ class CpuLowering(Lowering):
         else:
             add_in_numpy(self, "copy", {}, [source], target)
 
+    def fill_with_zeros(self, view: View) -> None:
+        add_zeroing(self, view)
+
     def cast(self, node: Node) -> None:
         """Between float32 and float16."""
         source = self.view(node.inputs[0])
@@ -119,14 +118,14 @@ class CpuLowering(Lowering):
             add_in_numpy(self, "cast", {}, [source], out)
 
     def elementwise(self, node: Node) -> bool:
-        if node.op not in _BINARY and node.op not in _UNARY:
+        if node.op not in BINARY and node.op not in _UNARY:
             return False
         reads = [self.view(source).broadcast(node.shape) for source in node.inputs]
         out = self.output(node, order_like(reads))
-        name, parameters = _BINARY.get(node.op) or _UNARY[node.op], []
+        name, parameters = BINARY.get(node.op) or _UNARY[node.op], []
         if node.op == "multiply" and (factors := [scalar_value(source) for source in node.inputs]) != [None, None]:
             name, reads, parameters = "scale", [reads[factors.index(None)]], [f for f in factors if f is not None]
-        views = in_rows([*reads, out], out, may_reverse=name in _BINARY.values())
+        views = in_rows([*reads, out], out, may_reverse=name in BINARY.values())
         return bool(views) and self.ggml(name, views[:-1], views[-1], *parameters)
 
     def reshapable(self, view: View, reshape: Node) -> View:
@@ -135,56 +134,18 @@ class CpuLowering(Lowering):
         keeps_channels = is_image and ops.same_shape(view.shape[:2], reshape.shape[:2])
         return self.dense(view, channels_last(view.ndim) if keeps_channels else None)
 
-    def rows(self, node: Node) -> tuple[View, View]:
-        """The input and the output as dense matrices."""
-        shape = (product(node.shape[:-1]), node.shape[-1])
-        return reshaped(self.dense(self.view(node.inputs[0])), shape), reshaped(self.output(node), shape)
-
-    def with_rows(self, view: View) -> View:
-        """The view, or a copy of it, with contiguous rows."""
-        return view if view.is_contiguous_along(-1) and not view.runs_backwards else self.dense(view)
-
     def as_4d(self, view: View) -> View:
         """With contiguous rows, and its inner batch axes merged."""
         shape = (view.shape[0], product(view.shape[1:-2]), *view.shape[-2:]) if view.ndim > 4 else view.shape
         view = self.with_rows(view)
         return view.reshape(shape) or reshaped(self.dense(view), shape)
 
-    def softmax(self, node: Node) -> bool:
-        x, out = self.rows(node)
-        return self.ggml("soft_max", [x], out)
-
-    def normalize(self, node: Node) -> bool:
-        if not node.attrs["epsilon"] >= 0:
-            return False
-        x, out = self.rows(node)
-        return self.ggml("norm" if node.attrs["centre"] else "rms_norm", [x], out, node.attrs["epsilon"])
-
-    def matmul(self, node: Node) -> bool:
-        a, b = node.inputs
-        columns = ops.swap_last_axes(b)
-        b_rows = self.weights(columns) if b.is_constant else self.view(b).swap_last_axes()
-        self.multiply(self.view(a), b_rows, self.output(node))
-        return True
-
     def multiply(self, a: View, b: View, out: View) -> None:
-        """out = a @ bᵀ. ggml takes two batch axes and contiguous rows, and is fast when `a` has no gaps."""
-        batch, repeats_columns = out.shape[:-2], same(b.strides[-1], 0)
+        repeats_columns = same(b.strides[-1], 0)
         has_columns = same(b.strides[-2], 1) and not (b.is_contiguous_along(-1) or repeats_columns or b.runs_backwards)
         if has_columns and out.ndim <= 5 and not isinstance(a.shape[-2], Size) and a.shape[-2] <= _FEW_ROWS:
             return self.combine_rows(a, b.swap_last_axes(), out)
-        repeats_rows = same(b.strides[-2], 0) and not same(b.shape[-2], 1)
-        b = (self.dense(b) if repeats_rows else self.with_rows(b)).broadcast(batch + b.shape[-2:])
-        a = self.dense(a.broadcast(batch + a.shape[-2:]))
-        while batch and same(b.strides[len(batch) - 1], 0):  # batches that share `b` are more rows
-            batch = batch[:-1]
-        b = b._replace(shape=batch + b.shape[-2:], strides=b.strides[: len(batch)] + b.strides[-2:])
-        if len(batch) > 2:
-            shape = (product(batch[:-1]), *b.shape[-3:])
-            b = b.reshape(shape) or reshaped(self.dense(b), shape)
-        rows = product(out.shape[len(batch) : -1])
-        a, out = (reshaped(each, (*b.shape[:-2], rows, each.shape[-1])) for each in (a, out))
-        self.ggml("mul_mat", [b, a], out)
+        super().multiply(a, b, out)
 
     def combine_rows(self, a: View, b: View, out: View) -> None:
         """out = a @ b as sums of b's rows, which for a few rows of `a` is faster than to transpose `b`."""
@@ -215,7 +176,7 @@ class CpuLowering(Lowering):
         return True
 
     def conv(self, node: Node) -> bool:
-        return convolve(self, node)
+        return convolve_on_cpu(self, node)
 
 
 def _sets_rows(update: View, whole: View, shifts: View) -> bool:

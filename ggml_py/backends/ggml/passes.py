@@ -20,7 +20,7 @@ from ggml_py.ir.node import Node, emit
 from ggml_py.ir.sizes import same
 
 
-def _rotary(node: Node) -> Node:
+def rotary(node: Node) -> Node:
     """In three steps, if the pairs are a row's two halves. The tables are the same nodes for every layer."""
     (x, cos, sin), pairs, last = node.inputs, node.attrs["pairs"], node.ndim - 1
     if node.attrs["interleaved"] or not same(x.shape[-1], 2 * pairs):
@@ -43,7 +43,7 @@ def _rotary(node: Node) -> Node:
 
 def expand(node: Node, *, has_onednn: bool) -> Node | None:
     if node.op == "rotary":
-        return _rotary(node)
+        return rotary(node)
     if node.op == "linear_attention" and same(node.inputs[0].shape[1], 1):
         return one_token(node)
     if node.op == "expert_matmul" and node.dtype == ops.FLOAT32:

@@ -27,7 +27,7 @@ from ggml_py.compiler.lowering import Lowering, order_like, part_of
 from ggml_py.compiler.precision import LAYERS
 from ggml_py.compiler.simplify import was_float16
 from ggml_py.compiler.target import PlacedGraph
-from ggml_py.compiler.views import Order, View, channels_last, new_view
+from ggml_py.compiler.views import Order, View, channels_last
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.primitives import MOVEMENT
@@ -105,21 +105,11 @@ class GpuLowering(Lowering):
             return corner_for(self, node, self._appending[node])
         if node in self.placement.on_device:
             return super().upload(node)
-        mapped, view = new_view(node.dtype, node.shape, space="mapped"), new_view(node.dtype, node.shape)
-        self.stage.uploads.append((node, mapped))
-        if self.limits.shares_memory:
-            return mapped
-        if same(node.size, 1) and all(each.op == "take" for each in self.readers[node]):
-            return mapped  # a copy would cost a barrier
-        self.copy(mapped, view)  # the bus is crossed once, however many kernels read it
-        return view
+        is_one_index = same(node.size, 1) and all(each.op == "take" for each in self.readers[node])
+        return self.upload_across_bus(node, stays_mapped=self.limits.shares_memory or is_one_index)
 
     def download(self, node: Node, *, to_host: bool) -> None:
-        if not to_host or self.limits.shares_memory:
-            return self.download_into("mapped" if to_host else "output", node)
-        mapped = new_view(node.dtype, node.shape, space="mapped")
-        self.copy(self.dense(self.view(node)), mapped)
-        self.stage.downloads.append((node, mapped))
+        self.download_across_bus(node, to_host=to_host, shares_memory=self.limits.shares_memory)
 
     def output(self, node: Node, order: Order | None = None) -> View:
         if node in self._appending:

@@ -7,6 +7,8 @@ import numpy as np
 
 from ggml_py.backends.binding import Binding
 from ggml_py.backends.executor import Commands, Executor, RunnableTarget
+from ggml_py.backends.ggml.gpu_commands import GraphCommands
+from ggml_py.backends.ggml.kernels import Operator
 from ggml_py.backends.host_memory import ResultPool
 from ggml_py.backends.memory import Allocation, AnyArray, Arena, DeviceArray, DevicePool
 from ggml_py.backends.vulkan import attention_lowering, matmul_lowering, passes, simple_lowering
@@ -85,8 +87,11 @@ class GpuTarget(RunnableTarget):
     def executor(self) -> Executor:
         return _GpuExecutor(self)
 
+    def can_hold(self, array: AnyArray) -> bool:
+        return has_type(array.dtype)
+
     def put(self, array: np.ndarray) -> AnyArray:
-        if not has_type(array.dtype):
+        if not self.can_hold(array):
             return np.array(array)
         result = self.pool.empty(array.shape, array.dtype)
         self.gpu.write(result.allocation, array)
@@ -106,6 +111,8 @@ class _CommandMaker:
 
     def __call__(self, dispatches: Sequence[Dispatch], binding: Binding) -> Commands:
         self._backend = self._backend or Backend(self._gpu.device)
+        if isinstance(dispatches[0].kernel, Operator):
+            return GraphCommands(self._backend, dispatches, binding)
         return Recorded(self._gpu, self._backend, dispatches, binding)
 
 
