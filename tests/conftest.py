@@ -95,10 +95,12 @@ def saved_plans(request):
 
 @pytest.fixture(autouse=True, scope="session")
 def default_kernels(request):
+    """The host takes what ggml lacks, so it is never forbidden."""
     start = Runtime.__init__
 
     def with_other_default(*arguments, kernels="auto", **settings):
         start(*arguments, kernels=chosen if kernels == "auto" else kernels, **settings)
+        arguments[0]._options = arguments[0]._options._replace(forbids_host=False)
 
     chosen = request.config.getoption("--kernels")
     with mock.patch.object(Runtime, "__init__", start if chosen == "auto" else with_other_default):

@@ -115,6 +115,8 @@ class DevicePool:
     def __init__(self, device: Any) -> None:
         self.device = device
         self._idle: dict[int, list[Allocation]] = defaultdict(list)
+        # Or the collector would free the memory of an array in a cycle, just as that gives it back.
+        self._lent: set[Allocation] = set()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
         nbytes = dtype.itemsize
@@ -122,17 +124,23 @@ class DevicePool:
             nbytes *= size
         step = 1 << max(nbytes.bit_length() - (3 if nbytes > 1 << 22 else 1), 16)
         nbytes = (nbytes // step + 1) * step
+        array = DeviceArray(self, self._take(nbytes), shape, dtype)
+        self._lent.add(array.allocation)
+        return array
+
+    def _take(self, nbytes: int) -> Allocation:
         with suppress(IndexError):
-            return DeviceArray(self, self._idle[nbytes].pop(), shape, dtype)
+            return self._idle[nbytes].pop()
         spare = [allocation for each in list(self._idle.values()) for allocation in each]
         if len(spare) > self.MAX_IDLE or sum(allocation.nbytes for allocation in spare) > self.MAX_IDLE_BYTES:
             self.clear()
-        return DeviceArray(self, self.device.allocate(nbytes), shape, dtype)
+        return self.device.allocate(nbytes)
 
     def clear(self) -> None:
         self._idle.clear()
 
     def give_back(self, allocation: Allocation) -> None:
+        self._lent.discard(allocation)
         self._idle[allocation.nbytes].append(allocation)
 
 

@@ -50,7 +50,8 @@ def _padded_alike(node: Node) -> Node | None:
     if node.dtype != FLOAT32 or all(same(before, after) and not isinstance(before, Size) for before, after in pads):
         return None
     x = ops.pad(node.inputs[0], ops.scalar(identity(kind, FLOAT32), FLOAT32), ((0, 0), (0, 0), *pads))
-    return ops.pool(x, kind, *(node.attrs[name] for name in ("window", "strides", "dilations")), ((0, 0),) * len(pads))
+    window, strides, dilations = (node.attrs[name] for name in ("window", "strides", "dilations"))
+    return ops.pool(x, kind, window, strides, dilations, ((0, 0),) * len(pads))
 
 
 def _norm_of_many_rows(node: Node) -> Node | None:
