@@ -1,4 +1,4 @@
-"""Inspects, runs, times, checks and converts ONNX models, and chats with language models."""
+"""Inspects, runs, times, tunes, checks and converts ONNX models, and chats with language models."""
 
 import argparse
 import errno
@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ggml_py.cli import bench, chat, check, convert, devices, inspect, run
+from ggml_py.cli import bench, chat, check, convert, devices, inspect, run, tune
 from ggml_py.cli.report import one_line, show
 from ggml_py.errors import Error, printable
 
-COMMANDS = devices, inspect, run, bench, check, convert, chat
+COMMANDS = devices, inspect, run, bench, tune, check, convert, chat
 FAILED = 2
 
 

@@ -5,6 +5,7 @@ import ctypes
 import os
 from typing import Any
 
+from ggml_py.cli.gpu_check import checked_gpu, versions
 from ggml_py.cli.report import Report, table
 from ggml_py.core.device import Device, devices
 from ggml_py.runtime.runtime import choose_device
@@ -17,10 +18,10 @@ _SELECTORS = "GGML_VK_VISIBLE_DEVICES", "VK_DRIVER_FILES", "VK_ICD_FILENAMES"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument("--check", action="store_true", help="test each GPU on known answers, for a bug report")
 
 
-def main(_: argparse.Namespace) -> Report:
+def main(arguments: argparse.Namespace) -> Report:
     found, (best, reason) = devices(), choose_device()
     facts: dict[str, Any] = {
         "devices": [
@@ -36,7 +37,13 @@ def main(_: argparse.Namespace) -> Report:
         "advice": "" if best.is_gpu else reason or _why_no_gpu(found),
     }
     rows = [(each.name, each.description, f"{each.memory.total / 2**30:.1f} GiB") for each in found]
-    return Report(facts, f"{table('Devices', rows)}\nauto takes {best.name}. {facts['advice']}".rstrip())
+    text = f"{table('Devices', rows)}\nauto takes {best.name}. {facts['advice']}".rstrip()
+    if not arguments.check:
+        return Report(facts, text)
+    checks = [checked_gpu(each) for each in found if each.is_gpu]
+    facts |= {"versions": versions(), "checks": [each.facts for each in checks]}
+    parts = [table("Versions", facts["versions"].items()), text, *(each.text for each in checks)]
+    return Report(facts, "\n".join(parts), all(each.passed for each in checks))
 
 
 def _why_no_gpu(found: list[Device]) -> str:

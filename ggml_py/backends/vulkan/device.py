@@ -87,8 +87,8 @@ class Gpu:
             shares_memory=device.is_integrated or is_software,
         )
         self.speeds = assumed_speeds(self.limits.core_count)
-        # Why our own kernels cannot run here, if they cannot.
-        self.refusal = "" if reported.supported else _LACKS
+        # Why our own kernels cannot run here, if they cannot. The check at first use may find a `refusal` too.
+        self.lacks = self.refusal = "" if reported.supported else _LACKS
         self.buffer_bytes, self.tensor_bytes = reported.buffer_bytes, reported.tensor_bytes
         self.driver = Driver(device.description, reported.vendor_id, reported.driver_id, reported.driver_version)
         self.tuning = Tuning(self.driver)
