@@ -1,6 +1,7 @@
 #!/bin/sh
 # Builds ggml, then runs lint, types and the tests on the CPU and on Vulkan.
 #   --slow          also the long tests, which need PyTorch and download models
+#   --kernels ggml  with ggml's own operators in place of the default kernels
 # One of these may come first:
 #   --hardware-gpu  test the machine's own GPU instead of lavapipe
 #   --sanitize      with ggml, the patches and the shim under AddressSanitizer

@@ -38,6 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add("cases", nargs="+", metavar="MODEL[:SIZE]", help="SIZE: small (default), large, a batch size, or all as 2x64")
     add("--device", default="auto")
     add("--precision", nargs="*", choices=list(TOLERANCE), default=["exact"], help="none: time only the peers")
+    add("--kernels", choices=["auto", "generated", "ggml"], default="auto")
     add("--host", choices=["allow", "forbid"], default="allow")
     add("--threads", type=int, nargs="+", default=[], help="time us and ort with each of these counts")
     add("--peers", nargs="*", choices=list(peers.MODULES), help="default: those that are installed")
@@ -58,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def chosen_variants(arguments: argparse.Namespace) -> list[peers.Variant]:
-    settings = {"device": arguments.device, "host": arguments.host}
+    settings = {"device": arguments.device, "host": arguments.host, "kernels": arguments.kernels}
     ours = [peers.Variant("ggml", p, p, peers.ggml, settings | {"precision": p}) for p in arguments.precision]
     chosen = peers.present(arguments.device) if arguments.peers is None else arguments.peers
     precisions = {"exact", *(arguments.precision or TOLERANCE)}

@@ -14,9 +14,14 @@ import numpy as np
 import onnx
 import pytest
 
+from ggml_py import find_device
+from ggml_py.backends.vulkan import commands
+from ggml_py.backends.vulkan.device import gpu_for
+from ggml_py.backends.vulkan.tuning import Tuning
 from ggml_py.cli.__main__ import _parsed, main
 from ggml_py.compiler import patterns
 from ggml_py.ir import ops
+from ggml_py.runtime import first_use, known_answers
 
 X, B = np.arange(-3, 3, dtype=np.float32).reshape(2, 3), np.float32([1, 2, 3])
 HEADER = '<ir_version: 10, opset_import: ["": 18]>'
@@ -64,6 +69,37 @@ def test_devices(ask, gpu):
 def test_devices_says_what_to_install(monkeypatch):
     monkeypatch.setenv("VK_DRIVER_FILES", "absent.json")
     assert b"mesa-vulkan-drivers" in started("devices", stdout=subprocess.PIPE).communicate()[0]
+
+
+def test_devices_check_reports_each_answer(ask, gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    right = known_answers.matmul_case(16, "plain")
+    monkeypatch.setattr(first_use, "cases_for", lambda *_, **__: [right])
+    text, facts = ask("devices --check")
+    assert "every answer is right" in text and facts["checks"][0]["cases"][0]["passed"]
+    assert facts["versions"]["numpy"] == np.__version__
+
+    monkeypatch.setattr(first_use, "cases_for", lambda *_, **__: [right._replace(tolerance=0)])
+    text, facts = ask("devices --check", status=1)
+    assert re.search("WRONG +matmul, plain", text) and "only ggml's own" in facts["checks"][0]["verdict"]
+
+
+def test_tune_keeps_the_fastest_candidate(ask, gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    shared = gpu_for(find_device(gpu))
+    monkeypatch.setattr(shared, "tuning", Tuning(shared.driver))
+    monkeypatch.setattr(commands, "seconds_without_start", lambda _: (2e-3, 1e-3, 3e-3)[shared.tuning.rank])
+    save("product (float[70, 64] a, float[64, 80] b) => (float[70, 80] y) { y = MatMul(a, b) }")
+    text, facts = ask(f"tune model.onnx --device {gpu} --candidates 3")
+    ((kernel, before, after),) = (each.values() for each in facts["kernels"])
+    assert (before, after) == (2, 1) and "1 of 1 kernels got faster" in text
+    assert kernel in Tuning(shared.driver).winners
+    assert main(f"check model.onnx --device {gpu}".split()) == 0
+
+
+def test_tune_needs_a_gpu(capsys):
+    assert main(["tune", "model.onnx", "--device", "cpu"]) == 2
+    assert "only a GPU's generated kernels" in capsys.readouterr().err
 
 
 def test_inspect(ask, device):

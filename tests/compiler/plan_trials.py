@@ -63,7 +63,7 @@ def _disguise(draw, array):
     return base, view
 
 
-def run(data, device, function, *arrays, precision="exact", weights=()):
+def run(data, device, function, *arrays, precision="exact", weights=(), kernels="auto"):
     """Operands are drawn as strided views or not, and their sizes as symbolic or not. `weights` may be constants."""
     operands = [_disguise(data.draw, np.asarray(array)) for array in arrays]
     symbolic, constant = data.draw(st.booleans()), [at for at in weights if data.draw(st.booleans())]
@@ -76,7 +76,7 @@ def run(data, device, function, *arrays, precision="exact", weights=()):
         return [Result(function(*inputs).node)], None
 
     names = {at: [object() if symbolic else None for _ in base.shape] for at, (base, _) in enumerate(operands)}
-    traced = Function(Runtime(device, precision, host="forbid"), tracer)
+    traced = Function(Runtime(device, precision, host="forbid", kernels=kernels), tracer)
     with mock.patch.object(placement, "LARGEST_PREPARED", -1):  # small integer work would stay on the host
         (result,), _ = traced(None, [base for base, _ in operands])
     return result

@@ -79,6 +79,11 @@ def test_greedy_tokens_on_the_gpu(form, opened, paths, gpu):
     check_alone_and_in_a_batch(opened(form, gpu), paths[form], PROMPTS[::2])
 
 
+@pytest.mark.parametrize("form", ["grouped", "hybrid"])
+def test_greedy_tokens_on_ggmls_own_operators(form, paths, gpu):
+    check_alone_and_in_a_batch(gg.LanguageModel(paths[form], device=gpu, kernels="ggml"), paths[form], PROMPTS[::2])
+
+
 @pytest.mark.parametrize("settings", [{"top_k": 20}, {"top_p": 0.3, "repetition_penalty": 1.5}, {"min_p": 0.01}])
 def test_a_seed_gives_a_row_the_same_draws_in_any_batch(settings, opened):
     generate = functools.partial(opened("grouped").generate, max_tokens=10, temperature=3, **settings)

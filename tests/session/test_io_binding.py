@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import onnx
 import pytest
@@ -46,6 +48,33 @@ def test_a_value_passes_from_one_session_to_another(device):
     for other in device, "cpu":
         (y,) = gg.InferenceSession(NEGATE, device=other).run_with_ort_values(["y"], {"x": binding.get_outputs()[0]})
         assert_same(y.numpy(), normal(4))
+
+
+def left_on_device(session, x):
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", x)
+    for output in session.get_outputs():
+        binding.bind_output(output.name, "gpu")
+    session.run_with_iobinding(binding)
+    return binding.get_outputs()
+
+
+def test_ggmls_operators_take_what_the_generated_kernels_left(gpu):
+    first = model("g (float[n] x) => (float[n] y, int64[n] ids) { y = Abs(x)  ids = Cast<to = 7>(y) }")
+    second = model("g (float[n] y, int64[n] ids) => (float[n] z, int64[n] n) { z = Gather(y, ids)  n = Neg(ids) }")
+    y, ids = left_on_device(gg.InferenceSession(first, device=gpu), x := normal(20))
+    assert isinstance(ids.content, DeviceArray)
+    actual = gg.InferenceSession(second, device=gpu, kernels="ggml").run(None, {"y": y, "ids": ids})
+    assert_same(actual, [abs(x)[np.int64(abs(x))], -np.int64(abs(x))])
+
+
+def test_a_result_in_a_collected_cycle_leaves_its_memory_usable(gpu):
+    session = gg.InferenceSession(NEGATE, device=gpu)
+    cycle = left_on_device(session, normal(4))
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert_same(left_on_device(session, normal(4))[0].numpy(), -normal(4))
 
 
 def test_raw_addresses(device):
