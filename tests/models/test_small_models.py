@@ -58,16 +58,20 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("precision", TOLERANCE)
-@pytest.mark.parametrize("name", MODELS)
-def test_matches_onnx_runtime(device, name, precision, tmp_path):
-    text, shapes, feed, on_matrices = MODELS[name]
-    rng, path = np.random.default_rng(0), tmp_path / "model.onnx"
+def model_and_feeds(name):
+    text, shapes, feed, _ = MODELS[name]
+    rng = np.random.default_rng(0)
     model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 20]>' + text)
     for key, shape in shapes.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(rng.standard_normal(shape, np.float32) / 10, key))
-    onnx.save(model, path)
-    feeds = feed(rng)
+    return model, feed(rng)
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("name", MODELS)
+def test_matches_onnx_runtime(device, name, precision, tmp_path):
+    (model, feeds), on_matrices = model_and_feeds(name), MODELS[name][-1]
+    onnx.save(model, path := tmp_path / "model.onnx")
     with gg.InferenceSession(path, device=device, precision=precision) as session:
         error = model_error(name, session.run(None, feeds), reference_session(path).run(None, feeds))
         assert error <= TOLERANCE[precision]
