@@ -85,7 +85,7 @@ def _count_here(names: Sequence[str]) -> Count:
 
 def count_on(target: str, names: Sequence[str]) -> Count:
     command, environment = mesa.python_on(target, ["-m", "tests.other_gpus.count_spills", "--here", *names])
-    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True)
+    done = subprocess.run(command, env=environment, cwd=mesa.PROJECT, stdout=subprocess.PIPE, check=True)
     return Count(*json.loads(done.stdout.splitlines()[-1]))
 
 

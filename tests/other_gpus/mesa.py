@@ -44,6 +44,7 @@ DRIVERS = {
 }
 TARGETS = [f"{vendor}:{model}" for vendor, driver in DRIVERS.items() for model in driver.models]
 
+PROJECT = Path(__file__).parents[2]
 _SUITE, _BACKPORTS = "trixie", "trixie-backports"  # only the backport has the shims
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _LIBRARIES = "usr/lib/x86_64-linux-gnu"

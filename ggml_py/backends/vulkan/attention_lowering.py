@@ -29,8 +29,7 @@ def _attend(on: GpuLowering, node: Node, mask: Mask) -> None:
     if not tilings:
         return _attend_thinly(on, node, mask)
     q, k, v = (_batched(on.view(each), batch) for each in node.inputs[:3])
-    sizes = (1 << (hint(size) - 1).bit_length() for size in (product(batch), q.shape[-2], k.shape[-2]))
-    tiling = on.choose(f"{node.op} {tilings[0]} {k.dtype} {list(sizes)}", tilings)
+    tiling = on.choose(_problem(node, tilings[0]), tilings)
     epilogue, parts = on.epilogue(), tiling.parts
     if isinstance(tiling, AttentionTiling) and parts > 1:
         q, k = (_for_each_part(view, parts) for view in (q, k))
@@ -49,6 +48,13 @@ def _attend(on: GpuLowering, node: Node, mask: Mask) -> None:
         arithmetic=arithmetic,
         what=f"attention {arithmetic}",
     )
+
+
+def _problem(node: Node, best_tiling: object) -> str:
+    """A name that attentions of like sizes share."""
+    q, k, v, *_ = node.inputs
+    counts = [1 << (hint(size) - 1).bit_length() for size in (product(node.shape[:-2]), q.shape[-2], k.shape[-2])]
+    return f"{node.op} {best_tiling} {k.dtype} {[*counts, hint(k.shape[-1]), hint(v.shape[-1])]}"
 
 
 def _in_parts(view: View, parts: int) -> View:
@@ -87,7 +93,8 @@ def _attend_thinly(on: GpuLowering, node: Node, mask: Mask) -> None:
         newest,
     )
     merging = on.decoding.merging_operand(node)
-    tiling = thin_attention.choose_tiling(on.limits, operands, reader_merges=merging is not None)
+    tilings = thin_attention.thin_tilings(on.limits, operands, reader_merges=merging is not None)
+    tiling = on.choose(_problem(node, tilings[0]), tilings)
     view = new_view(FLOAT32, (tiling.parts, *node.shape[:-1], operands.shape[-1] + thin_attention.STATISTICS))
     on.launch(
         thin_attention.attend_thinly,

@@ -78,6 +78,8 @@ class Epilogue(NamedTuple):
             return 1
         if self.shifts and not (same(self.shifts.strides[axis], 0) and divides(8, self.step)):
             return 1
+        if any(term.op in DIVISIONS and term.dtype.itemsize == 8 for term in self.terms):
+            return 1  # each is a long routine, and several at once spill Intel's registers
         widths = (8, 4) if self.out.dtype.itemsize <= 2 else (4,)
         return next((width for width in widths if divides(width, self.out.shape[axis])), 1)
 

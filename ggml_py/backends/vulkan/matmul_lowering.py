@@ -7,7 +7,7 @@ from ggml_py.backends.vulkan.block_matrices import BlockMatrix
 from ggml_py.backends.vulkan.byte_tiles import suits_bytes
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.lowering import GpuLowering
-from ggml_py.backends.vulkan.matvec_tilings import choose_matvec_tiling
+from ggml_py.backends.vulkan.matvec_tilings import matvec_tilings
 from ggml_py.backends.vulkan.repair import block_scales, ggml_block_scales, weight_scales
 from ggml_py.backends.vulkan.samples import sample_of
 from ggml_py.backends.vulkan.staged_rows import Rows
@@ -76,10 +76,12 @@ def _matvec(on: GpuLowering, node: Node) -> None:
     rows = rows._replace(x=rows.x._replace(shape=(*rows.x.shape[:-1], matrices[0].depth)))
     count = product(node.shape[:-1])
     is_half = all(on.arithmetic_of(each) == "half" and was_float16(each.inputs[1]) for each in roots)
-    tiling = choose_matvec_tiling(
+    names = ["normalize"] if rows.terms else ["merge"] if rows.parts else []
+    what = " + ".join(names + [f"matvec{_format_name(rows_of(node))}"] * len(matrices))
+    tilings = matvec_tilings(
         on.limits, next(n for n in (1, 2, 4, 8) if count <= n), matrices, rows.x if is_half else None, matrices[0].rows
     )
-    names = ["normalize"] if rows.terms else ["merge"] if rows.parts else []
+    tiling = _choose_matvec(on, what, matrices[0], tilings)
     may_overflow = is_narrowed or tiling.uses_matrices or isinstance(matrices[0], BlockMatrix)
     on.launch(
         matvec.matvec,
@@ -88,8 +90,14 @@ def _matvec(on: GpuLowering, node: Node) -> None:
         *(tiling, rows, tuple(matrices)),
         may_overflow=may_overflow,
         arithmetic="half" if tiling.uses_matrices else "plain",
-        what=" + ".join(names + [f"matvec{_format_name(rows_of(node))}"] * len(matrices)),
+        what=what,
     )
+
+
+def _choose_matvec(
+    on: GpuLowering, what: str, matrix: matvec.Weights, tilings: list[matvec.MatvecTiling]
+) -> matvec.MatvecTiling:
+    return on.choose(f"{what} {tilings[0]} {[matrix.rows, matrix.depth, matrix.width]}", tilings)
 
 
 def matmul(on: GpuLowering, node: Node) -> None:
@@ -123,7 +131,8 @@ def expert_matmul(on: GpuLowering, node: Node) -> None:
         weights = matvec.DenseMatrix(stored._replace(shape=(int(stored.shape[0]), depth), strides=(depth, 1)))
     rows = on.view(x)._replace(shape=(*x.shape[:2], depth)).broadcast((*chosen.shape, depth))
     is_half = on.arithmetic != "plain" and was_float16(matrices)
-    tiling = choose_matvec_tiling(on.limits, 1, [weights], rows if is_half else None, columns * hint(chosen.size))
+    tilings = matvec_tilings(on.limits, 1, [weights], rows if is_half else None, columns * hint(chosen.size))
+    tiling = _choose_matvec(on, "expert matvec", weights, tilings)
     epilogue = on.epilogue().viewed(lambda view: view._replace(shape=(*view.shape[:2], columns)))
     on.launch(
         matvec.matvec,

@@ -78,6 +78,11 @@ class MatvecTiling(NamedTuple):
     parts: int  # of the depth, each with as many teams
     uses_matrices: bool = False
 
+    def registers(self, subgroup_size: int) -> int:
+        """The sums and weights of a thread's columns, and its share of the rows on their way. It errs low."""
+        columns = self.columns // self.teams // (8 if self.uses_matrices else 1)
+        return columns * (self.rows + 8) + 32 * self.rows // (self.teams * (8 if self.uses_matrices else 1))
+
 
 def team_lanes(limits: Limits, *, uses_matrices: bool) -> int:
     """The threads that read neighbouring runs of one row."""

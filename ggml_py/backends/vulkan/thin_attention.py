@@ -36,6 +36,11 @@ class ThinTiling(NamedTuple):
     parts: int  # of the keys, each for a workgroup
     subgroups: int
     together: int  # keys that a team loads at once
+    prefetches: bool = True  # the next of those, while it works
+
+    def registers(self, subgroup_size: int) -> int:
+        """Each head's query and sums, and the keys and values that are at hand and on their way. It errs low."""
+        return (2 * self.heads + (2 + self.prefetches) * self.together) * _SHARE
 
 
 class Newest(NamedTuple):
@@ -60,7 +65,19 @@ class Operands(NamedTuple):
     newest: Newest | None = None
 
 
-def choose_tiling(limits: Limits, operands: Operands, *, reader_merges: bool) -> ThinTiling:
+def thin_tilings(limits: Limits, operands: Operands, *, reader_merges: bool) -> list[ThinTiling]:
+    """The best first. The others need fewer registers: keys at once go first, since fewer heads mean more reading."""
+    best = _best_tiling(limits, operands, reader_merges=reader_merges)
+    tilings = [
+        best._replace(heads=heads, together=together)
+        for heads in range(best.heads, 0, -1)
+        for together in (4, 2, 1)
+        if best.heads % heads == 0 and together <= best.together
+    ]
+    return [*tilings, tilings[-1]._replace(prefetches=False)]
+
+
+def _best_tiling(limits: Limits, operands: Operands, *, reader_merges: bool) -> ThinTiling:
     shape, _, k, v, mask, *_ = operands
     rows, head = product(shape[:-1]), int(max(k.shape[-1], v.shape[-1]))
     others = (k, v, mask.shifts) if isinstance(mask, Causal) else (k, v)
@@ -225,7 +242,7 @@ class _Walk:
         first, stop = kernel.value(0), kernel.value(kernel.size(operands.k.shape[-2]))
         if isinstance(mask := operands.mask, Causal):
             first, stop = mask.keys_seen(mask.last_key(kernel, self._batch, query), stop)
-        self._seen, self._together = (first, stop), tiling.together
+        self._seen, self._together, self._prefetches = (first, stop), tiling.together, tiling.prefetches
         self._teams = (kernel.threads - bool(operands.newest) * kernel.limits.subgroup_size) // team.size
         if tiling.parts > 1:
             round_ = tiling.parts * self._teams
@@ -242,16 +259,18 @@ class _Walk:
 
     def softmaxes(self) -> list[Softmax]:
         kernel, team, (_, q, k, v, *_, newest) = self._kernel, self._team, self._operands
-        upcoming = [[Variable(word) for word in words] for words in self._fetch(self._first)]
+        ahead = self._fetch(self._first) if self._prefetches else []
+        upcoming = [[Variable(word) for word in words] for words in ahead]
         self._queries = [team.compute(q, k, row) for row in self._rows]
         if newest:
             with kernel.when((team.number >= self._teams) & kernel.value(self._part).equals(0)):
                 self._add_newest(newest)
         stop, step = (team.number < self._teams).select(self._stop, 0), self._teams * self._together
         for start in kernel.loop(self._first, stop, step, unroll=False):
-            fetched = [[variable.get() for variable in each] for each in upcoming]
-            with kernel.when(start + step < stop):
-                exchange(upcoming, self._fetch(start + step))
+            fetched = [[variable.get() for variable in each] for each in upcoming] or self._fetch(start)
+            if upcoming:
+                with kernel.when(start + step < stop):
+                    exchange(upcoming, self._fetch(start + step))
             numbers = self._numbers(start)
             counts = [n < stop if self._place is None else (n < stop) & n.differs(self._place) for n in numbers]
             keys = [team.decode(k, words) for words in fetched[: self._together]]
