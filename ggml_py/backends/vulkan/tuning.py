@@ -29,9 +29,12 @@ class Tuning:
 
     def __init__(self, device: Hashable) -> None:
         self._key = repr(("tuning", device)).encode()
-        self.winners: dict[str, str] = json.loads(disk_cache.read(self._key) or b"{}")
+        self.winners = self._saved()
         self.rank: int | None = None  # of the candidates that are being tried
         self._seconds: dict[Choice, float] = defaultdict(float)
+
+    def _saved(self) -> dict[str, str]:
+        return json.loads(disk_cache.read(self._key) or b"{}")
 
     def preferred(self, problem: str, candidates: Sequence[Candidate]) -> Candidate:
         """`candidates` begin with the best guess."""
@@ -59,7 +62,7 @@ class Tuning:
         for seconds in rounds:
             for (problem, configuration), each in seconds.items():
                 timings[problem][configuration] = min(each, timings[problem].get(configuration, each))
-        winners, outcome = dict(self.winners), {}
+        winners, outcome = self.winners | self._saved(), {}  # another process may have added some
         for problem, times in timings.items():
             guess, best = next(iter(times)), min(times, key=times.__getitem__)
             winners[problem] = best if times[best] < (1 - _LEAST_GAIN) * times[guess] else guess
