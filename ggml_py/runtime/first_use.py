@@ -65,24 +65,30 @@ def prepare(gpu: Gpu) -> None:
 
 
 def examine(gpu: Gpu, *, in_full: bool) -> tuple[Findings, list[Outcome]]:
-    """After a failure, all is tried again without the feature that is to blame."""
+    """After a failure, all is tried again without the feature that is to blame.
+
+    If split arithmetic is slow, other kernels will take its place, so the short check goes on to those.
+    """
     limits = gpu.reported_limits
     faulty: list[str] = []
     outcomes: list[Outcome] = []
     while True:
         cases = cases_for(limits, in_full=in_full)
         latest, times = _run(cases, GpuTarget(gpu.device, default_threads(), limits))
-        outcomes += [each for each in latest if not faulty or each not in outcomes]
+        outcomes += [each for each in latest if each not in outcomes]
         failed = [case for case, outcome in zip(cases, latest) if not outcome.passed]
         blamed = list(dict.fromkeys(case.feature for case in failed if has_feature(limits, case.feature)))
         if not blamed:
-            break
+            speeds = _speeds(limits, cases, times)
+            if in_full or not limits.splits or speeds.split < speeds.plain:
+                break
+            limits = without(limits, "split arithmetic")
         for feature in blamed:
             if has_feature(limits, feature):
                 limits = without(limits, feature)
                 faulty.append(feature)
     refusal = f"it gives wrong results for {' and '.join(case.name for case in failed)}" if failed else ""
-    findings = Findings(faulty, refusal, _speeds(limits, cases, times))
+    findings = Findings(faulty, refusal, speeds)
     if not any(outcome.message for outcome in outcomes):  # such a failure may pass
         disk_cache.write(_key(gpu), json.dumps(findings).encode())
     return findings, outcomes

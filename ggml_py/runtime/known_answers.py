@@ -60,7 +60,7 @@ def _rounding(x: Node) -> Node:
 
 
 def _quotients(a: Node, b: Node) -> Node:
-    return ops.elementwise("floor", ops.elementwise("divide", a, b))
+    return ops.elementwise("divide", a, b)
 
 
 def _functions(x: Node) -> Node:
@@ -108,7 +108,7 @@ def cases_for(limits: Limits, *, in_full: bool) -> list[Case]:
         cases += [matmul_case(side, "half"), Case("attention, half", _attention, prompt, _HALF, Mode.HALF, "matrices")]
     if limits.splits:
         cases.append(matmul_case(side, "split"))
-    if in_full or not limits.matrix:
+    if in_full or not limits.splits:
         cases.append(Case("attention, plain", _attention, prompt))
     if limits.has_integer_dots and (in_full or not limits.splits):
         cases.append(Case("matmul, bytes", coarse, [_numbers(70, 256)], _BYTES, feature="integer dot products"))
