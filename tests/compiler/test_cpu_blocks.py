@@ -9,6 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ggml_py as gg
+from ggml_py.backends.ggml import kernels
 from ggml_py.backends.numpy.kernels import take
 from ggml_py.ir.blocks import unpack
 
@@ -102,6 +103,20 @@ def test_few_rows_go_to_ggml_if_they_may_be_rounded_and_many_to_onednn(kind, bit
     session = gg.InferenceSession(tied_model(dtype, bits, 32, has_zeros, level)[0], device="cpu")
     assert for_few in steps_of(session, feeds_of(2, dtype))
     assert "oneDNN matmul" in steps_of(session, feeds_of(40, dtype))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("columns", [2, 37, 72, 203, 264])  # ggml repacks a matrix with whole groups of 8 rows
+def test_ggml_takes_any_number_of_rows_at_a_time(monkeypatch, bits, columns):
+    model, w = tied_model(np.float32, bits, level=4, columns=columns, scales_in=np.float16)
+    for rows_at_a_time, threads, vectors in (1, 3, 1), (5, 1, 3), (5, 2, 1), (13, 3, 2), (1000, 3, 1):
+        monkeypatch.setattr(kernels, "_SWEEP", rows_at_a_time * vectors * DEPTH // 32 * (4 * bits + 2))
+        session = gg.InferenceSession(model, device="cpu", threads=threads)
+        x = np.random.default_rng([rows_at_a_time, threads]).integers(-127, 128, (vectors, DEPTH))
+        x[:, ::32] = 127  # so that rounding to 8 bits loses nothing
+        feeds = {"x": np.float32(x), "ids": np.array([0])}
+        assert_rows_near(session.run(None, feeds)[0], x @ w.T, 1e-5)
+        assert "mul_mat" in steps_of(session, feeds)
 
 
 @pytest.mark.parametrize("rows", [1, 40])

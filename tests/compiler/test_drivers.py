@@ -6,6 +6,7 @@ from plan_trials import assert_matches, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
+from ggml_py.backends.vulkan import shaders
 from ggml_py.backends.vulkan.device import Gpu, gpu_for
 from ggml_py.backends.vulkan.values import F32, I32, U32, Value
 
@@ -39,6 +40,7 @@ def loose_gpu(request, gpu, monkeypatch, tmp_path):
     monkeypatch.setattr(Value, "__rtruediv__", lambda b, a: loose_divide(b.like(a), b))
     # Other tests must not meet these kernels.
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(shaders, "_recent", {})
     shared = gpu_for(gg.find_device(gpu))
     monkeypatch.setattr(shared, "_pipelines", type(shared._pipelines)())
     return gpu

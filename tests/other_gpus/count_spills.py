@@ -24,6 +24,7 @@ from benchmarks.language_models.decoder import Decoder, some_tokens
 from benchmarks.language_models.onnx_twin import write_onnx
 from benchmarks.language_models.presets import PRESETS
 from benchmarks.language_models.weights import RandomWeights
+from ggml_py.backends.vulkan.device import gpu_for
 from ggml_py.backends.vulkan.target import GpuTarget
 from ggml_py.compiler.pipeline import compile_plan
 from ggml_py.runtime.runtime import Runtime
@@ -64,12 +65,15 @@ def _run(name: str) -> None:
 
 
 def _count_here(names: Sequence[str]) -> Count:
-    target, compile_, kernels = GpuTarget(gg.find_device("gpu"), 1), Runtime.compile, {}
+    gpu, compile_, kernels = gpu_for(gg.find_device("gpu")), Runtime.compile, {}
+    # The check at first use may find that split arithmetic is slow.
+    targets = [GpuTarget(gpu.device, 1, gpu.limits._replace(splits=each)) for each in {gpu.limits.splits, False}]
 
     def compile_for_both(runtime, trace, results, mode, resident):
-        plan = compile_plan(trace, results, mode, resident, lambda _: target, runtime._options)
-        for dispatch in (each for stage in plan.stages for each in stage.dispatches):
-            kernels.setdefault(dispatch.kernel.spirv, (name, dispatch.label, dispatch.kernel.choice))
+        for target in targets:
+            plan = compile_plan(trace, results, mode, resident, lambda _, own=target: own, runtime._options)
+            for dispatch in (each for stage in plan.stages for each in stage.dispatches):
+                kernels.setdefault(dispatch.kernel.spirv, (name, dispatch.label, dispatch.kernel.choice))
         return compile_(runtime, trace, results, mode, resident)
 
     with mock.patch.multiple(Runtime, compile=compile_for_both, identity=lambda _: None), np.errstate(all="ignore"):
@@ -77,10 +81,10 @@ def _count_here(names: Sequence[str]) -> Count:
             _run(name)
     spilling = []
     for spirv, (name, label, choice) in kernels.items():
-        target.gpu.pipeline(label, spirv).result()  # a driver that counts nothing may still refuse it
-        if spills := target.gpu.spills(label, spirv):
+        gpu.pipeline(label, spirv).result()  # a driver that counts nothing may still refuse it
+        if spills := gpu.spills(label, spirv):
             spilling.append(f"{name}: {spills} spills in {label}{f', as {choice.configuration}' if choice else ''}")
-    return Count(len(kernels), target.gpu.counts_spills, spilling)
+    return Count(len(kernels), gpu.counts_spills, spilling)
 
 
 def count_on(target: str, names: Sequence[str]) -> Count:
