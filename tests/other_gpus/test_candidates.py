@@ -154,8 +154,8 @@ def test_each_form_of_matvec(tuning, pretend):
     pretend(is_software=False, core_count=4)
     w = np.random.default_rng(0).standard_normal((2000, 70), np.float32)
     x = np.random.default_rng(1).standard_normal((3, 2000), np.float32)
-    tried = {choice for rank in range(4) for choice in configurations(tuning, rank, lambda x: x @ w, wide(x) @ w, x)}
-    assert len(tried) == 4
+    tried = {choice for rank in range(5) for choice in configurations(tuning, rank, lambda x: x @ w, wide(x) @ w, x)}
+    assert len(tried) == 5
 
 
 def test_a_decoder_on_the_leanest_kernels(gpu, pretend, tmp_path):

@@ -77,11 +77,14 @@ class MatvecTiling(NamedTuple):
     teams: int  # that share the columns: of a few threads, or with matrices subgroups
     parts: int  # of the depth, each with as many teams
     uses_matrices: bool = False
+    prefetches: bool = True  # the next weights, while it works
 
     def registers(self, subgroup_size: int) -> int:
         """The sums and weights of a thread's columns, and its share of the rows on their way. It errs low."""
         columns = self.columns // self.teams // (8 if self.uses_matrices else 1)
-        return columns * (self.rows + 8) + 32 * self.rows // (self.teams * (8 if self.uses_matrices else 1))
+        return columns * (self.rows + 4 + 4 * self.prefetches) + 32 * self.rows // (
+            self.teams * (8 if self.uses_matrices else 1)
+        )
 
 
 def team_lanes(limits: Limits, *, uses_matrices: bool) -> int:
@@ -122,14 +125,15 @@ def matvec(
         at = (my_run * width + step * stride).at_most((depth - 1) // width * width)
         return [matrix.fetch(kernel, row, at, width) for matrix in matrices for row in mine]
 
-    upcoming, steps = [list(map(Variable, fetched)) for fetched in fetch(0)], ceil_div(depth, stride)
+    upcoming = [list(map(Variable, fetched)) for fetched in fetch(0)] if tiling.prefetches else []
+    steps = ceil_div(depth, stride)
     owners = [matrix for matrix in matrices for _ in mine]
     exit_ = _Exit(kernel, epilogue, tiling, len(matrices), first_row, first_column)
     staged = StagedRows(
         kernel, rows, tiling.rows, width, stride, matrices[0].pair_order if tiling.uses_matrices else (), first_row
     )
     for step in kernel.loop(0, steps, unroll=False) if steps > 1 else [0]:
-        loaded = exchange(upcoming, fetch(step + 1) if steps > 1 else ())
+        loaded = exchange(upcoming, fetch(step + 1) if steps > 1 else ()) if upcoming else fetch(step)
         staged.reach(step)
         # Past the end the last weights stand in, and must not meet the zeros if they may be infinite.
         with kernel.when(

@@ -34,7 +34,8 @@ def matvec_tilings(
         fits = _most_partial_sums(limits) >= len(matrices) * rows * teams * columns * parts
         if fits and teams * threads * parts <= _MOST_THREADS:
             leaner.append(best._replace(columns=teams * columns, teams=teams, parts=parts))
-    return list(dict.fromkeys([best, *leaner]))
+    tilings = list(dict.fromkeys([best, *leaner]))
+    return [*tilings, tilings[-1]._replace(prefetches=False)]
 
 
 def _best_tiling(limits: Limits, rows: int, matrices: Sequence[Weights], x: View | None, results: int) -> MatvecTiling:
