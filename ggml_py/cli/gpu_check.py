@@ -9,7 +9,9 @@ from ggml_py.backends.vulkan.device import gpu_for, why_unusable
 from ggml_py.cli.report import Report, table, waiting
 from ggml_py.compiler.costs import Speeds
 from ggml_py.core.device import Device
-from ggml_py.runtime.first_use import Outcome, examine
+from ggml_py.runtime.first_use import Findings, Outcome, examine, examine_ggml
+
+_SOUND = "every answer is right"
 
 
 def versions() -> dict[str, str]:
@@ -26,21 +28,28 @@ def checked_gpu(device: Device) -> Report:
     limits |= {"fragments": bool(limits["fragments"]), "buffer_bytes": gpu.buffer_bytes}
     facts: dict[str, Any] = {"name": device.name, "driver": driver._asdict(), "limits": limits}
     rows = [("driver", f"vendor {driver.vendor:#x}, id {driver.id}, version {driver.version:#x}"), *limits.items()]
-    refusal, faulty, outcomes = gpu.lacks, list[str](), list[Outcome]()
-    if not refusal:
-        with waiting(f"checking {device.name}"):
-            (faulty, refusal, speeds), outcomes = examine(gpu, in_full=True)
-        facts |= {"speeds": _in_units(speeds), "cases": list(map(_as_facts, outcomes))}
-        rows += [(name, f"{value:.4g}") for name, value in facts["speeds"].items()]
-    facts["verdict"] = _verdict(refusal, faulty)
-    text = [table(title, rows), *([table("Known answers", map(_as_row, outcomes))] if outcomes else [])]
-    return Report(facts, "\n".join([*text, f"Verdict: {facts['verdict']}."]), passed=not (refusal or faulty))
+    with waiting(f"checking {device.name}"):
+        of_ggml, outcomes = examine_ggml(gpu)
+        findings = of_ggml._replace(refusal=gpu.reported_refusal)
+        if not findings.refusal:
+            findings, generated = examine(gpu, in_full=True)
+            outcomes = generated + outcomes
+    verdict = _verdict(findings, of_ggml)
+    facts |= {"speeds": _in_units(findings.speeds), "cases": list(map(_as_facts, outcomes)), "verdict": verdict}
+    rows += [(name, f"{value:.4g}") for name, value in facts["speeds"].items()]
+    text = [table(title, rows), table("Known answers", map(_as_row, outcomes)), f"Verdict: {verdict}."]
+    return Report(facts, "\n".join(text), passed=verdict == _SOUND)
 
 
-def _verdict(refusal: str, faulty: list[str]) -> str:
-    if refusal:
-        return f"only ggml's own operators are used, since {refusal}"
-    return f"the generated kernels do without {' and '.join(faulty)}" if faulty else "every answer is right"
+def _verdict(generated: Findings, of_ggml: Findings) -> str:
+    faults = []
+    if generated.refusal:
+        faults.append(f"the generated kernels are not used, since {generated.refusal}")
+    elif generated.faulty:
+        faults.append(f"the generated kernels do without {' and '.join(generated.faulty)}")
+    if of_ggml.refusal:
+        faults.append(f"ggml's own operators are not used, since {of_ggml.refusal}")
+    return "; ".join(faults) or _SOUND
 
 
 def _in_units(speeds: Speeds) -> dict[str, float]:

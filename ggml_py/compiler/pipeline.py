@@ -40,6 +40,7 @@ def compile_plan(
     for group in (simplify.PASSES, patterns.PASSES, patterns.LATER_PASSES):
         outputs = passes.run(group, outputs, frozen)
     target = choose_target(_live(outputs))
+    mode = max(mode, target.fastest_mode)
 
     outputs = passes.run(target.weight_passes(mode), outputs, frozen)
     range_passes, range_checks = row_scaling.keeping_in_range(_live(outputs), frozen, target.where, mode)

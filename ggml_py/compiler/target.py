@@ -47,6 +47,7 @@ class Lowered(NamedTuple):
 class Target(Protocol):
     where: str
     overlaps_dispatches: bool  # unless there is a barrier between them
+    fastest_mode: Mode = Mode.HALF
 
     def half_roundoff(self) -> float | None:
         """The unit roundoff of its 16-bit operands, if it has any."""

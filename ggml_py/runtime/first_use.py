@@ -11,17 +11,19 @@ from weakref import WeakKeyDictionary
 from ggml_py import disk_cache
 from ggml_py.backends.cpu import CpuTarget
 from ggml_py.backends.vulkan.device import Gpu
+from ggml_py.backends.vulkan.ggml_target import GgmlTarget
 from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.target import GpuTarget
 from ggml_py.compiler.costs import Speeds, assumed_speeds
 from ggml_py.core.device import default_threads
 from ggml_py.errors import DeviceError, InvalidArgument
-from ggml_py.runtime.known_answers import Case, cases_for, has_feature, matmul_case, without
+from ggml_py.runtime.known_answers import Case, cases_for, cases_for_ggml, has_feature, matmul_case, without
 from ggml_py.runtime.trials import Times, Trial
 
 _MOST_GAIN = 32  # over the assumed speeds: a shorter time is the clock's fault
 _lock = threading.RLock()
 _prepared: WeakKeyDictionary[Gpu, bool] = WeakKeyDictionary()
+_for_ggml: WeakKeyDictionary[Gpu, "Findings"] = WeakKeyDictionary()
 
 
 class Outcome(NamedTuple):
@@ -41,19 +43,19 @@ class Findings(NamedTuple):
     speeds: Speeds
 
 
-def prepare(gpu: Gpu) -> None:
-    """Leaves in `gpu` what its kernels may use, and its speeds."""
+def _is_off() -> bool:
     setting = os.environ.get("GGML_PY_GPU_CHECK", "")
     if setting not in ("", "off"):
         raise InvalidArgument(f"GGML_PY_GPU_CHECK is {setting!r}; it must be 'off' or unset")
+    return bool(setting)
+
+
+def prepare(gpu: Gpu) -> None:
+    """Leaves in `gpu` what its kernels may use, and its speeds."""
     with _lock:
-        if setting or gpu.refusal or gpu in _prepared:
+        if _is_off() or gpu.refusal or gpu in _prepared:
             return
-        if content := disk_cache.read(_key(gpu)):
-            faulty, refusal, speeds = json.loads(content)
-            findings = Findings(faulty, refusal, Speeds(*speeds))
-        else:
-            findings, _ = examine(gpu, in_full=False)
+        findings = _cached(gpu, "generated") or examine(gpu, in_full=False)[0]
         for feature in findings.faulty:
             gpu.limits = without(gpu.limits, feature)
         if findings.speeds.split >= findings.speeds.plain:
@@ -87,15 +89,45 @@ def examine(gpu: Gpu, *, in_full: bool) -> tuple[Findings, list[Outcome]]:
             if has_feature(limits, feature):
                 limits = without(limits, feature)
                 faulty.append(feature)
-    refusal = f"it gives wrong results for {' and '.join(case.name for case in failed)}" if failed else ""
-    findings = Findings(faulty, refusal, speeds)
+    return _keep(gpu, "generated", Findings(faulty, _refusal_after(latest), speeds), outcomes)
+
+
+def findings_for_ggml(gpu: Gpu) -> Findings:
+    """Of ggml's own operators."""
+    with _lock:
+        if _is_off():
+            return Findings([], "", assumed_speeds(gpu.limits.core_count))
+        if gpu not in _for_ggml:
+            _for_ggml[gpu] = _cached(gpu, "ggml") or examine_ggml(gpu)[0]
+        return _for_ggml[gpu]
+
+
+def examine_ggml(gpu: Gpu) -> tuple[Findings, list[Outcome]]:
+    cases = cases_for_ggml(limits := gpu.reported_limits)
+    outcomes, times = _run(cases, GgmlTarget(gpu.device, default_threads(), gpu.speeds))
+    return _keep(gpu, "ggml", Findings([], _refusal_after(outcomes), _speeds(limits, cases, times)), outcomes)
+
+
+def _refusal_after(outcomes: list[Outcome]) -> str:
+    failed = [each.case for each in outcomes if not each.passed]
+    return f"it gives wrong results for {' and '.join(failed)}" if failed else ""
+
+
+def _key(gpu: Gpu, kernels: str) -> bytes:
+    return repr(("first use", kernels, gpu.driver, gpu.reported_limits)).encode()
+
+
+def _cached(gpu: Gpu, kernels: str) -> Findings | None:
+    if not (content := disk_cache.read(_key(gpu, kernels))):
+        return None
+    faulty, refusal, speeds = json.loads(content)
+    return Findings(faulty, refusal, Speeds(*speeds))
+
+
+def _keep(gpu: Gpu, kernels: str, findings: Findings, outcomes: list[Outcome]) -> tuple[Findings, list[Outcome]]:
     if not any(outcome.message for outcome in outcomes):  # such a failure may pass
-        disk_cache.write(_key(gpu), json.dumps(findings).encode())
+        disk_cache.write(_key(gpu, kernels), json.dumps(findings).encode())
     return findings, outcomes
-
-
-def _key(gpu: Gpu) -> bytes:
-    return repr(("first use", gpu.driver, gpu.reported_limits)).encode()
 
 
 def _run(cases: list[Case], target: GpuTarget) -> tuple[list[Outcome], dict[str, Times]]:

@@ -88,9 +88,30 @@ def _convolution(x: Node, w: Node) -> Node:
     return ops.conv(x, w, (2, 1), (1, 1), ((1, 1), (1, 1)), 1)
 
 
+def _keeps_nan(x: Node) -> Node:
+    clipped = ops.elementwise("maximum", x, ops.scalar(0, x.dtype))
+    return ops.elementwise("not_equal", clipped, clipped)
+
+
+def _timed_side(limits: Limits) -> int:
+    """A case that is timed has work for every core."""
+    return 128 * (1 if limits.is_software else math.isqrt(2 * limits.core_count))
+
+
+def cases_for_ggml(limits: Limits) -> list[Case]:
+    side, prompt = _timed_side(limits), [_numbers(4, 30, 16), _numbers(4, 40, 16), _numbers(1, 40, 16)]
+    cases = [
+        Case("NaN", _keeps_nan, [np.array([np.nan, -np.inf, 1], np.float32)], 0, times="submission"),
+        Case("rows", ops.softmax, [_numbers(2 * side, 1024)], times="memory"),
+        matmul_case(side, "plain"),
+        Case("attention", _attention, prompt),
+        Case("convolution", _convolution, [_numbers(2, 12, 15, 17), _numbers(40, 12, 3, 3)]),
+    ]
+    return [case._replace(name=f"ggml's {case.name}") for case in cases]
+
+
 def cases_for(limits: Limits, *, in_full: bool) -> list[Case]:
-    """Those that are timed have work for every core."""
-    side = 128 * (1 if limits.is_software else math.isqrt(2 * limits.core_count))
+    side = _timed_side(limits)
     quotients, divisors = np.mgrid[1:129, 1:129].astype(np.float32)
     near_limits = np.concatenate([_numbers(1000), [65519, 65520, 1e5, 3e-8, 1e-6, 2049, 2051, -7e4]], dtype=np.float32)
     head = 16 if limits.is_software else 64

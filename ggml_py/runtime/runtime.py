@@ -67,6 +67,7 @@ class Runtime:
                 *others, last = (f'"{each}"' for each in CHOICES[name])
                 raise InvalidArgument(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
         self.chooses = device == "auto"
+        self.mode = Mode.HALF if precision == "fast" else Mode.FULL
         self.forbids_host = host == "forbid"
         self._options = Options(
             PassRunner(skipped_passes(skip_passes, rewrites=rewrites), print_passes), self.forbids_host
@@ -80,12 +81,16 @@ class Runtime:
             self.device.check_process()
             cpu = CpuTarget(threads, uses_onednn=kernels != "ggml")
             gpu = _target_on(self.device, cpu.threads, kernels) if self.device.is_gpu else None
+            if isinstance(gpu, str):
+                if not self.chooses:
+                    raise DeviceError(gpu)
+                warnings.warn(f"ggml_py uses the CPU: {gpu}", RuntimeWarning, stacklevel=2)
+                self.device, gpu = find_device("cpu"), None
             width = _GPU_RUNS if gpu else max(default_threads() // cpu.threads, _FEWEST_CPU_RUNS)
             self._shared: _Shared | None = _Shared(
                 cpu, gpu, ContextPool(width, functools.partial(_new_context, cpu, gpu))
             )
         self._in_ggml = isinstance(gpu, GgmlTarget)
-        self.mode = Mode.SAFE if self._in_ggml else Mode.HALF if precision == "fast" else Mode.FULL
 
     def _open(self) -> _Shared:
         if (shared := self._shared) is None or self._is_closed:
@@ -113,7 +118,7 @@ class Runtime:
         cpu, gpu, _ = self._open()
 
         def choose_target(nodes: Sequence[Node]) -> Target:
-            if gpu and (not self.chooses or resident or gains_from_gpu(nodes, cpu.threads, gpu.gpu.speeds, self.mode)):
+            if gpu and (not self.chooses or resident or gains_from_gpu(nodes, cpu.threads, gpu.speeds(), self.mode)):
                 return gpu
             return cpu
 
@@ -173,17 +178,22 @@ class Runtime:
         self._shared = None
 
 
-def _target_on(device: Device, host_threads: int, kernels: str) -> GpuTarget:
-    if kernels == "ggml":
-        return GgmlTarget(device, host_threads)
-    first_use.prepare(gpu := gpu_for(device))
-    if not gpu.refusal:
-        return GpuTarget(device, host_threads)
-    reason = f"the generated kernels cannot run on {device.description}: {gpu.refusal}"
-    if kernels == "generated":
-        raise DeviceError(reason)
-    warnings.warn(f"ggml_py uses ggml's slower operators, since {reason}", RuntimeWarning, stacklevel=2)
-    return GgmlTarget(device, host_threads)
+def _target_on(device: Device, host_threads: int, kernels: str) -> GpuTarget | str:
+    """Or why these kernels cannot run there."""
+    gpu, reason = gpu_for(device), ""
+    if kernels != "ggml":
+        first_use.prepare(gpu)
+        if not gpu.refusal:
+            return GpuTarget(device, host_threads)
+        reason = f"the generated kernels cannot run on {device.description}: {gpu.refusal}"
+        if kernels == "generated":
+            return reason
+    _, refusal, speeds = first_use.findings_for_ggml(gpu)
+    if refusal:
+        return "; ".join(filter(None, [reason, f"ggml's operators cannot run on {device.description}: {refusal}"]))
+    if reason:
+        warnings.warn(f"ggml_py uses ggml's slower operators, since {reason}", RuntimeWarning, stacklevel=2)
+    return GgmlTarget(device, host_threads, speeds)
 
 
 def _new_context(cpu: CpuTarget, gpu: GpuTarget | None, overtakes: bool) -> ExecutionContext:

@@ -48,5 +48,5 @@ class Trial:
         if error > self.case.tolerance or not self.case.times:
             return error, None
         program.run(arguments, symbols, steps := Explanation())
-        kernels = sum(step.seconds for step in steps if not step.what.startswith("copy"))
+        kernels = sum(step.seconds for step in steps if not step.what.startswith(("copy", "ggml dup")))
         return error, Times(kernels, seconds_for(lambda: program.run(arguments, symbols, None)))

@@ -81,7 +81,7 @@ def test_devices_check_reports_each_answer(ask, gpu, monkeypatch, tmp_path):
 
     monkeypatch.setattr(first_use, "cases_for", lambda *_, **__: [right._replace(tolerance=0)])
     text, facts = ask("devices --check", status=1)
-    assert re.search("WRONG +matmul, plain", text) and "only ggml's own" in facts["checks"][0]["verdict"]
+    assert re.search("WRONG +matmul, plain", text) and "generated kernels are not used" in facts["checks"][0]["verdict"]
 
 
 def test_tune_keeps_the_fastest_candidate(ask, gpu, monkeypatch, tmp_path):

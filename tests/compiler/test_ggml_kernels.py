@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -107,6 +108,41 @@ def test_a_quotient_that_is_rounded_is_the_hosts(gpu):
     function, arrays = jit(lambda a, b: xp.floor(a / b), gpu), (quotients * divisors, divisors)
     assert_matches(function(*arrays), quotients, rtol=0)
     assert not any("div" in step.what for step in function.explain(*arrays) if step.where == "gpu")
+
+
+@pytest.mark.parametrize("width", [41, 47, 55])
+def test_whole_means_roots_and_sums_stay_whole(gpu, width):
+    x = np.ones((3, 1, width), np.float32) * np.float32([1, 9, 49]).reshape(3, 1, 1)
+    geometry = {"kind": "sum", "window": (width,), "strides": (1,), "dilations": (1,), "pads": ((0, 0),)}
+    function = jit(lambda x: [xp.floor(y) for y in (xp.mean(x, axis=2), xp.sqrt(x), pool(x, **geometry))], gpu)
+    for actual, expected in zip(function(x), (x[..., 0], np.sqrt(x), width * x[..., :1]), strict=True):
+        assert_matches(actual, expected, rtol=0)
+
+
+def test_a_leaky_relu_whose_zero_has_more_axes(gpu):
+    x, zero = normal(4, 5), np.zeros((1, 1, 1), np.float32)
+    assert_matches(jit(lambda x: xp.where(x < zero, x * 0.1, x), gpu)(x), np.where(x < zero, x * 0.1, x))
+
+
+def test_a_reversed_input_that_also_gives_a_shape(gpu):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+        g (float[2] x) => (float[2] sum, float[?, ?] zeros) <int64[1] back = {-1}, int64[1] far = {-9}> {
+        y = Slice(x, back, far, back, back)  sum = Add(y, y)
+        sizes = Cast<to = 7>(y)  zeros = ConstantOfShape(sizes) }""")
+    total, zeros = gg.InferenceSession(model, device=gpu, kernels="ggml").run(None, {"x": np.float32([3, 5])})
+    assert total.tolist() == [10, 6] and zeros.shape == (5, 3)
+
+
+def test_more_rows_than_a_dispatch_has_workgroups(gpu):
+    x, w = normal(4_500_000, 1), normal(1, 1)
+    assert_matches(jit(xp.matmul, gpu)(x, w), x * w)
+
+
+def test_a_large_broadcast_is_copied_in_parts(gpu, monkeypatch):
+    monkeypatch.setattr(gpu_for(gg.find_device(gpu)), "tensor_bytes", 4096)
+    function, x = jit(lambda x: xp.broadcast_to(xp.abs(x), (7, 500)), gpu), normal(500)
+    assert_matches(function(x), np.broadcast_to(abs(x), (7, 500)))
+    assert not any("[7, 500]" in step.what or "[3500]" in step.what for step in function.explain(x))
 
 
 def test_the_host_takes_tensors_that_ggmls_shaders_cannot_reach(gpu, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 
 import ggml_py as gg
 from ggml_py import array as xp
+from ggml_py.backends.ggml.gpu_lowering import VulkanLowering
 from ggml_py.backends.vulkan import functions, shaders, tiled_matmul
 from ggml_py.backends.vulkan.device import Gpu
 from ggml_py.backends.vulkan.spirv import Module
@@ -33,6 +34,7 @@ def new_process(shared_gpu, own_cache, monkeypatch):
 
     def reset():
         monkeypatch.setattr(first_use, "_prepared", WeakKeyDictionary())
+        monkeypatch.setattr(first_use, "_for_ggml", WeakKeyDictionary())
         monkeypatch.setattr(shared_gpu, "limits", shared_gpu.reported_limits)
         monkeypatch.setattr(shared_gpu, "speeds", assumed_speeds(shared_gpu.limits.core_count))
         monkeypatch.setattr(shared_gpu, "refusal", "")
@@ -82,6 +84,22 @@ def test_it_runs_once_for_each_driver(gpu, unused, new_process, examinations, mo
     monkeypatch.setattr(unused, "driver", unused.driver._replace(version=unused.driver.version + 1))
     gg.jit(xp.tanh, device=gpu)
     assert len(examinations) == 2
+
+
+def test_ggmls_operators_are_checked_and_timed_too(gpu, unused):
+    assert_close(gg.jit(xp.tanh, device=gpu, kernels="ggml")(X), np.tanh(wide(X)))
+    assert first_use.findings_for_ggml(unused).speeds.plain != assumed_speeds(unused.limits.core_count).plain
+
+
+def test_a_gpu_on_which_nothing_is_right_is_not_used(gpu, unused, monkeypatch):
+    monkeypatch.setattr(unused, "refusal", "it lacks 64-bit integers")
+    monkeypatch.setattr(VulkanLowering, "softmax", lambda on, node: on.ggml("exp", on.rows(node)[:1], on.rows(node)[1]))
+    with pytest.raises(gg.DeviceError, match=r"lacks 64-bit integers; .*wrong results for ggml's rows"):
+        gg.jit(xp.tanh, device=gpu)
+    monkeypatch.setattr(runtime, "best_device", lambda: unused.device)
+    with pytest.warns(RuntimeWarning, match="uses the CPU"):
+        function = gg.jit(xp.softmax)
+    assert {step.where for step in function.explain(X)} == {"cpu"}
 
 
 def test_the_setting(gpu, unused, examinations, monkeypatch):

@@ -1,5 +1,7 @@
 """Convolutions on ggml's own operators, for where oneDNN is absent or the weights are computed."""
 
+from collections.abc import Sequence
+
 from ggml_py.backends.ggml.kernels import ChannelsLastDepthwise, add_operator
 from ggml_py.backends.ggml.operator_lowering import OperatorLowering
 from ggml_py.compiler.views import View, channels_last, new_view, reshaped
@@ -42,13 +44,23 @@ def _unfolded(on: OperatorLowering, node: Node) -> bool:
     return on.ggml("mul_mat", reads, reshaped(out, (rows, w.shape[0])))
 
 
+def as_image(view: View) -> View:
+    """A signal becomes an image of one row."""
+    return reshaped(view, (*view.shape[:2], *(1,) * (4 - view.ndim), *view.shape[2:]))
+
+
+def innermost_first(*lists: tuple[Sequence[Dim], int]) -> list[Dim]:
+    """Each list of a value for each axis, as ggml takes them. With each comes the value for a signal's missing axis."""
+    return [n for values, absent in lists for n in (*values[::-1], absent)[: max(2, len(values))]]
+
+
 def _signal_and_geometry(on: OperatorLowering, node: Node) -> tuple[View, list[Dim]]:
     """Strides, pads and dilations, as ggml lists them. It pads both ends alike, so others are padded beforehand."""
-    signal, pads, axes = on.view(node.inputs[0]), node.attrs["pads"], max(2, node.ndim - 2)
+    signal, pads = on.view(node.inputs[0]), node.attrs["pads"]
     if not all(same(before, after) and not isinstance(before, Size) for before, after in pads):
         signal, pads = _padded(on, signal, pads), [(0, 0)] * len(pads)
     lists = (node.attrs["strides"], 1), ([pad for pad, _ in pads], 0), (node.attrs["dilations"], 1)
-    return signal, [n for values, absent in lists for n in (*values[::-1], absent)[:axes]]
+    return signal, innermost_first(*lists)
 
 
 def _is_depthwise(node: Node) -> bool:
@@ -76,10 +88,7 @@ def convolve_directly(on: OperatorLowering, node: Node) -> bool:
     """Over at most three axes, with channels first."""
     w, groups = node.inputs[1], node.attrs["groups"]
     signal, geometry = _signal_and_geometry(on, node)
-    signal, kernel, out = (
-        reshaped(each, (*each.shape[:2], *(1,) * (4 - node.ndim), *each.shape[2:]))
-        for each in (on.dense(signal), _arranged(on, w, tuple(range(w.ndim))), on.output(node))
-    )
+    signal, kernel, out = map(as_image, (on.dense(signal), _arranged(on, w, tuple(range(w.ndim))), on.output(node)))
     if _is_depthwise(node):
         return on.ggml("conv_2d_dw_direct", [kernel, signal], out, *geometry)
     filters, channels = w.shape[0] // groups, w.shape[1]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ggml_py.backends.ggml.convolution import convolve_directly
-from ggml_py.backends.ggml.kernels import Converting, InFloat32, Lookup, Operator, add_operator
+from ggml_py.backends.ggml.convolution import as_image, convolve_directly, innermost_first
+from ggml_py.backends.ggml.kernels import Converting, InFloat32, Operator, add_operator
 from ggml_py.backends.ggml.operator_lowering import BINARY, OperatorLowering
 from ggml_py.backends.memory import ALIGNMENT
 from ggml_py.compiler.lowering import order_like
@@ -17,7 +17,7 @@ from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.primitives import ELEMENTWISE
-from ggml_py.ir.sizes import divides, hint, product
+from ggml_py.ir.sizes import Dim, divides, hint, product
 
 # ggml's sine, cosine and logarithm are the driver's, which may be right to only 11 bits.
 UNARY = {"negative": "neg", "gelu": "gelu_erf", "gelu_tanh": "gelu"} | {
@@ -27,9 +27,9 @@ _PRODUCTS = "mul_mat", "conv_2d_direct", "conv_3d_direct"
 
 
 class VulkanLowering(OperatorLowering):
-    def __init__(self, graph: PlacedGraph, shares_memory: bool) -> None:
+    def __init__(self, graph: PlacedGraph, shares_memory: bool, tensor_bytes: int) -> None:
         super().__init__(graph)
-        self._shares_memory = shares_memory
+        self._shares_memory, self._tensor_bytes = shares_memory, tensor_bytes
 
     def compute(self, node: Node) -> None:
         (self.elementwise if node.op in ELEMENTWISE else getattr(self, node.op))(node)
@@ -53,13 +53,21 @@ class VulkanLowering(OperatorLowering):
         return True
 
     def _each_element(self, operator: Operator, reads: Sequence[View], write: View) -> None:
-        """These shaders follow any strides, on four axes. Further ones are looped over."""
+        """These shaders follow any forward strides, on four axes. Other axes are looped over."""
         *reads, write = views = merge_views([*reads, write], write.order)
-        if write.ndim <= 4:
+        axes = range(write.ndim)
+        looped = [axis for axis in axes if write.ndim > 4 or any(hint(view.strides[axis]) < 0 for view in views)]
+        parts: list[tuple[Dim, Dim]]
+        if looped:
+            axis = min(looped, key=lambda each: hint(write.shape[each]))
+            parts = [(at, 1) for at in range(int(write.shape[axis]))]
+        elif write.size * write.dtype.itemsize > self._tensor_bytes:  # only a broadcast that is a result can be
+            axis, half = 0, int(write.shape[0]) // 2
+            parts = [(0, half), (half, int(write.shape[0]) - half)]
+        else:
             return add_operator(self, operator, reads, write)
-        axis = min(range(write.ndim), key=lambda each: hint(write.shape[each]))
-        for at in range(int(write.shape[axis])):
-            *reads, write = (view.slice_axis(axis, at, 1) for view in views)
+        for part in parts:
+            *reads, write = (view.slice_axis(axis, *part) for view in views)
             self._each_element(operator, reads, write)
 
     def copy(self, source: View, target: View) -> None:
@@ -101,21 +109,13 @@ class VulkanLowering(OperatorLowering):
         table = reshaped(self.dense(x.transpose([axis, *others])), (x.shape[axis], width))
         order = (*picked, *(each for each in range(node.ndim) if each not in picked))
         out = reshaped(self.output(node, order).transpose(order), (indices.size, width))
-        add_operator(self, Lookup("get_rows"), [table, reshaped(self.dense(indices), (indices.size,))], out)
+        self.ggml("get_rows", [table, reshaped(self.dense(indices), (indices.size,))], out)
 
     def pool(self, node: Node) -> None:
-        x, out = (
-            reshaped(each, (*each.shape[:2], *(1,) * (4 - node.ndim), *each.shape[2:]))
-            for each in (self.dense(self.view(node.inputs[0])), self.output(node))
-        )
-        window, pads = node.attrs["window"], [before for before, _ in node.attrs["pads"]]
-        lists = (window, 1), (node.attrs["strides"], 1), (pads, 0)
-        geometry = [int(n) for values, absent in lists for n in (*values[::-1], absent)[:2]]
-        if node.attrs["kind"] == "max":
-            self.ggml("pool_2d", [x], out, Pool.MAX.value, *geometry)
-        else:
-            self.ggml("pool_2d", [x], means := new_view(FLOAT32, out.shape), Pool.AVG.value, *geometry)
-            self.ggml("scale", [means], out, float(int(product(window))))
+        x, out = as_image(self.dense(self.view(node.inputs[0]))), as_image(self.output(node))
+        pads = [before for before, _ in node.attrs["pads"]]
+        geometry = innermost_first((node.attrs["window"], 1), (node.attrs["strides"], 1), (pads, 0))
+        self.ggml("pool_2d", [x], out, Pool.MAX.value, *map(int, geometry))
 
     def conv(self, node: Node) -> None:
         convolve_directly(self, node)

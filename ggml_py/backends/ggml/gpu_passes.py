@@ -1,6 +1,7 @@
 """Rewrites into what ggml's Vulkan operators can do, and the reasons why the rest runs on the host."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from ggml_py.compiler.rewriting import either_order, rewrite, scalar_value, unmo
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32, INT64
-from ggml_py.ir.reference import identity, is_integer
+from ggml_py.ir.reference import is_integer
 from ggml_py.ir.sizes import Dim, Size, product, same
 
 FLOATS = FLOAT32, np.dtype(np.float16)
@@ -23,6 +24,7 @@ _INT32 = np.dtype(np.int32)
 _COPIES = "concat", "pad", "update_slice", "cast"
 _ROUNDINGS = "floor", "ceil", "trunc", "round"
 _MOST_GROUPS = 65535  # along one axis of a dispatch, on any device
+_LONGEST_MATRIX, _LONGEST_ROW = 32 * _MOST_GROUPS, 128 * _MOST_GROUPS
 
 
 def _forwards(node: Node) -> Node | None:
@@ -44,14 +46,20 @@ def _short_indices(node: Node) -> Node | None:
     return ops.take(x, ops.cast(indices, _INT32), node.attrs["axis"]) if is_short else None
 
 
-def _padded_alike(node: Node) -> Node | None:
-    """ggml pads both ends of an axis alike, by a fixed amount."""
-    pads, kind = node.attrs["pads"], node.attrs["kind"]
-    if node.dtype != FLOAT32 or all(same(before, after) and not isinstance(before, Size) for before, after in pads):
-        return None
-    x = ops.pad(node.inputs[0], ops.scalar(identity(kind, FLOAT32), FLOAT32), ((0, 0), (0, 0), *pads))
+def _pool(node: Node) -> Node | None:
+    """ggml has means, which are inexact, in place of sums. And it pads both ends of an axis alike."""
+    (x,), pads = node.inputs, node.attrs["pads"]
     window, strides, dilations = (node.attrs[name] for name in ("window", "strides", "dilations"))
-    return ops.pool(x, kind, window, strides, dilations, ((0, 0),) * len(pads))
+    if node.dtype != FLOAT32:
+        return None
+    if node.attrs["kind"] == "sum":
+        planes = ops.reshape(x, (product(x.shape[:2]), 1, *x.shape[2:]))
+        ones = ops.broadcast(ops.scalar(1, FLOAT32), (1, 1, *map(int, window)))
+        return ops.reshape(ops.conv(planes, ones, strides, dilations, pads, 1), node.shape)
+    if all(same(before, after) and not isinstance(before, Size) for before, after in pads):
+        return None
+    x = ops.pad(x, ops.scalar(-math.inf, FLOAT32), ((0, 0), (0, 0), *pads))
+    return ops.pool(x, "max", window, strides, dilations, ((0, 0),) * len(pads))
 
 
 def _norm_of_many_rows(node: Node) -> Node | None:
@@ -71,7 +79,7 @@ def _leaky(node: Node) -> Node | None:
     for same_x, slope in either_order(scaled, "multiply") if scalar_value(is_negative.inputs[1]) == 0 else ():
         if same_x is x and slope.value is not None and np.isfinite(slope.value).all():
             below = ops.elementwise("multiply", ops.elementwise("minimum", x, zero), slope)
-            return ops.elementwise("add", ops.elementwise("maximum", x, zero), below)
+            return ops.broadcast(ops.elementwise("add", ops.elementwise("maximum", x, zero), below), node.shape)
     return None
 
 
@@ -79,13 +87,21 @@ def _quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a / b
 
 
+def _root(x: np.ndarray) -> np.ndarray:
+    return np.sqrt(x)
+
+
 def _with_exact_quotients(x: Node, depth: int = 4) -> Node:
-    """A GPU's quotient may be a bit off, which rounding would turn into a whole step. So the host divides."""
+    """A GPU's quotient, mean or root may be a bit off, which rounding would make a whole step. The host's is not."""
     if x.is_constant or not depth:
         return x
-    if x.op == "divide" and x.dtype == FLOAT32:
-        return ops.host(_quotient, x.inputs, x.shape, x.dtype, (), False)
-    if x.op in ("add", "subtract", "maximum", "minimum", "cast", "reshape", "transpose", "broadcast"):
+    if x.op == "reduce" and x.attrs["kind"] == "mean" and x.dtype == FLOAT32:
+        (rows,), axes = x.inputs, x.attrs["axes"]
+        count = ops.cast(ops.scalar(product(rows.shape[axis] for axis in axes), INT64), FLOAT32)
+        x = ops.elementwise("divide", ops.reduce(rows, "sum", axes), count)
+    if x.op in ("divide", "sqrt") and x.dtype == FLOAT32:
+        return ops.host(_quotient if x.op == "divide" else _root, x.inputs, x.shape, x.dtype, (), False)
+    if x.op in ("add", "subtract", "multiply", "maximum", "minimum", "cast", "reshape", "transpose", "broadcast"):
         return ops.with_inputs(x, [_with_exact_quotients(source, depth - 1) for source in x.inputs])
     return x
 
@@ -105,7 +121,7 @@ def _expand(node: Node) -> Node | None:
 _EXPANSIONS = {
     "slice": _forwards,
     "take": _short_indices,
-    "pool": _padded_alike,
+    "pool": _pool,
     "normalize": _norm_of_many_rows,
     "where": _leaky,
     "rotary": rotary,
@@ -121,15 +137,24 @@ def _is_bounded(node: Node) -> bool:
     return bool(bounds) and not math.isnan(bounds[0])
 
 
-_CONDITIONS = dict.fromkeys((*BINARY, *UNARY, "concat", "pad", "cast", "softmax", "matmul", "attention"), bool) | {
+def _has_few_tiles(node: Node) -> bool:
+    keys = node.inputs[1].shape[-2] if node.op == "attention" else 1
+    return all(side <= _LONGEST_MATRIX for side in (product(node.shape[:-1]), node.shape[-1], keys))
+
+
+_ALWAYS = *BINARY, *UNARY, "concat", "pad", "cast"
+_CONDITIONS: dict[str, Callable[[Node], bool]] = {
     "maximum": _is_bounded,
     "minimum": _is_bounded,
-    "take": bool,
+    "matmul": _has_few_tiles,
+    "attention": _has_few_tiles,
+    "softmax": lambda node: node.shape[-1] <= _LONGEST_ROW,
+    "take": lambda node: node.size <= _LONGEST_ROW * node.inputs[1].size,
     "update_slice": lambda node: len(node.inputs) == 2,
     "normalize": lambda node: node.attrs["epsilon"] >= 0,
     "reduce": lambda node: node.attrs["kind"] in ("sum", "mean"),
     "conv": lambda node: node.ndim <= 5,
-    "pool": lambda node: node.ndim <= 4 and set(node.attrs["dilations"]) == {1},
+    "pool": lambda node: node.attrs["kind"] == "max" and node.ndim <= 4 and set(node.attrs["dilations"]) == {1},
 }
 
 
@@ -147,14 +172,14 @@ def _sizes_touched(node: Node) -> list[Dim]:
 
 
 def why_on_host(node: Node, tensor_bytes: int) -> str | None:
-    if node.op not in _CONDITIONS:
+    if node.op not in _ALWAYS and node.op not in _CONDITIONS:
         return f"ggml has no exact {node.op} on Vulkan"
     types = [node.dtype, *(each.dtype for each in node.inputs)]
     if node.op == "take" and types[-1] == _INT32:
         types.pop()
     if odd := [each for each in types if each not in (FLOATS if node.op in _COPIES else (FLOAT32,))]:
         return f"ggml has no {node.op} of {odd[0]} on Vulkan"
-    if not _CONDITIONS[node.op](node):
+    if node.op in _CONDITIONS and not _CONDITIONS[node.op](node):
         return f"ggml has no such {node.op} on Vulkan"
     if any(size * FLOAT32.itemsize > tensor_bytes for size in _sizes_touched(node)):
         return f"ggml's shaders reach at most {tensor_bytes:,} bytes of a tensor on this GPU"

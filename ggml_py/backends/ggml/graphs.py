@@ -17,7 +17,8 @@ from ggml_py.ir.sizes import Dim, Size, agree, hint, same
 from ggml_py.raw import checked, ffi, lib
 
 _BUFFER, _DATA, _NE, _NB = (ffi.offsetof("struct ggml_tensor", field) // 8 for field in ("buffer", "data", "ne", "nb"))
-_TYPES = {1: "I8", 2: "I16", 4: "F32", 8: "I64"}
+_TYPES = {np.dtype(np.float16): "F16", np.dtype(np.int32): "I32"}
+_BY_WIDTH = {1: "I8", 2: "I16", 4: "F32", 8: "I64"}
 _GRAPH_BYTES = 1 << 16
 
 
@@ -32,8 +33,8 @@ def as_tensor(view: View) -> View:
 
 
 def type_of(view: View) -> int:
-    """Only float32 and float16 are computed on; of other types, only the width matters."""
-    return lib.GGML_TYPE_F16 if view.dtype == np.float16 else getattr(lib, f"GGML_TYPE_{_TYPES[view.dtype.itemsize]}")
+    """Of a type that is never computed on or looked up by, only the width matters."""
+    return getattr(lib, f"GGML_TYPE_{_TYPES.get(view.dtype) or _BY_WIDTH[view.dtype.itemsize]}")
 
 
 class Tensors:

@@ -86,13 +86,6 @@ class SetRows(Operator):
 
 
 @dataclass(frozen=True)
-class Lookup(Operator):
-    def _build(self, tensors: Tensors, *sources: Any) -> Any:
-        sources[1].type = Type.I32
-        return super()._build(tensors, *sources)
-
-
-@dataclass(frozen=True)
 class SumOfRows(Operator):
     def _build(self, tensors: Tensors, *sources: Any) -> Any:
         return super()._build(tensors, sources[0], lib.ggml_new_tensor_1d(tensors.context, Type.F32, sources[0].ne[0]))

@@ -14,7 +14,7 @@ BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
 
 
 class OperatorLowering(Lowering):
-    """A method that is named after a primitive says whether ggml could take the node."""
+    """A method that is named after a primitive adds its nodes. On the CPU, False leaves the primitive to numpy."""
 
     def ggml(self, name: str, reads: Sequence[View], write: View, *parameters: Any) -> bool:
         add_operator(self, Operator(name, parameters), reads, write)

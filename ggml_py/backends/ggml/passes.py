@@ -65,7 +65,7 @@ def residual_before_reshape(node: Node) -> Node | None:
 
 
 def unrounded(node: Node) -> Node | None:
-    """The CPU computes in float32, so a detour through float16 only costs two steps."""
+    """ggml computes in float32, so a detour through float16 only costs two steps."""
     return (
         node.inputs[0].inputs[0]
         if node.op == "cast" and node.dtype == ops.FLOAT32 and "optional" in node.inputs[0].attrs

@@ -87,8 +87,7 @@ class Gpu:
             shares_memory=device.is_integrated or is_software,
         )
         self.speeds = assumed_speeds(self.limits.core_count)
-        # Why our own kernels cannot run here, if they cannot. The check at first use may find a `refusal` too.
-        self.lacks = self.refusal = "" if reported.supported else _LACKS
+        self.refusal = "" if reported.supported else _LACKS  # why the generated kernels cannot run here
         self.buffer_bytes, self.tensor_bytes = reported.buffer_bytes, reported.tensor_bytes
         self.driver = Driver(device.description, reported.vendor_id, reported.driver_id, reported.driver_version)
         self.tuning = Tuning(self.driver)
@@ -99,9 +98,16 @@ class Gpu:
         self._compilers = Helpers(default_threads(), "compiler")
         self.uploaders = Helpers(min(default_threads(), _MOST_UPLOADERS), "uploader")
         if self.limits.matrix and not is_software and not self.refusal:
+            self._probe_fragments(self.limits.matrix)
+        # The check at first use may take from `limits`, and find a `refusal`.
+        self.reported_limits, self.reported_refusal = self.limits, self.refusal
+
+    def _probe_fragments(self, matrix: tuple[int, int, int]) -> None:
+        try:
             found = self._run_alone(*fragment_probe(self.limits))
-            self.limits = self.limits._replace(fragments=fragments_from(found, self.limits.matrix))
-        self.reported_limits = self.limits  # the check at first use may take from `limits`
+            self.limits = self.limits._replace(fragments=fragments_from(found, matrix))
+        except DeviceError as error:
+            self.refusal = f"its driver fails on a simple one ({error})"
 
     def _run_alone(self, spirv: bytes, shape: tuple[int, ...]) -> np.ndarray:
         """One workgroup of a kernel that fills a float32 array."""

@@ -23,6 +23,7 @@ from ggml_py.backends.vulkan.storage import has_type
 from ggml_py.backends.vulkan.stores import Stores
 from ggml_py.backends.vulkan.transfers import Copier
 from ggml_py.backends.vulkan.uploads import GpuWeights
+from ggml_py.compiler.costs import Speeds
 from ggml_py.compiler.modes import Mode
 from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.plan import Dispatch
@@ -50,6 +51,9 @@ class GpuTarget(RunnableTarget):
     def identity(self) -> Hashable:
         gpu = self.gpu
         return self.limits, gpu.driver, gpu.speeds, gpu.tuning.rank, tuple(gpu.tuning.winners.items())
+
+    def speeds(self) -> Speeds:
+        return self.gpu.speeds
 
     def half_roundoff(self) -> float:
         return FLOAT16_ROUNDOFF
