@@ -45,7 +45,7 @@ DRIVERS = {
 TARGETS = [f"{vendor}:{model}" for vendor, driver in DRIVERS.items() for model in driver.models]
 
 PROJECT = Path(__file__).parents[2]
-_SUITE, _BACKPORTS = "trixie", "trixie-backports"  # only the backport has the shims
+_SUITE, _BACKPORTS = "trixie", "trixie-backports"  # the backport knows the latest GPUs
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _LIBRARIES = "usr/lib/x86_64-linux-gnu"
 _STUBS = Path(__file__).with_name("intel_stubs.c")
@@ -74,7 +74,7 @@ def why_unavailable() -> str:
 def _run(*command: str | Path, folder: Path, **environment: str) -> str:
     done = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
     if done.returncode:
-        raise OSError(f"{command[0]} failed: {done.stderr}")
+        raise OSError(f"{command[0]} failed:\n{done.stdout[-2000:]}{done.stderr}")
     return done.stdout
 
 
@@ -106,17 +106,17 @@ class _Apt:
         self._get("--error-on=any", "update")
 
     def _get(self, *request: str) -> None:
-        options = "-qq", "-y", "--no-install-recommends", "--download-only"
+        options = "-q", "-y", "--no-install-recommends", "--download-only"
         _run("apt-get", "-c", self._folder / "config", *options, *request, folder=self._archives)
 
     def unpack(self, root: Path, *request: str) -> None:
-        self._get(*request)
+        self._get("-t", _BACKPORTS, *request)
         for package in list(self._archives.glob("*.deb")):
             _run("dpkg-deb", "-x", package, root, folder=self._folder)
             package.unlink()
 
     def source(self, package: str) -> Path:
-        self._get("source", package)
+        self._get("-t", _BACKPORTS, "source", package)
         (archive,) = self._archives.glob("*.orig.tar.xz")
         return archive
 
@@ -155,9 +155,9 @@ def unpacked() -> Path:
             shutil.rmtree(root, ignore_errors=True)
             with tempfile.TemporaryDirectory() as work:
                 apt = _Apt(Path(work))
-                apt.unpack(root, "install", f"mesa-vulkan-drivers/{_BACKPORTS}", f"mesa-drm-shim/{_BACKPORTS}")
+                apt.unpack(root, "install", "mesa-vulkan-drivers", "mesa-drm-shim")
                 apt.unpack(root, "download", "libdrm-dev", "python3-mako", "python3-markupsafe")
-                _build_intel_shim(apt.source(f"mesa/{_BACKPORTS}"), root, Path(work))
+                _build_intel_shim(apt.source("mesa"), root, Path(work))
             (root / ".complete").touch()
         return root
 
