@@ -21,6 +21,7 @@ from ggml_py.ir.sizes import Dim, Shape, Size, divides, same
 
 GRID_WIDTH = 1 << 15  # workgroups in a row of the grid, where one row is not enough
 THREADS = 256
+FEW_REGISTERS = 128  # for each thread, as on Intel's GPUs
 Index = Value | int
 
 

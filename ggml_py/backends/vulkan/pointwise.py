@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ggml_py.backends.vulkan.epilogue import Epilogue, any_of
 from ggml_py.backends.vulkan.functions import maximum, minimum, ordered
-from ggml_py.backends.vulkan.kernel import Kernel
+from ggml_py.backends.vulkan.kernel import FEW_REGISTERS, Kernel
 from ggml_py.backends.vulkan.spirv import Variable
 from ggml_py.backends.vulkan.storage import register_type
 from ggml_py.backends.vulkan.values import F32, I32, I64, Value
@@ -172,8 +172,11 @@ def thin_conv(kernel: Kernel, place: Place, x: View, w: View, groups: int, windo
     _, filters, channels = w.shape
     step = next(width for width in (8, 4, 1) if divides(width, channels))
     loads = place._replace(axis=1, lanes=max(place.lanes, step))
+    unroll = channels <= _LONGEST_UNROLLED * step or None
+    if kernel.limits.registers <= FEW_REGISTERS and channels > step:
+        unroll = False  # or the whole window's loads would be under way at once, and spill
     for tap, cell in windows.cells(kernel, place):
-        for channel in kernel.loop(0, channels, step, unroll=channels <= _LONGEST_UNROLLED * step or None):
+        for channel in kernel.loop(0, channels, step, unroll=unroll):
             at = [batch, filter_ // (filters // groups) * channels + channel, *cell]
             weights = kernel.read(w, kernel.dot([tap, filter_, channel], w.strides), 2 if step > 1 else 1, loads.lanes)
             for total, value, weight in zip(totals * step, _read_or(kernel, x, at, padded, loads, zero), weights):

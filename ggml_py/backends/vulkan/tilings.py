@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ggml_py.backends.vulkan.arithmetic import ON_MATRICES, Arithmetic
 from ggml_py.backends.vulkan.byte_tiles import line_chunks
-from ggml_py.backends.vulkan.kernel import Limits
+from ggml_py.backends.vulkan.kernel import FEW_REGISTERS, Limits
 from ggml_py.backends.vulkan.tiled_matmul import Tiling
 from ggml_py.ir.sizes import Dim, Size, hint
 
@@ -41,8 +41,7 @@ _SHAPES = {
               (64, 64, 32, (16, 16), 3), (64, 16, 32, (16, 16), 4), (32, 32, 32, (16, 16), 6)],
     "bytes": [(128, 64, 64, (16, 16), 2), (64, 64, 64, (16, 16), 2), (32, 32, 64, (8, 8), 6)],
 }  # fmt: skip
-# With 128 registers for each thread, as on Intel's GPUs, more threads share a tile.
-_FEW_REGISTERS = 128
+# With few registers, more threads share a tile.
 _LEAN_SHAPES = {
     "half": [(128, 128, 32, (4, 4), 1), (128, 64, 32, (4, 4), 2), (128, 32, 32, (8, 2), 2), (64, 64, 32, (2, 4), 4),
              (64, 16, 32, (4, 1), 8), (32, 32, 32, (2, 2), 8)],
@@ -96,7 +95,7 @@ def _by_cost(
 
 
 def _options(arithmetic: Arithmetic, limits: Limits, depth: int, can_part: bool) -> Iterator[tuple[Tiling, int]]:
-    lean = _LEAN_SHAPES[arithmetic] if limits.registers <= _FEW_REGISTERS else []
+    lean = _LEAN_SHAPES[arithmetic] if limits.registers <= FEW_REGISTERS else []
     for rows, columns, step, (down, across), together in _SHAPES[arithmetic] + lean:
         if limits.is_software and rows * columns > 4096:
             continue
