@@ -10,6 +10,9 @@ import ggml_py as gg
 from ggml_py import array as xp
 from ggml_py.backends.vulkan.device import gpu_for
 from ggml_py.backends.vulkan.registers import Chooser
+
+pytest.importorskip("fcntl", reason="Mesa's drivers for other GPUs need Linux")
+
 from tests.other_gpus import mesa
 from tests.other_gpus.count_spills import count_on
 
@@ -59,5 +62,13 @@ def print_spills_of_a_remainder():
     print(spills_of(lambda a, b: a % b // b, *[np.ones(1 << 18, np.int64)] * 2))
 
 
-def test_dividing_64_bit_integers_does_not_spill():
-    assert int(run_on("intel:bmg", print_spills_of_a_remainder).stdout) == 0
+def print_spills_of_a_thin_convolution():
+    w = np.arange(32 * 7, dtype=np.float32).reshape(1, 32, 7)
+    print(spills_of(lambda x: xp.tanh(xp.conv(x, w, pads=[(3, 3)])), np.ones((1, 32, 4000), np.float32)))
+
+
+@pytest.mark.parametrize(
+    ("target", "trial"), [("intel:bmg", print_spills_of_a_remainder), ("intel:tgl", print_spills_of_a_thin_convolution)]
+)
+def test_kernels_without_candidates_do_not_spill(target, trial):
+    assert int(run_on(target, trial).stdout) == 0
