@@ -59,7 +59,11 @@ def test_the_driver_s_count_is_read(target):
 
 
 def print_spills_of_a_remainder():
-    print(spills_of(lambda a, b: a % b // b, *[np.ones(1 << 18, np.int64)] * 2))
+    def quotients(a, b):
+        a, b = (xp.reshape(each, (512, 512)) for each in (a, b))  # a fixed size lets a thread take several
+        return a % b // b
+
+    print(spills_of(quotients, *[np.ones(1 << 18, np.int64)] * 2))
 
 
 def print_spills_of_a_thin_convolution():
