@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ggml_py.backends.vulkan import storage
 from ggml_py.backends.vulkan import transcendental as real
 from ggml_py.backends.vulkan.epilogue import Term, begin_terms
-from ggml_py.backends.vulkan.kernel import Kernel, is_aligned
+from ggml_py.backends.vulkan.kernel import FEW_REGISTERS, Kernel, is_aligned
 from ggml_py.backends.vulkan.spirv import Shared, Variable, exchange
 from ggml_py.backends.vulkan.thin_attention import Parts
 from ggml_py.backends.vulkan.values import F32, U32, Value
@@ -153,8 +153,12 @@ class StagedRows:
             with kernel.when((kernel.thread % together).equals(0)):
                 board[kernel.thread // together + row * count] = total
         kernel.barrier()
-        parts = [[board[row * count + at] for at in range(count)] for row in range(len(sums))]
-        totals, depth = [functools.reduce(operator.add, each) for each in parts], kernel.constant(self._depth, F32)
+        # A subgroup's threads share the adding up, where so many loads at once would spill.
+        sharers = math.gcd(count, together) if kernel.limits.registers <= FEW_REGISTERS else 1
+        first = kernel.thread % sharers if sharers > 1 else 0
+        parts = [[board[first + (row * count + at)] for at in range(0, count, sharers)] for row in range(len(sums))]
+        totals = [functools.reduce(operator.add, each).across(sharers, operator.add) for each in parts]
+        depth = kernel.constant(self._depth, F32)
         return [total * (1 / self._depth) if power == 2 else real.divide(total, depth) for total in totals]
 
     def _fill(self, start: Any, pieces: Iterable[_Piece]) -> None:
