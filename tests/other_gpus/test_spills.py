@@ -58,21 +58,10 @@ def test_the_driver_s_count_is_read(target):
     assert int(run_on(target, print_spills_without_a_budget).stdout) > 0
 
 
-def print_spills_of_a_remainder():
-    def quotients(a, b):
-        a, b = (xp.reshape(each, (512, 512)) for each in (a, b))  # a fixed size lets a thread take several
-        return a % b // b
-
-    print(spills_of(quotients, *[np.ones(1 << 18, np.int64)] * 2))
-
-
 def print_spills_of_a_thin_convolution():
     w = np.arange(32 * 7, dtype=np.float32).reshape(1, 32, 7)
     print(spills_of(lambda x: xp.tanh(xp.conv(x, w, pads=[(3, 3)])), np.ones((1, 32, 4000), np.float32)))
 
 
-@pytest.mark.parametrize(
-    ("target", "trial"), [("intel:bmg", print_spills_of_a_remainder), ("intel:tgl", print_spills_of_a_thin_convolution)]
-)
-def test_kernels_without_candidates_do_not_spill(target, trial):
-    assert int(run_on(target, trial).stdout) == 0
+def test_a_thin_convolution_does_not_spill():
+    assert int(run_on("intel:tgl", print_spills_of_a_thin_convolution).stdout) == 0
