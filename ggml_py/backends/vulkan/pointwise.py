@@ -172,7 +172,7 @@ def thin_conv(kernel: Kernel, place: Place, x: View, w: View, groups: int, windo
     _, filters, channels = w.shape
     step = next(width for width in (8, 4, 1) if divides(width, channels))
     loads = place._replace(axis=1, lanes=max(place.lanes, step))
-    unroll = channels <= _LONGEST_UNROLLED * step or None
+    unroll: bool | None = channels <= _LONGEST_UNROLLED * step or None
     if kernel.limits.registers <= FEW_REGISTERS and channels > step:
         unroll = False  # or the whole window's loads would be under way at once, and spill
     for tap, cell in windows.cells(kernel, place):
