@@ -10,6 +10,9 @@ import ggml_py as gg
 from ggml_py import array as xp
 from ggml_py.backends.vulkan.device import gpu_for
 from ggml_py.backends.vulkan.registers import Chooser
+
+pytest.importorskip("fcntl", reason="Mesa's drivers for other GPUs need Linux")
+
 from tests.other_gpus import mesa
 from tests.other_gpus.count_spills import count_on
 
@@ -55,9 +58,10 @@ def test_the_driver_s_count_is_read(target):
     assert int(run_on(target, print_spills_without_a_budget).stdout) > 0
 
 
-def print_spills_of_a_remainder():
-    print(spills_of(lambda a, b: a % b // b, *[np.ones(1 << 18, np.int64)] * 2))
+def print_spills_of_a_thin_convolution():
+    w = np.arange(32 * 7, dtype=np.float32).reshape(1, 32, 7)
+    print(spills_of(lambda x: xp.tanh(xp.conv(x, w, pads=[(3, 3)])), np.ones((1, 32, 4000), np.float32)))
 
 
-def test_dividing_64_bit_integers_does_not_spill():
-    assert int(run_on("intel:bmg", print_spills_of_a_remainder).stdout) == 0
+def test_a_thin_convolution_does_not_spill():
+    assert int(run_on("intel:tgl", print_spills_of_a_thin_convolution).stdout) == 0
