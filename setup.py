@@ -1,5 +1,6 @@
 """Makes `pip install` build ggml, and marks the wheel as fit for this platform and any Python 3."""
 
+import os
 import subprocess
 import sys
 
@@ -21,7 +22,7 @@ class NativeDistribution(Distribution):
 
 class AnyPythonWheel(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+        return "py3", "none", os.environ.get("GGML_PY_TARGET") or super().get_tag()[2]
 
 
 setup(distclass=NativeDistribution, cmdclass={"build_py": BuildWithGgml, "bdist_wheel": AnyPythonWheel})

@@ -7,13 +7,14 @@ and both events first take all of these.
 
 import atexit
 import logging  # noqa: F401
-import os
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Generic, TypeVar
+
+from ggml_py import system
 
 _PATIENCE_AT_EXIT = 30  # seconds
 
@@ -127,5 +128,5 @@ class _PauseForGood:
 
 
 # The last to register goes first. Busy threads need the locks that logging and concurrent.futures take for a fork.
-os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)
+system.at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)
 atexit.register(_PauseForGood())

@@ -7,6 +7,8 @@ from pathlib import Path
 import zstandard
 from blake3 import blake3
 
+from ggml_py import system
+
 _FOLDERS = 256
 MOST_FILES, MOST_BYTES = 128, 4 << 20  # in each of those: the files that were used least lately go first
 _SEAL = 32  # bytes
@@ -49,11 +51,11 @@ def read(key: bytes) -> bytes | None:
     if not is_on():
         return None
     key, path = _place(key)
-    with contextlib.suppress(OSError), open(path, "rb", opener=_without_waiting) as file:
+    with contextlib.suppress(OSError), open(path, "rb", opener=system.open_without_waiting) as file:
         sealed = file.read(MOST_BYTES) or b""
         if sealed[:_SEAL] == blake3(key + sealed[_SEAL:]).digest():
             with contextlib.suppress(OSError):
-                os.utime(file.fileno())
+                os.utime(path)
             return zstandard.decompress(sealed[_SEAL:])
     return None
 
@@ -73,14 +75,9 @@ def write(key: bytes, content: bytes) -> None:
             file.write(blake3(key + packed).digest() + packed)
 
 
-def _without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK)
-
-
 def _place(key: bytes) -> tuple[bytes, Path]:
     key = blake3(_SOURCES + key).digest()
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return key, Path(root, "ggml_py", "compiled", f"{key[0] % _FOLDERS:02x}", key[1:17].hex())
+    return key, system.cache_folder() / f"compiled/{key[0] % _FOLDERS:02x}/{key[1:17].hex()}"
 
 
 def _make_room(folder: Path, size: int) -> None:

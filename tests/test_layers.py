@@ -20,7 +20,7 @@ LAYERS = (
     ("ir",),
     ("core",),
     ("raw",),
-    ("busy", "collector", "deferred", "disk_cache", "errors", "files"),
+    ("busy", "collector", "deferred", "disk_cache", "errors", "files", "system"),
 )
 # `ggml_py` itself re-exports the session, so only the top layer may import from it.
 DEPTHS = {f"ggml_py.{name}": depth for depth, names in enumerate(LAYERS) for name in names} | {"ggml_py": 0}

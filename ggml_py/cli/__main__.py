@@ -14,6 +14,7 @@ from ggml_py.errors import Error, printable
 
 COMMANDS = devices, inspect, run, bench, check, convert, chat
 FAILED = 2
+CLOSED_PIPE = 141  # what a shell reports for SIGPIPE, which Windows lacks
 
 
 class _Parser(argparse.ArgumentParser):
@@ -54,7 +55,7 @@ def main(words: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except (Error, OSError, MemoryError) as error:
         if isinstance(error, OSError) and error.errno == errno.EPIPE:
-            return 128 + signal.SIGPIPE
+            return CLOSED_PIPE
         print(f"ggml-py: {one_line(error)}", file=sys.stderr)
         return FAILED
     return 0 if report.passed else 1

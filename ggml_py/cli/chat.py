@@ -8,6 +8,7 @@ from contextlib import suppress
 from io import TextIOWrapper
 from typing import Any, cast
 
+from ggml_py import system
 from ggml_py.cli.model import add_settings
 from ggml_py.cli.report import Report, one_line, show, waiting
 from ggml_py.errors import InvalidArgument, printable
@@ -114,7 +115,8 @@ class _Chat:
 def _converse(chat: _Chat) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  # which gives `input` editing and a history
-    _note("/clear forgets the conversation, Ctrl-C stops an answer, and Ctrl-D ends the chat.")
+    end = "Ctrl-Z and Enter" if system.IS_WINDOWS else "Ctrl-D"
+    _note(f"/clear forgets the conversation, Ctrl-C stops an answer, and {end} ends the chat.")
     while True:
         try:
             line = input("> " if sys.stdout.isatty() else "")

@@ -108,6 +108,8 @@ def _first_to_diverge(arguments: argparse.Namespace, feeds: Feeds, tolerance: fl
         with waiting("looking for the node"):
             outputs, expected = session.run(None, feeds), Reference(copy, feeds, arguments.threads).run()
         errors = _errors(session, outputs, expected)
+        del outputs, expected
+        session.close()  # Windows cannot delete a file that is mapped
     for name, node in makers.items():
         if errors[name] > tolerance:
             return {"name": node.name, "operator": node.op_type, "output": name, "error": errors[name]}

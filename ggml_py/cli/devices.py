@@ -5,14 +5,19 @@ import ctypes
 import os
 from typing import Any
 
+from ggml_py import system
 from ggml_py.cli.report import Report, table
 from ggml_py.core.device import Device, devices
 from ggml_py.runtime.runtime import choose_device
 
-_DRIVERS = (
-    "install the GPU's Vulkan driver: mesa-vulkan-drivers for AMD and Intel, or NVIDIA's own "
-    "(in a container, set NVIDIA_DRIVER_CAPABILITIES=all)"
-)
+if system.IS_WINDOWS:
+    _LOADER, _DRIVERS = "It comes with the driver:", "install the current driver from the GPU's maker"
+else:
+    _LOADER = "Install it (apt install libvulkan1), and"
+    _DRIVERS = (
+        "install the GPU's Vulkan driver: mesa-vulkan-drivers for AMD and Intel, or NVIDIA's own "
+        "(in a container, set NVIDIA_DRIVER_CAPABILITIES=all)"
+    )
 _SELECTORS = "GGML_VK_VISIBLE_DEVICES", "VK_DRIVER_FILES", "VK_ICD_FILENAMES"
 
 
@@ -41,9 +46,9 @@ def main(_: argparse.Namespace) -> Report:
 
 def _why_no_gpu(found: list[Device]) -> str:
     try:
-        ctypes.CDLL("libvulkan.so.1")
+        ctypes.CDLL(system.VULKAN_LOADER)
     except OSError:
-        return f"There is no Vulkan loader. Install it (apt install libvulkan1), and {_DRIVERS}."
+        return f"There is no Vulkan loader. {_LOADER} {_DRIVERS}."
     fault = "offers only a software device" if len(found) > 1 else "finds no GPU"
     limits = " and ".join(name for name in _SELECTORS if name in os.environ)
     return f"Vulkan {fault}; {_DRIVERS}." + (f" The choice is narrowed by {limits}." if limits else "")

@@ -1,5 +1,6 @@
 """What a subcommand has to say, to scripts and to people."""
 
+import errno
 import os
 import sys
 import threading
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from tqdm import tqdm
 
+from ggml_py import system
 from ggml_py.errors import printable
 
 Item = TypeVar("Item")
@@ -26,8 +28,10 @@ def show(text: str, end: str = "\n") -> None:
     cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
         print(text, end=end, flush=True)
-    except OSError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
+        if system.is_broken_pipe(error):
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
         raise
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
+from ggml_py import system
 from ggml_py.core import quotas
 from ggml_py.errors import DeviceError, InvalidArgument
 from ggml_py.raw import checked, ffi, lib, libraries
@@ -145,4 +146,4 @@ def find_device(name: str | Device) -> Device:
 
 def default_threads() -> int:
     """The number of cores that this process may use."""
-    return math.ceil(min(len(os.sched_getaffinity(0)), quotas.cores(), lib.GGML_MAX_N_THREADS))
+    return math.ceil(min(system.usable_cores(), quotas.cores(), lib.GGML_MAX_N_THREADS))

@@ -1,13 +1,13 @@
 """What this process may use. In a container that is less than the machine that the kernel shows it."""
 
 import math
-import mmap
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from ggml_py import system
 from ggml_py.errors import OutOfMemory
 
 _MEMBERSHIPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -50,6 +50,6 @@ def check_memory(nbytes: int) -> None:
 def check_headroom() -> None:
     """Call this before a compiler. Once one has met the end of memory, oneDNN's fails for good and LLVM aborts."""
     try:
-        mmap.mmap(-1, _HEADROOM, mmap.MAP_PRIVATE).close()
+        system.private_pages(_HEADROOM).close()
     except OSError:
         raise OutOfMemory("the host has no room to compile a kernel") from None

@@ -1,25 +1,22 @@
 """Host memory for weights. Most of the time that loading takes goes into the first touch of each page."""
 
-import ctypes
 import mmap
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from ggml_py import system
 from ggml_py.core import quotas
 from ggml_py.errors import OutOfMemory
 
 _ALIGNMENT = 256  # bytes
 _SMALLEST_PIECE = 1 << 16  # a smaller array comes from numpy
-_LARGEST_SLAB = 1 << 25
+_LARGEST_SLAB = 1 << 25 if system.HAS_HUGE_PAGES else 0  # without them, each weight may as well be freed whole
 _MOST_SPARE = 1 << 25  # bytes, but for a single piece: nothing may come to use them, as when weights go to a GPU
-_MADVISE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
 
 Piece = tuple[mmap.mmap, int, int]  # a slab, a start and a length, in whole pages
 
@@ -69,12 +66,9 @@ class Slabs:
 
 def _new_slab(nbytes: int) -> mmap.mmap:
     try:
-        slab = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        return system.private_pages(nbytes, huge=True)
     except (OSError, OverflowError):
         raise OutOfMemory(f"the host has no room for {nbytes:,} bytes of weights") from None
-    with suppress(OSError):  # a kernel without them
-        slab.madvise(mmap.MADV_HUGEPAGE)
-    return slab
 
 
 def _spare(length: int) -> Piece | None:
@@ -104,17 +98,11 @@ def _joined(pieces: list[Piece]) -> list[Piece]:
 
 def _give_back(piece: Piece) -> None:
     if (spares := _spares.pieces) is None:
-        _release(piece)
+        system.discard_pages(*piece)
         return
     spares.append(piece)
     while len(spares) > 1 and sum(length for *_, length in spares) > _MOST_SPARE:
-        _release(spares.pop(0))
-
-
-def _release(piece: Piece) -> None:
-    slab, start, length = piece
-    with suppress(OSError):  # they are locked
-        slab.madvise(mmap.MADV_DONTNEED, start, length)
+        system.discard_pages(*spares.pop(0))
 
 
 @contextmanager
@@ -129,7 +117,7 @@ def reusing_memory() -> Iterator[None]:
             _give_back(piece)
 
 
-def letting_go_of_pages(array: np.ndarray) -> tuple[Any, int, int, int] | None:
+def letting_go_of_pages(array: np.ndarray) -> system.NativeCall | None:
     """For one in a mapped file, a C function and its arguments. The pages are mapped again if they are read."""
     owner: Any = array
     while isinstance(owner, (np.ndarray, memoryview)):
@@ -138,7 +126,7 @@ def letting_go_of_pages(array: np.ndarray) -> tuple[Any, int, int, int] | None:
         return None
     start, stop = np.lib.array_utils.byte_bounds(array)
     start -= start % mmap.PAGESIZE
-    return _MADVISE, start, stop - start, mmap.MADV_DONTNEED
+    return system.paging_out(start, stop - start)
 
 
 def let_go_of_pages(array: np.ndarray) -> None:

@@ -5,6 +5,7 @@ import weakref
 from pathlib import Path
 from typing import BinaryIO
 
+from ggml_py import system
 from ggml_py.errors import InvalidState
 
 
@@ -14,12 +15,12 @@ class MappedFile:
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._path, self._descriptor = os.path.realpath(path), os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self._then = os.fstat(self._descriptor)
+        self._changed, self._then = system.change_time(self._descriptor), os.fstat(self._descriptor)
 
     def is_untouched(self) -> bool:
         """Stricter than `check`: a new name or mode counts too, and a write cannot be hidden."""
         try:
-            return os.fstat(self._descriptor).st_ctime_ns == self._then.st_ctime_ns
+            return system.change_time(self._descriptor) == self._changed
         except OSError:
             return False
 

@@ -4,11 +4,25 @@ import argparse
 import runpy
 import shutil
 import sys
+import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 
 from ggml_py.errors import Error
 from ggml_py.ort.swap import install
+
+
+def _script_behind(program: str) -> str:
+    """On Windows, conda's launcher of a command starts a script beside it."""
+    beside = Path(program).with_name(f"{Path(program).stem}-script.py") if program.lower().endswith(".exe") else None
+    return str(beside) if beside and beside.is_file() else program
+
+
+def _is_foreign(program: Path) -> bool:
+    """pip's launcher on Windows ends in a zip archive with the script, which Python can run."""
+    if not program.is_file() or zipfile.is_zipfile(program):
+        return False
+    return program.suffix.lower() in (".bat", ".cmd") or program.read_bytes().startswith((b"\x7fELF", b"MZ\x90\0"))
 
 
 def main() -> None:
@@ -23,7 +37,8 @@ def main() -> None:
         if not find_spec(given.program.partition(".")[0]):
             parser.error(f"there is no module named {given.program!r}")
     elif script := given.program if Path(given.program).exists() else shutil.which(given.program):
-        if Path(script).is_file() and Path(script).read_bytes().startswith(b"\x7fELF"):
+        script = _script_behind(script)
+        if _is_foreign(Path(script)):
             parser.error(f"{script!r} is not written in Python, so its runtime cannot be replaced")
         given.program = script
         sys.path.insert(0, str(Path(script).resolve().parent))

@@ -11,6 +11,7 @@ from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
+from ggml_py import system
 from ggml_py.busy import busy
 from ggml_py.errors import DeviceError, InvalidState, printable
 from ggml_py.raw import _declarations
@@ -26,7 +27,6 @@ _loading = threading.RLock()
 _SPINS = 5000  # about 0.1 ms: long enough to bridge the Python between two steps
 _OMP_PAUSE_SOFT = 1
 vulkan_is_inherited = False
-_FOR_GOOD = os.RTLD_NOW | os.RTLD_NODELETE  # cffi closes a library at exit, while finalisers may still call it
 
 
 def _once(load: Callable[[], Any]) -> Callable[[], Any]:
@@ -40,11 +40,21 @@ def _once(load: Callable[[], Any]) -> Callable[[], Any]:
     return locked
 
 
+def library_path(name: str) -> Path:
+    return LIBRARIES / f"lib{name}{system.LIBRARY_SUFFIX}"
+
+
+def _for_good(path: Path) -> Any:
+    """cffi would close a library at exit, while finalisers may still call it. ctypes never does."""
+    ctypes.CDLL(str(path))
+    return ffi.dlopen(str(path))
+
+
 def _open(name: str) -> Any:
     try:
-        return ffi.dlopen(str(LIBRARIES / name), _FOR_GOOD)
+        return _for_good(path := library_path(name))
     except OSError as error:
-        raise InvalidState(f"cannot load {name}; build it with ./build_ggml.sh or pip install ({error})") from None
+        raise InvalidState(f"cannot load {path.name}; build it with ./build_ggml.sh or pip install ({error})") from None
 
 
 def _log(level: int, text: Any, _: Any) -> None:
@@ -72,30 +82,36 @@ def _brief_spinning() -> Iterator[None]:
             del os.environ["GOMP_SPINCOUNT"]
 
 
+@_once
 @_brief_spinning()
-def _load_openmp() -> None:
-    """The system's, which other libraries share, or else the wheel's spare."""
-    for name in ("libgomp.so.1", LIBRARIES / "spare" / "libgomp.so.1"):
+def _openmp() -> ctypes.CDLL | None:
+    """The system's, which other libraries share, or else the wheel's spare. Windows has none of its own."""
+    paths = [LIBRARIES / system.OPENMP] if system.IS_WINDOWS else [system.OPENMP, LIBRARIES / "spare" / system.OPENMP]
+    for path in paths:
         with suppress(OSError):
-            os.register_at_fork(before=partial(_pause_openmp, ctypes.CDLL(str(name))))
-            return
+            loaded = ctypes.CDLL(str(path))
+            system.at_fork(before=partial(_pause_openmp, loaded))
+            return loaded
+    return None
+
+
+def openmp() -> Any:
+    """As the loader does, prefer one that the process has made global: a preloaded libiomp5, or PyTorch's libgomp."""
+    process = system.global_symbols()
+    return process if hasattr(process, "GOMP_parallel") else _openmp()
 
 
 def _pause_openmp(loaded: ctypes.CDLL) -> None:
     """A forked child would wait for ever on its parent's pool of threads. A global runtime may hold that pool."""
-    for runtime in (loaded, ctypes.CDLL(None)):
-        if hasattr(runtime, "omp_pause_resource_all"):
-            runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+    for runtime in (loaded, system.global_symbols()):
+        if pause := getattr(runtime, "omp_pause_resource_all", None):
+            pause(_OMP_PAUSE_SOFT)
 
 
 def _inherit_vulkan() -> None:
     global vulkan_is_inherited
     vulkan_is_inherited = True
-    # Mesa's exit handler joins threads that a child lacks, and crashes. So once Python has finished, flush C's streams
-    # and leave without the inherited handlers, as multiprocessing's workers do. The last to register runs first.
-    libc = ctypes.CDLL(None)
-    libc.on_exit(libc._exit, None)
-    libc["__cxa_atexit"](libc.fflush, None, None)
+    system.skip_inherited_exit_handlers()  # Mesa's joins threads that a child lacks, and crashes
 
 
 def check_vulkan_is_ours() -> None:
@@ -109,16 +125,16 @@ def check_vulkan_is_ours() -> None:
 
 @_once
 def shim() -> Any:
-    _load_openmp()
+    _openmp()
     # Otherwise ggml takes over std::terminate, and forks a debugger when it aborts.
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")
-    return _open("libggml-shim.so")
+    return _open("ggml-shim")
 
 
 @_once
 def base() -> Any:
     discard_log = ffi.addressof(shim(), "ggml_py_discard_log")
-    library = _open("libggml-py-base.so")
+    library = _open("ggml-py-base")
     version = ffi.string(library.ggml_version()).decode()
     if version != _declarations.GGML_VERSION:
         raise InvalidState(f"{LIBRARIES} holds ggml {version}, but this binding is for {_declarations.GGML_VERSION}")
@@ -130,19 +146,25 @@ def base() -> Any:
 @_once
 def _registry() -> Any:
     base()
-    return _open("libggml.so")
+    return _open("ggml")
 
 
 def _register(path: Path) -> Any:
     """The back end's library, or None if it cannot run here."""
-    return ffi.dlopen(str(path), _FOR_GOOD) if _registry().ggml_backend_load(os.fsencode(path)) else None
+    registry = _registry()
+    try:
+        library = _for_good(path)  # first, since on Windows ggml would look for its dependencies in the working folder
+    except OSError as error:
+        _logger.error("cannot load %s: %s", path.name, error)
+        return None
+    return library if registry.ggml_backend_load(os.fsencode(path)) else None
 
 
 @_once
 def cpu() -> Any:
     """The variant of the CPU back end that makes the most of this processor."""
     base()
-    variants = sorted(LIBRARIES.glob("libggml-cpu-*.so"))
+    variants = sorted(LIBRARIES.glob(library_path("ggml-cpu-*").name))
     library = variants and _register(max(variants, key=lambda path: ctypes.CDLL(str(path)).ggml_backend_score()))
     if not library:
         raise DeviceError(f"no CPU back end in {LIBRARIES} runs on this processor")
@@ -152,8 +174,8 @@ def cpu() -> Any:
 @_once
 def vulkan() -> Any:
     """The Vulkan back end, or None on a machine with no Vulkan loader or driver."""
-    if library := _register(LIBRARIES / "libggml-vulkan.so"):
-        os.register_at_fork(after_in_child=_inherit_vulkan)
+    if library := _register(library_path("ggml-vulkan")):
+        system.at_fork(after_in_child=_inherit_vulkan)
     return library
 
 

@@ -232,7 +232,7 @@ def test_a_real_ctrl_c(device):
 
 
 def closing_the_shim():
-    ffi.dlclose(libraries._open("libggml-shim.so"))
+    ffi.dlclose(libraries._open("ggml-shim"))
     assert "libggml-shim" in Path("/proc/self/maps").read_text()
 
 

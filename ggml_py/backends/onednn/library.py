@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ggml_py import system
 from ggml_py.backends.onednn import constants
 from ggml_py.backends.onednn.openmp import OpenMp, function_address
 from ggml_py.errors import DeviceError, OutOfMemory
 from ggml_py.raw import libraries
 
-PACKAGED = libraries.LIBRARIES / "libdnnlpy.so"
+PACKAGED = libraries.library_path("dnnlpy")
 TYPES = {
     "bfloat16": constants.dnnl_bf16,
     "float32": constants.dnnl_f32,
@@ -180,8 +181,8 @@ class Library:
 
 
 def find_library() -> Library | None:
-    """The package's own, unless $GGML_PY_ONEDNN names another or is "off"."""
-    path = os.environ.get("GGML_PY_ONEDNN") or str(PACKAGED)
+    """The package's own, unless $GGML_PY_ONEDNN names another or is "off". On Arm the package has none."""
+    path = os.environ.get("GGML_PY_ONEDNN") or ("off" if system.IS_ARM else str(PACKAGED))
     return None if path == "off" else _load(path)
 
 

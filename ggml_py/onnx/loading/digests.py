@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from blake3 import blake3
 
+from ggml_py import system
 from ggml_py.busy import Helpers
 from ggml_py.ir.sizes import ceil_div
 from ggml_py.onnx.loading.wire import Span
@@ -30,9 +31,9 @@ class Stamp(NamedTuple):
     changed: int
 
 
-def stamp(file: BinaryIO | os.PathLike[str]) -> Stamp:
-    status = os.stat(file if isinstance(file, os.PathLike) else file.fileno())
-    return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+def stamp(file: BinaryIO) -> Stamp:
+    status = os.fstat(file.fileno())
+    return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, system.change_time(file.fileno()))
 
 
 def file_digest(file: BinaryIO, size: int, helpers: Helpers, kept: Contents) -> bytes | None:
@@ -77,7 +78,7 @@ def _piece_digest(descriptor: int, start: int, size: int, blocks: Sequence[Block
             buffers += scratch[filled:at], data
             filled = at + len(data)
         buffers.append(scratch[filled:length])
-        if os.preadv(descriptor, buffers, offset) != length:
+        if system.read_at(descriptor, buffers, offset) != length:
             return b""
         for buffer in buffers:
             digest.update(buffer)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ggml_py import system
 from ggml_py.errors import FileNotFound, InvalidArgument, InvalidModel, InvalidType, NotAModel
 
 LLAMA_CPP_ADVICE = (
@@ -86,7 +87,9 @@ def external_path(folder: Path | None, location: str) -> Path:
         raise InvalidModel(
             f"its data is in the file {location!r}, so load the model by its path, or name the folder in external_data"
         )
-    if not location or "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
+    # This comes before any look at the path, which on Windows may name another machine.
+    is_inside = not Path(location).anchor and ".." not in Path(location).parts
+    if not (location and "\0" not in location and is_inside and system.names_a_plain_file(location)):
         raise InvalidModel(f"its external data {location!r} must be a relative path inside the model's folder")
     folder = _real(folder)
     # A hub cache entry, such as models--maker--name, keeps its files in blobs/ and links to them from snapshots/.

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ggml_py import disk_cache
+from ggml_py import disk_cache, system
 from ggml_py.busy import Helpers
 from ggml_py.core.weight_memory import Slabs
 from ggml_py.onnx.graph import ModelMetadata, Ports
@@ -85,7 +85,10 @@ class History:
         return _HASHED_PER_GRAPH_BYTE * graph_bytes * self._threads
 
     def _is_unchanged(self) -> bool:
+        if self._path is None:
+            return False
         try:
-            return self._path is not None and stamp(self._file) == stamp(self._path) == self._stamp
+            with open(self._path, "rb", opener=system.open_without_waiting) as named:
+                return stamp(self._file) == stamp(named) == self._stamp
         except OSError:
             return False

@@ -14,6 +14,7 @@ from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
+from ggml_py import system
 from ggml_py.busy import Helpers, Job
 from ggml_py.core.context import natural_type
 from ggml_py.core.quantize import Quantized
@@ -309,7 +310,7 @@ def _decoded(tensor: pb.TensorProto) -> np.ndarray:
 
 
 def _fill(descriptor: int, data: np.ndarray, offset: int) -> bool:
-    while len(data) and (count := os.preadv(descriptor, [data.data], offset)):
+    while len(data) and (count := system.read_at(descriptor, [data.data], offset)):
         data, offset = data[count:], offset + count
     return not len(data)
 
