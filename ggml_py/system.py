@@ -24,8 +24,12 @@ NativeCall = tuple[Any, int, int, int]  # a C function and its arguments
 
 
 def cache_folder() -> Path:
-    given = os.environ.get("XDG_CACHE_HOME")
-    return Path(given, "ggml_py") if given else _usual_cache_folder()
+    """$XDG_CACHE_HOME moves it on every system."""
+    if given := os.environ.get("XDG_CACHE_HOME"):
+        return Path(given, "ggml_py")
+    import platformdirs  # 5 ms, which a process without a session is spared
+
+    return platformdirs.user_cache_path("ggml_py", appauthor=False)
 
 
 def _make_durable(file: BinaryIO) -> None:
@@ -38,7 +42,6 @@ if sys.platform == "win32":
     from ctypes import wintypes
 
     import filelock
-    import platformdirs
     import psutil
 
     HAS_HUGE_PAGES = False  # they need a privilege
@@ -49,7 +52,8 @@ if sys.platform == "win32":
     _kernel.ReOpenFile.argtypes = wintypes.HANDLE, wintypes.DWORD, wintypes.DWORD, wintypes.DWORD
     _kernel.ReOpenFile.restype = wintypes.HANDLE
     _kernel.GetFileInformationByHandleEx.argtypes = wintypes.HANDLE, ctypes.c_int, wintypes.LPVOID, wintypes.DWORD
-    _kernel.VirtualUnlock.argtypes = wintypes.LPVOID, ctypes.c_size_t
+    # Pages that were not locked leave the working set. The third argument is there to match `NativeCall`.
+    _UNLOCK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("VirtualUnlock", _kernel))
 
     def global_symbols() -> ctypes.CDLL | None:
         return None
@@ -60,17 +64,14 @@ if sys.platform == "win32":
     def usable_cores() -> int:
         return len(psutil.Process().cpu_affinity())
 
-    def _usual_cache_folder() -> Path:
-        return platformdirs.user_cache_path("ggml_py", appauthor=False)
-
     def private_pages(nbytes: int, *, huge: bool = False) -> mmap.mmap:
         return mmap.mmap(-1, nbytes)
 
     def discard_pages(pages: mmap.mmap, start: int, length: int) -> None:
-        _kernel.VirtualUnlock(ctypes.addressof(ctypes.c_char.from_buffer(pages, start)), length)
+        _UNLOCK(ctypes.addressof(ctypes.c_char.from_buffer(pages, start)), length, 0)
 
     def paging_out(address: int, length: int) -> NativeCall:
-        return _kernel.VirtualUnlock, address, length, 0  # pages that were not locked leave the working set
+        return _UNLOCK, address, length, 0
 
     def read_at(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
         # Every read moves its handle's position, even one at a given offset.
@@ -94,6 +95,10 @@ if sys.platform == "win32":
     def names_a_plain_file(path: str) -> bool:
         # "C:x" and "x:y" are a file on a drive and a stream, and "NUL" or "COM1.bin" is a device in any folder.
         return ":" not in path and not os.path.abspath(os.path.join("C:\\", path)).startswith("\\\\.\\")
+
+    def output_encoding() -> str | None:
+        # A console takes Unicode, but a pipe or a file would get a code page that lacks most scripts.
+        return None if os.environ.get("PYTHONIOENCODING") else "utf-8"
 
     def is_broken_pipe(error: OSError) -> bool:
         return error.errno in (errno.EPIPE, errno.EINVAL)
@@ -135,9 +140,6 @@ else:
     def usable_cores() -> int:
         return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
-    def _usual_cache_folder() -> Path:
-        return Path(os.path.expanduser("~/.cache"), "ggml_py")
-
     def private_pages(nbytes: int, *, huge: bool = False) -> mmap.mmap:
         """A forked child gets its own copy."""
         pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
@@ -169,6 +171,10 @@ else:
     def names_a_plain_file(path: str) -> bool:
         """Whether a relative path has no other meaning to the system."""
         return True
+
+    def output_encoding() -> str | None:
+        """For standard output. None leaves it as Python chose."""
+        return None
 
     def is_broken_pipe(error: OSError) -> bool:
         """Of a failed write to standard output."""

@@ -1,4 +1,5 @@
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -8,6 +9,9 @@ import ggml_py as gg
 from ggml_py.ir.node import Node
 from ggml_py.runtime.runtime import Runtime
 from ggml_py.runtime.serialization import NotData, dumps, loads
+
+# The build, and the generator that reads its headers, run only on Linux.
+collect_ignore = [] if sys.platform == "linux" else ["raw/test_build.py", "raw/test_generated.py"]
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

@@ -25,7 +25,7 @@ class Report(NamedTuple):
 
 
 def show(text: str, end: str = "\n") -> None:
-    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
+    cast(TextIOWrapper, sys.stdout).reconfigure(encoding=system.output_encoding(), errors="backslashreplace")
     try:
         print(text, end=end, flush=True)
     except OSError as error:

@@ -5,7 +5,6 @@ import re
 import signal
 import subprocess
 import sys
-import termios
 import zipfile
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from platforms import needs_links, needs_named_pipes, needs_terminal
 
 from ggml_py.cli.__main__ import _parsed, main
 from ggml_py.compiler import patterns
@@ -212,6 +212,7 @@ def test_an_error_is_one_line_and_changes_no_file(capsys, tmp_path, line, cause)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@needs_links
 def test_an_earlier_result_is_replaced_through_its_link_and_stays_private(ask):
     Path("both.npz").chmod(0o600)
     Path("outputs.npz").symlink_to("both.npz")
@@ -219,6 +220,7 @@ def test_an_earlier_result_is_replaced_through_its_link_and_stays_private(ask):
     assert list(np.load("both.npz")) == ["file"] and Path("both.npz").stat().st_mode & 0o777 == 0o600
 
 
+@needs_named_pipes
 def test_a_pipe_is_written_to_and_stays_a_pipe():
     os.mkfifo("pipe")
     with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
@@ -271,11 +273,14 @@ def test_a_closed_pipe_ends_it_quietly():
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
+@needs_terminal
 def test_long_work_shows_a_clock_and_ctrl_c_loses_nothing(tmp_path):
     save("""endless (float[2, 3] x) => (float[2, 3] y) <int64 n = {100000000000}, bool go = {1}> {
         y = Loop(n, go, x) <body = step (int64 i, bool c, float[2, 3] v) => (bool d, float[2, 3] w) {
             d = Identity(c)  w = Neg(v) }> }""")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    import termios
+
     screen, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
     hearing = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs inherit a deaf ear

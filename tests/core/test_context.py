@@ -1,6 +1,5 @@
 """Building graphs, and what happens when it is done wrong."""
 
-import ctypes
 import gc
 import mmap
 import shutil
@@ -11,6 +10,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from platforms import forbid_page
 
 import ggml_py as gg
 from ggml_py.raw import ffi, lib
@@ -212,7 +212,7 @@ def test_a_partial_rope_reads_only_its_own_factors(ctx):
     # The factors end where their page does, and the next page cannot be read.
     pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.float32)
     pages[:], end = 1, pages.ctypes.data + mmap.PAGESIZE
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0) == 0
+    forbid_page(end)
     buffer = ffi.gc(
         lib.ggml_backend_cpu_buffer_from_ptr(ffi.from_buffer(pages), mmap.PAGESIZE), lib.ggml_backend_buffer_free
     )

@@ -5,13 +5,14 @@ import mmap
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from platforms import private_bytes, windows_lacks
 
-from benchmarks.memory import bytes_of
 from ggml_py.core.weight_memory import Slabs, reusing_memory
 
 UNIT = 32 * mmap.PAGESIZE
 
 
+@windows_lacks("huge pages for ordinary programs, so weights share no slab")
 def test_neighbouring_spare_pages_serve_weights_of_other_sizes():
     slabs = Slabs()
     _first = slabs.take(8 * UNIT)  # so that the slab has room for the rest
@@ -39,6 +40,6 @@ def test_spare_pages_that_nothing_takes_go_back_meanwhile():
     slabs = Slabs()
     weights = [slabs.copy(np.ones(4 << 20, np.uint8)) for _ in range(32)]
     with reusing_memory():
-        before = bytes_of("RssAnon")
+        before = private_bytes()
         del weights
-        assert before - bytes_of("RssAnon") > 80 << 20
+        assert before - private_bytes() > 80 << 20

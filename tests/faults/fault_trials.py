@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from platforms import WINDOWS
 
 from benchmarks.load import expected
 
@@ -41,7 +42,7 @@ def finish(process, patience=600):
         output, errors = process.communicate(timeout=patience)
     finally:
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+            process.kill() if WINDOWS else os.killpg(process.pid, signal.SIGKILL)
     print(output)
     errors = "\n".join(line for line in errors.splitlines() if "AddressSanitizer failed to allocate" not in line)
     assert (process.returncode, errors) == (0, ""), errors

@@ -8,10 +8,10 @@ import os
 import numpy as np
 import pytest
 from fault_trials import Driver, alone, assert_works, unsanitized
+from platforms import WINDOWS, private_bytes, windows_lacks
 
 import ggml_py as gg
 from benchmarks import load
-from benchmarks.memory import bytes_of
 from ggml_py.backends.memory import Allocation
 from ggml_py.backends.onednn import cache
 from ggml_py.backends.vulkan import device as gpu_device
@@ -65,8 +65,9 @@ def changing_sizes():
             for height, width in np.ndindex(12, 12):
                 session.run(None, {"x": np.ones((1, 32, 2 + height, 2 + width), np.float32)})
         gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
-        megabytes.append(bytes_of("RssAnon") / 1e6)
+        if not WINDOWS:
+            ctypes.CDLL(None).malloc_trim(0)
+        megabytes.append(private_bytes() / 1e6)
     assert megabytes[-1] - megabytes[0] < 3, megabytes
 
 
@@ -81,7 +82,7 @@ def changing_lengths():
     layer, sizes = gg.jit(lambda x: gg.array.attention(x @ w, x, x), device="cpu"), []
     for length, batch in itertools.product(range(200, 40, -1), (3, 2, 1)):
         layer(np.ones((batch, length, 64), np.float32))
-        sizes.append(bytes_of("RssAnon"))
+        sizes.append(private_bytes())
     assert max(sizes) - sizes[6] < 2 * 1000 * cache.MOST_REMEMBERED, sizes[::40]
 
 
@@ -182,6 +183,7 @@ GROUPS = {
 
 
 @pytest.mark.parametrize("case", GROUPS)
+@windows_lacks("control groups")
 def test_control_groups_limit_threads_and_memory(case, tmp_path, monkeypatch):
     memberships, files, (threads, memory) = GROUPS[case]
     for name, text in {"memberships": memberships, **files}.items():

@@ -1,6 +1,5 @@
 import gc
 import os
-import resource
 import shutil
 import signal
 import zlib
@@ -12,6 +11,7 @@ import zstandard
 from fault_trials import alone, assert_works, finish, start
 from hypothesis import given
 from hypothesis import strategies as st
+from platforms import WINDOWS, needs_limits
 
 import ggml_py as gg
 from benchmarks.load import NETWORK, feeds_for
@@ -101,7 +101,7 @@ def test_the_files_that_were_used_least_lately_make_room(folder, monkeypatch, bo
             os.utime(file, ns=(0, file.stat().st_mtime_ns - 10**9))
         assert disk_cache.read(b"a")
     assert [key for key in b"abcde" if disk_cache.read(bytes([key]))] == list(b"ade")
-    assert folder.stat().st_mode & 0o077 == 0
+    assert WINDOWS or folder.stat().st_mode & 0o077 == 0
 
 
 def without_the_cache():
@@ -131,6 +131,8 @@ def test_folders_and_files_in_each_others_places(folder):
 
 
 def without_writing(folder):
+    import resource
+
     os.chdir(folder)
     os.environ["XDG_CACHE_HOME"] = "."  # the folders above may be closed to other users
     expected, kernels = start_afresh(), Path("ggml_py/compiled")
@@ -151,6 +153,7 @@ def without_writing(folder):
     assert {file: file.stat().st_mtime_ns for file in files_in(kernels)} == written
 
 
+@needs_limits
 def test_a_full_disk_and_then_a_read_only_folder(gpu, tmp_path):
     alone(without_writing, str(tmp_path), MESA_SHADER_CACHE_DISABLE="true")
 

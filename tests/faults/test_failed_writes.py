@@ -2,7 +2,6 @@
 
 import errno
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from platforms import WINDOWS, needs_limits, only_windows, windows_lacks
 
 import ggml_py as gg
 from ggml_py.cli.__main__ import main
@@ -41,6 +41,8 @@ def contents():
 
 
 def with_room_for(nbytes, write):
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, limits[1]))
     try:
@@ -49,15 +51,27 @@ def with_room_for(nbytes, write):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+UNWRITABLE_ON_LINUX = [
+    ("/dev/full", gg.WriteError, "No space left"),
+    ("/sys/read-only", gg.WriteError, "cannot write '/sys/read-only'"),
+    ("folder", IsADirectoryError, "Is a directory"),
+    ("absent/", gg.WriteError, "Is a directory"),
+    ("x" * 300, gg.WriteError, "too long"),
+]
+UNWRITABLE_ON_WINDOWS = [
+    ("folder", PermissionError, "cannot write 'folder'"),
+    ("absent/", gg.WriteError, "cannot write"),
+    ("absent\\", gg.WriteError, "cannot write"),
+    ("what?", gg.WriteError, "cannot write"),
+    ("x" * 300, gg.WriteError, "cannot write"),
+]
+
+
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize(
     ("target", "error", "cause"),
     [
-        ("/dev/full", gg.WriteError, "No space left"),
-        ("/sys/read-only", gg.WriteError, "cannot write '/sys/read-only'"),
-        ("folder", IsADirectoryError, "Is a directory"),
-        ("absent/", gg.WriteError, "Is a directory"),
-        ("x" * 300, gg.WriteError, "too long"),
+        *(UNWRITABLE_ON_WINDOWS if WINDOWS else UNWRITABLE_ON_LINUX),
         ("absent/out", gg.FileNotFound, "no folder absent"),
         ("x.npy/out", gg.FileNotFound, "no folder x.npy"),
         ("", gg.InvalidArgument, "name"),
@@ -74,6 +88,7 @@ def test_a_target_that_cannot_be_written(writer, target, error, cause):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
+@needs_limits
 def test_running_out_of_room_keeps_the_earlier_file(writer):
     WRITERS[writer]("out")
     before = contents()
@@ -83,6 +98,7 @@ def test_running_out_of_room_keeps_the_earlier_file(writer):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+@needs_limits
 def test_a_command_that_runs_out_of_room_says_so(command, capsys):
     words = [*command.split(), "out"]
     assert main(words) == 0
@@ -111,6 +127,7 @@ def test_ctrl_c_leaves_nothing():
     assert interrupted(signal.SIGINT) == 130 and contents() == before
 
 
+@windows_lacks("SIGKILL or file modes")
 def test_killed_conversions_leave_one_draft_which_the_next_write_removes():
     WRITERS["write_gguf"]("out")
     os.chmod("out", 0o400)
@@ -122,6 +139,16 @@ def test_killed_conversions_leave_one_draft_which_the_next_write_removes():
     with replacing("out") as file:
         file.write(b"short")
     assert contents() == before | {Path("out"): b"short"} and os.stat("out").st_mode & 0o777 == 0o400
+
+
+@only_windows
+def test_the_next_write_removes_what_a_terminated_one_left():
+    WRITERS["write_gguf"]("out")
+    before = contents()
+    assert interrupted(signal.SIGTERM) == 3 and contents().items() > before.items()
+    with replacing("out") as file:
+        file.write(b"short")
+    assert contents() == before | {Path("out"): b"short"}
 
 
 def test_writers_of_different_targets_do_not_meet():

@@ -3,11 +3,12 @@
 import ctypes
 import os
 import shutil
-from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from fault_trials import alone
+from platforms import WINDOWS, mapped_files, needs_interposing
 
 import ggml_py as gg
 from ggml_py import array as xp
@@ -43,12 +44,14 @@ class Layers:
 
 
 def fewer_threads_than_planned():
+    process = psutil.Process()
+    others = process.num_threads() - 1 if WINDOWS else 0  # the system's own
     layers = Layers()
     layers.check()
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    process.cpu_affinity(process.cpu_affinity()[:1])
     layers.check()
     assert find_library().openmp.get_dynamic() == ("OMP_DYNAMIC" in os.environ)
-    assert len(os.listdir("/proc/self/task")) <= int(os.environ.get("OMP_THREAD_LIMIT", THREADS))
+    assert process.num_threads() - others <= int(os.environ.get("OMP_THREAD_LIMIT", THREADS))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +81,7 @@ def test_a_call_from_within_another_librarys_parallel_region(team):
 
 def make_a_runtime_global(folder):
     gg.Backend("cpu")
-    loaded = next(word for word in Path("/proc/self/maps").read_text().split() if "libgomp" in word)
+    loaded = next(path for path in mapped_files() if "libgomp" in path.name)
     ctypes.CDLL(shutil.copy(loaded, folder), ctypes.RTLD_GLOBAL)
 
 
@@ -91,6 +94,7 @@ def with_a_global_runtime(folder):
     assert os.waitpid(child, 0)[1] == 0
 
 
+@needs_interposing
 def test_another_runtime_may_take_the_place_of_ours(tmp_path):
     alone(with_a_global_runtime, str(tmp_path), LD_LIBRARY_PATH="", PYTHONWARNINGS="ignore::DeprecationWarning")
 
@@ -104,13 +108,14 @@ def denormals_with_a_global_runtime(folder):
     assert not result.any()
 
 
+@needs_interposing
 def test_denormals_count_as_zero_on_our_threads_though_another_runtime_came_later(tmp_path):
     alone(denormals_with_a_global_runtime, str(tmp_path), LD_LIBRARY_PATH="")
 
 
 def runtimes():
     Layers().check()
-    print(len({word for word in Path("/proc/self/maps").read_text().split() if "omp" in Path(word).name}))
+    print(sum("omp" in path.name for path in mapped_files()))
 
 
 def test_ggml_and_onednn_share_one_runtime():

@@ -1,12 +1,12 @@
 """Memory that really runs out. test_faulty_driver.py has the failures that a driver must be made to have."""
 
-import resource
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 from fault_trials import alone, assert_right, assert_works, unsanitized
+from platforms import WINDOWS, needs_limits
 
 import ggml_py as gg
 from benchmarks.load import NETWORK, feeds_for, model
@@ -42,12 +42,16 @@ def beyond_the_device(device):
 
 @unsanitized
 def test_a_run_beyond_the_devices_memory(device):
+    if WINDOWS and device == "cpu":
+        pytest.skip("Windows has no setrlimit")
     alone(beyond_the_device, device)
 
 
 @contextmanager
 def room_for(nbytes):
     """An address space that is full but for this much."""
+    import resource
+
     used = bytes_of("VmSize")
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (used + nbytes, before[1]))
@@ -74,6 +78,7 @@ def running_in_little_room(device):
 
 
 @unsanitized
+@needs_limits
 def test_the_hosts_memory_runs_out_during_a_run(device):
     alone(running_in_little_room, device)
 
@@ -86,6 +91,7 @@ def taking_weights_in_little_room():
 
 
 @unsanitized
+@needs_limits
 def test_a_weight_needs_no_room_for_those_that_may_follow():
     alone(taking_weights_in_little_room)
 
@@ -99,6 +105,7 @@ def loading_in_little_room(device, path):
 
 
 @unsanitized
+@needs_limits
 def test_the_hosts_memory_runs_out_during_a_load(device, tmp_path):
     graph = "g (float x) => (float y) { sums = Add(x, w) y = ReduceMax<keepdims = 0>(sums) }"
     (tmp_path / "model.onnx").write_bytes(model(graph, w=np.full(12 << 20, 2, np.float32)))

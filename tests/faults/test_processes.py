@@ -8,12 +8,13 @@ import queue
 import signal
 import sys
 import threading
+import time
 import traceback
-from pathlib import Path
 
 import numpy as np
 import pytest
 from fault_trials import alone, assert_works
+from platforms import WINDOWS, mapped_files, needs_fork
 
 import ggml_py as gg
 from benchmarks.load import NETWORK, feeds_for, model
@@ -73,6 +74,7 @@ def forking_in_mid_run():
         in_fork(use_all)
 
 
+@needs_fork
 def test_a_child_forked_in_mid_run_works_on_the_cpu():
     alone(forking_in_mid_run, PYTHONWARNINGS="ignore")
 
@@ -109,6 +111,7 @@ def forking_with_a_gpu():
     assert result.numpy()[0] == 4
 
 
+@needs_fork
 def test_a_child_is_refused_the_gpu_and_leaves_the_parents_alone(gpu):
     alone(forking_with_a_gpu, PYTHONWARNINGS="ignore")
 
@@ -118,6 +121,7 @@ def forking_first():
     in_fork(lambda: assert_works(gg.InferenceSession(NETWORK, device="gpu"), FEEDS))
 
 
+@needs_fork
 def test_a_child_forked_before_vulkan_started_has_the_gpu(gpu):
     alone(forking_first, PYTHONWARNINGS="ignore")
 
@@ -215,15 +219,20 @@ def test_ctrl_c_anywhere_leaves_the_session_usable(device, tries):
     alone(interrupting_everywhere, device, tries)
 
 
+def press_ctrl_c():
+    # Windows too runs the handler on another thread than the main one. There, `os.kill` would end the process.
+    signal.raise_signal(signal.SIGINT) if WINDOWS else os.kill(os.getpid(), signal.SIGINT)
+
+
 def interrupting_by_signal(device):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     session = gg.InferenceSession(NETWORK, device=device)
     for delay in (0.01, 0.03, 0.1):
         with pytest.raises(KeyboardInterrupt):
-            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Timer(delay, press_ctrl_c).start()
             for _ in range(2000):
                 session.run(None, FEEDS)
-            signal.pause()
+            time.sleep(600)
         assert_works(session, FEEDS)
 
 
@@ -233,7 +242,7 @@ def test_a_real_ctrl_c(device):
 
 def closing_the_shim():
     ffi.dlclose(libraries._open("ggml-shim"))
-    assert "libggml-shim" in Path("/proc/self/maps").read_text()
+    assert libraries.library_path("ggml-shim").name in {path.name for path in mapped_files()}
 
 
 def test_a_library_outlives_its_handle_since_finalisers_call_it_at_exit():

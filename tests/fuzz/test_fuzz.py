@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from platforms import needs_limits
+
+pytestmark = needs_limits  # damaged files may ask for any amount of memory
 
 
 def test_damaged_files_give_a_result_or_our_error(device, tmp_path):

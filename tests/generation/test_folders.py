@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import pty
 import re
 import shutil
 import subprocess
@@ -15,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from platforms import needs_terminal
 from tiny_decoders import save, save_reciter, save_settings, user
 
 import ggml_py as gg
@@ -138,8 +138,9 @@ def test_the_command_refuses(folder, typed, words, message, monkeypatch, capsys)
     assert message in capsys.readouterr().err
 
 
+@needs_terminal
 def test_the_command_converses_on_a_terminal(folder, monkeypatch, capsys):
-    keyboard, terminal = pty.openpty()
+    keyboard, terminal = os.openpty()
     os.write(keyboard, b"Hi\n\nMore\n" + b"x" * 700 + b"\n/clear\nHi\n\x04")
     with open(terminal) as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)
@@ -157,7 +158,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         folder, path = self.server.folder, self.path.partition("?")[0]
-        files = {str(each.relative_to(folder)): each.read_bytes() for each in folder.rglob("*") if each.is_file()}
+        files = {each.relative_to(folder).as_posix(): each.read_bytes() for each in folder.rglob("*") if each.is_file()}
         if "/resolve/" in path:
             body = files[path.split("/", 5)[5]]
         elif "/tree/" in path:

@@ -3,6 +3,7 @@ import os
 import pickle
 import queue
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from platforms import WINDOWS, needs_fork, only_windows
 
 import ggml_py as gg
 import ggml_py.ort as ort
@@ -165,7 +167,7 @@ def work():
 if __name__ == "__main__":
     assert sys.argv == ["script.py", "--flag"]
     work()
-    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+    with multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver").Pool(1) as pool:
         pool.apply(work)
     subprocess.run([sys.executable, "-c", "import script; script.work()"], check=True)
 """
@@ -198,11 +200,27 @@ def test_the_launcher_finds_commands_and_names_what_it_cannot_find(python, tmp_p
     (command := tmp_path / "bin" / "tool").parent.mkdir()
     command.write_text("import onnxruntime; print(onnxruntime.__name__)")
     command.chmod(0o755)
+    if WINDOWS:  # as conda installs a command
+        command.rename(command.with_name("tool-script.py"))
+        shutil.copy(sys.executable, command.with_suffix(".exe"))
     monkeypatch.setenv("PATH", str(command.parent))
     assert python("", "-m", "ggml_py.ort", "tool").stdout == "ggml_py.ort\n"
-    assert "not written in Python" in python("", "-m", "ggml_py.ort", "/bin/sh").stderr
+    assert "not written in Python" in python("", "-m", "ggml_py.ort", sys.executable).stderr
     assert "neither a file nor a command" in python("", "-m", "ggml_py.ort", "absent").stderr
     assert "no module named 'absent'" in python("", "-m", "ggml_py.ort", "-m", "absent").stderr
+
+
+@only_windows
+def test_the_launcher_runs_a_command_that_pip_installed(python, tmp_path, monkeypatch):
+    from pip._vendor.distlib.scripts import ScriptMaker
+
+    (tmp_path / "tools.py").write_text("import onnxruntime, sys\ndef main(): print(onnxruntime.__name__, sys.argv[1:])")
+    (folder := tmp_path / "Scripts").mkdir()
+    ScriptMaker(None, str(folder)).make("tool = tools:main")
+    (folder / "batch.cmd").write_text("@echo off")
+    monkeypatch.setenv("PATH", str(folder))
+    assert python("", "-m", "ggml_py.ort", "tool").stdout == "ggml_py.ort ['script.py', '--flag']\n"
+    assert "not written in Python" in python("", "-m", "ggml_py.ort", "batch").stderr
 
 
 def test_installing_too_late_says_what_to_do():
@@ -231,6 +249,7 @@ def test_a_session_runs_in_a_spawned_worker(device):
         assert result.get(300)[0].tolist() == SUM
 
 
+@needs_fork
 def test_a_forked_worker_runs_on_the_cpu_and_is_refused_the_gpu(python, gpu):
     done = python("""
 import multiprocessing, numpy as np, ggml_py as gg

@@ -76,10 +76,10 @@ def test_tied_weights_are_stored_once_if_they_are_equal(tmp_path, difference):
 
 def test_opening_maps_the_file_and_does_not_import_onnx(proto, tmp_path):
     gg.convert(proto, tmp_path / "m.gguf", "q8_0")
-    script = """import sys, ggml_py as gg
+    script = """import psutil, sys, ggml_py as gg
 session = gg.InferenceSession(sys.argv[1], device="cpu")
 session.run(None, {"x": [[0] * 64], "flag": True})
-print("onnx" in sys.modules, sys.argv[1] in open("/proc/self/maps").read())"""
+print("onnx" in sys.modules, any(each.path.endswith("m.gguf") for each in psutil.Process().memory_maps()))"""
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "m.gguf"]).split() == [b"False", b"True"]
 
 

@@ -3,15 +3,18 @@
 import numpy as np
 import onnx
 import pytest
+from platforms import needs_limits
 from small_models import assert_agrees, assert_same, model, normal
 
 import ggml_py as gg
 from benchmarks import large_graphs
-from benchmarks.refusals import refusals
 
 
+@needs_limits
 def test_tiny_files_that_ask_for_terabytes(device):
     """By a check, and not because the capped memory ran out."""
+    from benchmarks.refusals import refusals
+
     for name, _, _, error in refusals(device):
         assert isinstance(error, gg.Error) and not isinstance(error, gg.InternalError), name
         assert "the limit is" in str(error) or not isinstance(error, MemoryError), name

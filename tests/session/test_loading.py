@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
+from platforms import WINDOWS, needs_links, only_windows, open_handles, windows_lacks
 from small_models import assert_same, model, normal
 
 import ggml_py as gg
@@ -170,9 +171,10 @@ def test_a_pickle_is_never_run(tmp_path):
 def test_what_is_no_file(tmp_path):
     with pytest.raises(gg.FileNotFound, match=r"absent\.onnx"):
         run(tmp_path / "absent.onnx")
-    os.mkfifo(tmp_path / "pipe.onnx")
+    pipe = tmp_path / "pipe.onnx"
+    pipe.touch() if WINDOWS else os.mkfifo(pipe)
     with pytest.raises(gg.InvalidModel, match="not a regular file"):
-        run(tmp_path / "pipe.onnx")
+        run(os.devnull if WINDOWS else pipe)
     with pytest.raises(gg.InvalidModel, match=r"is a folder; name one of \['pipe.onnx'\]"):
         run(tmp_path)
     with pytest.raises(gg.InvalidType, match="not int"):
@@ -361,12 +363,13 @@ def test_a_file_for_each_tensor_does_not_use_up_the_descriptors(tmp_path):
     weights = {f"w{n}": normal(1024, seed=n) for n in range(2 * tensors.MAX_MAPPED_FILES)}
     proto = model(f"g () => (float[1024] y) {{ y = Sum({', '.join(weights)}) }}", **weights)
     onnx.save(proto, tmp_path / "model.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
-    before = len(os.listdir("/dev/fd"))
+    before, each = open_handles(), 3 if WINDOWS else 2  # to map and to watch; on Windows the map has its own
     loaded = load(tmp_path / "model.onnx")
-    assert len(os.listdir("/dev/fd")) <= before + 2 * tensors.MAX_MAPPED_FILES  # one to map, one to watch
+    assert open_handles() <= before + each * tensors.MAX_MAPPED_FILES
     assert_same([array.node.value for array in loaded.body().constants.values()], list(weights.values()))
 
 
+@needs_links
 def test_external_data_in_a_hub_cache(tmp_path):
     entry = tmp_path / "models--maker--name"
     external(entry / "blobs", "model.onnx_data").rename(entry / "blobs/1234")
@@ -379,13 +382,39 @@ def test_external_data_in_a_hub_cache(tmp_path):
 
 def test_external_data_stays_within_the_models_folder(tmp_path):
     W.tofile(secret := tmp_path / "secret")
+    for location in secret, "../secret", "data/../../secret", "":
+        with pytest.raises(gg.InvalidModel, match=r"initializer 'w'.* the model's folder"):
+            run(external(tmp_path / "model", location), x=X)
+
+
+@only_windows
+@pytest.mark.parametrize(
+    "location",
+    [r"..\w", r"\w", "/w", "C:w", r"C:\w", r"\\?\C:\w", "//?/C:/w", "weights:stream", "NUL", r"data\nul", "CON"],
+)
+def test_external_data_names_no_drive_stream_or_device(tmp_path, location):
+    with pytest.raises(gg.InvalidModel, match="must be a relative path inside the model's folder"):
+        run(external(tmp_path, location), x=X)
+
+
+@only_windows
+def test_external_data_behind_either_slash_and_in_either_case(tmp_path):
+    (tmp_path / "模型").mkdir()
+    W.tofile(tmp_path / "模型/weights")
+    for location in "模型/weights", r"模型\WEIGHTS":
+        assert_same(run(external(tmp_path, location), x=X), [X @ W])
+
+
+@needs_links
+def test_external_data_is_not_followed_out_of_the_models_folder(tmp_path):
+    W.tofile(secret := tmp_path / "secret")
     (tmp_path / "blobs").mkdir()
     W.tofile(tmp_path / "blobs/1234")
     (folder := tmp_path / "snapshots/model").mkdir(parents=True)
     (folder / "link").symlink_to(secret)
     (folder / "door").symlink_to(tmp_path)
     (folder / "blob").symlink_to("../../blobs/1234")  # as in a hub cache, which this is not
-    for location in secret, "../../secret", "door/../secret", "link", "door/secret", "blob", "":
+    for location in "door/../secret", "link", "door/secret", "blob":
         with pytest.raises(gg.InvalidModel, match=r"initializer 'w'.* the model's folder"):
             run(external(folder, location), x=X)
 
@@ -417,6 +446,7 @@ def with_mapped_weights(tmp_path, converted):
 
 
 @pytest.mark.parametrize("converted", [False, True])
+@windows_lacks("way to replace or shorten a mapped file")
 def test_a_mapped_file_may_be_replaced_and_not_written_to(tmp_path, device, converted):
     path, mapped = with_mapped_weights(tmp_path, converted)
     first = gg.InferenceSession(path, device=device)
@@ -426,6 +456,25 @@ def test_a_mapped_file_may_be_replaced_and_not_written_to(tmp_path, device, conv
     assert_same(first.run(None, {"x": X}), [X @ W])
     with pytest.raises(gg.InvalidState, match="was written to"):
         second.run(None, {"x": X})
+
+
+@only_windows
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_mapped_file_is_held_until_its_session_is_closed(tmp_path, device, converted):
+    path, mapped = with_mapped_weights(tmp_path, converted)
+    with gg.InferenceSession(path, device=device) as session:
+        with pytest.raises(gg.WriteError, match="a program has it open"):
+            gg.write_gguf(mapped, {})
+        assert_same(session.run(None, {"x": X}), [X @ W])
+    gg.write_gguf(mapped, {})
+    assert not gg.GGUF(mapped).tensors and not list(tmp_path.glob(".*"))
+
+
+def test_a_file_that_is_not_mapped_may_be_deleted(tmp_path, device):
+    onnx.save(model(PRODUCT, w=W), path := tmp_path / "model.onnx")
+    session = gg.InferenceSession(path, device=device)
+    path.unlink()
+    assert_same(session.run(None, {"x": X}), [X @ W])
 
 
 @pytest.mark.parametrize("converted", [False, True])

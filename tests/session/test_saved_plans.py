@@ -13,7 +13,7 @@ import pytest
 from small_models import assert_same, model, normal
 
 import ggml_py as gg
-from ggml_py import ort
+from ggml_py import ort, system
 from ggml_py.busy import Helpers
 from ggml_py.ir import ops
 from ggml_py.ir.node import constant
@@ -114,7 +114,7 @@ LENGTHS = (300_001, 5000, 1_400_003, 5002, 131_072)  # within one of the blocks 
 def test_a_second_session_reads_its_weights_while_it_hashes_them(tmp_path):
     path, feeds = save(proto := joined_weights(LENGTHS), tmp_path / "model.onnx"), {"x": normal(1)}
     gg.InferenceSession(path, device="cpu").run(None, feeds)
-    with mock.patch.object(os, "preadv", side_effect=os.preadv) as read:
+    with mock.patch.object(system, "read_at", side_effect=system.read_at) as read:
         session = gg.InferenceSession(path, device="cpu")
     assert sum(len(buffer) for call in read.call_args_list for buffer in call.args[1]) == path.stat().st_size
     assert_right(session, proto, feeds)
