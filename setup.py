@@ -11,6 +11,8 @@ from setuptools.command.build_py import build_py
 
 class BuildWithGgml(build_py):
     def run(self) -> None:
+        if sys.platform != "linux":
+            sys.exit("ggml_py builds only on Linux; for Windows, `./build_release.sh win_amd64` makes a wheel there")
         subprocess.run([sys.executable, "-m", "vendor.build"], check=True)
         super().run()
 

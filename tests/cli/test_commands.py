@@ -267,6 +267,13 @@ def test_what_the_terminal_cannot_encode_is_escaped(monkeypatch):
     assert process.communicate()[0].startswith(b"Wrote \\xe9.npz")
 
 
+def test_a_pipe_gets_utf_8(monkeypatch):
+    monkeypatch.delenv("PYTHONIOENCODING", raising=False)
+    monkeypatch.setenv("LC_ALL", "C.UTF-8")  # which means nothing to Windows
+    process = started("run model.onnx both.npz --device cpu -o 模型.npz", stdout=subprocess.PIPE)
+    assert process.communicate()[0].startswith("Wrote 模型.npz".encode())
+
+
 def test_a_closed_pipe_ends_it_quietly():
     with started("inspect model.onnx --device cpu", stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
