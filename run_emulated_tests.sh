@@ -5,12 +5,19 @@
 # Other arguments go to pytest, in place of that choice of tests.
 set -eu
 cd "$(dirname "$0")"
-checkout=$PWD platform=${1:-}
+checkout=$PWD platform=${1:-} zoo=${GGML_PY_ZOO:-$HOME/.cache/ggml_py/zoo}
 case $platform in
-    win_amd64) tags="--platform win_amd64" tests=tests ;;
+    win_amd64)
+        tags=--platform=win_amd64
+        # pip judges a dependency's conditions by this machine.
+        also="colorama filelock psutil"
+        export GGML_PY_ZOO="Z:$zoo"
+        tests=tests
+        ;;
     linux_aarch64)
-        tags="--platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64"
-        tests="-k cpu tests/operators tests/models/test_small_models.py"
+        tags="$(seq -f --platform=manylinux_2_%g_aarch64 17 36) --platform=manylinux2014_aarch64"
+        also=
+        tests="tests/operators tests/models/test_zoo.py tests/test_system.py"
         ;;
     *) echo "usage: $0 win_amd64 | linux_aarch64 [pytest's arguments]" >&2 && exit 2 ;;
 esac
@@ -19,23 +26,23 @@ shift
 [ $# -gt 0 ] || set -- $tests
 
 [ -x .venv/bin/python ] || python3 -m venv .venv
-.venv/bin/pip install --quiet auditwheel build patchelf "py-rattler>=0.30" wheel
+.venv/bin/pip install --quiet auditwheel build huggingface_hub numpy patchelf "py-rattler>=0.30" wheel
 rm -f dist/*_"${platform#*_}".whl
 PATH="$checkout/.venv/bin:$PATH" ./build_release.sh "$platform"
 wheel=$(echo "$checkout"/dist/*_"${platform#*_}".whl)
 
-folder=build/$platform
+# This machine's Python is much faster at fetching and installing.
+GGML_PY_ZOO=$zoo .venv/bin/python -m benchmarks.zoo minilm silero-vad yolov8n
+folder=$checkout/build/$platform
 rm -rf "$folder"
 .venv/bin/python -m vendor.emulators "$platform" "$folder"
-# This machine's pip is much faster, but leaves out what is only needed on Windows.
 # shellcheck disable=SC2086
-.venv/bin/pip install --quiet --no-compile --only-binary :all: --python-version 3.12 $tags \
-    --platform "$(basename "${wheel##*-}" .whl)" --target "$folder/packages" \
-    "${wheel}[test]" colorama filelock platformdirs psutil
+.venv/bin/pip install --quiet --no-compile --only-binary :all: --python-version 3.12 $tags --upgrade \
+    --target "$folder/packages" "${wheel}[test]" $also
 
-# The tests run without the package's source beside them.
+# A copy of the checkout, with the wheel's package in place of the source.
 mkdir "$folder/checkout"
-cp -R README.md benchmarks docs examples pyproject.toml tests "$wheel" "$folder/checkout"
+git ls-files --cached --others --exclude-standard ':!ggml_py' | tar -cT - | tar -xC "$folder/checkout"
 cd "$folder/checkout"
-../python -m pip install --quiet --no-index --no-compile --force-reinstall --no-deps ./*.whl # with its launcher
+ln -s ../packages/ggml_py .
 ../python -m pytest "$@"

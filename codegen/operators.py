@@ -81,7 +81,7 @@ def _rows() -> Iterator[tuple[str, str, list[int], str]]:
 
 
 def page() -> str:
-    lines, last = [PAGE.read_text().partition(MARK)[0] + MARK.rstrip()], None
+    lines, last = [PAGE.read_text("utf-8").partition(MARK)[0] + MARK.rstrip()], None
     for domain, name, opsets, where in sorted(_rows()):
         if domain != last:
             lines += ["", f"### {domain or 'ai.onnx'}", "", "| Operator | Opsets | Runs on |", "|---|---|---|"]

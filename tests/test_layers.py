@@ -42,7 +42,7 @@ def without_lazy_exports(statements):
 
 
 def imported_by(path, modules):
-    statements, package = ast.parse(path.read_text()).body, module_name(path.with_name("__init__.py"))
+    statements, package = ast.parse(path.read_text("utf-8")).body, module_name(path.with_name("__init__.py"))
     if path.name == "__init__.py":
         statements = without_lazy_exports(statements)
     found = set()

@@ -28,11 +28,11 @@ DECODER = """decoder (int64[1, 1] input_ids, float[1, 3, n, 64] past)
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
@@ -63,7 +63,7 @@ def test_a_block_runs(block, gpu, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_commands_lead_somewhere(page):
-    text = page.read_text()
+    text = page.read_text("utf-8")
     for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
         target = page.parent / (file or page.name)
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"

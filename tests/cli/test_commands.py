@@ -303,5 +303,7 @@ def test_long_work_shows_a_clock_and_ctrl_c_loses_nothing(tmp_path):
 
 
 def test_the_manual():
-    lines = re.findall(r"^ggml-py (.*)", (Path(__file__).parents[2] / "docs/command-line.md").read_text(), re.MULTILINE)
+    lines = re.findall(
+        r"^ggml-py (.*)", (Path(__file__).parents[2] / "docs/command-line.md").read_text("utf-8"), re.MULTILINE
+    )
     assert lines and not any(main(line.split()) for line in lines)

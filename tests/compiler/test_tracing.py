@@ -324,6 +324,8 @@ def test_one_recording_serves_every_size_and_address(gpu):
 
 
 def test_the_manual_runs(capsys):
-    (block,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/arrays.md").read_text(), re.DOTALL)
+    (block,) = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/arrays.md").read_text("utf-8"), re.DOTALL
+    )
     exec(block, {})
     assert "total" in capsys.readouterr().out

@@ -52,7 +52,10 @@ def test_property_test(gpu):
 
 def test_the_manual(gpu, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks, names = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "scripting.md").read_text(), re.DOTALL), {}
+    blocks, names = (
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "scripting.md").read_text("utf-8"), re.DOTALL),
+        {},
+    )
     assert blocks
     for block in blocks:
         exec(block, names)

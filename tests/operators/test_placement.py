@@ -9,7 +9,7 @@ from codegen import operators as docs
 
 
 def test_the_page_is_current():
-    assert docs.PAGE.read_text() == docs.page(), "run `python -m codegen.operators`"
+    assert docs.PAGE.read_text("utf-8") == docs.page(), "run `python -m codegen.operators`"
 
 
 def float_steps_on_the_host(case, gpu):

@@ -265,6 +265,6 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 
 def test_the_manual(python):
-    pages = "".join((ROOT / "docs" / page).read_text() for page in ("onnxruntime.md", "migrating.md"))
+    pages = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("onnxruntime.md", "migrating.md"))
     done = python("\n".join(re.findall(r"```python\n(.*?)```", pages, re.DOTALL)))
     assert done.returncode == 0 and "[[2., 4.]]" in done.stdout and "ggml_py: running model.onnx" in done.stderr
