@@ -35,7 +35,7 @@ def test_every_module_imports_without_the_calls_that_macos_lacks():
 
 def test_only_one_module_makes_calls_that_some_system_lacks():
     calls = r"sys\.platform|\b(fcntl|msvcrt|psutil|madvise)\b|mmap\.MA[DP]|CDLL\(None|signal\.SIG(?!INT)"
-    calls += r"|os\.(sched_|register_at_fork|pread|pwrite|get\w*id|fchmod|uname|sysconf|RTLD_|O_NO)"
+    calls += r"|os\.(sched_|register_at_fork|pread|pwrite|gete?[ug]id|fchmod|uname|sysconf|RTLD_|O_NO)"
     sources = Path(gg.__file__).parent.rglob("*.py")
     assert [path.name for path in sources if re.search(calls, path.read_text("utf-8"))] == ["system.py"]
 
