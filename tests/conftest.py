@@ -10,8 +10,9 @@ from ggml_py.ir.node import Node
 from ggml_py.runtime.runtime import Runtime
 from ggml_py.runtime.serialization import NotData, dumps, loads
 
-# The build, and the generator that reads its headers, run only on Linux.
-collect_ignore = [] if sys.platform == "linux" else ["raw/test_build.py", "raw/test_generated.py"]
+# These use the build's tools, which run only on Linux.
+if sys.platform != "linux":
+    collect_ignore = ["other_gpus/test_spills.py", "raw/test_build.py", "raw/test_generated.py"]
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Or a faulty kernel would be replaced, and its tests would pass. test_first_use.py turns it on.
@@ -27,6 +28,7 @@ settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--saved-plans", action="store_true", help="run each plan only after saving and reading it")
+    parser.addoption("--kernels", default="auto", help='what "auto" stands for, such as ggml')
     parser.addoption("--model-seconds", type=float, default=10, help="the time that each model gets for real inputs")
 
 
@@ -93,4 +95,18 @@ def saved_plans(request):
     with mock.patch.object(
         Runtime, "compile", through_bytes if request.config.getoption("--saved-plans") else compile_
     ):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def default_kernels(request):
+    """The host takes what ggml lacks, so it is never forbidden."""
+    start = Runtime.__init__
+
+    def with_other_default(*arguments, kernels="auto", **settings):
+        start(*arguments, kernels=chosen if kernels == "auto" else kernels, **settings)
+        arguments[0]._options = arguments[0]._options._replace(forbids_host=False)
+
+    chosen = request.config.getoption("--kernels")
+    with mock.patch.object(Runtime, "__init__", start if chosen == "auto" else with_other_default):
         yield
