@@ -181,8 +181,8 @@ class Library:
 
 
 def find_library() -> Library | None:
-    """The package's own, unless $GGML_PY_ONEDNN names another or is "off". On Arm the package has none."""
-    path = os.environ.get("GGML_PY_ONEDNN") or ("off" if system.IS_ARM else str(PACKAGED))
+    """The package's own, unless $GGML_PY_ONEDNN names another or is "off". On Windows and Arm it has none."""
+    path = os.environ.get("GGML_PY_ONEDNN") or ("off" if system.IS_WINDOWS or system.IS_ARM else str(PACKAGED))
     return None if path == "off" else _load(path)
 
 

@@ -4,7 +4,7 @@ import ctypes
 from typing import Any
 
 from ggml_py import system
-from ggml_py.raw import ffi, libraries
+from ggml_py.raw import ffi
 
 
 def function_address(function: Any) -> int:
@@ -13,9 +13,9 @@ def function_address(function: Any) -> int:
 
 class OpenMp:
     def __init__(self, onednn: ctypes.CDLL) -> None:
-        # Windows finds a name only in the library that defines it.
-        is_its_own = hasattr(onednn, "GOMP_parallel") and not hasattr(system.global_symbols(), "GOMP_parallel")
-        self.c = onednn if is_its_own else libraries.openmp()
+        # As the loader does, prefer one that the process has made global: a preloaded libiomp5, or PyTorch's libgomp.
+        process = system.global_symbols()
+        self.c = process if process and hasattr(process, "GOMP_parallel") else onednn
         self.get_threads, self.get_dynamic, self._get_level, self._get_most_levels, self._get_limit = (
             ffi.cast("int(*)()", function_address(getattr(self.c, f"omp_get_{name}")))
             for name in ("max_threads", "dynamic", "level", "max_active_levels", "thread_limit")
