@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 WINDOWS = sys.platform == "win32"
+WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 
 
 def _can_link():
@@ -24,6 +25,10 @@ def _can_link():
 
 def windows_lacks(what):
     return pytest.mark.skipif(WINDOWS, reason=f"Windows has no {what}")
+
+
+def wine_differs(how):
+    return pytest.mark.skipif(WINE, reason=f"Wine {how}")
 
 
 only_windows = pytest.mark.skipif(not WINDOWS, reason="only Windows behaves so")

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from platforms import wine_differs
 
 import ggml_py as gg
 from ggml_py.raw import checked, ffi, lib
@@ -23,6 +24,7 @@ def test_a_package_without_its_libraries_says_how_to_build_them(tmp_path):
     assert "./build_ggml.sh" in run_python("import ggml_py; ggml_py.Backend()", cwd=tmp_path).stderr
 
 
+@wine_differs("keeps a child's environment from the host's Vulkan loader")
 def test_without_a_vulkan_driver_import_is_silent_and_the_cpu_works(monkeypatch):
     monkeypatch.setenv("VK_DRIVER_FILES", "absent.json")
     result = run_python(
