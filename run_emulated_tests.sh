@@ -33,8 +33,9 @@ wheel=$(echo "$checkout"/dist/*_"${platform#*_}".whl)
 
 # This machine's Python is much faster at fetching and installing.
 GGML_PY_ZOO=$zoo .venv/bin/python -m benchmarks.zoo minilm silero-vad yolov8n
-folder=$checkout/build/$platform
-rm -rf "$folder"
+# Outside the checkout, where setuptools would follow Wine's link to the root folder.
+folder=$(mktemp -d)
+trap 'rm -rf "$folder"' EXIT
 .venv/bin/python -m vendor.emulators "$platform" "$folder"
 # shellcheck disable=SC2086
 .venv/bin/pip install --quiet --no-compile --only-binary :all: --python-version 3.12 $tags --upgrade \

@@ -4,6 +4,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+from platforms import windows_lacks
 
 import ggml_py as gg
 
@@ -177,6 +178,7 @@ def test_a_later_part_with_all_the_tensors_gets_the_metadata_of_the_first(tmp_pa
     assert gg.GGUF(second).metadata == {"title": "whole"}
 
 
+@windows_lacks("way to replace or delete a mapped file")
 def test_an_open_file_loads_its_own_values_once_replaced_or_deleted(tmp_path, device):
     gg.write_gguf(path := tmp_path / "m.gguf", {"a": [1.0, 2.0], "b": [3.0, 4.0]})
     file, backend = gg.GGUF(path), gg.Backend(device)

@@ -281,13 +281,12 @@ def test_names_stay_text_in_a_run(device, tmp_path, caplog):
         with pytest.raises(gg.Error) as caught:
             session.run(None, feeds)
         shown.append(caught.value)
-    gg.write_gguf(tmp_path / "m.gguf", {name + "a": X, name + "b": X})
-    content = (tmp_path / "m.gguf").read_bytes()
-    (tmp_path / "m.gguf").write_bytes(content.replace(f"{name}a".encode(), f"{name}b".encode()))
+    gg.write_gguf(twice := tmp_path / "twice.gguf", {name + "a": X, name + "b": X})
+    twice.write_bytes(twice.read_bytes().replace(f"{name}a".encode(), f"{name}b".encode()))
     with pytest.raises(gg.InvalidModel, match="duplicate") as caught:
-        gg.GGUF(tmp_path / "m.gguf")
+        gg.GGUF(twice)
     assert not any("\x1b" in str(each) for each in (*shown, caught.value, caplog.messages))
-    assert os.listdir(tmp_path) == ["m.gguf"]
+    assert sorted(os.listdir(tmp_path)) == ["m.gguf", "twice.gguf"]
 
 
 def test_declared_shapes_that_are_stale_or_negative(device):

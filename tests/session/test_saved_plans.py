@@ -95,11 +95,12 @@ def test_a_second_session_compiles_nothing(device, tmp_path, compiled, form):
 def test_weights_change_while_the_name_size_time_and_graph_do_not(device, tmp_path, compiled, form, change):
     if form == "converted" and "tied" in change:
         change = {"seed": 4}  # conversion stores tied weights once, so the size would differ
-    for count, proto in ((1, network()), (2, network(**change)), (2, network())):
+    for count, proto in ((1, network()), (1, network(**change)), (0, network())):
         path = save(proto, tmp_path / "model.onnx", form)
         with gg.InferenceSession(path, device=device) as session:
             assert_right(session, proto, ids(20))
         assert compiled.call_count == count
+        compiled.reset_mock()  # its record of the calls keeps the weights mapped
 
 
 def joined_weights(lengths, seed=0):
