@@ -43,7 +43,7 @@ needs_links = pytest.mark.skipif(WINDOWS and not _can_link(), reason="this user 
 def private_bytes():
     """This process's memory, but for mapped files."""
     memory = psutil.Process().memory_info()
-    return memory.private if WINDOWS else memory.rss - memory.shared
+    return memory.pagefile if WINDOWS else memory.rss - memory.shared
 
 
 def forbid_page(address):

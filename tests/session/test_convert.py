@@ -3,12 +3,14 @@
 import base64
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import gguf
 import numpy as np
 import onnx
 import pytest
+from platforms import WINDOWS, needs_links
 from small_models import assert_same, model, normal
 
 import ggml_py as gg
@@ -49,7 +51,8 @@ def test_one_standard_file_holds_the_model(device, proto, tmp_path, external):
 def test_narrow_weights_give_the_same_results_from_either_file(proto, tmp_path, weights):
     gg.convert(proto, tmp_path / "plain.gguf")
     gg.convert(tmp_path / "plain.gguf", tmp_path / "narrow.gguf", weights)
-    gg.convert(tmp_path / "narrow.gguf", tmp_path / "narrow.gguf")
+    with pytest.raises(gg.WriteError, match="a program has it open") if WINDOWS else nullcontext():
+        gg.convert(tmp_path / "narrow.gguf", tmp_path / "narrow.gguf")
     expected = gg.InferenceSession(proto, device="cpu", weights=weights).run(None, FEEDS)[0]
     for name, asked in ("plain.gguf", weights), ("narrow.gguf", None), ("narrow.gguf", "q8_0"):
         actual = gg.InferenceSession(tmp_path / name, device="cpu", weights=asked).run(None, FEEDS)[0]
@@ -109,18 +112,19 @@ def test_a_failed_conversion_leaves_the_target_alone(tmp_path):
     ],
 )
 def test_a_file_that_is_not_whole_is_refused(proto, tmp_path, damage, error, message):
-    gg.convert(proto, tmp_path / "m.gguf", "q8_0")
-    file = gg.GGUF(tmp_path / "m.gguf")
+    gg.convert(proto, tmp_path / "whole.gguf", "q8_0")
+    file = gg.GGUF(tmp_path / "whole.gguf")
     damage(file.tensors, file.metadata)
     gg.write_gguf(tmp_path / "m.gguf", file.tensors, file.metadata)
     with pytest.raises(error, match=message):
         gg.InferenceSession(tmp_path / "m.gguf", device="cpu")
 
 
-def test_the_target_cannot_be_a_file_of_the_source(proto, tmp_path):
+@pytest.mark.parametrize("name", ["m.onnx", "m.data", pytest.param("link", marks=needs_links)])
+def test_the_target_cannot_be_a_file_of_the_source(proto, tmp_path, name):
     onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
-    (tmp_path / "link").symlink_to("m.data")
-    for name in "m.onnx", "m.data", "link":
-        with pytest.raises(gg.InvalidArgument, match="is a file of the model"):
-            gg.convert(tmp_path / "m.onnx", tmp_path / name)
+    if name == "link":
+        (tmp_path / name).symlink_to("m.data")
+    with pytest.raises(gg.InvalidArgument, match="is a file of the model"):
+        gg.convert(tmp_path / "m.onnx", tmp_path / name)
     assert_same(gg.InferenceSession(tmp_path / "m.onnx").run(["y"], FEEDS), [FEEDS["x"] @ W @ INNER])
