@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from platforms import needs_links, needs_named_pipes, needs_terminal
+from platforms import WINDOWS, needs_links, needs_named_pipes, needs_terminal
 
 from ggml_py import find_device
 from ggml_py.backends.vulkan import commands
@@ -68,7 +68,8 @@ def test_devices(ask, gpu):
 
 def test_devices_says_what_to_install(monkeypatch):
     monkeypatch.setenv("VK_DRIVER_FILES", "absent.json")
-    assert b"mesa-vulkan-drivers" in started("devices", stdout=subprocess.PIPE).communicate()[0]
+    advice = b"driver from the GPU's maker" if WINDOWS else b"mesa-vulkan-drivers"
+    assert advice in started("devices", stdout=subprocess.PIPE).communicate()[0]
 
 
 def test_devices_check_reports_each_answer(ask, gpu, monkeypatch, tmp_path):
@@ -168,6 +169,7 @@ def test_passes_to_skip_are_listed_as_people_type_them(words):
     assert _parsed(["check", "model.onnx", *options]).skip_pass == ["attention", "fusion"]
 
 
+@needs_links
 def test_check_finds_the_node_in_a_hugging_face_cache(ask):
     blobs, snapshot = Path("models--a--b/blobs"), Path("models--a--b/snapshots/main")
     blobs.mkdir(parents=True), snapshot.mkdir(parents=True), Path("weights").mkdir()

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from platforms import needs_links
 from small_models import assert_same, model, normal
 
 import ggml_py as gg
@@ -162,6 +163,7 @@ def test_weights_that_change_between_loading_and_compiling_are_not_saved(tmp_pat
     assert_right(gg.InferenceSession(path, device="cpu"), proto, feeds)
 
 
+@needs_links
 def test_links_to_external_data_are_led_elsewhere(tmp_path):
     proto = model(
         "g (float[4] x) => (float[4] y) { s = Add(x, a) t = Mul(s, b) y = Add(t, c) }",
