@@ -17,7 +17,8 @@ import importlib, mmap, os, pkgutil, sys
 import cffi, hypothesis, numpy, onnx, tqdm
 
 sys.platform = "darwin"
-del os.sched_getaffinity, os.sched_setaffinity, os.memfd_create, os.posix_fadvise, mmap.MADV_HUGEPAGE, mmap.MAP_POPULATE
+del os.sched_getaffinity, os.sched_setaffinity, os.posix_fadvise, mmap.MADV_HUGEPAGE, mmap.MAP_POPULATE
+vars(os).pop("memfd_create", None)  # some builds for Linux lack it too
 import ggml_py
 
 for module in pkgutil.walk_packages(ggml_py.__path__, "ggml_py."):

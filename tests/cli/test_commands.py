@@ -227,7 +227,7 @@ def test_convert(ask):
         ("run model.onnx both.npz -o both.npz", "would be lost"),
         ("run model.onnx both.npz -o x.npy", "is no .npz file"),
         ("run model.onnx both.npz -o checkpoint.pt", "is no .npz file"),
-        ("run model.onnx both.npz -o .", "Is a directory"),
+        ("run model.onnx both.npz -o .", "cannot write '.'" if WINDOWS else "Is a directory"),
         ("run model.onnx x.npy -o both.npz", "nothing is fed"),
         ("bench model.onnx --trace b.pb", "is no trace"),
         ("convert model.onnx bad.onnx", "is no GGUF file"),

@@ -159,15 +159,20 @@ def test_writers_of_different_targets_do_not_meet():
 
 
 def test_writers_of_one_target_take_turns():
-    def write(number):
-        with suppress(ZeroDivisionError), replacing("out") as file:
-            for _ in range(number):
-                file.write(bytes([number])), file.flush()
-            1 / (number % 3)
+    def assert_whole():
         data = Path("out").read_bytes()
         assert data[0] % 3 and data == data[:1] * data[0]
 
-    write(1)
+    def write(number):
+        with suppress(ZeroDivisionError), replacing("out") as file:
+            assert_whole()
+            for _ in range(number):
+                file.write(bytes([number])), file.flush()
+            1 / (number % 3)
+        if not WINDOWS:  # where a reader keeps the next writer from replacing the file
+            assert_whole()
+
+    Path("out").write_bytes(b"\1")
     names = contents().keys()
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(2, 100)))
