@@ -4,7 +4,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from platforms import windows_lacks
+from platforms import WINDOWS, windows_lacks
 
 import ggml_py as gg
 
@@ -70,6 +70,7 @@ def test_they_read_our_file(tmp_path, device):
     np.testing.assert_array_equal(gguf.dequantize(read["bf16"].data, read["bf16"].tensor_type), others["bf16"])
 
 
+@windows_lacks("way to replace a mapped file")
 def test_a_file_can_be_rewritten_from_itself(theirs):
     file = gg.GGUF(theirs)
     gg.write_gguf(theirs, file.tensors, file.metadata)
@@ -88,7 +89,7 @@ def test_other_files_are_refused(tmp_path):
     (tmp_path / "page.gguf").write_text("<html>Not found</html>")
     with pytest.raises(gg.InvalidModel, match="magic"):
         gg.GGUF(tmp_path / "page.gguf")
-    with pytest.raises(gg.InvalidModel, match="directory"):
+    with pytest.raises(gg.InvalidModel, match="Permission denied" if WINDOWS else "directory"):
         gg.GGUF(tmp_path)
     with pytest.raises(gg.FileNotFound):
         gg.GGUF(tmp_path / "absent.gguf")

@@ -109,7 +109,7 @@ def test_the_extra_is_named_when_it_is_missing(folder, monkeypatch):
 def test_the_manual(folder):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/language-models.md").read_text("utf-8"), re.DOTALL)
     names = {}
-    exec("\n".join(blocks).replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder)), names)
+    exec("\n".join(blocks).replace("HuggingFaceTB/SmolLM2-135M-Instruct", folder.as_posix()), names)
     assert all(reply.finish_reason for reply in names["stream"].replies)
 
 
