@@ -1,4 +1,5 @@
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -8,6 +9,10 @@ import ggml_py as gg
 from ggml_py.ir.node import Node
 from ggml_py.runtime.runtime import Runtime
 from ggml_py.runtime.serialization import NotData, dumps, loads
+
+# These use the build's tools, which run only on Linux.
+if sys.platform != "linux":
+    collect_ignore = ["other_gpus/test_spills.py", "raw/test_build.py", "raw/test_generated.py"]
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Or a faulty kernel would be replaced, and its tests would pass. test_first_use.py turns it on.

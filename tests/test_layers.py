@@ -20,7 +20,7 @@ LAYERS = (
     ("ir",),
     ("core",),
     ("raw",),
-    ("busy", "collector", "deferred", "disk_cache", "errors", "files"),
+    ("busy", "collector", "deferred", "disk_cache", "errors", "files", "system"),
 )
 # `ggml_py` itself re-exports the session, so only the top layer may import from it.
 DEPTHS = {f"ggml_py.{name}": depth for depth, names in enumerate(LAYERS) for name in names} | {"ggml_py": 0}
@@ -42,7 +42,7 @@ def without_lazy_exports(statements):
 
 
 def imported_by(path, modules):
-    statements, package = ast.parse(path.read_text()).body, module_name(path.with_name("__init__.py"))
+    statements, package = ast.parse(path.read_text("utf-8")).body, module_name(path.with_name("__init__.py"))
     if path.name == "__init__.py":
         statements = without_lazy_exports(statements)
     found = set()

@@ -5,7 +5,6 @@ import re
 import signal
 import subprocess
 import sys
-import termios
 import zipfile
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from platforms import WINDOWS, needs_links, needs_named_pipes, needs_terminal
 
 from ggml_py import find_device
 from ggml_py.backends.vulkan import commands
@@ -68,7 +68,8 @@ def test_devices(ask, gpu):
 
 def test_devices_says_what_to_install(monkeypatch):
     monkeypatch.setenv("VK_DRIVER_FILES", "absent.json")
-    assert b"mesa-vulkan-drivers" in started("devices", stdout=subprocess.PIPE).communicate()[0]
+    advice = b"driver from the GPU's maker" if WINDOWS else b"mesa-vulkan-drivers"
+    assert advice in started("devices", stdout=subprocess.PIPE).communicate()[0]
 
 
 def test_devices_check_reports_each_answer(ask, gpu, monkeypatch, tmp_path):
@@ -168,6 +169,7 @@ def test_passes_to_skip_are_listed_as_people_type_them(words):
     assert _parsed(["check", "model.onnx", *options]).skip_pass == ["attention", "fusion"]
 
 
+@needs_links
 def test_check_finds_the_node_in_a_hugging_face_cache(ask):
     blobs, snapshot = Path("models--a--b/blobs"), Path("models--a--b/snapshots/main")
     blobs.mkdir(parents=True), snapshot.mkdir(parents=True), Path("weights").mkdir()
@@ -225,7 +227,7 @@ def test_convert(ask):
         ("run model.onnx both.npz -o both.npz", "would be lost"),
         ("run model.onnx both.npz -o x.npy", "is no .npz file"),
         ("run model.onnx both.npz -o checkpoint.pt", "is no .npz file"),
-        ("run model.onnx both.npz -o .", "Is a directory"),
+        ("run model.onnx both.npz -o .", "cannot write '.'" if WINDOWS else "Is a directory"),
         ("run model.onnx x.npy -o both.npz", "nothing is fed"),
         ("bench model.onnx --trace b.pb", "is no trace"),
         ("convert model.onnx bad.onnx", "is no GGUF file"),
@@ -248,6 +250,7 @@ def test_an_error_is_one_line_and_changes_no_file(capsys, tmp_path, line, cause)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@needs_links
 def test_an_earlier_result_is_replaced_through_its_link_and_stays_private(ask):
     Path("both.npz").chmod(0o600)
     Path("outputs.npz").symlink_to("both.npz")
@@ -255,6 +258,7 @@ def test_an_earlier_result_is_replaced_through_its_link_and_stays_private(ask):
     assert list(np.load("both.npz")) == ["file"] and Path("both.npz").stat().st_mode & 0o777 == 0o600
 
 
+@needs_named_pipes
 def test_a_pipe_is_written_to_and_stays_a_pipe():
     os.mkfifo("pipe")
     with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
@@ -301,17 +305,27 @@ def test_what_the_terminal_cannot_encode_is_escaped(monkeypatch):
     assert process.communicate()[0].startswith(b"Wrote \\xe9.npz")
 
 
+def test_a_pipe_gets_utf_8(monkeypatch):
+    monkeypatch.delenv("PYTHONIOENCODING", raising=False)
+    monkeypatch.setenv("LC_ALL", "C.UTF-8")  # which means nothing to Windows
+    process = started("run model.onnx both.npz --device cpu -o 模型.npz", stdout=subprocess.PIPE)
+    assert process.communicate()[0].startswith("Wrote 模型.npz".encode())
+
+
 def test_a_closed_pipe_ends_it_quietly():
     with started("inspect model.onnx --device cpu", stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
+@needs_terminal
 def test_long_work_shows_a_clock_and_ctrl_c_loses_nothing(tmp_path):
     save("""endless (float[2, 3] x) => (float[2, 3] y) <int64 n = {100000000000}, bool go = {1}> {
         y = Loop(n, go, x) <body = step (int64 i, bool c, float[2, 3] v) => (bool d, float[2, 3] w) {
             d = Identity(c)  w = Neg(v) }> }""")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    import termios
+
     screen, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
     hearing = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs inherit a deaf ear
@@ -327,5 +341,7 @@ def test_long_work_shows_a_clock_and_ctrl_c_loses_nothing(tmp_path):
 
 
 def test_the_manual():
-    lines = re.findall(r"^ggml-py (.*)", (Path(__file__).parents[2] / "docs/command-line.md").read_text(), re.MULTILINE)
+    lines = re.findall(
+        r"^ggml-py (.*)", (Path(__file__).parents[2] / "docs/command-line.md").read_text("utf-8"), re.MULTILINE
+    )
     assert lines and not any(main(line.split()) for line in lines)

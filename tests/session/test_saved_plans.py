@@ -10,10 +10,11 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from platforms import needs_links
 from small_models import assert_same, model, normal
 
 import ggml_py as gg
-from ggml_py import ort
+from ggml_py import ort, system
 from ggml_py.busy import Helpers
 from ggml_py.ir import ops
 from ggml_py.ir.node import constant
@@ -95,11 +96,12 @@ def test_a_second_session_compiles_nothing(device, tmp_path, compiled, form):
 def test_weights_change_while_the_name_size_time_and_graph_do_not(device, tmp_path, compiled, form, change):
     if form == "converted" and "tied" in change:
         change = {"seed": 4}  # conversion stores tied weights once, so the size would differ
-    for count, proto in ((1, network()), (2, network(**change)), (2, network())):
+    for count, proto in ((1, network()), (1, network(**change)), (0, network())):
         path = save(proto, tmp_path / "model.onnx", form)
         with gg.InferenceSession(path, device=device) as session:
             assert_right(session, proto, ids(20))
         assert compiled.call_count == count
+        compiled.reset_mock()  # its record of the calls keeps the weights mapped
 
 
 def joined_weights(lengths, seed=0):
@@ -114,7 +116,7 @@ LENGTHS = (300_001, 5000, 1_400_003, 5002, 131_072)  # within one of the blocks 
 def test_a_second_session_reads_its_weights_while_it_hashes_them(tmp_path):
     path, feeds = save(proto := joined_weights(LENGTHS), tmp_path / "model.onnx"), {"x": normal(1)}
     gg.InferenceSession(path, device="cpu").run(None, feeds)
-    with mock.patch.object(os, "preadv", side_effect=os.preadv) as read:
+    with mock.patch.object(system, "read_at", side_effect=system.read_at) as read:
         session = gg.InferenceSession(path, device="cpu")
     assert sum(len(buffer) for call in read.call_args_list for buffer in call.args[1]) == path.stat().st_size
     assert_right(session, proto, feeds)
@@ -161,6 +163,7 @@ def test_weights_that_change_between_loading_and_compiling_are_not_saved(tmp_pat
     assert_right(gg.InferenceSession(path, device="cpu"), proto, feeds)
 
 
+@needs_links
 def test_links_to_external_data_are_led_elsewhere(tmp_path):
     proto = model(
         "g (float[4] x) => (float[4] y) { s = Add(x, a) t = Mul(s, b) y = Add(t, c) }",

@@ -3,6 +3,7 @@
 import ctypes
 from typing import Any
 
+from ggml_py import system
 from ggml_py.raw import ffi
 
 
@@ -13,8 +14,8 @@ def function_address(function: Any) -> int:
 class OpenMp:
     def __init__(self, onednn: ctypes.CDLL) -> None:
         # As the loader does, prefer one that the process has made global: a preloaded libiomp5, or PyTorch's libgomp.
-        process = ctypes.CDLL(None)
-        self.c = process if hasattr(process, "GOMP_parallel") else onednn
+        process = system.global_symbols()
+        self.c = process if process and hasattr(process, "GOMP_parallel") else onednn
         self.get_threads, self.get_dynamic, self._get_level, self._get_most_levels, self._get_limit = (
             ffi.cast("int(*)()", function_address(getattr(self.c, f"omp_get_{name}")))
             for name in ("max_threads", "dynamic", "level", "max_active_levels", "thread_limit")
