@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any, overload
 
@@ -26,10 +27,16 @@ class Jitted:
     are constants of that trace.
     """
 
-    def __init__(self, function: Callable[..., Any], runtime: Runtime) -> None:
+    def __init__(self, function: Callable[..., Any], settings: dict[str, Any]) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._runtime = function, runtime
-        self._traced = Function(runtime, functools.partial(_trace, function))
+        self._function, self._settings, self._runtime = function, settings, Runtime(**settings)
+        self._traced = Function(self._runtime, functools.partial(_trace, function))
+
+    def __reduce__(self) -> Any:
+        """A decorated function is pickled by name, as any other is. Plans are not kept."""
+        name = getattr(self, "__qualname__", "")
+        is_decorated = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_decorated else (Jitted, (self._function, self._settings))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays: list[Any] = []
@@ -78,4 +85,4 @@ def jit(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
 
     The settings are `device`, `precision`, `host`, `threads`, `kernels`, `rewrites`, `skip_passes` and `print_passes`.
     """
-    return functools.partial(jit, **settings) if function is None else Jitted(function, Runtime(**settings))
+    return functools.partial(jit, **settings) if function is None else Jitted(function, settings)

@@ -48,7 +48,7 @@ def main(arguments: argparse.Namespace) -> Report:
     checks = [checked_gpu(each) for each in found if each.is_gpu]
     facts |= {"versions": versions(), "checks": [each.facts for each in checks]}
     parts = [table("Versions", facts["versions"].items()), text, *(each.text for each in checks)]
-    return Report(facts, "\n".join(parts), all(each.passed for each in checks))
+    return Report(facts, "\n".join(parts), bool(checks) and all(each.passed for each in checks))
 
 
 def _why_no_gpu(found: list[Device]) -> str:

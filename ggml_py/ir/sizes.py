@@ -8,15 +8,20 @@ on which the guards hold.
 from __future__ import annotations
 
 import math
+import numbers
 import operator
+import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, overload
+
+import numpy as np
 
 from ggml_py.ir.guards import RELATIONS, Comparison, Guard, Product, Quotient
 from ggml_py.ir.polynomials import Monomial, Terms, value_of
 
 MAX_TERMS, MAX_DEGREE = 256, 16  # of a product: beyond these it becomes a symbol, or squaring could grow it without end
+_LIBRARIES = sys.stdlib_module_names | {"numpy"}
 
 
 class Scope:
@@ -68,6 +73,27 @@ class Scope:
         return outcome
 
 
+def _by_value(operation: Callable[[Any, Any], Any], *, swap: bool = False) -> Callable[[Size, Any], Any]:
+    """An operator whose result is no polynomial, and which so fixes the size."""
+
+    def method(size: Size, other: Any) -> Any:
+        if not isinstance(other, numbers.Number):
+            return NotImplemented
+        other = int(other) if isinstance(other, Size) else other
+        return operation(other, int(size)) if swap else operation(int(size), other)
+
+    return method
+
+
+def _is_asked_by_user() -> bool:
+    """Whether the method that calls this was called from outside the package, perhaps through a library."""
+    frame = sys._getframe(2)
+    while (package := frame.f_globals.get("__name__", "").partition(".")[0]) in _LIBRARIES and frame.f_back:
+        frame = frame.f_back
+    return bool(package != "ggml_py")
+
+
+@numbers.Integral.register
 class Size:
     """A polynomial in a scope's symbols. Equal polynomials are one object."""
 
@@ -84,7 +110,7 @@ class Size:
         if type(other) is int and other == 0:
             return self
         if not _is_dim(other):
-            return NotImplemented
+            return _by_value(operator.add)(self, other)
         terms = dict(self.terms)
         for monomial, factor in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + factor
@@ -92,7 +118,7 @@ class Size:
 
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
-            return NotImplemented
+            return _by_value(operator.mul)(self, other)
         if (self, other) not in self.scope.products:
             self.scope.products[self, other] = self._times(other)
         return self.scope.products[self, other]
@@ -114,26 +140,52 @@ class Size:
         return -self if self < 0 else self
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other if _is_dim(other) else NotImplemented
+        return self + -other if _is_dim(other) else _by_value(operator.sub)(self, other)
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return _divide(self.scope, self, other) if _is_dim(other) else NotImplemented
+        return _divide(self.scope, self, other) if _is_dim(other) else _by_value(operator.floordiv)(self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
-        return _divide(self.scope, other, self)
+        return _divide(self.scope, other, self) if _is_dim(other) else other // int(self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return self - self // other * other if _is_dim(other) else NotImplemented
+        return self - self // other * other if _is_dim(other) else _by_value(operator.mod)(self, other)
 
     def __rmod__(self, other: Dim) -> Dim:
-        return other - other // self * self
+        return other - other // self * self if _is_dim(other) else other % int(self)
+
+    __truediv__, __rtruediv__ = _by_value(operator.truediv), _by_value(operator.truediv, swap=True)
+    __divmod__, __rdivmod__ = _by_value(divmod), _by_value(divmod, swap=True)
+    __pow__, __rpow__ = _by_value(pow), _by_value(pow, swap=True)
+    __lshift__, __rlshift__ = _by_value(operator.lshift), _by_value(operator.lshift, swap=True)
+    __rshift__, __rrshift__ = _by_value(operator.rshift), _by_value(operator.rshift, swap=True)
+    __and__ = __rand__ = _by_value(operator.and_)
+    __or__ = __ror__ = _by_value(operator.or_)
+    __xor__ = __rxor__ = _by_value(operator.xor)
+
+    def __pos__(self) -> Dim:
+        return self
+
+    def __invert__(self) -> Dim:
+        return -self - 1
+
+    def __round__(self, digits: int = 0) -> int:
+        return round(int(self), digits)
+
+    def bit_length(self) -> int:
+        return int(self).bit_length()
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """For a user, numpy computes on the value. The package's own arrays of sizes stay symbolic."""
+        convert = int if _is_asked_by_user() else lambda size: np.array(size, object)
+        return getattr(ufunc, method)(*(convert(x) if isinstance(x, Size) else x for x in inputs), **options)
 
     def _compare(self, other: Any, relation: str) -> bool:
         if not _is_dim(other):
-            return NotImplemented  # type: ignore[no-any-return]
+            return _by_value(RELATIONS[relation])(self, other)  # type: ignore[no-any-return]
         gap = self - other
         return self.scope.decide(gap, relation) if isinstance(gap, Size) else RELATIONS[relation](gap, 0)
 
@@ -152,7 +204,9 @@ class Size:
     def __ge__(self, other: Dim) -> bool:
         return self._compare(other, ">=")
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        """A user's `size in {1, 2}` depends on the value. The package's own tables go by identity."""
+        return hash(int(self)) if _is_asked_by_user() else id(self) >> 4
 
     def __bool__(self) -> bool:
         return self != 0
@@ -163,7 +217,10 @@ class Size:
         return self.hint
 
     def __repr__(self) -> str:
-        return str(self.hint)
+        return str(int(self) if _is_asked_by_user() else self.hint)
+
+    def __format__(self, specification: str) -> str:
+        return format(int(self) if _is_asked_by_user() else self.hint, specification)
 
 
 Dim: TypeAlias = int | Size

@@ -98,6 +98,16 @@ def test_tune_keeps_the_fastest_candidate(ask, gpu, monkeypatch, tmp_path):
     assert main(f"check model.onnx --device {gpu}".split()) == 0
 
 
+def test_tune_fails_if_the_winners_cannot_be_kept(gpu, monkeypatch, tmp_path, capsys):
+    save("product (float[70, 64] a, float[64, 80] b) => (float[70, 80] y) { y = MatMul(a, b) }")
+    monkeypatch.setattr(shared := gpu_for(find_device(gpu)), "tuning", Tuning(shared.driver))
+    (tmp_path / "a file").touch()
+    for variable, value, cause in ("XDG_CACHE_HOME", tmp_path / "a file", "a file"), ("GGML_PY_CACHE", "off", "is off"):
+        monkeypatch.setenv(variable, str(value))
+        assert main(f"tune model.onnx --device {gpu} --candidates 1".split()) == 2
+        assert cause in capsys.readouterr().err
+
+
 def test_tune_needs_a_gpu(capsys):
     assert main(["tune", "model.onnx", "--device", "cpu"]) == 2
     assert "only a GPU's generated kernels" in capsys.readouterr().err

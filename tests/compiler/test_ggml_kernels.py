@@ -103,6 +103,14 @@ def test_attention_goes_in_blocks_and_zeroes_a_row_that_sees_nothing(gpu, monkey
     assert sum("soft_max" in step.what for step in function.explain(q, k, v, mask)) == 4
 
 
+def test_attention_goes_in_blocks_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(expansions, "MOST_SCORES", 500)
+    q, k, v, mask = normal(2, 3, 21, 5), normal(2, 1, 13, 5), normal(2, 1, 13, 7), normal(21, 13)
+    function = jit(attention, "cpu")
+    assert_matches(function(q, k, v, mask), reference.attention(q, k, v, mask, scale=0.3, zero_nan=True), scale=1)
+    assert sum("soft_max" in step.what for step in function.explain(q, k, v, mask)) == 4
+
+
 def test_a_quotient_that_is_rounded_is_the_hosts(gpu):
     quotients, divisors = np.mgrid[1:60, 1:60].astype(np.float32)
     function, arrays = jit(lambda a, b: xp.floor(a / b), gpu), (quotients * divisors, divisors)

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import pickle
 import re
 import threading
 import types
@@ -329,3 +330,27 @@ def test_the_manual_runs(capsys):
     )
     exec(block, {})
     assert "total" in capsys.readouterr().out
+
+
+USES_OF_A_SIZE = """n == 3.0; n != 3.0; n > 2.5; 3.5 <= n; n * 0.5; n + 0.5; n - 0.5; 0.5 - n; n / 2; 1 / n
+    n / n; n // 1.5; 7.5 // n; n % 1.5; 7.5 % n; n**2; n**-0.5; 2**n; n >> 1; 1 << n; n & 1; 8 | n; n ^ 1; ~n; +n
+    round(n); divmod(n, 3)[1]; n.bit_length(); np.sqrt(n); np.float32(2) * n; (np.arange(3) / n).sum()
+    n in {3, 5}; {3: 7}.get(n, 1); str(n) == "3"; f"{n:02d}" == "03"; (n, 1) in {(3, 1)}"""
+
+
+@pytest.mark.parametrize("use", re.split(r"[;\n] +", USES_OF_A_SIZE))
+def test_a_size_acts_as_its_integer(use):
+    scaled = gg.jit(lambda x: x * eval(use, {"np": np, "n": x.shape[0]}), device="cpu")
+    for n in 2, 4, 3, 5, 4:
+        np.testing.assert_allclose(scaled(np.ones(n, np.float32)), eval(use, {"np": np, "n": n}), 1e-6)
+
+
+@gg.jit(device="cpu")
+def doubled(x):
+    return 2 * x
+
+
+def test_a_function_can_be_pickled():
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+    negated = pickle.loads(pickle.dumps(gg.jit(operator.neg, device="cpu")))
+    assert negated(np.arange(3)).tolist() == [0, -1, -2]

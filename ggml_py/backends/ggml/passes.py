@@ -10,7 +10,7 @@ from ggml_py.backends.ggml.blocks import ggml_blocks
 from ggml_py.backends.ggml.linear_attention import one_token
 from ggml_py.backends.numpy.byte_range import byte_range
 from ggml_py.backends.onednn.library import Library
-from ggml_py.compiler.expansions import unfused_attention, unfused_rotary
+from ggml_py.compiler.expansions import in_query_blocks, unfused_attention, unfused_rotary
 from ggml_py.compiler.modes import Mode
 from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.rewriting import either_order
@@ -50,7 +50,9 @@ def expand(node: Node, *, has_onednn: bool) -> Node | None:
         return experts.for_ggml(node)
     if node.op == "causal_attention":
         return causal_attention(node, has_onednn=has_onednn)
-    return unfused_attention(node) if node.op == "attention" and node.ndim > 5 else None
+    if node.op == "attention" and node.ndim > 5:
+        return in_query_blocks(node, unfused_attention)
+    return in_query_blocks(node, lambda block: block) if node.op == "attention" and not has_onednn else None
 
 
 def residual_before_reshape(node: Node) -> Node | None:

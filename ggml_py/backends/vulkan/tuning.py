@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol, TypeVar
 
-from ggml_py import disk_cache
+from ggml_py import disk_cache, system
+from ggml_py.errors import WriteError
 
 _LEAST_GAIN = 0.03  # of the time: less may be noise
 
@@ -69,4 +70,6 @@ class Tuning:
             outcome[problem] = times[guess], times[winners[problem]]
         self.winners = winners
         disk_cache.write(self._key, json.dumps(winners).encode())
+        if not winners.keys() <= self._saved().keys():
+            raise WriteError(f"cannot keep the winners in {system.cache_folder()}")
         return outcome
