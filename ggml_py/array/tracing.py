@@ -12,7 +12,7 @@ from ggml_py.array import trees
 from ggml_py.array.base import Array, from_foreign_array, is_foreign_array
 from ggml_py.array.snapshots import snapshot
 from ggml_py.errors import InvalidType
-from ggml_py.ir.node import Result
+from ggml_py.ir.node import Result, current_trace
 from ggml_py.runtime.function import Argument, Function
 from ggml_py.runtime.runtime import Runtime
 
@@ -70,6 +70,7 @@ class Jitted:
 
 
 def _trace(function: Callable[..., Any], treedef: Hashable, argument: Argument) -> tuple[list[Result], Hashable]:
+    current_trace().scope.is_exposed = True
     args, kwargs = trees.unflatten(treedef, (Array(argument(position)) for position in itertools.count()))
     arrays: list[Array] = []
     result_treedef = trees.flatten(function(*args, **kwargs), lambda value: isinstance(value, Array), arrays)

@@ -27,6 +27,8 @@ _LIBRARIES = sys.stdlib_module_names | {"numpy"}
 class Scope:
     """The symbols of one trace (input sizes, quotients, long products, values read from inputs) and their guards."""
 
+    is_exposed = False  # whether a user's code sees its sizes
+
     def __init__(self, input_sizes: Iterable[int] = ()) -> None:
         self.hints = list(input_sizes)
         self.reads_values = False
@@ -206,7 +208,7 @@ class Size:
 
     def __hash__(self) -> int:
         """A user's `size in {1, 2}` depends on the value. The package's own tables go by identity."""
-        return hash(int(self)) if _is_asked_by_user() else id(self) >> 4
+        return hash(int(self)) if self.scope.is_exposed and _is_asked_by_user() else id(self) >> 4
 
     def __bool__(self) -> bool:
         return self != 0
