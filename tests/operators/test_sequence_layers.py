@@ -135,15 +135,15 @@ def test_spectrograms(t):
 
 
 def test_the_phase_of_an_empty_bin_is_a_number(device):
-    """As torch exports atan2. Each signal's first or middle bin is exactly 0."""
+    """As torch exports atan2. Each signal has a bin that is exactly 0."""
     phase = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
-    g (float[2, 4, 1] x) => (float[2, 3, 1] y) {
+    g (float[3, 4, 1] x) => (float[3, 3, 1] y) {
         bins = DFT<onesided = 1>(x)
         real, imaginary = Split<axis = 2, num_outputs = 2>(bins)
         ratio = Div(imaginary, real)
         y = Atan(ratio)
     }""")
-    x = np.float32([[1, 2, 4, 3], [1, 2, 4, -7]])[..., None]
+    x = np.float32([[1, 2, 4, 3], [1, 2, 4, -7], [5, 5, 5, 5]])[..., None]
     (y,) = gg.InferenceSession(phase, device=device).run(None, {"x": x})
     assert np.isfinite(y).all()
-    np.testing.assert_allclose(y[:, 1, 0], np.arctan([-1 / 3, 3]), rtol=1e-6)
+    np.testing.assert_allclose(y[:2, 1, 0], np.arctan([-1 / 3, 3]), rtol=1e-6)

@@ -51,7 +51,10 @@ def _transform(x: Array, length: Dim, inverse: int, onesided: int) -> Array:
     if length > LONGEST_PRODUCT:
         return in_numpy(functools.partial(_fft, inverse, onesided), x, shape=shape, dtype=x.dtype, sizes=[length])
     matrix = _matrix(inverse, onesided, int(x.shape[-2]), int(x.shape[-1]), int(length), x.dtype)
-    return xp.reshape(xp.flatten(x, -2) @ xp.flatten(matrix, 1), shape)
+    y = xp.flatten(x, -2) @ xp.flatten(matrix, 1)
+    if x.shape[-1] == 1 and not inverse:
+        y = y + y[..., 1:2]  # the trace, since any bin of a steady signal may cancel to 0
+    return xp.reshape(y, shape)
 
 
 @operator("DFT", since=17)
