@@ -17,7 +17,7 @@ case $platform in
     linux_aarch64)
         tags="$(seq -f --platform=manylinux_2_%g_aarch64 17 36) --platform=manylinux2014_aarch64"
         also=
-        tests="tests/operators tests/models/test_zoo.py tests/test_system.py"
+        tests="tests/operators tests/core/test_narrow_types.py tests/models/test_zoo.py tests/test_system.py"
         ;;
     *) echo "usage: $0 win_amd64 | linux_aarch64 [pytest's arguments]" >&2 && exit 2 ;;
 esac

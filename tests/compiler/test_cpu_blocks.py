@@ -11,16 +11,18 @@ from onnx import helper, numpy_helper
 import ggml_py as gg
 from ggml_py.backends.ggml import kernels
 from ggml_py.backends.numpy.kernels import take
+from ggml_py.backends.onednn.library import find_library
 from ggml_py.ir.blocks import unpack
 
 COLUMNS, DEPTH = 72, 384
+needs_onednn = pytest.mark.skipif(not find_library(), reason="oneDNN is turned off")
 
 
 @pytest.fixture(params=["oneDNN", "ggml alone"])
 def has_onednn(request, monkeypatch):
     if request.param != "oneDNN":
         monkeypatch.setenv("GGML_PY_ONEDNN", "off")
-    return request.param == "oneDNN"
+    return bool(find_library())
 
 
 def packed(fields, bits):
@@ -88,6 +90,7 @@ def test_each_form_keeps_its_accuracy(has_onednn, kind, bits, has_zeros):
             assert_rows_near(picked, w[feeds["ids"]], min(share, 1e-3))
 
 
+@needs_onednn
 @pytest.mark.parametrize(
     ("kind", "bits", "has_zeros", "for_few"),
     [
@@ -210,7 +213,9 @@ def test_a_tied_float16_matrix_is_stored_once_as_it_is(tmp_path, monkeypatch, ha
         np.testing.assert_array_equal(rows, w[feeds["ids"]])
 
 
-@pytest.mark.parametrize(("bits", "kernel"), [(4, "mul_mat q5_0"), (8, "oneDNN matmul")])
+@pytest.mark.parametrize(
+    ("bits", "kernel"), [(4, "mul_mat q5_0"), pytest.param(8, "oneDNN matmul", marks=needs_onednn)]
+)
 def test_zero_points_that_would_cancel_the_levels_are_not_added_apart(bits, kernel):
     (model, _), feeds = tied_model(np.float32, bits, has_zeros=True, level=4), feeds_of(2, np.float32)
     given = {each.name: each for each in model.graph.initializer}

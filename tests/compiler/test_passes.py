@@ -45,7 +45,7 @@ def test_the_names_are_those_of_the_passes_that_run(gpu, monkeypatch):
     for device in ("cpu", gpu):
         gg.jit(xp.tanh, device=device)(X)
     assert names - set(OPTIONAL_PASSES) == {"drop_empty", "compute_in_float32", "expand", "attention_kernel"}
-    assert set(OPTIONAL_PASSES) - names <= {"fusion", "byte_matmul", "qdq_matmul"}  # the last two need oneDNN
+    assert set(OPTIONAL_PASSES) - names <= {"fusion", "half_cache", "byte_matmul", "qdq_matmul"}  # three need oneDNN
 
 
 @pytest.mark.parametrize("names", [["drop_empty"], ["Fusion"], "fusion", [1], None])

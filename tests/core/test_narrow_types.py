@@ -8,6 +8,7 @@ from operator_cases import CASES, Draw, call
 
 import ggml_py as gg
 from ggml_py.core.quantize import ACTIVATION_BLOCKS, QUANTIZED_TYPES
+from ggml_py.raw import lib
 from ggml_py.testing import assert_close
 
 RANDOM = np.random.default_rng(0)
@@ -67,6 +68,17 @@ def test_product_with_narrow_weights(device, kind, columns):
     weights = ctx.tensor(RANDOM.standard_normal((20, 256)), kind)
     product = backend.evaluate(ctx.mul_mat(weights, ctx.tensor(x)))
     assert_close(product.reshape(columns, 20), x @ weights.numpy().astype(np.float64).T, 2e-2)
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
+def test_the_cpu_multiplies_an_odd_number_of_blocks(kind):
+    """Kernels take two blocks at a time, and leave the last to other code. Many columns go to other kernels."""
+    ctx, backend, depth = gg.Context(), gg.Backend("cpu"), 3 * lib.ggml_blck_size(kind)
+    weights = ctx.tensor(RANDOM.standard_normal((64, depth)), kind)
+    for columns in 1, 2, 70:
+        x = RANDOM.standard_normal((columns, depth), np.float32)
+        product = backend.evaluate(ctx.mul_mat(weights, ctx.tensor(x)))
+        assert_close(product.reshape(columns, 64), x @ weights.numpy().astype(np.float64).T, 2e-2)
 
 
 @pytest.mark.parametrize("kind", [gg.Type.F16, gg.Type.BF16, gg.Type.Q8_0, gg.Type.Q4_0], ids=lambda kind: kind.name)

@@ -3,9 +3,10 @@
 import mmap
 
 import numpy as np
+import psutil
 from hypothesis import given
 from hypothesis import strategies as st
-from platforms import private_bytes, windows_lacks
+from platforms import windows_lacks
 
 from ggml_py.core.weight_memory import Slabs, reusing_memory
 
@@ -40,6 +41,6 @@ def test_spare_pages_that_nothing_takes_go_back_meanwhile():
     slabs = Slabs()
     weights = [slabs.copy(np.ones(4 << 20, np.uint8)) for _ in range(32)]
     with reusing_memory():
-        before = private_bytes()
+        before = psutil.Process().memory_info().rss
         del weights
-        assert before - private_bytes() > 80 << 20
+        assert before - psutil.Process().memory_info().rss > 80 << 20
