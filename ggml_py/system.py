@@ -1,6 +1,6 @@
 """All that differs between operating systems: libraries, processes, memory maps and files.
 
-Most functions are here twice, and the POSIX one has the description. Of those systems only Linux is tested.
+Most functions are here twice, and the POSIX one has the description. Of the POSIX systems only Linux is tested.
 """
 
 import ctypes
@@ -39,6 +39,7 @@ def _make_durable(file: BinaryIO) -> None:
 
 if sys.platform == "win32":
     import msvcrt
+    import time
     from ctypes import wintypes
 
     import filelock
@@ -48,6 +49,7 @@ if sys.platform == "win32":
 
     _GENERIC_READ, _SHARE_ALL, _INVALID_HANDLE, _FILE_BASIC_INFO = 1 << 31, 7, wintypes.HANDLE(-1).value, 0
     _NANOSECONDS_PER_TICK = 100
+    _REPLACE_TRIES, _REPLACE_PAUSE = 50, 0.01  # seconds
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     _kernel.ReOpenFile.argtypes = wintypes.HANDLE, wintypes.DWORD, wintypes.DWORD, wintypes.DWORD
     _kernel.ReOpenFile.restype = wintypes.HANDLE
@@ -113,13 +115,18 @@ if sys.platform == "win32":
                 with draft.open("xb") as file:
                     yield file
                     _make_durable(file)
-                try:
-                    draft.replace(target)
-                except PermissionError:
-                    reason = "it is read-only, or a program has it open, such as this one in a session or a GGUF"
-                    raise PermissionError(errno.EACCES, reason) from None
+                _replace(draft, target)
             finally:
                 draft.unlink(missing_ok=True)
+
+    def _replace(draft: Path, target: Path) -> None:
+        """Any handle on the target is in the way, even the brief one of `os.stat` or of a virus scanner."""
+        for _ in range(_REPLACE_TRIES):
+            with suppress(PermissionError):
+                return os.replace(draft, target)
+            time.sleep(_REPLACE_PAUSE)
+        reason = "it is read-only, or a program has it open, such as this one in a session or a GGUF"
+        raise PermissionError(errno.EACCES, reason)
 
 else:
     import fcntl

@@ -12,6 +12,7 @@ from ggml_py.raw import lib
 from ggml_py.testing import assert_close
 
 RANDOM = np.random.default_rng(0)
+GRIDS = "IQ1", "IQ2", "IQ3"  # whose quantisers take seconds to start
 COMMON = (gg.Type.F16, gg.Type.Q8_0)
 WEIGHT_TYPES = sorted({gg.Type.F16, gg.Type.BF16} | QUANTIZED_TYPES - ACTIVATION_BLOCKS.keys())
 
@@ -70,7 +71,11 @@ def test_product_with_narrow_weights(device, kind, columns):
     assert_close(product.reshape(columns, 20), x @ weights.numpy().astype(np.float64).T, 2e-2)
 
 
-@pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, marks=pytest.mark.slow if kind.name[:3] in GRIDS else ()) for kind in WEIGHT_TYPES],
+    ids=lambda kind: kind.name,
+)
 def test_the_cpu_multiplies_an_odd_number_of_blocks(kind):
     """Kernels take two blocks at a time, and leave the last to other code. Many columns go to other kernels."""
     ctx, backend, depth = gg.Context(), gg.Backend("cpu"), 3 * lib.ggml_blck_size(kind)

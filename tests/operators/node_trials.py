@@ -60,6 +60,7 @@ def oracle(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
+    options.add_session_config_entry("mlas.disable_kleidiai", "1")  # on Arm, which quantises each row by itself
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 

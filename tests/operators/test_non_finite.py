@@ -10,6 +10,7 @@ from node_trials import ML, assert_close, f32, i64, oracle, run, session_of
 from onnx.reference import ReferenceEvaluator
 
 import ggml_py as gg
+from ggml_py.system import IS_ARM
 
 # Where ONNX leaves the answer open, and its two implementations differ from each other or from IEEE arithmetic.
 OPEN = {
@@ -20,6 +21,8 @@ OPEN = {
     *("Range", "Binarizer"),  # ONNX Runtime refuses NaN
     "LRN",  # its running sum carries NaN on to every later channel
 }
+if IS_ARM:  # where ONNX Runtime gives other answers than on x86
+    OPEN |= {"Attention", "MultiHeadAttention", "OneHotEncoder"}
 
 
 def agrees(actual, reference, feeds):
