@@ -197,7 +197,9 @@ def test_a_hub_name_fetches_only_what_is_needed_and_then_works_offline(folder, t
         try:
             for offline in "01":
                 environment = os.environ | settings | {"HF_HUB_OFFLINE": offline}
-                assert subprocess.check_output(command, input=b"Hi\nMore\n", env=environment) == b"Yes\x1b!\n" * 2
+                assert (
+                    subprocess.check_output(command, input="Hi\nMore\n", env=environment, text=True) == "Yes\x1b!\n" * 2
+                )
         finally:
             server.shutdown()
     fetched = {each.name for each in (tmp_path / "hub").glob("*/snapshots/**/*.*")}
