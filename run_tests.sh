@@ -60,17 +60,18 @@ if [ -n "$mode$*" ]; then
 fi
 
 # lavapipe also takes a real GPU's paths. Those kernels are slow to compile, so that runs beside the other tests,
-# and leaves out the two networks that have dozens. Two folders of slow tests follow it, to share out the time.
+# and leaves out the two networks that have dozens. Some folders of tests follow it, to share out the time.
+beside="tests/compiler tests/faults tests/other_gpus"
 mkdir -p build
 (
     GGML_PY_GPU_PROFILE=hardware .venv/bin/pytest -q -k "gpu and not squeezenet and not yolov8n" \
         tests/operators tests/models || failed=$?
-    .venv/bin/pytest -q tests/faults tests/other_gpus && exit "${failed:-0}"
+    .venv/bin/pytest -q $beside && exit "${failed:-0}"
 ) >build/beside.log 2>&1 &
 trap 'pkill -P $!; kill $!; exit 130' INT TERM # a background job ignores Ctrl-C
 status=0
-.venv/bin/pytest --ignore tests/faults --ignore tests/other_gpus || status=$?
+.venv/bin/pytest $(printf ' --ignore %s' $beside) || status=$?
 wait $! || status=$?
-echo "With GGML_PY_GPU_PROFILE=hardware, and then tests/faults and tests/other_gpus:"
+echo "With GGML_PY_GPU_PROFILE=hardware, and then $beside:"
 cat build/beside.log
 exit $status
