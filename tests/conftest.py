@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ggml_py as gg
+from ggml_py.backends.vulkan.device import gpu_for
 from ggml_py.ir.node import Node
 from ggml_py.runtime.runtime import Runtime
 from ggml_py.runtime.serialization import NotData, dumps, loads
@@ -59,6 +60,17 @@ def gpu():
 @pytest.fixture(scope="session", params=["cpu", "gpu"])
 def device(request):
     return request.getfixturevalue("gpu") if request.param == "gpu" else "cpu"
+
+
+@pytest.fixture
+def shared_gpu(gpu):
+    return gpu_for(gg.find_device(gpu))
+
+
+@pytest.fixture
+def pretend(shared_gpu, monkeypatch):
+    """Changes some of the GPU's limits, for functions and sessions that are made afterwards."""
+    return lambda **limits: monkeypatch.setattr(shared_gpu, "limits", shared_gpu.limits._replace(**limits))
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from ggml_py.backends.onednn.library import find_library
+
 WINDOWS = sys.platform == "win32"
 WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 
@@ -32,6 +34,7 @@ def wine_differs(how):
 
 
 only_windows = pytest.mark.skipif(not WINDOWS, reason="only Windows behaves so")
+needs_onednn = pytest.mark.skipif(not find_library(), reason="oneDNN is turned off")
 needs_fork = windows_lacks("fork")
 needs_limits = windows_lacks("setrlimit")
 needs_named_pipes = windows_lacks("pipes in folders")

@@ -75,16 +75,16 @@ class Scope:
         return outcome
 
 
-def _by_value(operation: Callable[[Any, Any], Any], *, swap: bool = False) -> Callable[[Size, Any], Any]:
-    """An operator whose result is no polynomial, and which so fixes the size."""
+def _by_value(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    """An operator whose result is no polynomial, and which so fixes each size."""
+    if not (isinstance(left, numbers.Number) and isinstance(right, numbers.Number)):
+        return NotImplemented
+    return operation(*(int(each) if isinstance(each, Size) else each for each in (left, right)))
 
-    def method(size: Size, other: Any) -> Any:
-        if not isinstance(other, numbers.Number):
-            return NotImplemented
-        other = int(other) if isinstance(other, Size) else other
-        return operation(other, int(size)) if swap else operation(int(size), other)
 
-    return method
+def _methods_by_value(operation: Callable[[Any, Any], Any]) -> tuple[Callable[[Size, Any], Any], ...]:
+    """An operator's method, and its reflected one."""
+    return lambda size, other: _by_value(operation, size, other), lambda size, other: _by_value(operation, other, size)
 
 
 def _is_asked_by_user() -> bool:
@@ -112,7 +112,7 @@ class Size:
         if type(other) is int and other == 0:
             return self
         if not _is_dim(other):
-            return _by_value(operator.add)(self, other)
+            return _by_value(operator.add, self, other)
         terms = dict(self.terms)
         for monomial, factor in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + factor
@@ -120,7 +120,7 @@ class Size:
 
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
-            return _by_value(operator.mul)(self, other)
+            return _by_value(operator.mul, self, other)
         if (self, other) not in self.scope.products:
             self.scope.products[self, other] = self._times(other)
         return self.scope.products[self, other]
@@ -142,31 +142,31 @@ class Size:
         return -self if self < 0 else self
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other if _is_dim(other) else _by_value(operator.sub)(self, other)
+        return self + -other if _is_dim(other) else _by_value(operator.sub, self, other)
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return _divide(self.scope, self, other) if _is_dim(other) else _by_value(operator.floordiv)(self, other)
+        return _divide(self.scope, self, other) if _is_dim(other) else _by_value(operator.floordiv, self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         return _divide(self.scope, other, self) if _is_dim(other) else other // int(self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return self - self // other * other if _is_dim(other) else _by_value(operator.mod)(self, other)
+        return self - self // other * other if _is_dim(other) else _by_value(operator.mod, self, other)
 
     def __rmod__(self, other: Dim) -> Dim:
         return other - other // self * self if _is_dim(other) else other % int(self)
 
-    __truediv__, __rtruediv__ = _by_value(operator.truediv), _by_value(operator.truediv, swap=True)
-    __divmod__, __rdivmod__ = _by_value(divmod), _by_value(divmod, swap=True)
-    __pow__, __rpow__ = _by_value(pow), _by_value(pow, swap=True)
-    __lshift__, __rlshift__ = _by_value(operator.lshift), _by_value(operator.lshift, swap=True)
-    __rshift__, __rrshift__ = _by_value(operator.rshift), _by_value(operator.rshift, swap=True)
-    __and__ = __rand__ = _by_value(operator.and_)
-    __or__ = __ror__ = _by_value(operator.or_)
-    __xor__ = __rxor__ = _by_value(operator.xor)
+    __truediv__, __rtruediv__ = _methods_by_value(operator.truediv)
+    __divmod__, __rdivmod__ = _methods_by_value(divmod)
+    __pow__, __rpow__ = _methods_by_value(pow)
+    __lshift__, __rlshift__ = _methods_by_value(operator.lshift)
+    __rshift__, __rrshift__ = _methods_by_value(operator.rshift)
+    __and__, __rand__ = _methods_by_value(operator.and_)
+    __or__, __ror__ = _methods_by_value(operator.or_)
+    __xor__, __rxor__ = _methods_by_value(operator.xor)
 
     def __pos__(self) -> Dim:
         return self
@@ -187,7 +187,7 @@ class Size:
 
     def _compare(self, other: Any, relation: str) -> bool:
         if not _is_dim(other):
-            return _by_value(RELATIONS[relation])(self, other)  # type: ignore[no-any-return]
+            return _by_value(RELATIONS[relation], self, other)  # type: ignore[no-any-return]
         gap = self - other
         return self.scope.decide(gap, relation) if isinstance(gap, Size) else RELATIONS[relation](gap, 0)
 

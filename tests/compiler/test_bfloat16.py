@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from plan_trials import assert_matches, run, wide
+from platforms import needs_onednn
 
 import ggml_py as gg
 from ggml_py import array as xp
@@ -14,7 +15,7 @@ from ggml_py.compiler import pipeline
 from ggml_py.testing import strategies as gs
 
 LIBRARY = find_library()
-pytestmark = pytest.mark.skipif(not LIBRARY, reason="oneDNN is turned off")
+pytestmark = needs_onednn
 UP, DOWN = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32) / 11
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from platforms import needs_onednn
 
 import ggml_py as gg
 from ggml_py.backends.ggml import kernels
@@ -15,7 +16,6 @@ from ggml_py.backends.onednn.library import find_library
 from ggml_py.ir.blocks import unpack
 
 COLUMNS, DEPTH = 72, 384
-needs_onednn = pytest.mark.skipif(not find_library(), reason="oneDNN is turned off")
 
 
 @pytest.fixture(params=["oneDNN", "ggml alone"])

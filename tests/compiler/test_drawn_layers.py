@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import drawn_layers
 import pytest
+from platforms import needs_onednn
 
 import ggml_py as gg
 from ggml_py.backends.onednn.library import find_library
 
-pytestmark = pytest.mark.skipif(not find_library(), reason="oneDNN is turned off")
+pytestmark = needs_onednn
 
 # The values of ONEDNN_MAX_CPU_ISA, and their features as in dnnl_cpu_isa_t.
 INSTRUCTION_SETS = {

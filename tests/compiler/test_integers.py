@@ -7,6 +7,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from plan_trials import assert_matches, steps_of
+from platforms import needs_onednn
 
 import ggml_py as gg
 from ggml_py import array as xp
@@ -17,7 +18,6 @@ from ggml_py.testing import strategies as gs
 
 BYTES = st.sampled_from([np.uint8, np.int8])
 RANDOM = np.random.default_rng(0)
-needs_onednn = pytest.mark.skipif(not find_library(), reason="oneDNN is turned off")
 
 
 def levels(dtype, *shape):

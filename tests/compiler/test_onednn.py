@@ -12,6 +12,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from plan_trials import LINKS, assert_close, assert_matches, chained, run, steps_of, wide
+from platforms import needs_onednn
 
 import ggml_py as gg
 from ggml_py import array as xp
@@ -22,7 +23,6 @@ from ggml_py.ir.node import constant
 from ggml_py.testing import strategies as gs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-needs_onednn = pytest.mark.skipif(not find_library(), reason="oneDNN is turned off")
 CHAINS = st.lists(st.sampled_from(list(LINKS)), max_size=4)
 SIDES = st.sampled_from([1, 2, 5, 16, 33, 72])
 often = settings(max_examples=max(80, settings().max_examples), phases=[Phase.generate])

@@ -6,6 +6,7 @@ from plan_trials import assert_close, erf, steps_of, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
+from ggml_py.backends.onednn.library import find_library
 from ggml_py.compiler.passes import PassRunner
 from ggml_py.runtime.pass_names import OPTIONAL_PASSES
 
@@ -45,7 +46,8 @@ def test_the_names_are_those_of_the_passes_that_run(gpu, monkeypatch):
     for device in ("cpu", gpu):
         gg.jit(xp.tanh, device=device)(X)
     assert names - set(OPTIONAL_PASSES) == {"drop_empty", "compute_in_float32", "expand", "attention_kernel"}
-    assert set(OPTIONAL_PASSES) - names <= {"fusion", "half_cache", "byte_matmul", "qdq_matmul"}  # three need oneDNN
+    absent = set() if find_library() else {"half_cache", "byte_matmul", "qdq_matmul"}
+    assert set(OPTIONAL_PASSES) - names <= {"fusion", *absent}
 
 
 @pytest.mark.parametrize("names", [["drop_empty"], ["Fusion"], "fusion", [1], None])

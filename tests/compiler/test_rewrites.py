@@ -10,7 +10,6 @@ import ggml_py as gg
 from ggml_py import array as xp
 from ggml_py.backends.onednn.library import find_library
 from ggml_py.backends.vulkan import passes
-from ggml_py.backends.vulkan.device import gpu_for
 from ggml_py.compiler import patterns
 from ggml_py.compiler.rewriting import rewrite
 from ggml_py.ir.node import ancestors
@@ -164,13 +163,6 @@ def test_odd_channels_are_padded(gpu, channels, expected):
     assert_matches(gg.jit(layer, device=gpu)(x), np.repeat(wide(x).sum(1, keepdims=True), 4, 1), scale=1)
 
 
-@pytest.fixture
-def discrete(gpu, monkeypatch):
-    """The GPU copies its inputs and results."""
-    shared = gpu_for(gg.find_device(gpu))
-    monkeypatch.setattr(shared, "limits", shared.limits._replace(shares_memory=False))
-
-
 def twice_read(xp, x):
     y = x @ WEIGHTS[0]
     return y * 2 + xp.sum(y, axis=-1, keepdims=True)
@@ -188,7 +180,8 @@ def twice_read(xp, x):
         (twice_read, ["thin matmul", "sum", "multiply + add"]),
     ],
 )
-def test_which_nodes_share_a_kernel(gpu, discrete, case, expected):
+def test_which_nodes_share_a_kernel(gpu, pretend, case, expected):
+    pretend(shares_memory=False)
     function = gg.jit(lambda x: case(xp, x), device=gpu)
     assert steps_of(function, X) == ["copy", *expected, "copy"]
     assert_matches(function(X), case(Numpy(), wide(X)), scale=10)
@@ -205,7 +198,8 @@ def test_a_chain_of_many_operands_is_cut(gpu):
 
 
 @pytest.mark.parametrize(("part", "copies"), [(lambda x: x + 1, 2), (lambda x: x[::-1], 3)])
-def test_a_computed_part_is_written_into_its_concatenation(gpu, discrete, part, copies):
+def test_a_computed_part_is_written_into_its_concatenation(gpu, pretend, part, copies):
+    pretend(shares_memory=False)
     function = gg.jit(lambda x: xp.concat([xp.abs(x), part(x)], axis=1), device=gpu)
     assert steps_of(function, X).count("copy") == copies
     assert_matches(function(X), np.concatenate([abs(X), part(X)], 1))

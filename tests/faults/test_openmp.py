@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 from fault_trials import alone
-from platforms import WINDOWS, mapped_files, needs_interposing
+from platforms import WINDOWS, mapped_files, needs_interposing, needs_onednn
 
 import ggml_py as gg
 from ggml_py import array as xp
@@ -16,7 +16,7 @@ from ggml_py.backends.onednn.library import find_library
 from ggml_py.ort.denormals import denormals_as_zero
 from ggml_py.testing.strategies import Convolution
 
-pytestmark = pytest.mark.skipif(not find_library(), reason="oneDNN is turned off")
+pytestmark = needs_onednn
 
 THREADS = 4
 RANDOM = np.random.default_rng(0)

@@ -10,9 +10,6 @@ import ggml_py as gg
 from ggml_py import array as xp
 from ggml_py.backends.vulkan.device import gpu_for
 from ggml_py.backends.vulkan.registers import Chooser
-
-pytest.importorskip("fcntl", reason="Mesa's drivers for other GPUs need Linux")
-
 from tests.other_gpus import mesa
 from tests.other_gpus.count_spills import count_on
 

@@ -54,10 +54,15 @@ def innermost_first(*lists: tuple[Sequence[Dim], int]) -> list[Dim]:
     return [n for values, absent in lists for n in (*values[::-1], absent)[: max(2, len(values))]]
 
 
+def can_pad(pads: Sequence[tuple[Dim, Dim]]) -> bool:
+    """ggml pads both ends of an axis alike, by a fixed amount."""
+    return all(same(before, after) and not isinstance(before, Size) for before, after in pads)
+
+
 def _signal_and_geometry(on: OperatorLowering, node: Node) -> tuple[View, list[Dim]]:
     """Strides, pads and dilations, as ggml lists them. It pads both ends alike, so others are padded beforehand."""
     signal, pads = on.view(node.inputs[0]), node.attrs["pads"]
-    if not all(same(before, after) and not isinstance(before, Size) for before, after in pads):
+    if not can_pad(pads):
         signal, pads = _padded(on, signal, pads), [(0, 0)] * len(pads)
     lists = (node.attrs["strides"], 1), ([pad for pad, _ in pads], 0), (node.attrs["dilations"], 1)
     return signal, innermost_first(*lists)

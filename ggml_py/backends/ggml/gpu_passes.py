@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ggml_py.backends.ggml import integers
+from ggml_py.backends.ggml.convolution import can_pad
 from ggml_py.backends.ggml.gpu_lowering import UNARY
 from ggml_py.backends.ggml.linear_attention import one_token
 from ggml_py.backends.ggml.operator_lowering import BINARY
@@ -17,7 +18,7 @@ from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32, INT64
 from ggml_py.ir.reference import is_integer
-from ggml_py.ir.sizes import Dim, Size, product, same
+from ggml_py.ir.sizes import Dim, product, same
 
 FLOATS = FLOAT32, np.dtype(np.float16)
 _INT32 = np.dtype(np.int32)
@@ -56,7 +57,7 @@ def _pool(node: Node) -> Node | None:
         planes = ops.reshape(x, (product(x.shape[:2]), 1, *x.shape[2:]))
         ones = ops.broadcast(ops.scalar(1, FLOAT32), (1, 1, *map(int, window)))
         return ops.reshape(ops.conv(planes, ones, strides, dilations, pads, 1), node.shape)
-    if all(same(before, after) and not isinstance(before, Size) for before, after in pads):
+    if can_pad(pads):
         return None
     x = ops.pad(x, ops.scalar(-math.inf, FLOAT32), ((0, 0), (0, 0), *pads))
     return ops.pool(x, "max", window, strides, dilations, ((0, 0),) * len(pads))

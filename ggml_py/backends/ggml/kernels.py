@@ -122,7 +122,6 @@ class ExpertOperator(QuantizedOperator):
     def node(self, tensors: Tensors, dispatch: Dispatch) -> Any:
         matrices, rows, ids = map(tensors.new, dispatch.reads)
         matrices.type, matrices.ne[0], matrices.nb[0] = self.format, self.width, lib.ggml_type_size(self.format)
-        ids.type = Type.I32
         return tensors.place(self._build(tensors, matrices, rows, ids), dispatch.write)
 
 
