@@ -34,13 +34,19 @@ def save_checkpoint(folder: Path, architecture: str, configuration: dict[str, An
     torch.manual_seed(0)
     kind = getattr(transformers, architecture)
     model = kind(kind.config_class(**configuration))
+    randomise(model, example)
+    model.save_pretrained(folder)
+
+
+def randomise(model: Any, example: Feeds) -> None:
+    import torch
+
     with torch.no_grad():
         for layer in model.modules():
             _initialise(layer)
         if any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules()):
             # One training step gives each batch norm the statistics of what reaches it.
             model.train()(**{name: torch.from_numpy(array) for name, array in example.items()})
-    model.save_pretrained(folder)
 
 
 def _initialise(layer: Any) -> None:
