@@ -133,11 +133,12 @@ class CpuCommands:
         self._tensors.refresh()
         now = np.concatenate([self._binding.sizes[self._sizes], self._binding.addresses[self._buffers]])
         seen, self._seen = self._seen, self._unseen  # in case one fails
-        if changed := set(self._owners[now != seen].tolist()):
-            with nullcontext() if self._launches else paused_collector():
-                for at in changed:
-                    self._prepared[at] = self._parts[at].prepare()
-            self._launches = calls.merged(self._prepared)
+        prepared = self._prepared.copy()
+        with nullcontext() if self._launches else paused_collector():
+            for at in set(self._owners[now != seen].tolist()):
+                prepared[at] = self._parts[at].prepare()
+        if prepared != self._prepared:  # a graph's call mostly stays the same when its sizes change
+            self._prepared, self._launches = prepared, calls.merged(prepared)
         self._seen = now
 
     def run(self) -> None:
