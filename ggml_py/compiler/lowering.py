@@ -10,9 +10,9 @@ from ggml_py.compiler.checks import STATUS_WORDS
 from ggml_py.compiler.plan import Dispatch, Status
 from ggml_py.compiler.rewriting import unmoved
 from ggml_py.compiler.target import Lowered, LoweredAlias, LoweredStage, PlacedGraph
-from ggml_py.compiler.views import Buffer, MemorySpace, Order, View, dense_strides, new_view
+from ggml_py.compiler.views import Buffer, MemorySpace, Order, View, channels_last, dense_strides, new_view
 from ggml_py.ir.node import Node
-from ggml_py.ir.ops import INT64
+from ggml_py.ir.ops import INT64, same_shape
 from ggml_py.ir.primitives import MOVEMENT
 from ggml_py.ir.sizes import Dim, Shape, agree, hint, same
 
@@ -146,8 +146,10 @@ class Lowering:
         return view
 
     def reshapable(self, view: View, reshape: Node) -> View:
-        """A copy of a view that cannot take the new shape as it lies."""
-        return self.dense(view)
+        """A copy of a view that cannot take the new shape as it lies. An image keeps its channels last."""
+        is_image = min(view.ndim, reshape.ndim) > 2 and same(view.strides[1], 1)
+        keeps_channels = is_image and same_shape(view.shape[:2], reshape.shape[:2])
+        return self.dense(view, channels_last(view.ndim) if keeps_channels else None)
 
     def output(self, node: Node, order: Order | None = None) -> View:
         """Where the node's result goes. A part of a concatenation may be written straight into it."""

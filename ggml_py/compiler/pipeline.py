@@ -11,7 +11,7 @@ from ggml_py.compiler.passes import FUSION, PassRunner
 from ggml_py.compiler.placement import Placement
 from ggml_py.compiler.plan import Plan
 from ggml_py.compiler.plan_printing import plan_text
-from ggml_py.compiler.precision import ATTENTIONS, amplifiers, unscaled_arguments
+from ggml_py.compiler.precision import ATTENTIONS, amplifiers, may_saturate, unscaled_arguments
 from ggml_py.compiler.target import PlacedGraph, Target
 from ggml_py.errors import Unsupported
 from ggml_py.ir.node import Node, Result, Trace, ancestors
@@ -47,14 +47,16 @@ def compile_plan(
     results = [*results, *(Result(sums) for sums, _ in range_checks)]
     outputs = passes.run(range_passes, [*outputs, *(sums for sums, _ in range_checks)], frozen)
 
-    nodes, wide = _live(outputs), []
+    nodes, wide, watched = _live(outputs), [], []
     if mode == Mode.HALF and (roundoff := target.half_roundoff()):
         unfinished = {output for output, result in zip(outputs, results) if not result.is_final}
-        wide = amplifiers(nodes, outputs, unfinished, roundoff)
+        watched = list(filter(target.can_watch, may_saturate(nodes)))
+        wide = amplifiers(nodes, outputs, unfinished, roundoff, watched)
+        watched = sorted(set(watched).difference(_live(wide)), key=lambda node: node.number)
     # The passes must leave only attention for which there is a kernel in either precision.
     widest = Mode.FULL if any(node.op in ATTENTIONS for node in _live(wide)) else mode
-    rewritten = passes.run(target.passes(nodes, widest), [*outputs, *wide], frozen)
-    outputs, wide = rewritten[: len(outputs)], _live(rewritten[len(outputs) :])
+    rewritten = iter(passes.run(target.passes(nodes, widest), [*outputs, *wide, *watched], frozen))
+    outputs, wide, watched = ([next(rewritten) for _ in each] for each in (outputs, wide, watched))
 
     nodes = _live(outputs)
     check_memory(nodes, outputs)
@@ -70,7 +72,7 @@ def compile_plan(
         in_place = {
             node: chain for node, chain in in_place.items() if chain[0] in placement.on_device and node not in on_host
         }
-    graph = PlacedGraph(mode, nodes, placement, set(wide), kept, on_host, unfused, in_place)
+    graph = PlacedGraph(mode, nodes, placement, set(_live(wide)), set(watched), kept, on_host, unfused, in_place)
 
     uses_float16 = mode == Mode.HALF and target.where == "gpu"
     unscaled = [at for at in unscaled_arguments(nodes) if at not in resident] if uses_float16 else []

@@ -26,9 +26,11 @@ _GAIN_BUDGET = 0.06  # roundoff · gain²
 _TERMS_BUDGET = 0.03  # roundoff · a result's gain
 _DEPTH_BUDGET = 0.025  # roundoff · √layers
 _CONVOLUTION = 16  # layers that one counts for: neighbours are alike, so the terms under a window cancel
+_DEPTHWISE = 320  # the same for a depthwise one, which has no other channels' terms to add
 _OUTLIER = 4  # a neuron's gain. Past it, a token on its threshold amplifies too much even for float16.
 _UNNORMALIZED = 1.5  # the margin on a gain whose inputs are of unknown size
 _FEWEST_VALUES = 16  # of one sample's result. Fewer may all be near 0, where the error is no smaller.
+LARGEST_WATCHED = 32  # a logit or a score: about the largest that the gain budget allows in float16
 
 _HARMLESS = {*of_kind("movement", "copy"), "add", "negative", "pool", "normalize", "multiply", "where"}
 _ACTIVATIONS = {"maximum", "minimum", "abs", "tanh", "erf", "silu", "gelu", "gelu_tanh", "sigmoid", "softmax"}
@@ -36,22 +38,43 @@ _SATURATING = {"tanh", "erf", "sigmoid", "softmax"}
 
 
 def amplifiers(
-    nodes: Sequence[Node], outputs: Sequence[Node], unfinished: Collection[Node], roundoff: float
+    nodes: Sequence[Node],
+    outputs: Sequence[Node],
+    unfinished: Collection[Node],
+    roundoff: float,
+    watched: Collection[Node],
 ) -> list[Node]:
-    """These nodes, and all that they depend on, stay in float32. Nothing is known of what reads the `unfinished`."""
-    judge, found = _Judge(nodes, outputs, roundoff), []
+    """These nodes, and all that they depend on, stay in float32. Nothing is known of what reads the `unfinished`.
+
+    The kernels of the `watched` will report if an argument is large enough to saturate them.
+    """
+    judge, found = _Judge(nodes, outputs, roundoff, set(may_saturate(nodes)).difference(watched)), []
     wide: set[Node] = set()
     layers_left = (_DEPTH_BUDGET / roundoff) ** 2
     with np.errstate(all="ignore"):
         for node in reversed(nodes):
             if node in judge.rounded and node not in wide:
-                layers_left -= _CONVOLUTION if node.op == "conv" else has_weights(node)
+                layers_left -= _layers_in(node)
                 if node in unfinished or (has_weights(node) and layers_left < 0) or judge.amplifies(node):
                     found.append(node)
                     wide.add(node)
             if node in wide:
                 wide.update(node.inputs)
     return found
+
+
+def _layers_in(node: Node) -> int:
+    if node.op != "conv":
+        return has_weights(node)
+    return _DEPTHWISE if same(node.inputs[1].shape[1], 1) else _CONVOLUTION
+
+
+def may_saturate(nodes: Sequence[Node]) -> list[Node]:
+    """The saturating functions, attention among them, of what grows with an argument."""
+    unscaled = _unscaled_in(nodes)
+    return [
+        node for node in nodes if node.op in (*ATTENTIONS, *_SATURATING) and not unscaled.isdisjoint(node.inputs[:2])
+    ]
 
 
 def unscaled_arguments(nodes: Sequence[Node]) -> list[int]:
@@ -76,17 +99,26 @@ def _of_unknown_size(nodes: Sequence[Node]) -> set[Node]:
     return found
 
 
+def _rounded_in(nodes: Sequence[Node]) -> set[Node]:
+    """What may carry a layer's rounding."""
+    found: set[Node] = set()
+    for node in nodes:
+        if not node.is_constant and (node.op in LAYERS or not found.isdisjoint(node.inputs)):
+            found.add(node)
+    return found
+
+
+def _unscaled_in(nodes: Sequence[Node]) -> set[Node]:
+    """A lone layer is all that there is to make fast, and its operands are the caller's to judge."""
+    is_lone = sum(node.op in (*LAYERS, "normalize", *_SATURATING) for node in _rounded_in(nodes)) == 1
+    return set() if is_lone else _of_unknown_size(nodes)
+
+
 class _Judge:
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node], roundoff: float) -> None:
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node], roundoff: float, saturated: set[Node]) -> None:
         self._powers, self._largest_gain = Powers(), math.sqrt(_GAIN_BUDGET / roundoff)
         self._outputs, self._largest_terms = set(outputs), _TERMS_BUDGET / roundoff
-        self.rounded: set[Node] = set()  # what may carry a layer's rounding
-        for node in nodes:
-            if not node.is_constant and (node.op in LAYERS or not self.rounded.isdisjoint(node.inputs)):
-                self.rounded.add(node)
-        # A lone layer is all that there is to make fast, and its operands are the caller's to judge.
-        is_lone = sum(node.op in (*LAYERS, "normalize", *_SATURATING) for node in self.rounded) == 1
-        self._unscaled = set() if is_lone else _of_unknown_size(nodes)
+        self.rounded, self._unscaled, self._saturated = _rounded_in(nodes), _unscaled_in(nodes), saturated
         self._last = set(outputs)  # what reaches a result through no layer
         self._decisive = set(outputs)  # what does more than to pick a side of a leaky ReLU
         for node in reversed(nodes):
@@ -112,7 +144,7 @@ class _Judge:
         """An argument may be of any size, which saturates, and have any offset, which the first layer takes away."""
         if has_weights(node):
             return node.inputs[0] in self._unscaled and node.inputs[0] not in self.rounded
-        return node.op in (*ATTENTIONS, *_SATURATING) and not self._unscaled.isdisjoint(node.inputs[:2])
+        return node in self._saturated
 
     def _is_moderate(self, node: Node) -> bool:
         power = self._powers[node]
@@ -133,8 +165,8 @@ class _Judge:
 
     def _is_harmless(self, node: Node) -> bool:
         match node.op:
-            case "conv":  # filter banks and depthwise layers have quiet channels, which later layers turn up
-                return not same(node.inputs[1].shape[1], 1)
+            case "conv":  # a filter bank has quiet channels, which later layers turn up
+                return not same(node.inputs[0].shape[1], 1)
             case "matmul":
                 return not quantized_weights_of(node)
             case "subtract":  # two such may be nearly equal

@@ -18,6 +18,7 @@ class PlacedGraph(NamedTuple):
     nodes: list[Node]
     placement: Placement
     wide: set[Node]  # these keep their bits even in half precision
+    watched: set[Node]  # these would be amplifiers, had their kernels not been able to report large operands
     kept: set[Node]  # on the device, and read by the host or the caller
     on_host: set[Node]  # wanted there
     unfused: set[Node]  # these are written to memory, and not fused into their readers
@@ -51,6 +52,10 @@ class Target(Protocol):
 
     def half_roundoff(self) -> float | None:
         """The unit roundoff of its 16-bit operands, if it has any."""
+
+    def can_watch(self, node: Node) -> bool:
+        """Whether the kernel for a sigmoid or for attention can report that what it saturates is large."""
+        return False
 
     def weight_passes(self, mode: Mode) -> Sequence[Pass]:
         """Rewrites into ggml's quantised matmuls, whose operands are then kept in range."""

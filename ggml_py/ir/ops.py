@@ -292,6 +292,11 @@ def normalize(x: Node, epsilon: float, centre: bool) -> Node:
     return emit("normalize", (x,), x.shape, x.dtype, epsilon=epsilon, centre=centre)
 
 
+def moments(x: Node, scale: Node, groups: int, epsilon: float) -> Node:
+    """For group norm of `x` [batch, channels, ...]: each channel's mean, and its scale over the standard deviation."""
+    return emit("moments", (x, scale), (2, *x.shape[:2]), x.dtype, groups=groups, epsilon=epsilon)
+
+
 def attention(q: Node, k: Node, v: Node, mask: Node | None, scale: float, zero_nan: bool) -> Node:
     """softmax(q @ kᵀ · scale + mask) @ v. With `zero_nan`, weights that are NaN count as 0."""
     inputs = (q, k, v) if mask is None else (q, k, v, mask)

@@ -106,6 +106,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "pool": Primitive("compute", reference.pool),
     "softmax": Primitive("compute", reference.softmax),
     "normalize": Primitive("compute", reference.normalize),
+    "moments": Primitive("compute", reference.moments),  # a pass for the GPU makes it
     "matmul": Primitive("compute", np.matmul, _matmul_cost),
     "conv": Primitive("compute", reference.conv, _conv_cost),
     "attention": Primitive("compute", reference.attention, _attention_cost),

@@ -217,6 +217,12 @@ def normalize(x: np.ndarray, *, epsilon: float, centre: bool) -> np.ndarray:
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon)
 
 
+def moments(x: np.ndarray, scale: np.ndarray, *, groups: int, epsilon: float) -> np.ndarray:
+    rows = x.reshape(len(x), groups, -1)
+    mean, variance = (each.repeat(x.shape[1] // groups, 1) for each in (rows.mean(-1), rows.var(-1)))
+    return np.stack([mean, scale / np.sqrt(variance + epsilon)])
+
+
 def attention(
     q: np.ndarray,
     k: np.ndarray,

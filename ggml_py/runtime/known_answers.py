@@ -126,7 +126,8 @@ def cases_for(limits: Limits, *, in_full: bool) -> list[Case]:
         Case("quantised matvec", half_rows, [_numbers(4, 256).astype(FLOAT16)], _HALF, Mode.FULL, "matrix fragments"),
     ]
     if limits.matrix:
-        cases += [matmul_case(side, "half"), Case("attention, half", _attention, prompt, _HALF, Mode.HALF, "matrices")]
+        feature = "matrix fragments" if limits.fragments else "matrices"
+        cases += [matmul_case(side, "half"), Case("attention, half", _attention, prompt, _HALF, Mode.HALF, feature)]
     if limits.splits:
         cases.append(matmul_case(side, "split"))
     if in_full or not limits.splits:

@@ -20,7 +20,7 @@ from ggml_py.compiler.lowering import order_like, part_of
 from ggml_py.compiler.quantized import block_weights_of, quantized_weights_of
 from ggml_py.compiler.rewriting import scalar_value
 from ggml_py.compiler.target import LoweredAlias, PlacedGraph
-from ggml_py.compiler.views import Order, View, channels_last, merge_views, new_view, reshaped
+from ggml_py.compiler.views import Order, View, merge_views, new_view, reshaped
 from ggml_py.ir import ops
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
@@ -127,12 +127,6 @@ class CpuLowering(OperatorLowering):
             name, reads, parameters = "scale", [reads[factors.index(None)]], [f for f in factors if f is not None]
         views = in_rows([*reads, out], out, may_reverse=name in BINARY.values())
         return bool(views) and self.ggml(name, views[:-1], views[-1], *parameters)
-
-    def reshapable(self, view: View, reshape: Node) -> View:
-        """An image that is being enlarged keeps its channels last."""
-        is_image = min(view.ndim, reshape.ndim) > 2 and same(view.strides[1], 1)
-        keeps_channels = is_image and ops.same_shape(view.shape[:2], reshape.shape[:2])
-        return self.dense(view, channels_last(view.ndim) if keeps_channels else None)
 
     def as_4d(self, view: View) -> View:
         """With contiguous rows, and its inner batch axes merged."""

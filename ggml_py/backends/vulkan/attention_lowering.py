@@ -1,12 +1,17 @@
 """The kernels, and their operands, for attention."""
 
+import functools
+
 from ggml_py.backends.vulkan import thin_attention
-from ggml_py.backends.vulkan.attention import AttentionTiling, attend
+from ggml_py.backends.vulkan.attention import attend
+from ggml_py.backends.vulkan.attention_tilings import AttentionTiling
 from ggml_py.backends.vulkan.computed import Computed
+from ggml_py.backends.vulkan.epilogue import viewed_terms
 from ggml_py.backends.vulkan.lowering import GpuLowering
-from ggml_py.backends.vulkan.masks import Causal, Mask
+from ggml_py.backends.vulkan.masks import Bias, Causal, FlashMask, Mask
 from ggml_py.backends.vulkan.passes import flash_tilings
-from ggml_py.backends.vulkan.plain_attention import attend_plainly
+from ggml_py.backends.vulkan.plain_attention import PlainTiling, attend_plainly
+from ggml_py.backends.vulkan.prologues import bias_axes
 from ggml_py.backends.vulkan.storage import FLOAT16
 from ggml_py.compiler.views import View, new_view, reshaped
 from ggml_py.ir.node import Node
@@ -15,38 +20,53 @@ from ggml_py.ir.sizes import Shape, ceil_div, hint, product
 
 
 def attention(on: GpuLowering, node: Node) -> None:
-    keys = node.inputs[1].shape[-2]
-    _attend(on, node, on.view(node.inputs[3]).broadcast((*node.shape[:-1], keys)) if node.inputs[3:] else None)
+    tilings, mask = flash_tilings(node, on.arithmetic_of(node), on.limits), next(iter(node.inputs[3:]), None)
+    if tilings:
+        return _attend(on, node, tilings, _bias(on, node, mask) if mask else None)
+    _attend_thinly(on, node, _for_each_score(on.view(mask), node) if mask else None)
 
 
 def causal_attention(on: GpuLowering, node: Node) -> None:
     shifts = on.view(node.inputs[3]).broadcast((*node.shape[:-2], 1, 1)) if node.inputs[3:] else None
-    _attend(on, node, Causal(node.attrs["offset"], min(node.attrs["window"], 1 << 29), shifts))
+    mask = Causal(node.attrs["offset"], min(node.attrs["window"], 1 << 29), shifts)
+    if tilings := flash_tilings(node, on.arithmetic_of(node), on.limits):
+        return _attend(on, node, tilings, mask)
+    _attend_thinly(on, node, mask)
 
 
-def _attend(on: GpuLowering, node: Node, mask: Mask) -> None:
-    tilings, batch = flash_tilings(node, on.arithmetic_of(node), on.limits), node.shape[:-2]
-    if not tilings:
-        return _attend_thinly(on, node, mask)
+def _bias(on: GpuLowering, node: Node, mask: Node) -> Bias:
+    source = mask.inputs[0] if mask.op == "reshape" else mask
+    if (group := on.prologue_of(source)) and (axes := bias_axes(source.shape, node)):
+        return Bias(on.terms_of(group), *axes)
+    return Bias(Computed.loading(_for_each_score(on.view(mask), node)).terms, node.ndim - 2, node.ndim - 1)
+
+
+def _for_each_score(mask: View, node: Node) -> View:
+    return mask.broadcast((*node.shape[:-1], node.inputs[1].shape[-2]))
+
+
+def _attend(on: GpuLowering, node: Node, tilings: list[AttentionTiling | PlainTiling], mask: FlashMask) -> None:
+    batch, scale, is_watched = node.shape[:-2], node.attrs["scale"], on.is_watched(node)
     q, k, v = (_batched(on.view(each), batch) for each in node.inputs[:3])
+    tilings = [each for each in tilings if isinstance(each, AttentionTiling)] if is_watched else tilings
     tiling = on.choose(_problem(node, tilings[0]), tilings)
-    epilogue, parts = on.epilogue(), tiling.parts
-    if isinstance(tiling, AttentionTiling) and parts > 1:
+    epilogue, groups = on.epilogue(), product(batch) * tiling.parts * ceil_div(node.shape[-2], tiling.queries)
+    if isinstance(tiling, PlainTiling):
+        operands = tiling, q, k, v, mask, scale, node.attrs.get("zero_nan", False)
+        may_overflow = FLOAT16 in (q.dtype, k.dtype, v.dtype)
+        return on.launch(attend_plainly, epilogue, groups, *operands, may_overflow=may_overflow, what="attention plain")
+    if (parts := tiling.parts) > 1:
         q, k = (_for_each_part(view, parts) for view in (q, k))
         v, epilogue = _in_parts(v, parts), epilogue.viewed(lambda view: _in_parts(view, parts))
-        if isinstance(mask, Causal):
-            mask = mask._replace(shifts=mask.shifts and _for_each_part(mask.shifts, parts))
-        elif mask:
-            mask = _for_each_part(mask, parts)
-    arithmetic = tiling.arithmetic if isinstance(tiling, AttentionTiling) else "plain"
+        mask = mask and _mask_for_each_part(mask, parts)
     on.launch(
-        attend_plainly if arithmetic == "plain" else attend,
+        attend,
         epilogue,
-        product(batch) * parts * ceil_div(node.shape[-2], tiling.queries),
-        *(tiling, q, k, v, mask, node.attrs["scale"], node.attrs.get("zero_nan", isinstance(tiling, AttentionTiling))),
-        may_overflow=arithmetic != "plain" or FLOAT16 in (q.dtype, k.dtype, v.dtype),
-        arithmetic=arithmetic,
-        what=f"attention {arithmetic}",
+        groups,
+        *(tiling, q, k, v, mask, scale, node.attrs.get("zero_nan", True), is_watched),
+        may_overflow=True,
+        arithmetic=tiling.arithmetic,
+        what=f"attention {tiling.arithmetic}",
     )
 
 
@@ -64,9 +84,16 @@ def _in_parts(view: View, parts: int) -> View:
     return view._replace(shape=(*batch, parts, rows, length), strides=(*strides, along * length, down, along))
 
 
-def _for_each_part(view: View, parts: int) -> View:
+def _for_each_part(view: View, parts: int, at: int = -2) -> View:
     shape, strides = view.shape, view.strides
-    return view._replace(shape=(*shape[:-2], parts, *shape[-2:]), strides=(*strides[:-2], 0, *strides[-2:]))
+    return view._replace(shape=(*shape[:at], parts, *shape[at:]), strides=(*strides[:at], 0, *strides[at:]))
+
+
+def _mask_for_each_part(mask: Bias | Causal, parts: int) -> Bias | Causal:
+    if isinstance(mask, Causal):
+        return mask._replace(shifts=mask.shifts and _for_each_part(mask.shifts, parts))
+    terms = viewed_terms(mask.terms, functools.partial(_for_each_part, parts=parts, at=mask.first_query))
+    return Bias(terms, mask.first_query + 1, mask.first_key + 1)
 
 
 def _batched(view: View, batch: Shape) -> View:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ggml_py.backends.vulkan import pointwise
-from ggml_py.backends.vulkan.epilogue import Term, begin_terms
+from ggml_py.backends.vulkan.epilogue import Term, begin_terms, viewed_terms
 from ggml_py.backends.vulkan.kernel import Kernel
 from ggml_py.backends.vulkan.values import Value
 from ggml_py.compiler.views import View
@@ -23,8 +23,7 @@ class Computed(NamedTuple):
         return cls((Term("load", view.dtype, detail=view),))
 
     def viewed(self, change: Callable[[View], View]) -> "Computed":
-        terms = (term._replace(detail=change(term.detail)) if term.op == "load" else term for term in self.terms)
-        return self._replace(terms=tuple(terms), rotated=tuple(map(change, self.rotated)))
+        return self._replace(terms=viewed_terms(self.terms, change), rotated=tuple(map(change, self.rotated)))
 
     def read(self, kernel: Kernel, row: Sequence[Any], first: Value, lanes: int) -> list[Value]:
         """Neighbours along the last axis, from a multiple of `lanes`."""

@@ -90,8 +90,9 @@ class DecodingSteps:
         group = self._groups.get(node)
         if not group or node in self._graph.unfused or len(self._readers[node]) > 1:
             return False
-        are_floats = all(is_float(each.dtype) for operation in group.epilogue for each in operation.nodes)
-        return are_floats and (group.root is None or group.root.op == "rotary")
+        nodes = [each for operation in group.epilogue for each in operation.nodes]
+        cannot_fail = all(is_float(each.dtype) for each in nodes) and self._graph.watched.isdisjoint(nodes)
+        return cannot_fail and (group.root is None or group.root.op == "rotary")
 
     def _write(self, cache: Node | None, attention: Node) -> CacheWrite | None:
         stages = self._graph.placement.stages

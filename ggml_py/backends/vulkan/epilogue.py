@@ -13,6 +13,7 @@ from ggml_py.backends.vulkan.functions import DIVISIONS, FUNCTIONS
 from ggml_py.backends.vulkan.kernel import Kernel
 from ggml_py.backends.vulkan.values import BOOL, F32, I32, I64, Value
 from ggml_py.compiler.checks import Fault
+from ggml_py.compiler.precision import LARGEST_WATCHED
 from ggml_py.compiler.views import View, merge_views
 from ggml_py.ir.sizes import Dim, divides, same
 
@@ -26,6 +27,11 @@ class Term(NamedTuple):
     dtype: np.dtype
     inputs: tuple[int, ...] = ()
     detail: Any = None
+    is_watched: bool = False  # a large operand is then a fault of range
+
+
+def viewed_terms(terms: Sequence[Term], change: Callable[[View], View]) -> tuple[Term, ...]:
+    return tuple(term._replace(detail=change(term.detail)) if term.op == "load" else term for term in terms)
 
 
 class Epilogue(NamedTuple):
@@ -43,8 +49,9 @@ class Epilogue(NamedTuple):
         return cls((Term("root", dtype),), out)
 
     def viewed(self, change: Callable[[View], View]) -> "Epilogue":
-        terms = (term._replace(detail=change(term.detail)) if term.op == "load" else term for term in self.terms)
-        return Epilogue(tuple(terms), change(self.out), self.shifts and change(self.shifts), self.step)
+        return Epilogue(
+            viewed_terms(self.terms, change), change(self.out), self.shifts and change(self.shifts), self.step
+        )
 
     def merged(self) -> "Epilogue":
         """With as few axes as its views allow."""
@@ -145,6 +152,8 @@ def any_of(conditions: Sequence[Value]) -> Value:
 
 def _apply(kernel: Kernel, term: Term, source: np.dtype, x: Value, *others: Value) -> Value:
     type_ = storage.register_type(term.dtype)
+    if term.is_watched:
+        kernel.fail(abs(x) > LARGEST_WATCHED, Fault.RANGE)
     if term.op == "bitcast":
         return storage.unpack([word.opaque() for word in storage.pack([x], source)], term.dtype, 1)[0]
     if term.op == "check_index":

@@ -37,6 +37,12 @@ class Fragments(NamedTuple):
     sums: Fragment
 
     @property
+    def sums_are_operands(self) -> bool:
+        """Whether a thread has the same places of the sums as of a left operand, and an even number of them."""
+        has_same = self.sums.by_lane_bit == self.left.by_lane_bit and {*self.sums.by_element} == {*self.left.by_element}
+        return has_same and len(self.left.by_element) % 2 == 0
+
+    @property
     def depth_bits(self) -> list[int]:
         """Those of a thread's number that tell apart the threads which share a row."""
         return [bit for bit, (_, depth) in enumerate(self.left.by_lane_bit) if depth]

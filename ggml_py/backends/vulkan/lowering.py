@@ -13,28 +13,24 @@ from ggml_py.backends.vulkan.decoding_steps import DecodingSteps
 from ggml_py.backends.vulkan.epilogue import Epilogue, Term
 from ggml_py.backends.vulkan.functions import DIVISIONS
 from ggml_py.backends.vulkan.fusion import FUSION_RULES
+from ggml_py.backends.vulkan.half_storage import after_rounding, rounded_already, rounded_anyway
 from ggml_py.backends.vulkan.kernel import THREADS, Limits
-from ggml_py.backends.vulkan.passes import has_float16_keys
+from ggml_py.backends.vulkan.passes import flash_tilings, has_float16_keys
+from ggml_py.backends.vulkan.prologues import is_bias_for, is_norm_for_matvecs, is_scaling_for_conv, nodes_of
 from ggml_py.backends.vulkan.registers import Chooser
 from ggml_py.backends.vulkan.shaders import shader_for
 from ggml_py.backends.vulkan.storage import FLOAT16
-from ggml_py.backends.vulkan.stored_weights import is_matvec
 from ggml_py.backends.vulkan.thin_attention import Parts
 from ggml_py.backends.vulkan.tuning import Candidate, Choice
 from ggml_py.compiler.costs import multiply_adds
 from ggml_py.compiler.fusion import Group, Operation, fuse
 from ggml_py.compiler.lowering import Lowering, order_like, part_of
-from ggml_py.compiler.precision import LAYERS
 from ggml_py.compiler.simplify import was_float16
 from ggml_py.compiler.target import PlacedGraph
 from ggml_py.compiler.views import Order, View, channels_last
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.primitives import MOVEMENT
-from ggml_py.ir.reference import is_float
 from ggml_py.ir.sizes import Dim, Shape, ceil_div, divides, same
-
-_LARGEST_PROLOGUE = 1 << 13  # elements in several rows: every workgroup computes them all
 
 
 class GpuLowering(Lowering):
@@ -56,10 +52,12 @@ class GpuLowering(Lowering):
         self.limits, self.arithmetic, self._prefetch = limits, arithmetic_in(graph.mode), prefetch
         self._chooser = chooser
         self._choice: Choice | None = None  # of the current group
-        self._multiply_adds: Dim = 0  # of the current group's root, until its first kernel has them
+        self.multiply_adds: Dim = 0  # of the current group's root, until its first kernel has them
         self._rules = {rule.__name__: rule for rule in rules}
         self.groups = fuse(graph, self.readers, FUSION_RULES)
-        self._half_precision = self._half_precision_nodes()
+        self._inexact = after_rounding(graph, self._rounds)
+        self._half_precision = rounded_anyway(graph, self.readers, self._rounds)
+        self._half_precision |= rounded_already(graph, self.readers, self._inexact)
         self._destination: Epilogue | None = None  # of the current group's result, where that is given
         self.unmerged: dict[Node, Parts] = {}  # what only matrix-vector products read
         self._appending = appending_concats(graph)
@@ -73,22 +71,16 @@ class GpuLowering(Lowering):
             return "half"
         return "split" if node in self.graph.wide else self.arithmetic
 
-    def _half_precision_nodes(self) -> set[Node]:
-        """The nodes worth keeping in 16 bits: a matmul would round them anyway, and nobody needs more of them."""
-        rounded, needed_in_full = set(), set(self.kept)
-        for node in reversed(self.graph.nodes):
-            for reader in self.readers[node]:
-                if reader.op in (*MOVEMENT, "concat", "pad", "pool"):  # these pass their readers' needs on
-                    if reader in rounded:
-                        rounded.add(node)
-                    if reader in needed_in_full:
-                        needed_in_full.add(node)
-                elif reader.op in LAYERS and self.arithmetic_of(reader) == "half":
-                    if node in reader.inputs[:3]:
-                        rounded.add(node)
-                elif reader in self.graph.wide:
-                    needed_in_full.add(node)
-        return {node for node in rounded - needed_in_full if node.dtype == FLOAT32}
+    def _rounds(self, layer: Node) -> bool:
+        return self.arithmetic_of(layer) == "half"
+
+    def is_watched(self, node: Node) -> bool:
+        """Whether its kernel must report an operand so large that the rounding before it would show."""
+        return node in self.graph.watched and node in self._inexact
+
+    def was_rounded(self, node: Node) -> bool:
+        """Whether "fast" keeps it in 16 bits."""
+        return self.arithmetic == "half" and self.view(node).dtype != node.dtype
 
     def storage(self, node: Node) -> np.dtype:
         return FLOAT16 if node in self._half_precision else node.dtype
@@ -119,6 +111,15 @@ class GpuLowering(Lowering):
     def slot_in(self, concat: Node, position: int, order: Order | None) -> View:
         return part_of(concat, self.views.get(concat) or self.output(concat, order), position)
 
+    def reshapable(self, view: View, reshape: Node) -> View:
+        """An enlarged image is repeated straight into its concatenation."""
+        is_image = reshape.ndim > 2 and same(view.strides[1], 1) and view.dtype == self.storage(reshape)
+        slot = self._slot_for(reshape, channels_last(reshape.ndim)) if is_image else None
+        if slot and (target := slot.reshape(view.shape)):
+            self.copy(view, target)
+            return target
+        return super().reshapable(view, reshape)
+
     def _order_for_readers(self, node: Node) -> Order | None:
         """Convolutions want channels last. Rows about to be shuffled, as attention's heads are, are written so."""
         if any(
@@ -146,24 +147,38 @@ class GpuLowering(Lowering):
         return is_update and readers[0].inputs.count(node) == 1 and readers[0] not in self.decoding.unwritten
 
     def prologue_of(self, node: Node) -> Group[Operation] | None:
-        """A norm with its weights, if only matrix-vector products read it. Each of those then computes it."""
-        group = self.groups.get(node)
-        if not (group and group.root and group.root.op == "normalize") or node in self.graph.unfused:
+        """Its group, if the kernels that read it compute it."""
+        group, readers, stages = self.groups.get(node), self.readers[node], self.placement.stages
+        if not group or node in self.graph.unfused or any(map(self.is_watched, nodes_of(group))):
             return None
-        is_plain = all(each.is_constant for each in group.loads) and all(
-            is_float(each.dtype) for each in _nodes_of(group)
+        if is_norm_for_matvecs(group, readers):
+            return None if group.root and group.root.inputs[0] in self._half_precision else group
+        is_beside = all(stages[each] == stages[node] for each in readers)
+        return group if is_beside and (is_scaling_for_conv(group, readers) or self._is_bias(group)) else None
+
+    def _is_bias(self, group: Group[Operation]) -> bool:
+        node = group.last
+        if len(self.readers[node]) == 1 and (move := self.readers[node][0]).op == "reshape":
+            node = move
+        if len(self.readers[node]) != 1 or node in self.graph.unfused:
+            return False
+        (reader,), stages = self.readers[node], self.placement.stages
+        if reader.op != "attention" or reader.inputs[3:] != (node,) or node in reader.inputs[:3]:
+            return False
+        is_beside = stages[reader] == stages[group.last]
+        return (
+            is_beside
+            and is_bias_for(group, reader)
+            and bool(flash_tilings(reader, self.arithmetic_of(reader), self.limits))
         )
-        if not (is_plain and all(map(is_matvec, self.readers[node]))):
-            return None
-        return group if same(node.size, node.shape[-1]) or node.size <= _LARGEST_PROLOGUE else None
 
     def _lower_group(self, group: Group[Operation]) -> None:
         self.group, node = group, group.last
         if group.root:
             self.origin = group.root.origin
-            self._multiply_adds = _steps_of(group.root)
+            self.multiply_adds = _steps_of(group.root)
             self._rules[group.root.op](self, group.root)
-            self._choice, self._multiply_adds = None, 0
+            self._choice, self.multiply_adds = None, 0
         else:
             sources = sorted(group.loads, key=lambda each: each.number)
             loads = [self.view(source).broadcast(node.shape) for source in sources]
@@ -178,7 +193,7 @@ class GpuLowering(Lowering):
 
     def terms_of(self, group: Group[Operation]) -> tuple[Term, ...]:
         terms = {node: Term(op, node.dtype) for op, node in (("root", group.root), ("twin", group.twin)) if node}
-        for node in _nodes_of(group):
+        for node in nodes_of(group):
             for source in node.inputs:
                 if source in group.loads:
                     terms.setdefault(source, Term("load", source.dtype, detail=self.view(source).broadcast(node.shape)))
@@ -186,7 +201,8 @@ class GpuLowering(Lowering):
                     assert source.value is not None
                     terms[source] = Term("number", source.dtype, detail=source.value.tobytes())
             bounds = (node.attrs["size"], node.attrs["from_end"]) if node.op == "check_index" else None
-            terms[node] = Term(node.op, node.dtype, tuple(map(list(terms).index, node.inputs)), bounds)
+            inputs = tuple(map(list(terms).index, node.inputs))
+            terms[node] = Term(node.op, node.dtype, inputs, bounds, self.is_watched(node))
         return tuple(terms.values())
 
     def choose(self, problem: str, candidates: Sequence[Candidate]) -> Candidate:
@@ -211,9 +227,9 @@ class GpuLowering(Lowering):
             out = first.out
             names += [term.op for term in first.terms if term.inputs]
             if first.can_raise:
-                checks = [each for each in _nodes_of(self.group) if each.op in ("check_index", *DIVISIONS)]
+                checks = [each for each in nodes_of(self.group) if each.op in ("check_index", *DIVISIONS)]
                 status = self.report(checks[-1].origin)
-            may_overflow |= first.stores_half
+            may_overflow |= first.stores_half or any(term.is_watched for term in first.terms)
         if may_overflow and status is None:
             status = self.range_report()
         assert isinstance(out, View)
@@ -223,8 +239,8 @@ class GpuLowering(Lowering):
         )
         self._prefetch(what, shader.spirv)
         if isinstance(first, View) or any(term.op == "root" for term in first.terms):
-            if not same(self._multiply_adds, 0):
-                shader.work[arithmetic], self._multiply_adds = self._multiply_adds, 0
+            if not same(self.multiply_adds, 0):
+                shader.work[arithmetic], self.multiply_adds = self.multiply_adds, 0
             if self._choice:
                 self._chooser.note(self.group.last, what, shader.spirv)
                 shader = shader._replace(choice=self._choice)
@@ -285,8 +301,3 @@ def _steps_of(root: Node) -> Dim:
     if root.op == "pool":
         return root.size * math.prod(root.attrs["window"])
     return root.size * root.shape[-1] if root.op == "argsort" else multiply_adds(root)
-
-
-def _nodes_of(group: Group[Operation]) -> list[Node]:
-    """In its epilogue."""
-    return [node for operation in group.epilogue for node in operation.nodes]

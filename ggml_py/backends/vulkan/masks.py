@@ -1,10 +1,12 @@
 """Which keys an attention kernel's query sees."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ggml_py.backends.vulkan.kernel import Kernel, is_aligned
+from ggml_py.backends.vulkan.epilogue import Term, begin_terms
+from ggml_py.backends.vulkan.kernel import Kernel
 from ggml_py.backends.vulkan.values import I32, Value
 from ggml_py.compiler.views import View
 from ggml_py.ir.sizes import Dim, ceil_div, divides, product
@@ -30,13 +32,34 @@ class Causal(NamedTuple):
         return (last - (self.window - 1)).at_least(0) if self.window else last.like(0), (last + 1).at_most(count)
 
 
+class Bias(NamedTuple):
+    """What is added to the scores. Its views may divide the scores' axes further."""
+
+    terms: tuple[Term, ...]
+    first_query: int  # the first of the axes that make up the queries
+    first_key: int
+
+    def read(self, kernel: Kernel, batch: Value, query: Value, keys: Sequence[Value], run: int) -> list[Value]:
+        """The keys come in aligned runs of neighbours. Those past the end repeat the last."""
+        shape = next(term.detail.shape for term in self.terms if term.op == "load")
+        width, count = run if divides(run, shape[-1]) else 1, kernel.size(product(shape[self.first_key :]))
+        axes = range(self.first_query), range(self.first_query, self.first_key), range(self.first_key, len(shape))
+
+        def offset(key: Value, view: View) -> Any:
+            return sum(kernel.offset(view, each, index) for each, index in zip(axes, (batch, query, key)))
+
+        places = (functools.partial(offset, key.at_most(count - width)) for key in keys[::width])
+        return [bias for place in places for bias in begin_terms(kernel, self.terms, place, -1, width)(())]
+
+
 Mask = View | Causal | None  # a view is added to the scores
+FlashMask = Bias | Causal | None
 
 
 class QueryBlock:
     """One workgroup's queries in flash attention. The operands have the result's batch axes."""
 
-    def __init__(self, kernel: Kernel, group: Value, size: int, q: View, k: View, mask: Mask) -> None:
+    def __init__(self, kernel: Kernel, group: Value, size: int, q: View, k: View, mask: FlashMask) -> None:
         self._kernel, self._size, self._mask, self._batch_shape = kernel, size, mask, q.shape[:-2]
         self.count, self.key_count, self._keys = kernel.size(q.shape[-2]), kernel.size(k.shape[-2]), k.shape[-2]
         down = ceil_div(self.count, size)
@@ -56,6 +79,15 @@ class QueryBlock:
         (first, _), (_, stop) = (mask.keys_seen(each, self.key_count) for each in (last, last + others))
         return first // step * step, stop
 
+    def may_mask(self, first_key: Value, count: int) -> Value | None:
+        """Whether `masked` may change a score of these keys. None if it always may."""
+        if isinstance(mask := self._mask, Bias):
+            return None
+        if not mask:
+            return first_key + count > self.key_count
+        reaches_end = first_key + count > mask.keys_seen(self._last, self.key_count)[1]
+        return reaches_end | (first_key < mask.keys_seen(self._last + (self._size - 1), self.key_count)[0])
+
     def masked(self, row: Value, keys: list[Value], scores: list[Value], run: int = 1) -> list[Value]:
         """One query's scores. The keys come in aligned runs of neighbours."""
         kernel, mask = self._kernel, self._mask
@@ -64,12 +96,7 @@ class QueryBlock:
             are_seen = ((key >= first) & (key < stop) if mask.window else key < stop for key in keys)
             return [is_seen.select(score, -math.inf) for is_seen, score in zip(are_seen, scores)]
         if mask:
-            query, width = (self.first + row).at_most(self.count - 1), run if is_aligned(mask, -1, run) else 1
-            start = kernel.offset(mask, range(mask.ndim - 2), self.batch)
-            places = (
-                kernel.dot([query, key.at_most(self.key_count - width)], mask.strides[-2:]) for key in keys[::width]
-            )
-            biases = [bias for place in places for bias in kernel.read(mask, start + place, -1, width)]
+            biases = mask.read(kernel, self.batch, (self.first + row).at_most(self.count - 1), keys, run)
             scores = [score + bias for score, bias in zip(scores, biases)]
         if not self._has_part_block:
             return scores

@@ -1,4 +1,4 @@
-"""The kernels, and their operands, for matmuls and convolutions."""
+"""The kernels, and their operands, for matmuls."""
 
 import math
 
@@ -24,20 +24,20 @@ from ggml_py.backends.vulkan.tiles import Matrix, Patches
 from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, arithmetic_for, ranked_tilings
 from ggml_py.compiler.quantized import is_quantized_matrix
 from ggml_py.compiler.simplify import was_float16
-from ggml_py.compiler.views import View, channels_last, dense_strides, new_view
+from ggml_py.compiler.views import View, dense_strides, new_view
 from ggml_py.ir import ops
 from ggml_py.ir.blocks import BlockFormat
 from ggml_py.ir.constants import derived
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
-from ggml_py.ir.sizes import ceil_div, divides, hint, product, same
+from ggml_py.ir.sizes import ceil_div, hint, product, same
 
 _SMALLEST_WEIGHTS = 2.0**-12  # that float16 can carry
 _FEWEST_TERMS = 24  # weights other than 0 in a row
 _SMALLEST_TILED = 1 << 14  # multiply-adds
 
 
-def _second_operand(on: GpuLowering, node: Node, arranged: Node) -> View:
+def second_operand(on: GpuLowering, node: Node, arranged: Node) -> View:
     """Weights are stored as arranged."""
     if not arranged.is_constant:
         return on.view(arranged)
@@ -63,7 +63,7 @@ def _matvec(on: GpuLowering, node: Node) -> None:
         elif (stored := as_stored(matrix)).dtype != FLOAT32:
             matrices.append(matvec.DenseMatrix(on.weights(stored)))
         else:
-            matrices.append(matvec.DenseMatrix(view := _second_operand(on, each, matrix)))
+            matrices.append(matvec.DenseMatrix(view := second_operand(on, each, matrix)))
             is_narrowed |= view.dtype == FLOAT16
     if len({each.width for each in matrices}) > 1:
         matrices = [matvec.DenseMatrix(on.weights(rows_of(each))) for each in roots]
@@ -108,17 +108,17 @@ def matmul(on: GpuLowering, node: Node) -> None:
         axes = tiled_matmul.Axes((), (), tuple(range(node.ndim - 1)), (node.ndim - 1,))
         x = on.view(node.inputs[0])
         x = x._replace(shape=(*x.shape[:-1], int(x.shape[-1])))
-        return _multiply(on, node, on.epilogue(), axes, Matrix(x, 0), block_matrix(on, arranged), arranged)
-    a, b = on.view(node.inputs[0]), _second_operand(on, node, arranged)
+        return multiply(on, node, on.epilogue(), axes, Matrix(x, 0), block_matrix(on, arranged), arranged)
+    a, b = on.view(node.inputs[0]), second_operand(on, node, arranged)
     a, b = (each.broadcast((*node.shape[:-2], *each.shape[-2:])) for each in (a, b))
     rank = node.ndim - 2
     while rank and same(b.strides[rank - 1], 0):  # batches that share `b` are more rows
         rank -= 1
     if product(node.shape[rank:-1]) <= MOST_THIN_ROWS or node.size * a.shape[-1] < _SMALLEST_TILED:
-        return _thin_matmul(on, node, a, b)
+        return thin_matmul(on, on.epilogue(), a, b)
     b = b._replace(shape=b.shape[:rank] + b.shape[-2:], strides=b.strides[:rank] + b.strides[-2:])
     axes = tiled_matmul.Axes((), tuple(range(rank)), tuple(range(rank, node.ndim - 1)), (node.ndim - 1,))
-    _multiply(on, node, on.epilogue(), axes, Matrix(a, rank), Matrix(b, rank), arranged)
+    multiply(on, node, on.epilogue(), axes, Matrix(a, rank), Matrix(b, rank), arranged)
 
 
 def expert_matmul(on: GpuLowering, node: Node) -> None:
@@ -145,46 +145,15 @@ def expert_matmul(on: GpuLowering, node: Node) -> None:
     )
 
 
-def _thin_matmul(on: GpuLowering, node: Node, a: View, b: View) -> None:
-    shape = (*node.shape, a.shape[-1])
+def thin_matmul(on: GpuLowering, epilogue: Epilogue, a: View, b: View) -> None:
+    """a @ bᵀ, as a reduction for each result."""
+    shape = (*epilogue.out.shape, a.shape[-1])
     a = a._replace(shape=shape, strides=(*a.strides[:-1], 0, a.strides[-1]))
     b = b._replace(shape=shape, strides=(*b.strides[:-2], 0, *b.strides[-2:]))
-    plan = row_reductions.RowReduction.choose([a, b], [node.ndim], on.limits)
+    plan = row_reductions.RowReduction.choose([a, b], [len(shape) - 1], on.limits)
     may_overflow = FLOAT16 in (a.dtype, b.dtype)
     operands = (plan, "sum", a, b)
-    on.launch(
-        row_reductions.reduce, on.epilogue(), plan.groups(a), *operands, what="thin matmul", may_overflow=may_overflow
-    )
-
-
-def conv(on: GpuLowering, node: Node) -> None:
-    x, w = node.inputs
-    groups, (filters, channels, *window) = node.attrs["groups"], map(int, w.shape)
-    windows = pointwise.Windows(tuple(window), *(node.attrs[name] for name in pointwise.Windows._fields[1:]))
-    last, signal = channels_last(node.ndim), on.view(x)
-    if divides(4, x.shape[1]) and not same(signal.strides[1], 1):
-        signal, scattered = new_view(on.storage(x), x.shape, last), signal
-        on.copy(scattered, signal)
-    if filters // groups < 4:
-        taps = ops.reshape(ops.transpose(w, (*range(2, w.ndim), 0, 1)), (product(window), filters, channels))
-        weights = on.weights(taps) if w.is_constant else on.view(taps)
-        lane_axes = (1,) if filters == groups and channels == 1 else ()
-        return on.pointwise(
-            on.epilogue(last), pointwise.thin_conv, signal, weights, groups, windows, lane_axes=lane_axes
-        )
-    rows = ops.reshape(ops.transpose(w, last), (groups, filters // groups, product(window) * channels))
-    spatial = range(3, node.ndim + 1)
-    patches = Patches(_grouped(signal, groups).transpose((1, 0, *spatial, 2)), windows, node.shape[2:])
-    epilogue = on.epilogue(last).viewed(lambda view: _grouped(view, groups))
-    axes = tiled_matmul.Axes((), (1,), (0, *spatial), (2,))
-    _multiply(on, node, epilogue, axes, patches, Matrix(_second_operand(on, node, rows), 1), rows)
-
-
-def _grouped(view: View, groups: int) -> View:
-    """[batch, channels, ...] as [batch, groups, channels of a group, ...]."""
-    stride, each = view.strides[1], view.shape[1] // groups
-    strides = (view.strides[0], stride * each if groups > 1 else 0, stride, *view.strides[2:])
-    return view._replace(shape=(view.shape[0], groups, each, *view.shape[2:]), strides=strides)
+    on.launch(row_reductions.reduce, epilogue, plan.groups(a), *operands, what="thin matmul", may_overflow=may_overflow)
 
 
 def _scaled(on: GpuLowering, b: Matrix, weights: Node, addend: View | None, axes: tiled_matmul.Axes) -> Matrix:
@@ -210,7 +179,7 @@ def _scaled_blocks(on: GpuLowering, b: BlockMatrix, weights: Node, addend: View 
     return b._replace(scales=on.weights(scales), biases=biases)
 
 
-def _multiply(
+def multiply(
     on: GpuLowering,
     node: Node,
     epilogue: Epilogue,
@@ -264,4 +233,4 @@ def _multiply(
         on.pointwise(epilogue, pointwise.combine_parts, partial_sums, "sum")
 
 
-RULES = (matmul, expert_matmul, conv)
+RULES = (matmul, expert_matmul)

@@ -4,12 +4,14 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ggml_py.backends.vulkan import attention, thin_attention
+from ggml_py.backends.vulkan import thin_attention
 from ggml_py.backends.vulkan.arithmetic import Arithmetic
-from ggml_py.backends.vulkan.attention import AttentionTiling
+from ggml_py.backends.vulkan.attention_tilings import AttentionTiling, matrix_tilings
 from ggml_py.backends.vulkan.coarse_weights import coarse_in_float16
+from ggml_py.backends.vulkan.image_passes import group_norms, nested_concats
 from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.plain_attention import PlainTiling, plain_tilings
+from ggml_py.backends.vulkan.prologues import is_one_pixel
 from ggml_py.backends.vulkan.storage import FLOAT16
 from ggml_py.backends.vulkan.stored_weights import rows_of
 from ggml_py.backends.vulkan.tilings import MOST_THIN_ROWS, SMALLEST_SPLIT_WORK, arithmetic_for
@@ -23,11 +25,12 @@ from ggml_py.ir import ops
 from ggml_py.ir.node import Node, emit
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.reference import is_float
-from ggml_py.ir.sizes import Dim, divides, product, same
+from ggml_py.ir.sizes import Dim, divides, hint, product, same
 
-_MOST_JOINED = 4  # more would keep results alive long before they are read
+_MOST_JOINED, _SMALL_RESULT = 4, 1 << 18  # more would keep results alive long before they are read, unless small
 _LONG_ROW, _FEW_ROWS = 1 << 13, 1 << 9
 _REARRANGING = ("reshape", "transpose")
+_LARGEST_FUSED_HEAD = 160
 _MOST_THIN_QUERIES = 16  # under a causal mask, on a GPU without matrix units
 
 
@@ -38,13 +41,23 @@ def flash_tilings(node: Node, arithmetic: Arithmetic, limits: Limits) -> list[At
     if q.shape[-2] <= MOST_THIN_ROWS or (arithmetic == "plain" and work < SMALLEST_SPLIT_WORK):
         return []
     # Separate matmuls are quicker with large heads, but a causal mask would have to be written out.
-    largest = 16 if limits.is_software else thin_attention.LARGEST_HEAD if is_causal else attention.LARGEST_HEAD
+    largest = 16 if limits.is_software else thin_attention.LARGEST_HEAD if is_causal else _LARGEST_FUSED_HEAD
     magnifies = arithmetic == "split" and abs(node.attrs["scale"]) > 1  # what tiny queries and keys lose
+    rows = hint(product(node.shape[:-1]))
     suits_matrices = arithmetic != "plain" and not magnifies and max(q.shape[-1], v.shape[-1]) <= largest
-    if suits_matrices and (tilings := attention.matrix_tilings(arithmetic, limits, int(q.shape[-1]), int(v.shape[-1]))):
+    if suits_matrices and (tilings := matrix_tilings(arithmetic, limits, int(q.shape[-1]), int(v.shape[-1]), rows)):
         return [*tilings, *plain_tilings(limits, int(v.shape[-1]))]
     has_better = q.shape[-2] <= _MOST_THIN_QUERIES if is_causal else arithmetic != "plain"
     return [] if has_better else [*plain_tilings(limits, int(v.shape[-1]))]
+
+
+def can_watch(node: Node, limits: Limits) -> bool:
+    """Whether its kernel can report a large operand, or large scores."""
+    if node.op != "attention":
+        return node.op == "sigmoid"
+    return len(node.inputs) == 3 and any(
+        isinstance(each, AttentionTiling) for each in flash_tilings(node, "half", limits)
+    )
 
 
 def has_float16_keys(node: Node) -> bool:
@@ -91,7 +104,7 @@ def whole_channel_vectors(node: Node) -> Node | None:
     if node.op != "conv" or node.attrs["groups"] > 1 or node.inputs[1].shape[0] < 4:
         return None
     channels = node.inputs[1].shape[1]
-    if channels < 3 or channels % 4 == 0:
+    if channels < 3 or channels % 4 == 0 or is_one_pixel(node):
         return None
     pads = ((0, 0), (0, -channels % 4), *[(0, 0)] * (node.ndim - 2))
     x, w = (ops.pad(each, ops.scalar(0, node.dtype), pads) for each in node.inputs)
@@ -121,6 +134,11 @@ def _weights_of(node: Node) -> Node | None:
     return node.inputs[1] if node.op == "matmul" and node.inputs[1].is_constant and node.inputs[1].ndim == 2 else None
 
 
+def _are_worth_joining(family: list[Node]) -> bool:
+    are_small = all(hint(each.size) <= _SMALL_RESULT for each in family)
+    return 3 <= len(family) <= (ops.MOST_PARTS if are_small else _MOST_JOINED)
+
+
 def joined_projections(nodes: Sequence[Node]) -> Rule:
     """Three or more matmuls of one input with weights, such as Q, K and V, become one. So do their biases."""
     readers, siblings = defaultdict(list), defaultdict(list)
@@ -130,7 +148,7 @@ def joined_projections(nodes: Sequence[Node]) -> Rule:
         if _weights_of(node) and node.dtype == FLOAT32 and rows_of(node).op != "dequantize":
             siblings[node.inputs[0]].append(node)
     members: dict[tuple[Node, Node | None], tuple[Node, Node, Dim]] = {}
-    for family in (each for each in siblings.values() if 3 <= len(each) <= _MOST_JOINED):
+    for family in filter(_are_worth_joining, siblings.values()):
         biases = [
             next(
                 (
@@ -167,6 +185,8 @@ OPTIONAL = (
     "coarse_in_float16",
     "whole_channel_vectors",
     "reduction_in_two_steps",
+    "group_norms",
+    "nested_concats",
     "joined_projections",
 )
 
@@ -180,5 +200,7 @@ def passes_for(nodes: Sequence[Node], arithmetic: Arithmetic, limits: Limits) ->
         Pass("coarse_in_float16", coarse_in_float16 if has_fast_float16 else lambda _: None),
         Pass("whole_channel_vectors", whole_channel_vectors),
         Pass("reduction_in_two_steps", reduction_in_two_steps),
+        Pass("group_norms", group_norms()),
+        Pass("nested_concats", nested_concats()),
         Pass("joined_projections", joined_projections(nodes)),
     ]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ggml_py.backends.vulkan import transcendental as real
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.kernel import Kernel, Limits
-from ggml_py.backends.vulkan.masks import Causal, Mask, QueryBlock
+from ggml_py.backends.vulkan.masks import Causal, FlashMask, QueryBlock
 from ggml_py.backends.vulkan.spirv import Shared, Variable
 from ggml_py.backends.vulkan.thin_attention import Softmax, normalized, shift_for
 from ggml_py.backends.vulkan.tiled_matmul import Exit, PlainSums, Tiling
@@ -51,7 +51,7 @@ def attend_plainly(
     q: View,
     k: View,
     v: View,
-    mask: Mask,
+    mask: FlashMask,
     scale: float,
     zero_nan: bool,
 ) -> None:

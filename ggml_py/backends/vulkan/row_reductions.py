@@ -16,6 +16,7 @@ from ggml_py.compiler.views import View
 from ggml_py.ir.sizes import Dim, Size, ceil_div, hint, product, same
 
 _MOST_HELD = 32  # values that a thread keeps in registers between passes
+_SMALLEST_FLOAT16, _LARGEST_OFFSET = 2.0**-14, 8  # the latter in standard deviations
 
 
 class RowReduction(NamedTuple):
@@ -49,7 +50,9 @@ class RowReduction(NamedTuple):
         return ceil_div(product(view.shape[axis] for axis in self.kept), THREADS // self.size)
 
 
-class _Team:
+class Team:
+    """The threads that share one row."""
+
     def __init__(self, kernel: Kernel, reduction: RowReduction, x: View) -> None:
         self.kernel, self.reduction = kernel, reduction
         self._per_group = per_group = THREADS // reduction.size
@@ -134,7 +137,7 @@ class _Team:
 
 def reduce(kernel: Kernel, epilogue: Epilogue, reduction: RowReduction, kind: str, *factors: View) -> None:
     """Of the product of the factors. The result has their kept axes."""
-    team = _Team(kernel, reduction, factors[0])
+    team = Team(kernel, reduction, factors[0])
     value = team.total(kind, factors, lambda *values: functools.reduce(operator.mul, values))
     if kernel.checks_range and len(factors) > 1:
         kernel.fail(~real.is_finite(value), Fault.RANGE)
@@ -151,7 +154,7 @@ def find(kernel: Kernel, epilogue: Epilogue, reduction: RowReduction, kind: str,
         second = (b[0] > a[0]) | (b[0].equals(a[0]) & (b[1] < a[1]))
         return [second.select(new, old) for old, new in zip(a, b)]
 
-    team = _Team(kernel, reduction, x)
+    team = Team(kernel, reduction, x)
     best = [Variable(key_of(kernel.read(x, kernel.offset(x, reduction.kept, team.row))[0])), Variable(kernel.value(0))]
     for at, values in team.share(x):
         for lane, value in enumerate(values):
@@ -161,18 +164,25 @@ def find(kernel: Kernel, epilogue: Epilogue, reduction: RowReduction, kind: str,
 
 
 def softmax(kernel: Kernel, epilogue: Epilogue, reduction: RowReduction, x: View) -> None:
-    team = _Team(kernel, reduction, x)
+    team = Team(kernel, reduction, x)
     peak = team.total("max", [x], lambda value: value, hold=True)
     scale = 1 / team.total("sum", [x], lambda value: real.exp(value - peak), hold=True)
     team.store_row(epilogue, x, lambda value: real.exp(value - peak) * scale)
 
 
 def normalize(
-    kernel: Kernel, epilogue: Epilogue, reduction: RowReduction, x: View, epsilon: float, centre: bool
+    kernel: Kernel, epilogue: Epilogue, reduction: RowReduction, x: View, epsilon: float, centre: bool, checks: bool
 ) -> None:
     """The mean comes off before anything is squared, so a large one costs no accuracy."""
-    team = _Team(kernel, reduction, x)
+    team = Team(kernel, reduction, x)
     mean = team.total("mean", [x], lambda value: value, hold=True) if centre else 0
     variance = team.total("mean", [x], lambda value: (value - mean) * (value - mean), hold=True)
     scale = (variance + epsilon).call("InverseSqrt")
+    if checks:
+        check_rounding(kernel, kernel.value(mean, F32), scale)
     team.store_row(epilogue, x, lambda value: (value - mean) * scale)
+
+
+def check_rounding(kernel: Kernel, mean: Value, scale: Value) -> None:
+    """A norm would enlarge the rounding of a float16 row that lies far from 0, or among the subnormals."""
+    kernel.fail(~((abs(mean) + _SMALLEST_FLOAT16) * scale <= _LARGEST_OFFSET), Fault.RANGE)

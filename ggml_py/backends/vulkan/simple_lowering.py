@@ -6,13 +6,14 @@ from typing import Any
 from ggml_py.backends.vulkan import pointwise, row_reductions
 from ggml_py.backends.vulkan.block_matrices import look_up
 from ggml_py.backends.vulkan.epilogue import Epilogue
-from ggml_py.backends.vulkan.kernel import THREADS
+from ggml_py.backends.vulkan.kernel import THREADS, is_aligned
 from ggml_py.backends.vulkan.linear_attention import recur, team_size
 from ggml_py.backends.vulkan.lowering import GpuLowering
+from ggml_py.backends.vulkan.moments import partial_moments, parts_for, whole_moments
 from ggml_py.backends.vulkan.stored_weights import as_stored, block_matrix, has_short_floats, in_blocks
-from ggml_py.compiler.views import dense_strides
+from ggml_py.compiler.views import View, dense_strides, new_view, reshaped
 from ggml_py.ir.node import Node
-from ggml_py.ir.sizes import ceil_div, product
+from ggml_py.ir.sizes import ceil_div, product, same
 
 LARGEST_SEARCH = 1 << 24  # comparisons that a scatter may spend to apply repeated indices in order
 
@@ -106,13 +107,35 @@ def softmax(on: GpuLowering, node: Node) -> None:
 
 
 def normalize(on: GpuLowering, node: Node) -> None:
-    _along_rows(on, row_reductions.normalize, node, node.attrs["epsilon"], node.attrs["centre"])
+    checks = on.was_rounded(node.inputs[0])
+    _along_rows(on, row_reductions.normalize, node, node.attrs["epsilon"], node.attrs["centre"], checks, checks=checks)
 
 
-def _along_rows(on: GpuLowering, generator: Callable[..., None], node: Node, *settings: Any) -> None:
+def moments(on: GpuLowering, node: Node) -> None:
+    (x, scale), groups, checks = map(on.view, node.inputs), node.attrs["groups"], on.was_rounded(node.inputs[0])
+    batch, channels, has_channels_last = x.shape[0], int(x.shape[1]), same(x.strides[1], 1)
+    lanes = next(width for width in (16 // x.dtype.itemsize, 4, 1) if width == 1 or is_aligned(x, 1, width))
+    planes = [x]
+    if parts := parts_for(x, groups, lanes, on.limits):
+        partial = new_view(node.dtype, (3, batch, channels, parts), (0, 1, 3, 2) if has_channels_last else None)
+        on.launch(partial_moments, partial, ceil_div(batch * channels * parts, THREADS * lanes), x, lanes)
+        planes = [reshaped(partial.slice_axis(0, at, 1), partial.shape[1:]) for at in range(3)]
+
+    def grouped(view: View, axis: int = 1) -> View:
+        return reshaped(view, (*view.shape[:axis], groups, channels // groups, *view.shape[axis + 1 :]))
+
+    planes = [grouped(each) for each in planes]
+    plan = row_reductions.RowReduction.choose(planes, range(2, planes[0].ndim), on.limits)
+    operands = plan, tuple(planes), grouped(scale.broadcast((batch, channels))), node.attrs["epsilon"], checks
+    on.launch(whole_moments, grouped(on.output(node), 2), plan.groups(planes[0]), *operands, may_overflow=checks)
+
+
+def _along_rows(
+    on: GpuLowering, generator: Callable[..., None], node: Node, *settings: Any, checks: bool = False
+) -> None:
     x = on.view(node.inputs[0])
     plan = row_reductions.RowReduction.choose([x], [x.ndim - 1], on.limits)
-    on.launch(generator, on.epilogue(x.order), plan.groups(x), plan, x, *settings)
+    on.launch(generator, on.epilogue(x.order), plan.groups(x), plan, x, *settings, may_overflow=checks)
 
 
 RULES = (
@@ -128,5 +151,6 @@ RULES = (
     reduce,
     softmax,
     normalize,
+    moments,
     GpuLowering.concat,
 )

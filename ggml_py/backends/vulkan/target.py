@@ -11,7 +11,7 @@ from ggml_py.backends.ggml.gpu_commands import GraphCommands
 from ggml_py.backends.ggml.kernels import Operator
 from ggml_py.backends.host_memory import ResultPool
 from ggml_py.backends.memory import Allocation, AnyArray, Arena, DeviceArray, DevicePool
-from ggml_py.backends.vulkan import attention_lowering, matmul_lowering, passes, simple_lowering
+from ggml_py.backends.vulkan import attention_lowering, conv_lowering, matmul_lowering, passes, simple_lowering
 from ggml_py.backends.vulkan.arithmetic import arithmetic_in
 from ggml_py.backends.vulkan.commands import Recorded
 from ggml_py.backends.vulkan.device import Gpu, gpu_for
@@ -58,6 +58,9 @@ class GpuTarget(RunnableTarget):
     def half_roundoff(self) -> float:
         return FLOAT16_ROUNDOFF
 
+    def can_watch(self, node: Node) -> bool:
+        return passes.can_watch(node, self.limits)
+
     def passes(self, nodes: Sequence[Node], mode: Mode) -> Sequence[Pass]:
         return passes.passes_for(nodes, arithmetic_in(mode), self.limits)
 
@@ -81,7 +84,7 @@ class GpuTarget(RunnableTarget):
         return None
 
     def lower(self, graph: PlacedGraph) -> Lowered:
-        rules = (*simple_lowering.RULES, *matmul_lowering.RULES, *attention_lowering.RULES)
+        rules = (*simple_lowering.RULES, *matmul_lowering.RULES, *conv_lowering.RULES, *attention_lowering.RULES)
         chooser = Chooser(self.limits, self.gpu.tuning)
         while True:
             lowered = GpuLowering(graph, self.limits, rules, self.gpu.pipeline, chooser).lower()

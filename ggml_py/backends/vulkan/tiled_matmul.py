@@ -242,6 +242,7 @@ class Matrices:
         self.m, self.n, self.k = limits.matrix
         self.is_split = arithmetic == "split"
         *self._types, self.sum_type = matrix_types(limits.matrix)
+        self.left_type = self._types[0]
 
     def load(self, shared: Shared, tile: Tile, start: Any, side: int, row: Any, depth: Any) -> list[Value]:
         """As the left (0) or the right (1) operand."""

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ggml_py.backends.vulkan import storage
 from ggml_py.backends.vulkan.arithmetic import Arithmetic
 from ggml_py.backends.vulkan.block_matrices import BlockMatrix
+from ggml_py.backends.vulkan.epilogue import Term, begin_terms
 from ggml_py.backends.vulkan.kernel import Kernel, is_aligned
 from ggml_py.backends.vulkan.pointwise import Windows, inside, is_padded
 from ggml_py.backends.vulkan.spirv import Shared, Variable
@@ -20,6 +21,9 @@ LOW_PART_SCALE = 2048.0  # keeps a low part out of float16's subnormal range
 
 def _widest(view: View, axis: int) -> int:
     return next((width for width in (8, 4, 2) if is_aligned(view, axis, width)), 1)
+
+
+Finish = Callable[[list[Value]], list[Value]]
 
 
 class Matrix(NamedTuple):
@@ -68,6 +72,7 @@ class Patches(NamedTuple):
     view: View
     windows: Windows
     counts: Shape
+    prologue: tuple[Term, ...] = ()  # what is made of each element, where no window is padded
 
     @property
     def rows(self) -> Dim:
@@ -98,15 +103,32 @@ class Patches(NamedTuple):
         valid = inside(kernel, cell, self.view.shape[2:], is_padded(self.windows.pads))
         return first + kernel.dot([*steps, channel], self.view.strides[2:]), valid
 
+    def begin_prologue(self, kernel: Kernel, group: Value, row: Value, depth: Value, lanes: int) -> Finish:
+        def offset(view: View) -> Any:
+            other = self._replace(view=view)
+            return other.locate(kernel, other.start(kernel, group, row), depth)[0]
+
+        return begin_terms(kernel, self.prologue, offset, -1, lanes)
+
 
 Source = Matrix | Patches | BlockMatrix
-Fetched = list[list[tuple[list[Value], Value | None]]]  # for each chunk its pieces: words, and whether they count
+
+
+class Piece(NamedTuple):
+    words: list[Value]
+    valid: Value | None  # whether they count
+    finish: Finish | None  # their prologue
+
+
+Fetched = list[list[Piece]]  # for each chunk
 
 
 def element(kernel: Kernel, source: Source, batch: Value, row: Value, depth: Value) -> Value:
     if isinstance(source, BlockMatrix):
         return source.element(kernel, row, depth)
     offset, valid = source.locate(kernel, source.start(kernel, batch, row), depth)
+    if isinstance(source, Patches) and source.prologue:
+        return source.begin_prologue(kernel, batch, row, depth, 1)(kernel.read(source.view, offset))[0]
     if valid is None:
         return kernel.read(source.view, offset)[0]
     return valid.select(kernel.read(source.view, valid.select(kernel.value(offset), 0))[0], 0)
@@ -127,6 +149,7 @@ class Tile:
         self.plane = self.pitch * (rows if self.by_rows else depth)
         self.chunks = self.plane * (2 if arithmetic == "split" else 1)
         self.is_scaled = isinstance(source, Matrix | BlockMatrix) and source.scales is not None
+        self._has_prologue = isinstance(source, Patches) and bool(source.prologue)
         self._norms: list[Variable] = []
 
     def aim(self, kernel: Kernel, batch: Value, first_row: Any) -> None:
@@ -135,11 +158,13 @@ class Tile:
         self._width = min(source.width, self.per_chunk)
         self._per_line = per_line = (self.depth if source.along_depth else self.rows) // self.per_chunk
         count = self.rows * self.depth // self.per_chunk
-        self._mine, self._scales = [], []
+        self._mine, self._scales, self._batch, self._first_row = [], [], batch, first_row
         for first in range(0, count, kernel.threads):
             chunk = kernel.thread + first
             chunk = chunk if first + kernel.threads <= count else chunk.at_most(count - 1)
             line, along = chunk // per_line, chunk % per_line * self.per_chunk
+            if kernel.threads % per_line == 0 and count % kernel.threads == 0:  # the driver then sees what is shared
+                line, along = kernel.thread // per_line + first // per_line, kernel.thread % per_line * self.per_chunk
             row, depth = (line, along) if source.along_depth else (along, line)
             last = kernel.size(source.rows - (1 if source.along_depth else self._width))
             steps = [0] if source.along_depth else range(0, self.per_chunk, self._width)
@@ -155,7 +180,7 @@ class Tile:
         if stop is None and not divides(self.depth, source.depth):
             stop = kernel.size(source.depth)
         fetched: Fetched = []
-        for _, depth, starts in self._mine:
+        for row, depth, starts in self._mine:
             fetched.append([])
             for piece in range(self.per_chunk // self._width):
                 at = first_depth + depth + (piece * self._width if source.along_depth else 0)
@@ -163,17 +188,21 @@ class Tile:
                 if stop is not None:
                     valid = at < stop if valid is None else valid & (at < stop)
                 offset = offset if valid is None else valid.select(kernel.value(offset), 0)
-                fetched[-1].append((kernel.read_words(source.view, offset, self._width), valid))
+                finish = None
+                if self._has_prologue:
+                    inner = (self._first_row + row).at_most(kernel.size(source.rows - 1))
+                    at = at if valid is None else valid.select(at, 0)
+                    finish = source.begin_prologue(kernel, self._batch, inner, at, self._width)
+                fetched[-1].append(Piece(kernel.read_words(source.view, offset, self._width), valid, finish))
         return fetched
 
     def keep(self, fetched: Fetched, shared: Shared, first_chunk: Any) -> None:
         dtype = self.source.view.dtype
         for at, ((row, depth, _), loaded) in enumerate(zip(self._mine, fetched)):
-            pieces = [[word if valid is None else valid.select(word, 0) for word in words] for words, valid in loaded]
-            if self.arithmetic == "half" and dtype == storage.FLOAT16 and self._width > 1:
-                planes = [[word for words in pieces for word in words]]
+            if self.arithmetic == "half" and dtype == storage.FLOAT16 and self._width > 1 and not self._has_prologue:
+                planes = [[word for words, valid, _ in loaded for word in _or_zeros(words, valid)]]
             else:
-                values = [value for words in pieces for value in storage.unpack(words, dtype, self._width)]
+                values = [value for piece in loaded for value in self._values_of(piece)]
                 values = [(value * self._scales[at]).exactly() for value in values] if self.is_scaled else values
                 planes = to_planes(values, self.arithmetic)
                 if self._norms:
@@ -185,6 +214,12 @@ class Tile:
                 continue
             for plane, words in enumerate(planes):
                 shared[first_chunk + plane * self.plane + self.chunk_at(row, depth)] = self._kernel.vector(words)
+
+    def _values_of(self, piece: Piece) -> list[Value]:
+        words, valid, finish = piece
+        if finish:
+            return _or_zeros(finish(storage.unpack(words, self.source.view.dtype, self._width)), valid)
+        return storage.unpack(_or_zeros(words, valid), self.source.view.dtype, self._width)
 
     def chunk_at(self, row: Any, depth: Any) -> Any:
         line, along = (row, depth) if self.by_rows else (depth, row)
@@ -199,6 +234,10 @@ class Tile:
         for (first, _, _), norm in zip(self._mine, self._norms):
             for row in self._kernel.loop(first, first + rows, unroll=False) if rows > 1 else [first]:
                 yield row, norm.get() * float(sharers)
+
+
+def _or_zeros(values: list[Value], valid: Value | None) -> list[Value]:
+    return values if valid is None else [valid.select(value, 0) for value in values]
 
 
 class BlockTile(Tile):

@@ -108,6 +108,8 @@ class _Sampling:
 
 def _repeats(how: _Sampling, old: Dim, new: Dim) -> int | None:
     """The whole factor, if resizing only repeats each element."""
+    if not (old > 0 and new > 0):
+        return None
     factor = hint(new) // hint(old)
     if not agree(old * factor, new) or how.scale not in (None, factor) or how.coordinates == "tf_crop_and_resize":
         return None
@@ -116,13 +118,22 @@ def _repeats(how: _Sampling, old: Dim, new: Dim) -> int | None:
     return factor if factor == 1 or (how.mode == "nearest" and repeats) else None
 
 
+def _repeated(x: Array, factors: Sequence[int]) -> Array:
+    """Along all axes in one copy."""
+    spread: list[Dim] = []
+    copies: list[Dim] = []
+    for size, factor in zip(x.shape, factors):
+        spread += [size, 1] if factor > 1 else [size]
+        copies += [size, factor] if factor > 1 else [size]
+    repeated = xp.broadcast_to(xp.reshape(x, spread), copies)
+    return xp.reshape(repeated, [size * factor for size, factor in zip(x.shape, factors)])
+
+
 def _resize_axis(x: Array, axis: int, new: Dim, how: _Sampling) -> Array:
     old = x.shape[axis]
     require(new >= 0 and (old > 0 or new == 0), f"cannot resize axis {axis} of {list(x.shape)} to {new}")
     if new == 0:
         return xp.slice_axis(x, axis, 0, 0)
-    if factor := _repeats(how, old, new):
-        return xp.repeat(x, factor, axis=axis)
     if how.mode == "nearest":
         return xp.take(x, in_numpy(how.nearest, shape=[new], dtype=xp.int64, sizes=(old, new)), axis=axis)
     table = (how.taps(old, new), new)
@@ -141,8 +152,10 @@ def _resize(x: Array, plans: dict[int, tuple[Dim, _Sampling]], extrapolation_val
     blends = any(how.mode != "nearest" for _, how in plans.values())
     require(not (blends and x.dtype.kind in "Oc"), "only real numbers can be blended")
     y = x.astype(xp.float32 if x.dtype.itemsize < 4 else x.dtype if is_float(x.dtype) else xp.float64) if blends else x
+    repeats = {axis: _repeats(how, x.shape[axis], new) for axis, (new, how) in plans.items()}
     for axis, (new, how) in plans.items():
-        y = _resize_axis(y, axis, new, how)
+        y = y if repeats[axis] else _resize_axis(y, axis, new, how)
+    y = _repeated(y, [repeats.get(axis) or 1 for axis in range(x.ndim)])
     for axis, (new, how) in plans.items():
         if how.coordinates == "tf_crop_and_resize":
             outside = in_numpy(how.outside, shape=[new], dtype=bool, sizes=(x.shape[axis], new))
