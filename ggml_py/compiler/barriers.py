@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ggml_py.compiler.plan import Dispatch
+from ggml_py.compiler.plan import Dispatch, Loop
 from ggml_py.compiler.views import Buffer
 
 
@@ -23,7 +23,11 @@ def buffers_between_barriers(dispatches: Sequence[Dispatch]) -> list[list[Buffer
     """Those of one list are in use together, so they may not share memory."""
     groups: list[list[Buffer]] = []
     for dispatch in dispatches:
-        if dispatch.barrier or not groups:
-            groups.append([])
-        groups[-1] += [view.buffer for view in (*dispatch.reads, dispatch.write)]
+        buffers = [view.buffer for view in (*dispatch.reads, dispatch.write)]
+        if type(dispatch.kernel) is Loop:
+            groups += [buffers + each for each in buffers_between_barriers(dispatch.kernel.body)] or [buffers]
+        elif dispatch.barrier or not groups:
+            groups.append(buffers)
+        else:
+            groups[-1] += buffers
     return groups

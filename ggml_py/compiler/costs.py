@@ -1,9 +1,10 @@
 """How fast a GPU is, and whether a trace is worth a trip to it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ggml_py.compiler.modes import Mode
+from ggml_py.ir import scans
 from ggml_py.ir.node import Node
 from ggml_py.ir.primitives import MOVEMENT, PRIMITIVES
 from ggml_py.ir.sizes import Dim, hint, total
@@ -48,15 +49,21 @@ def multiply_adds(node: Node) -> Dim:
 def gains_from_gpu(nodes: Sequence[Node], threads: int, speeds: Speeds, mode: Mode) -> bool:
     """The comparison leaves a guard, so a model may run small inputs on one device and large ones on the other."""
     on_gpu = min(speeds.plain, {Mode.HALF: speeds.half, Mode.FULL: speeds.split}.get(mode, speeds.plain))
-    gains: list[tuple[Dim, float]] = [(1, -_GPU_RUN - speeds.submission)]  # so many times so many seconds
-    for node in nodes:
-        if node.op == "input":
-            gains.append((node.size, -speeds.transfer * node.dtype.itemsize))
-        elif not node.is_constant and node.op not in MOVEMENT:
-            work = multiply_adds(node)
-            cores = threads if hint(work) >= _WORK_FOR_ALL_THREADS else min(threads, _USEFUL_THREADS)
-            touched = node.size + sum(source.size for source in node.inputs if source.is_constant and node.op != "take")
-            gains.append((work, speeds.cpu / cores - on_gpu))
-            gains.append((touched, _CPU_ELEMENT - speeds.memory * node.dtype.itemsize))
-            gains.append((1, _CPU_STEP - speeds.dispatch))
+
+    def gains_in(nodes: Sequence[Node], times: Dim) -> Iterator[tuple[Dim, float]]:
+        """So many times so many seconds."""
+        for node in nodes:
+            if node.op == "input":
+                yield node.size, -speeds.transfer * node.dtype.itemsize
+            elif node.op == "scan":
+                yield from gains_in(scans.step_of(node).parts()[0], times * scans.length_of(node))
+            elif not node.is_constant and node.op not in MOVEMENT:
+                work = multiply_adds(node)
+                cores = threads if hint(work) >= _WORK_FOR_ALL_THREADS else min(threads, _USEFUL_THREADS)
+                weights = sum(source.size for source in node.inputs if source.is_constant and node.op != "take")
+                yield times * work, speeds.cpu / cores - on_gpu
+                yield times * (node.size + weights), _CPU_ELEMENT - speeds.memory * node.dtype.itemsize
+                yield times, _CPU_STEP - speeds.dispatch
+
+    gains = [(1, -_GPU_RUN - speeds.submission), *gains_in(nodes, 1)]
     return total(count * round(seconds / _TICK) for count, seconds in gains) > 0

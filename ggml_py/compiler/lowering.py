@@ -52,6 +52,10 @@ class Lowering:
         status = Status(View(self._status, (self._status.size,), (1,)), tuple(self._origins))
         return Lowered(stages, status if self._origins else None)
 
+    def share_resources(self, outer: "Lowering") -> None:
+        """Of the lowering whose loop this one makes the body of."""
+        self.weight_buffers, self._status, self._origins = outer.weight_buffers, outer._status, outer._origins
+
     def compute(self, node: Node) -> None:
         """Add the node's dispatches and give it a view, unless a later node's dispatch takes it in."""
         raise NotImplementedError
@@ -109,8 +113,11 @@ class Lowering:
         self, kernel: Any, reads: Sequence[View], write: View, label: str, shape: Shape | None = None, work: Dim = 0
     ) -> None:
         shape = write.shape if shape is None else shape
-        self._first_writers.setdefault(write.buffer, self.stage)
+        self.note_written(write.buffer)
         self.stage.dispatches.append(Dispatch(kernel, tuple(reads), write, label, shape, work, self.origin))
+
+    def note_written(self, buffer: Buffer) -> None:
+        self._first_writers.setdefault(buffer, self.stage)
 
     def weights(self, node: Node, layout: Hashable = None) -> View:
         """A constant's elements in row-major order, or in a layout that only the back end knows."""

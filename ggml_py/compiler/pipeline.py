@@ -38,7 +38,7 @@ def compile_plan(
     if passes.prints:
         passes.show("traced", graph_text(outputs))
     for group in (simplify.PASSES, patterns.PASSES, patterns.LATER_PASSES):
-        outputs = passes.run(group, outputs, frozen)
+        outputs = passes.run(group, outputs, frozen, in_steps=True)
     target = choose_target(_live(outputs))
     mode = max(mode, target.fastest_mode)
 
@@ -54,8 +54,9 @@ def compile_plan(
         wide = amplifiers(nodes, outputs, unfinished, roundoff, watched)
         watched = sorted(set(watched).difference(_live(wide)), key=lambda node: node.number)
     # The passes must leave only attention for which there is a kernel in either precision.
-    widest = Mode.FULL if any(node.op in ATTENTIONS for node in _live(wide)) else mode
-    rewritten = iter(passes.run(target.passes(nodes, widest), [*outputs, *wide, *watched], frozen))
+    widest = Mode.FULL if any(node.op in (*ATTENTIONS, "scan") for node in _live(wide)) else mode
+    own_passes = target.passes(nodes, widest)
+    rewritten = iter(passes.run(own_passes, [*outputs, *wide, *watched], frozen, in_steps=target.runs_scans))
     outputs, wide, watched = ([next(rewritten) for _ in each] for each in (outputs, wide, watched))
 
     nodes = _live(outputs)

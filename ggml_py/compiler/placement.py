@@ -40,7 +40,9 @@ class Placement:
     ) -> None:
         inputs = [source for source in node.inputs if not source.is_constant]
         from_integers = all(source in self._prepared for source in inputs)
-        if node.op == "input":
+        if node.op == "row":  # only a step that runs on the device is placed
+            on_device = True
+        elif node.op == "input":
             on_device = node.attrs["position"] in resident
         elif node.op in MOVEMENT:
             on_device = any(source in self.on_device for source in inputs)
@@ -51,7 +53,7 @@ class Placement:
             on_device = not reason
         if on_device:
             self.on_device.add(node)
-        elif not is_float(node.dtype) or (from_integers and node.op not in ("input", "host")):
+        elif not is_float(node.dtype) or (from_integers and node.op not in ("input", "host", "scan_result")):
             self._prepared.add(node)
         self.stages[node] = max(
             (self.stages[source] + (not on_device and source in self.on_device) for source in inputs), default=0
@@ -91,5 +93,5 @@ def _is_light(node: Node) -> bool:
     reads_weights = any(map(_is_weights, node.inputs))
     looks_up_vectors = node.op == "take" and is_float(node.dtype) and node.ndim > node.inputs[1].ndim
     primitive = PRIMITIVES[node.op]
-    is_heavy = primitive.kind == "host" or primitive.multiply_adds is not None
+    is_heavy = primitive.kind == "host" or node.op == "scan_result" or primitive.multiply_adds is not None
     return not (is_heavy or reads_weights or looks_up_vectors) and node.size <= LARGEST_PREPARED

@@ -3,6 +3,7 @@
 The arrays that the host sees during a run go by numbers, and are called values.
 """
 
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -29,6 +30,26 @@ class Dispatch(NamedTuple):
     work: Dim = 0  # elements that it touches, where the back end wants to know
     origin: str = ""
     barrier: bool = True  # or else it may overlap the dispatches since the last barrier
+
+
+class Cursor(NamedTuple):
+    """How a view of a loop's body moves: by `stride` elements on each step, or back and forth if it `alternates`."""
+
+    stride: Dim = 0
+    alternates: bool = False
+
+
+class Loop(NamedTuple):
+    """A kernel that repeats some dispatches, once all before it have ended. Its own views are all that outlive it."""
+
+    steps: Dim
+    body: tuple[Dispatch, ...]  # as on the first step
+    cursors: tuple[tuple[Cursor, ...], ...]  # for each one's views, the written one first
+
+
+def with_bodies(dispatches: Iterable[Dispatch]) -> list[Dispatch]:
+    """Each loop gives way to its body."""
+    return [each for outer in dispatches for each in (outer.kernel.body if type(outer.kernel) is Loop else [outer])]
 
 
 class HostStep(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ggml_py.compiler.plan import HostStep, Plan, Stage
+from ggml_py.compiler.plan import Dispatch, HostStep, Loop, Plan, Stage
 from ggml_py.compiler.views import Buffer, View
 from ggml_py.ir.printing import constant_text, type_text, value_text, with_origin
 from ggml_py.ir.sizes import hint, same
@@ -49,12 +49,19 @@ def _stage(stage: Stage, buffers: dict[Buffer, str]) -> Iterator[str]:
         offset = "" if same(view.offset, 0) else f" from {value_text(view.offset)}"
         return f"{name}[{', '.join(map(value_text, view.shape))}{strides}{offset}]"
 
+    def line(each: Dispatch) -> str:
+        call = f"{each.label}({', '.join(map(text, each.reads))})"
+        return with_origin(f"{text(each.write)} = {call}{'' if each.barrier else ', no barrier'}", each.origin)
+
     yield from map(_host_step, stage.host_steps)
     yield from (f"{text(view)} = v{value}" for value, view in stage.uploads)
     yield from (f"v{each.output} {_VERBS[each.kind]} v{each.input} in {text(each.store)}" for each in stage.aliases)
     for each in stage.dispatches:
-        call = f"{each.label}({', '.join(map(text, each.reads))})"
-        yield with_origin(f"{text(each.write)} = {call}{'' if each.barrier else ', no barrier'}", each.origin)
+        if type(each.kernel) is Loop:
+            yield with_origin(f"repeat {value_text(each.kernel.steps)} times, from these places:", each.origin)
+            yield from (f"  {line(step)}" for step in each.kernel.body)
+        else:
+            yield line(each)
     yield from (f"v{value} = {text(view)}" for value, view in stage.downloads)
 
 

@@ -103,7 +103,7 @@ def _rounded_in(nodes: Sequence[Node]) -> set[Node]:
     """What may carry a layer's rounding."""
     found: set[Node] = set()
     for node in nodes:
-        if not node.is_constant and (node.op in LAYERS or not found.isdisjoint(node.inputs)):
+        if not node.is_constant and (node.op in (*LAYERS, "scan") or not found.isdisjoint(node.inputs)):
             found.add(node)
     return found
 

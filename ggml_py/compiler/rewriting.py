@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
-from ggml_py.ir import ops
+from ggml_py.ir import ops, scans
 from ggml_py.ir.node import Node, ancestors, current_trace
 from ggml_py.ir.primitives import MOVEMENT
 from ggml_py.ir.sizes import same
@@ -14,7 +14,7 @@ Rule = Callable[[Node], Node | None]
 def rewrite(outputs: Sequence[Node], rules: Sequence[Rule], frozen: Collection[Node] = ()) -> list[Node]:
     trace = current_trace()
     new: dict[Node, Node] = {}
-    for node in ancestors(outputs, stop_at=lambda node: node.is_constant):
+    for node in ancestors(outputs, stop_at=lambda node: node.is_constant or node in frozen):
         result = node
         if not node.is_constant and node not in frozen:
             trace.origin = node.origin
@@ -24,6 +24,16 @@ def rewrite(outputs: Sequence[Node], rules: Sequence[Rule], frozen: Collection[N
                     result = better
         new[node] = result
     return [new[output] for output in outputs]
+
+
+def in_step(rules: Sequence[Rule], node: Node) -> Node | None:
+    """A scan, with these rules applied to its step."""
+    if node.op != "scan":
+        return None
+    (first, xs, invariants), step, origin = scans.operands_of(node), scans.step_of(node), node.origin
+    results = rewrite([*step.after, *step.ys], rules, {*step.carry, *step.rows, *invariants})
+    current_trace().origin = origin
+    return scans.scan(first, xs, step._replace(after=results[: len(first)], ys=results[len(first) :]))
 
 
 def unmoved(node: Node, also: Collection[str] = ()) -> Node:

@@ -82,7 +82,7 @@ def _extends_argument(node: Node) -> bool:
 def compute_in_float32(node: Node) -> Node | None:
     """A 16-bit result is rounded only where the model casts, or where it leaves the trace."""
     moves = PRIMITIVES[node.op].kind in ("movement", "copy")
-    if node.op in ("input", "bitcast", "host", "dequantize") or not any(
+    if node.op in ("input", "bitcast", "host", "dequantize", "scan") or not any(
         _is_short(source.dtype) for source in node.inputs
     ):
         return None

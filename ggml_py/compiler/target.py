@@ -49,6 +49,7 @@ class Target(Protocol):
     where: str
     overlaps_dispatches: bool  # unless there is a barrier between them
     fastest_mode: Mode = Mode.HALF
+    runs_scans: bool = False
 
     def half_roundoff(self) -> float | None:
         """The unit roundoff of its 16-bit operands, if it has any."""

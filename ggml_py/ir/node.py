@@ -133,7 +133,7 @@ def to_sizes(node: Node) -> np.ndarray | None:
 def emit(op: str, inputs: Iterable[Node], shape: Shape, dtype: np.dtype, /, **attrs: Any) -> Node:
     check_rank(len(shape))
     node = Node(op, tuple(inputs), shape, dtype, attrs)
-    if op == "input" or attrs.get("varies") or _is_symbolic((shape, *attrs.values())):
+    if op in ("input", "scan") or attrs.get("varies") or _is_symbolic((shape, *attrs.values())):
         return _share(node)
     size = hint(node.size)
     if all(source.is_constant for source in node.inputs):

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from ggml_py.errors import BAD_VALUES, blamed
 from ggml_py.ir import reference
 from ggml_py.ir.sizes import Dim, Shape, product
 
@@ -46,6 +47,26 @@ def _linear_attention_cost(result: Shape, q: Shape, k: Shape, v: Shape, *_: Shap
 
 def _expert_matmul_cost(result: Shape, x: Shape, *_: Shape) -> Dim:
     return product(result) * x[-1]
+
+
+def _scan(*inputs: np.ndarray, xs: int, nodes: Any, after: tuple[int, ...], ys: Any) -> np.ndarray:
+    """An array of one object: the list of its results."""
+    carry, wholes, invariants = inputs[: len(after)], inputs[len(after) :][:xs], inputs[len(after) + xs :]
+    calls = [(REFERENCES[op], sources, dict(attrs), dtype, origin) for op, sources, _, dtype, attrs, origin in nodes]
+    stacks = [np.empty((len(wholes[0]), *shape), dtype) for _, shape, dtype in ys]
+    for at in range(len(wholes[0])):
+        values = [*carry, *[x[at, ...] for x in wholes], *invariants]
+        for function, sources, attrs, dtype, origin in calls:
+            try:
+                values.append(np.asarray(function(*[values[source] for source in sources], **attrs), dtype))
+            except BAD_VALUES as error:
+                raise blamed(origin, error) from error
+        for stack, (value, _, _) in zip(stacks, ys):
+            stack[at, ...] = values[value]
+        carry = tuple([values[value] for value in after])
+    held = np.empty((), object)
+    held[()] = [*carry, *stacks]
+    return held
 
 
 _UFUNCS = (
@@ -114,6 +135,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "linear_attention": Primitive("compute", reference.linear_attention, _linear_attention_cost),
     "expert_matmul": Primitive("compute", reference.expert_matmul, _expert_matmul_cost),
     "rotary": Primitive("compute", reference.rotary),
+    "scan": Primitive("compute", _scan, lambda *_: 0),  # its cost is in its step
+    "scan_result": Primitive("compute", lambda held, *, position: held.item()[position]),
     "byte_range": Primitive("compute", reference.byte_range),  # a pass for the CPU makes it
     # A pass for the CPU makes these two, of 8-bit operands, and only its kernels run them.
     "byte_matmul": Primitive("compute", None, _matmul_cost),

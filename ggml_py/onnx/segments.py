@@ -88,7 +88,7 @@ class Segments:
         self, remainder: Remainder, nodes: Callable[[], Sequence[OnnxNode]], signature: Signature, argument: Argument
     ) -> tuple[list[Result], Continuation]:
         given, constants = partition.unflatten(signature), self._model.body().constants
-        tracing = Tracing(remainder, given, argument, constants, self._streams)
+        tracing = Tracing(remainder, given, argument, constants, self._streams, self._runtime.scans_on_gpu())
         try:
             tracing.walk(nodes())
         finally:

@@ -1,11 +1,13 @@
 """One walk over what is left of a graph, which records IR for every node that can be traced."""
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ggml_py.array import Array, trees
+from ggml_py.compiler.rewriting import unmoved
 from ggml_py.errors import BAD_VALUES, InvalidModel, blamed
 from ggml_py.ir.limits import MAX_AXES
 from ggml_py.ir.node import Node, Result, current_trace
@@ -13,7 +15,9 @@ from ggml_py.ir.sizes import Dim, Size, hint
 from ggml_py.ir.values import CHEAP, NeedsValue
 from ggml_py.onnx.calling import call, store
 from ggml_py.onnx.graph import Constants, Graph, OnnxNode, forwarding
-from ggml_py.onnx.partition import SEALED, Remainder
+from ggml_py.onnx.operators.control import loop
+from ggml_py.onnx.operators.traced_loops import TRACED, NotTraceable
+from ggml_py.onnx.partition import SEALED, Goal, Remainder, needed
 from ggml_py.onnx.site import Inline, Site
 from ggml_py.onnx.streams import RandomStreams
 from ggml_py.onnx.values import Values, concrete, each_tensor, symbolic
@@ -30,9 +34,16 @@ class Traced(NamedTuple):
 
 class Tracing:
     def __init__(
-        self, remainder: Remainder, given: Values, argument: Argument, constants: Constants, streams: RandomStreams
+        self,
+        remainder: Remainder,
+        given: Values,
+        argument: Argument,
+        constants: Constants,
+        streams: RandomStreams,
+        runs_on_gpu: Callable[[Node], bool] | None,
     ) -> None:
-        """`given` has the position of an argument in place of each tensor."""
+        """`given` has the position of an argument in place of each tensor. Without `runs_on_gpu`, loops stay eager."""
+        self._runs_on_gpu = runs_on_gpu
         self.eager: list[OnnxNode] = []  # these run when the trace has
         self.rest: list[OnnxNode] = []  # and these wait for a later segment
         self.streams: list[np.random.RandomState] = []
@@ -53,6 +64,8 @@ class Tracing:
                 self.rest.append(node)
                 continue
             self._trace.origin = node.label
+            if node.eager and node.function in TRACED and self._apply_as_scan(node):
+                continue
             is_sealed = node.structural and any(self._given.get(value) is SEALED for value in reads)
             try:
                 result = self._apply_eagerly(node) if node.eager or is_sealed else self._apply(node)
@@ -96,6 +109,39 @@ class Tracing:
             return result
         store(self._values, node, symbolic(result) if node.structural else result)
         return None
+
+    def _apply_as_scan(self, node: OnnxNode) -> bool:
+        if not self._runs_on_gpu or any(self._given.get(value) is SEALED for value in node.reads):
+            return False
+        inputs = [self._get(value) for value in node.inputs]
+        optional = 2 if node.function is loop else 0
+        if not all(isinstance(each, Array) or (each is None and at < optional) for at, each in enumerate(inputs)):
+            return False
+        self._trace.reads_anything = False
+        try:
+            results = TRACED[node.function](functools.partial(self._traced_body, node), *inputs, **node.attributes)
+        except (NotTraceable, NeedsValue, *BAD_VALUES):
+            return False
+        if not results or len(results) < len(node.outputs):
+            return False
+        if not self._runs_on_gpu(unmoved(results[0].node)):
+            return False
+        store(self._values, node, results)
+        return True
+
+    def _traced_body(self, node: OnnxNode, body: Graph, inputs: Sequence[Array]) -> list[Array]:
+        inner = Tracing(Remainder(Goal(tuple(body.outputs))), {}, self._argument, self._constants, self._streams, None)
+        inner._values = {value: self._get(value) for value in node.captures} | dict(
+            zip(body.inputs, inputs, strict=True)
+        )
+        inner.walk(needed(body.nodes, body.outputs))
+        self._trace.origin = node.label
+        if inner.eager or inner.rest or inner.streams:
+            raise NotTraceable
+        results = [inner._get(value) for value in body.outputs]
+        if not all(isinstance(each, Array) for each in results):
+            raise NotTraceable
+        return results
 
     def _apply_eagerly(self, node: OnnxNode) -> Inline | None:
         if node.wants_site or any(value in self._given or not _is_constant(self._get(value)) for value in node.reads):

@@ -114,6 +114,11 @@ class Runtime:
             return arguments
         return [each if gpu.can_hold(each) else np.asarray(each) for each in arguments]
 
+    def scans_on_gpu(self) -> Callable[[Node], bool] | None:
+        """What tells whether the GPU would run a scan. None if it runs none."""
+        gpu = self._open().gpu
+        return (lambda node: not gpu.declines(node)) if gpu and gpu.runs_scans else None
+
     def compile(self, trace: Trace, results: Sequence[Result], mode: Mode, resident: Collection[int]) -> Plan:
         cpu, gpu, _ = self._open()
 

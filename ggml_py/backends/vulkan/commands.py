@@ -17,7 +17,7 @@ from ggml_py.ir.sizes import Size, evaluate, total
 from ggml_py.raw import checked, ffi
 
 _LONGEST_SPIN = 0.02  # seconds: beside a longer run, the time that a thread takes to wake is small
-_Submit = Callable[[int], None]  # and wait, at first by spinning for so many microseconds
+Submit = Callable[[int], None]  # and wait, at first by spinning for so many microseconds
 
 
 class _Words:
@@ -40,7 +40,7 @@ class _Words:
             table.view(np.int64)[address_words] = binding.addresses[buffers] + binding.sizes[offsets]
 
 
-class _Launches:
+class Launches:
     """Dispatches of shaders, each with a row of arguments."""
 
     def __init__(self, gpu: Gpu, dispatches: Sequence[Dispatch], binding: Binding) -> None:
@@ -75,12 +75,20 @@ class _Launches:
         if self._arena_version == binding.arena_version:
             self._varying.write(self._table, binding)
             return
-        self._all.write(words := np.zeros_like(self._table), binding)
-        self._table[...] = words  # in one piece, since the memory is across the bus
+        self.write(self.words())
         self._arena_version = binding.arena_version
 
+    def words(self) -> np.ndarray:
+        """What the table should hold."""
+        self._all.write(words := np.zeros_like(self._table), self._binding)
+        return words
 
-class _Duration:
+    def write(self, words: np.ndarray) -> None:
+        self._table[...] = words  # in one piece, since the memory is across the bus
+        self._arena_version = -1
+
+
+class Duration:
     """How long some dispatches should take, at the binding's sizes."""
 
     def __init__(self, gpu: Gpu, dispatches: Sequence[Dispatch], binding: Binding) -> None:
@@ -98,19 +106,19 @@ class Recorded:
     """Launches that are recorded once. Those of a long run are recorded again for each shape, in pieces."""
 
     def __init__(self, gpu: Gpu, backend: Backend, dispatches: Sequence[Dispatch], binding: Binding) -> None:
-        self._gpu, self._backend, self._launches = gpu, backend, _Launches(gpu, dispatches, binding)
-        self._dispatches, self._binding, self._duration = dispatches, binding, _Duration(gpu, dispatches, binding)
-        self._whole = self._record(self._launches.array)
+        self._gpu, self._backend, self.launches = gpu, backend, Launches(gpu, dispatches, binding)
+        self._dispatches, self._binding, self.duration = dispatches, binding, Duration(gpu, dispatches, binding)
+        self._whole = self.record(self.launches.array)
         self._submissions, self._spin, self._layout_version = [self._whole], 0, -1
-        self._longest_spin = 0 if gpu.device.is_software else round(_LONGEST_SPIN * 1e6)  # software needs the core
+        self.longest_spin = 0 if gpu.device.is_software else round(_LONGEST_SPIN * 1e6)  # software needs the core
 
     def refresh(self) -> None:
-        self._launches.refresh()
+        self.launches.refresh()
         if self._layout_version != self._binding.layout_version:
-            seconds = self._duration.seconds()
+            seconds = self.duration.seconds()
             is_long = seconds > pieces.LONGEST and not self._gpu.limits.is_software
             self._submissions = self._in_pieces(range(len(self._dispatches))) if is_long else [self._whole]
-            self._spin = 0 if seconds > _LONGEST_SPIN else self._longest_spin
+            self._spin = 0 if seconds > _LONGEST_SPIN else self.longest_spin
             self._layout_version = self._binding.layout_version
 
     def run(self) -> None:
@@ -122,34 +130,34 @@ class Recorded:
             if count == 1:
                 submissions = self._in_pieces(range(position, position + 1))
             else:
-                launches = ffi.new("struct ggml_vk_launch[]", [self._launches.array[position]] * count)
+                launches = ffi.new("struct ggml_vk_launch[]", [self.launches.array[position]] * count)
                 for launch in launches:
                     launch.barrier = True
-                submissions = [self._record(launches)]
-            return lambda: [submit(self._longest_spin) for submit in submissions]
+                submissions = [self.record(launches)]
+            return lambda: [submit(self.longest_spin) for submit in submissions]
 
         seconds = seconds_without_start(repeated)
         self._gpu.tuning.note(self._dispatches[position].kernel.choice, seconds)
         return seconds
 
-    def _in_pieces(self, positions: range) -> list[_Submit]:
+    def _in_pieces(self, positions: range) -> list[Submit]:
         shaders, symbols = [self._dispatches[at].kernel for at in positions], self._binding.symbols
-        rates, launches = self._gpu.speeds.by_kind(), self._launches.array[positions.start : positions.stop]
+        rates, launches = self._gpu.speeds.by_kind(), self.launches.array[positions.start : positions.stop]
         seconds = [sum(evaluate(work, symbols) * rates[kind] for kind, work in each.work.items()) for each in shaders]
         grids = [(evaluate(each.grid[0], symbols), evaluate(each.grid[1], symbols)) for each in shaders]
         submissions = []
         for piece in pieces.pieces(seconds, grids, self._gpu.limits.core_count):
             if isinstance(piece, range):
-                submissions.append(self._record(launches[piece.start : piece.stop]))
+                submissions.append(self.record(launches[piece.start : piece.stop]))
                 continue
             dispatch, whole = self._dispatches[positions[piece.position]], launches[piece.position]
             kernel = self._gpu.pipeline(dispatch.label, dispatch.kernel.spirv, divisible=True).result()
             part = kernel, whole.table, whole.row, piece.grid, False, piece.first
-            submissions.append(self._record(ffi.new("struct ggml_vk_launch[]", [part]), kernel))
+            submissions.append(self.record(ffi.new("struct ggml_vk_launch[]", [part]), kernel))
         return submissions
 
-    def _record(self, launches: Any, kernel: object = None) -> _Submit:
+    def record(self, launches: Any, needed: object = None) -> Submit:
         device = self._gpu.device
         commands = checked.ggml_backend_vk_commands_new(device.handle, launches, len(launches))
-        commands = device.own(commands, "ggml_backend_vk_commands_free", needs=(self._launches, kernel))
+        commands = device.own(commands, "ggml_backend_vk_commands_free", needs=(self.launches, needed))
         return functools.partial(checked.ggml_backend_vk_commands_run, self._backend.handle, commands)

@@ -16,7 +16,7 @@ from ggml_py.ir.node import Node
 
 
 class GgmlTarget(GpuTarget):
-    fastest_mode = Mode.SAFE
+    fastest_mode, runs_scans = Mode.SAFE, False
 
     def __init__(self, device: Device, host_threads: int, speeds: Speeds) -> None:
         super().__init__(device, host_threads)

@@ -60,8 +60,15 @@ class GpuLowering(Lowering):
         self._half_precision |= rounded_already(graph, self.readers, self._inexact)
         self._destination: Epilogue | None = None  # of the current group's result, where that is given
         self.unmerged: dict[Node, Parts] = {}  # what only matrix-vector products read
+        self.places: dict[Node, View] = {}  # dense ones, for results that must go there
+        self.scan_results: dict[Node, list[View]] = {}
         self._appending = appending_concats(graph)
         self.decoding = DecodingSteps(graph, self.readers, self.groups, {*self._in_place, *self._appending})
+
+    def for_body(self, graph: PlacedGraph) -> "GpuLowering":
+        inner = GpuLowering(graph, self.limits, self._rules.values(), self._prefetch, self._chooser)
+        inner.share_resources(self)
+        return inner
 
     def arithmetic_of(self, node: Node) -> Arithmetic:
         """For a matmul, a convolution or attention."""
@@ -106,6 +113,8 @@ class GpuLowering(Lowering):
     def output(self, node: Node, order: Order | None = None) -> View:
         if node in self._appending:
             return corner_for(self, node, node)
+        if node in self.places:
+            return self.views.setdefault(node, self.places[node])
         return super().output(node, self._order_for_readers(node) if order is None or node.op == "pad" else order)
 
     def slot_in(self, concat: Node, position: int, order: Order | None) -> View:

@@ -17,6 +17,7 @@ from ggml_py.backends.vulkan.stored_weights import (
     block_matrix,
     has_short_floats,
     in_blocks,
+    is_batched_matvec,
     is_matvec,
     rows_of,
 )
@@ -94,6 +95,24 @@ def _matvec(on: GpuLowering, node: Node) -> None:
     )
 
 
+def _batched_matvec(on: GpuLowering, node: Node) -> None:
+    stacked, x = rows_of(node), on.view(node.inputs[0])
+    count, depth = int(product(stacked.shape[:-1])), int(stacked.shape[-1])
+    weights = matvec.DenseMatrix(on.weights(ops.reshape(stacked, (count, depth))))
+    rows = next(n for n in (1, 2, 4, 8) if node.shape[-2] <= n)
+    tiling = _choose_matvec(on, "batched matvec", weights, matvec_tilings(on.limits, rows, [weights], None, count))
+    columns = int(node.shape[-1])
+    shape = (*map(int, node.shape[:-2]), node.shape[-2], columns)
+    on.launch(
+        matvec.matvec,
+        on.epilogue().viewed(lambda view: view._replace(shape=shape)),
+        count // columns * ceil_div(columns, tiling.columns),
+        *(tiling, Rows(x._replace(shape=(*x.shape[:-1], depth))), (weights,), None, True),
+        may_overflow=x.dtype == FLOAT16,
+        what="batched matvec",
+    )
+
+
 def _choose_matvec(
     on: GpuLowering, what: str, matrix: matvec.Weights, tilings: list[matvec.MatvecTiling]
 ) -> matvec.MatvecTiling:
@@ -103,6 +122,8 @@ def _choose_matvec(
 def matmul(on: GpuLowering, node: Node) -> None:
     if is_matvec(node):
         return _matvec(on, node)
+    if is_batched_matvec(node):
+        return _batched_matvec(on, node)
     arranged = rows_of(node)
     if in_blocks(arranged):
         axes = tiled_matmul.Axes((), (), tuple(range(node.ndim - 1)), (node.ndim - 1,))

@@ -99,15 +99,26 @@ def matvec(
     rows: Rows,
     matrices: tuple[Weights, ...],
     chosen: View | None = None,
+    is_batched: bool = False,
 ) -> None:
     """The matrices are alike. The first gives the epilogue's root, and a second its twin.
 
     With `chosen`, each row has workgroups of its own, and meets the part of the matrix that belongs to its expert.
+    If it `is_batched`, the same holds for each of the result's matrices, whose parts are in order.
     """
     depth, width, count = matrices[0].depth, matrices[0].width, int(epilogue.out.shape[-1])
     group: Any = kernel.group
     first_row: Any = 0
     top: Any = 0
+    stop_row = kernel.size(product(epilogue.out.shape[:-1]))
+    if is_batched:
+        each, batches = kernel.size(epilogue.out.shape[-2]), int(product(epilogue.out.shape[:-2]))
+        batch, group = map(kernel.value, kernel.unravel(group, (batches + 1, ceil_div(count, tiling.columns))))
+        first_row, top, stop_row = (
+            batch * each,
+            batch.at_most(batches - 1) * count,
+            ((batch + 1) * each).at_most(stop_row),
+        )
     if chosen:
         first_row, group = kernel.unravel(group, (chosen.size, ceil_div(count, tiling.columns)))
         place = kernel.offset(chosen, range(2), kernel.value(first_row).at_most(kernel.size(chosen.size - 1)))
@@ -128,7 +139,7 @@ def matvec(
     upcoming = [list(map(Variable, fetched)) for fetched in fetch(0)] if tiling.prefetches else []
     steps = ceil_div(depth, stride)
     owners = [matrix for matrix in matrices for _ in mine]
-    exit_ = _Exit(kernel, epilogue, tiling, len(matrices), first_row, first_column)
+    exit_ = _Exit(kernel, epilogue, tiling, len(matrices), (first_row, stop_row), first_column)
     staged = StagedRows(
         kernel, rows, tiling.rows, width, stride, matrices[0].pair_order if tiling.uses_matrices else (), first_row
     )
@@ -149,12 +160,18 @@ class _Exit:
     """The parts of each sum meet in shared memory, where one thread finishes it."""
 
     def __init__(
-        self, kernel: Kernel, epilogue: Epilogue, tiling: MatvecTiling, roots: int, first_row: Any, first_column: Value
+        self,
+        kernel: Kernel,
+        epilogue: Epilogue,
+        tiling: MatvecTiling,
+        roots: int,
+        span: tuple[Any, Any],
+        first_column: Value,
     ):
         self._kernel, self._tiling, self._roots = kernel, tiling, roots
         self._results, out = tiling.rows * tiling.columns, epilogue.out
         self._board = Shared(kernel, F32, roots * tiling.parts * self._results)
-        rows, columns = kernel.size(product(out.shape[:-1])), int(out.shape[-1])
+        (first_row, rows), columns = span, int(out.shape[-1])
         self._mine = []
         for first in range(0, self._results, kernel.threads):  # its other operands are loaded while the sums are made
             at = kernel.thread + first

@@ -73,6 +73,15 @@ def is_matvec(node: Node) -> bool:
     return matrix.shape[1] % 8 == 0 and matrix.size >= _SMALLEST_MATVEC and rows <= MOST_THIN_ROWS
 
 
+def is_batched_matvec(node: Node) -> bool:
+    """Each of some matrices of weights has a few rows of its own, as the directions of a recurrent layer do."""
+    x, w = node.inputs
+    if node.dtype != FLOAT32 or not w.is_constant or w.ndim < 3 or not ops.same_shape(x.shape[:-2], w.shape[:-2]):
+        return False
+    is_large = w.shape[-2] % 8 == 0 and w.shape[-2] * w.shape[-1] >= _SMALLEST_MATVEC
+    return is_large and x.shape[-2] <= MOST_ROWS
+
+
 def are_twins(a: Node, b: Node) -> bool:
     """Whether one kernel can make both."""
     if not (is_matvec(a) and is_matvec(b) and a.inputs[0] is b.inputs[0]):

@@ -11,12 +11,20 @@ from ggml_py.backends.ggml.gpu_commands import GraphCommands
 from ggml_py.backends.ggml.kernels import Operator
 from ggml_py.backends.host_memory import ResultPool
 from ggml_py.backends.memory import Allocation, AnyArray, Arena, DeviceArray, DevicePool
-from ggml_py.backends.vulkan import attention_lowering, conv_lowering, matmul_lowering, passes, simple_lowering
+from ggml_py.backends.vulkan import (
+    attention_lowering,
+    conv_lowering,
+    matmul_lowering,
+    passes,
+    scan_lowering,
+    simple_lowering,
+)
 from ggml_py.backends.vulkan.arithmetic import arithmetic_in
 from ggml_py.backends.vulkan.commands import Recorded
 from ggml_py.backends.vulkan.device import Gpu, gpu_for
 from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.linear_attention import LARGEST_KEY
+from ggml_py.backends.vulkan.loops import WithLoops
 from ggml_py.backends.vulkan.lowering import GpuLowering
 from ggml_py.backends.vulkan.registers import Chooser
 from ggml_py.backends.vulkan.storage import has_type
@@ -26,7 +34,7 @@ from ggml_py.backends.vulkan.uploads import GpuWeights
 from ggml_py.compiler.costs import Speeds
 from ggml_py.compiler.modes import Mode
 from ggml_py.compiler.passes import Pass
-from ggml_py.compiler.plan import Dispatch
+from ggml_py.compiler.plan import Dispatch, Loop
 from ggml_py.compiler.precision import FLOAT16_ROUNDOFF
 from ggml_py.compiler.target import Lowered, PlacedGraph
 from ggml_py.compiler.views import Buffer
@@ -39,7 +47,7 @@ _LONGEST_SORT = 1 << 14
 
 
 class GpuTarget(RunnableTarget):
-    where, overlaps_dispatches = "gpu", True
+    where, overlaps_dispatches, runs_scans = "gpu", True, True
 
     def __init__(self, device: Device, host_threads: int, limits: Limits | None = None) -> None:
         """`limits` are for kernels that use less of the device than they might."""
@@ -65,6 +73,8 @@ class GpuTarget(RunnableTarget):
         return passes.passes_for(nodes, arithmetic_in(mode), self.limits)
 
     def declines(self, node: Node) -> str | None:
+        if node.op in ("scan", "scan_result"):
+            return scan_lowering.why_on_host(node if node.op == "scan" else node.inputs[0], self.declines)
         if odd := [each.dtype for each in (node, *node.inputs) if not has_type(each.dtype)]:
             return f"the GPU's kernels have no {odd[0]}"
         if node.op in ("matmul", "conv") and node.dtype.itemsize != 4:
@@ -84,7 +94,13 @@ class GpuTarget(RunnableTarget):
         return None
 
     def lower(self, graph: PlacedGraph) -> Lowered:
-        rules = (*simple_lowering.RULES, *matmul_lowering.RULES, *conv_lowering.RULES, *attention_lowering.RULES)
+        rules = (
+            *simple_lowering.RULES,
+            *matmul_lowering.RULES,
+            *conv_lowering.RULES,
+            *attention_lowering.RULES,
+            *scan_lowering.RULES,
+        )
         chooser = Chooser(self.limits, self.gpu.tuning)
         while True:
             lowered = GpuLowering(graph, self.limits, rules, self.gpu.pipeline, chooser).lower()
@@ -120,6 +136,8 @@ class _CommandMaker:
         self._backend = self._backend or Backend(self._gpu.device)
         if isinstance(dispatches[0].kernel, Operator):
             return GraphCommands(self._backend, dispatches, binding)
+        if any(type(each.kernel) is Loop for each in dispatches):
+            return WithLoops(self._gpu, self._backend, dispatches, binding)
         return Recorded(self._gpu, self._backend, dispatches, binding)
 
 

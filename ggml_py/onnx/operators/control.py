@@ -33,8 +33,7 @@ def loop(
     if len(body.inputs) != 2 + count or len(body.outputs) < 1 + count:
         raise InvalidModel(f"it carries {count} values, so its body must take {2 + count} and give {1 + count}")
     rows: list[list[Any]] = []
-    # The counter and the condition are scalars, unless the body declares them with one axis.
-    counter_shape, condition_shape = ((1,) * _rank(body, position) for position in (0, 1))
+    counter_shape, condition_shape = shapes_of_counter_and_condition(body)
     going = np.full(condition_shape, condition is None or _only(condition, "condition"), bool)
     for index in itertools.count() if trip_count is None else range(_only(trip_count, "trip count")):
         # As in ONNX Runtime, the body can end even a loop that was given no condition.
@@ -60,13 +59,13 @@ def scan(
     scan_output_directions: Sequence[int] = (),
     site: Site,
 ) -> tuple[Any, ...]:
-    count = _state_count(inputs, num_scan_inputs, body)
+    count = state_count(inputs, num_scan_inputs, body)
     state, scanned, gathered = list(inputs[:count]), inputs[count:], len(body.outputs) - count
-    axes = [normalize_axis(axis, x.ndim) for x, axis in zip(scanned, _each(scan_input_axes, num_scan_inputs))]
+    axes = [normalize_axis(axis, x.ndim) for x, axis in zip(scanned, for_each(scan_input_axes, num_scan_inputs))]
     lengths = {x.shape[axis] for x, axis in zip(scanned, axes)}
     if len(lengths) > 1:
         raise InvalidArgument(f"its scanned inputs differ in length: {sorted(lengths)}")
-    length, backwards, rows = lengths.pop(), _each(scan_input_directions, num_scan_inputs), []
+    length, backwards, rows = lengths.pop(), for_each(scan_input_directions, num_scan_inputs), []
     for index in range(length):
         elements = [
             _element(site, x, length - 1 - index if back else index, axis)
@@ -75,7 +74,7 @@ def scan(
         results = site.call(body, [*state, *elements])
         state = results[:count]
         rows.append(results[count:])
-    output_axes, backwards = _each(scan_output_axes, gathered), _each(scan_output_directions, gathered)
+    output_axes, backwards = for_each(scan_output_axes, gathered), for_each(scan_output_directions, gathered)
     if not rows:
         blanks = [np.ones(x.shape[:axis] + x.shape[axis + 1 :], x.dtype) for x, axis in zip(scanned, axes)]
         empties = _no_rows(site, body, count, [*state, *blanks])
@@ -98,7 +97,7 @@ def scan_batches(
     site: Site,
 ) -> tuple[Any, ...]:
     """Everything has a batch axis first, and each batch may have a length of its own."""
-    count = _state_count(inputs, num_scan_inputs, body)
+    count = state_count(inputs, num_scan_inputs, body)
     if inputs[count].ndim < 2 or any(x.shape[:1] != inputs[count].shape[:1] for x in inputs):
         raise InvalidArgument(f"its inputs need one batch axis, and have the shapes {[list(x.shape) for x in inputs]}")
     batches, longest = inputs[count].shape[:2]
@@ -133,18 +132,19 @@ def _only(tensor: Any, what: str) -> Any:
     return array.item()
 
 
-def _rank(body: Graph, position: int) -> int:
-    declared = body.types.get(body.inputs[position])
-    return len(declared.shape or ()) if isinstance(declared, TensorType) else 0
+def shapes_of_counter_and_condition(body: Graph) -> list[tuple[int, ...]]:
+    """They are scalars, unless the body declares them with one axis."""
+    declared = map(body.types.get, body.inputs[:2])
+    return [(1,) * len(each.shape or ()) if isinstance(each, TensorType) else () for each in declared]
 
 
-def _state_count(inputs: Sequence[Any], scanned: int, body: Graph) -> int:
+def state_count(inputs: Sequence[Any], scanned: int, body: Graph) -> int:
     if not 0 < scanned <= len(inputs) or len(body.outputs) < len(inputs) - scanned:
         raise InvalidModel(f"it cannot scan {scanned} of {len(inputs)} inputs into {len(body.outputs)} outputs")
     return len(inputs) - scanned
 
 
-def _each(given: Sequence[int], count: int) -> Sequence[int]:
+def for_each(given: Sequence[int], count: int) -> Sequence[int]:
     if given and len(given) != count:
         raise InvalidModel(f"it has {len(given)} axes or directions for {count} scanned values")
     return given or [0] * count
