@@ -34,6 +34,7 @@ class FusionRules(Generic[Op]):
     max_operations: float = math.inf  # in one group. A back end that sets none cuts long groups as it lowers them.
     max_loads: float = math.inf
     are_twins: Callable[[Node, Node], bool] | None = None  # whether a root's kernel can make a second one too
+    overlaps: bool = False  # whether independent kernels run at once
 
 
 @dataclass
@@ -61,6 +62,22 @@ def fuse(graph: PlacedGraph, readers: Readers, rules: FusionRules[Op]) -> dict[N
     group_of: dict[Node, Group[Op]] = {}  # for the nodes in epilogues
     operation_of: dict[Node, Op] = {}
 
+    depths: dict[Node, int] = {}  # in roots
+    for node in nodes if rules.overlaps else ():
+        depths[node] = max((depths.get(each, 0) for each in node.inputs), default=0) + (rules.room_after(node) > 0)
+
+    def has_later_rival(root: Node, group: Group[Op]) -> bool:
+        """The root of a longer branch should take the epilogue, so that this one need not wait for that branch."""
+        return any(
+            depths.get(other, 0) > depths[root]
+            and other.number < root.number
+            and (other in operations or rules.room_after(other) > 0)
+            and len(readers[other]) == 1
+            and other not in graph.unfused
+            and ops.same_shape(other.shape, root.shape)
+            for other in group.loads
+        )
+
     def can_join(node: Node, group: Group[Op]) -> bool:
         if not all(group_of.get(reader) is group and node in operation_of[reader].sources for reader in readers[node]):
             return False
@@ -70,7 +87,7 @@ def fuse(graph: PlacedGraph, readers: Readers, rules: FusionRules[Op]) -> dict[N
         elif group.root:
             fits = not group.twin and rules.are_twins is not None and rules.are_twins(group.root, node)
         else:
-            fits = rules.room_after(node) > 0
+            fits = rules.room_after(node) > 0 and not (rules.overlaps and has_later_rival(node, group))
         return fits and ops.same_shape(node.shape, group.last.shape)
 
     for node in reversed(nodes):

@@ -42,4 +42,4 @@ def _operations_ending_at(node: Node) -> list[Operation]:
     return [Operation((node,), tuple(source for source in node.inputs if not _is_built_in(source, node)))]
 
 
-FUSION_RULES = FusionRules(_room_after, _operations_ending_at, MAX_OPERATIONS, MAX_LOADS, are_twins)
+FUSION_RULES = FusionRules(_room_after, _operations_ending_at, MAX_OPERATIONS, MAX_LOADS, are_twins, overlaps=True)

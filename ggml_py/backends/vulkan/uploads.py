@@ -1,8 +1,8 @@
-"""Weights on their way to the GPU. Large ones go in pieces on other threads, while the driver compiles kernels."""
+"""Weights on their way to the GPU. Large ones are laid out and copied on other threads, while the driver compiles kernels."""
 
 import functools
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,11 +13,12 @@ from ggml_py.backends.weights import WeightStore
 from ggml_py.busy import Job
 from ggml_py.core.weight_memory import let_go_of_pages
 from ggml_py.ir.constants import row_major
-from ggml_py.ir.node import Node
+from ggml_py.ir.node import Node, ancestors
 from ggml_py.ir.values import constant_value
 
 _SLAB = 1 << 20  # bytes: small weights share allocations, of which a device has only so many
 _PIECE = 1 << 23  # and ggml's staging buffer, where it needs one, grows to this
+_LARGEST_DERIVED = 1 << 27  # that a thread rearranges or rounds: several are in memory at once
 
 
 class GpuWeights:
@@ -41,14 +42,24 @@ class GpuWeights:
             self._wait()
 
     def _upload(self, weights: Node) -> Allocation:
-        array = row_major(constant_value(weights))
-        if array.nbytes <= _SLAB // 4:
-            return self._in_slab(array)
-        allocation, data = self._gpu.allocate(array.nbytes), array.reshape(-1).view(np.uint8)
-        for start in range(0, data.size, _PIECE):
-            work = functools.partial(self._write, allocation, data[start : start + _PIECE], start)
+        if (nbytes := int(weights.size) * weights.dtype.itemsize) <= _SLAB // 4:
+            return self._in_slab(row_major(constant_value(weights)))
+        allocation = self._gpu.allocate(nbytes)
+
+        def derive_and_write() -> None:
+            for write in self._writes(allocation, weights):
+                write()
+
+        is_in_numpy = all(each.inputs or each.value is not None for each in ancestors([weights]))
+        is_derived = weights.value is None and is_in_numpy and nbytes <= _LARGEST_DERIVED
+        for work in [derive_and_write] if is_derived else self._writes(allocation, weights):
             self._pending.append((weights, self._gpu.uploaders.submit(work)))
         return allocation
+
+    def _writes(self, allocation: Allocation, weights: Node) -> list[Callable[[], None]]:
+        data = row_major(constant_value(weights)).reshape(-1).view(np.uint8)
+        starts = range(0, data.size, _PIECE)
+        return [functools.partial(self._write, allocation, data[start : start + _PIECE], start) for start in starts]
 
     def _in_slab(self, array: np.ndarray) -> Allocation:
         if self._slab_used + array.nbytes >= _SLAB:
