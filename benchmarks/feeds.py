@@ -19,6 +19,10 @@ def noise(rng: Generator, *shape: int, scale: float = 1.0) -> np.ndarray:
     return rng.standard_normal(shape, dtype=np.float32) * scale
 
 
+def table(rng: Generator, rows: int) -> Feeds:
+    return {"X": noise(rng, rows, 20)}
+
+
 def image(name: str, low: float = -1.0, high: float = 1.0) -> Feeder:
     """NCHW images of coloured blocks with some grain, in the range [low, high]."""
 

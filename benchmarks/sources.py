@@ -1,6 +1,8 @@
-"""Where a model's ONNX file comes from: a download, an export by PyTorch, or ONNX Runtime's quantiser."""
+"""Where a model's ONNX file comes from: a download, PyTorch, scikit-learn, or ONNX Runtime's quantiser."""
 
 import functools
+import importlib
+import logging
 import os
 import shutil
 import subprocess
@@ -33,28 +35,73 @@ class File(NamedTuple):
             shutil.copyfile(hf_hub_download(self.origin, self.member), target)
 
 
+# Of ONNX Runtime's static quantiser: the format, and the types of the activations and of the weights.
+STATIC_FORMS = {
+    "qdq": ("QDQ", "QUInt8", "QInt8"),
+    "qdqs8": ("QDQ", "QInt8", "QInt8"),
+    "qdqu8": ("QDQ", "QUInt8", "QUInt8"),
+    "qlinear": ("QOperator", "QUInt8", "QInt8"),
+    "qlinearu8": ("QOperator", "QUInt8", "QUInt8"),
+}
+FORMS = ("q4", "f16", "dynamic", *STATIC_FORMS)
+
+
 class Quantised(NamedTuple):
-    """Another model with 4-bit products, or with 8-bit QDQ pairs calibrated on the example."""
+    """Another model in one of the `FORMS`, as ONNX Runtime's tools make it. The example calibrates it."""
 
     original: Callable[[], Path]
-    bits: Literal[4, 8]
+    form: str
 
     def write(self, target: Path, example: Feeds) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnx
-        from onnxruntime.quantization import QuantType, matmul_nbits_quantizer, quantize_static
+        from onnxruntime import quantization
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+        from onnxruntime.transformers.onnx_model import OnnxModel
 
-        if self.bits == 4:
-            quantiser = matmul_nbits_quantizer.MatMulNBitsQuantizer(
-                onnx.load(self.original()), block_size=32, is_symmetric=True
-            )
+        logging.disable(logging.WARNING)  # thousands of lines
+        if self.form == "q4":
+            quantiser = MatMulNBitsQuantizer(onnx.load(self.original()), block_size=32, is_symmetric=True)
             quantiser.process()
             onnx.save(quantiser.model.model, target)
+        elif self.form == "f16":
+            converter = OnnxModel(onnx.load(self.original()))
+            converter.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+            converter.topological_sort()
+            onnx.save(converter.model, target)
+        elif self.form == "dynamic":
+            quantization.quantize_dynamic(self.original(), target, op_types_to_quantize=["MatMul"])
         else:
-            reader = SimpleNamespace(get_next=functools.partial(next, iter([example]), None))
-            quantize_static(
-                self.original(), target, reader, per_channel=True, reduce_range=True, activation_type=QuantType.QUInt8
+            format, activations, weights = STATIC_FORMS[self.form]
+            quantization.quantize_static(
+                self.original(),
+                target,
+                SimpleNamespace(get_next=functools.partial(next, iter([example]), None)),
+                quantization.QuantFormat[format],
+                per_channel=weights == "QInt8",
+                reduce_range=self.form == "qdq",  # 7 bits, which are exact without VNNI too
+                activation_type=quantization.QuantType[activations],
+                weight_type=quantization.QuantType[weights],
             )
+
+
+class Fitted(NamedTuple):
+    """One of scikit-learn's estimators, with its default settings, fitted to a made-up table."""
+
+    module: str
+    estimator: str
+
+    def write(self, target: Path, example: Feeds) -> None:
+        import skl2onnx
+
+        kind, (x,) = getattr(importlib.import_module(f"sklearn.{self.module}"), self.estimator), example.values()
+        y, estimator = x[:, :5].sum(1) + x[:, 5] * x[:, 6], kind()
+        if classifies := "Regressor" not in self.estimator and self.estimator != "Ridge":
+            y = (y > -1).astype(int) + (y > 1)
+        if "random_state" in estimator.get_params():
+            estimator.set_params(random_state=0)
+        options = {"zipmap": False} if classifies else None
+        target.write_bytes(skl2onnx.to_onnx(estimator.fit(x, y), x[:1], options=options).SerializeToString())
 
 
 class Export(NamedTuple):

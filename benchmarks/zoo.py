@@ -2,9 +2,9 @@
 
     python -m benchmarks.zoo [--random-weights] [NAME...]
 
-fetches the models named, or lists them all. NAME-q4 and NAME-qdq are quantised forms. They are kept in $GGML_PY_ZOO
-(default ~/.cache/ggml_py/zoo). Exporting one needs torch, transformers and onnxscript. The yolov8n file is under the
-AGPL: test with it, never redistribute it.
+fetches the models named, or lists them all. NAME-f16, NAME-qdq and so on are other forms. All go in
+$GGML_PY_ZOO (default ~/.cache/ggml_py/zoo). Exporting one needs torch, transformers and onnxscript. The yolov8n file
+is under the AGPL: test with it, never redistribute it.
 """
 
 import argparse
@@ -14,18 +14,18 @@ import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks import feeds as inputs
 from benchmarks.feeds import Feeder, Feeds, image
 from benchmarks.random_weights import CONFIGURATIONS, save_checkpoint
-from benchmarks.sources import Export, File, Quantised
+from benchmarks.sources import FORMS, Export, File, Fitted, Quantised
 
 
 class Model(NamedTuple):
-    source: File | Export | Quantised
+    source: File | Export | Fitted | Quantised
     feed: Feeder
     small: tuple[int, ...]
     large: tuple[int, ...]
@@ -74,17 +74,23 @@ HELD_OUT: dict[str, Model] = {
 }
 # A name with this ending is the same architecture with random weights, made without the network.
 RANDOM = "-random"
-# And with one of these, it is the model after ONNX Runtime's quantiser, to so many bits.
-QUANTISED: dict[str, Literal[4, 8]] = {"q4": 4, "qdq": 8}
+TABLE = inputs.table, (1000,), (5000,)
+# These are only for timing. They need scikit-learn and skl2onnx.
+TIMED: dict[str, Model] = {
+    "forest": Model(Fitted("ensemble", "RandomForestClassifier"), *TABLE),
+    "boosting": Model(Fitted("ensemble", "GradientBoostingRegressor"), *TABLE),
+    "logistic": Model(Fitted("linear_model", "LogisticRegression"), *TABLE),
+    "ridge": Model(Fitted("linear_model", "Ridge"), *TABLE),
+}
 
 
 def model(name: str) -> Model:
-    if name in MODELS:
-        return MODELS[name]
+    if name in MODELS | TIMED:
+        return (MODELS | TIMED)[name]
     original, _, form = name.rpartition("-")
-    if form in QUANTISED:
+    if form in FORMS:
         found = model(original)
-        return found._replace(source=Quantised(lambda: path(original), QUANTISED[form]), traced=found.small)
+        return found._replace(source=Quantised(lambda: path(original), form), traced=found.small)
     found = (MODELS | HELD_OUT | {"minilm": BERT})[name.removesuffix(RANDOM)]
     return found._replace(source=found.source._replace(origin=str(location(name).with_suffix(""))))
 
@@ -92,10 +98,10 @@ def model(name: str) -> Model:
 def resolve(name: str, random_weights: bool = False) -> str:
     """The zoo's name for a model. One that has no configuration to export from keeps its real weights."""
     original, _, form = name.rpartition("-")
-    if form in QUANTISED:
+    if form in FORMS:
         return f"{resolve(original, random_weights)}-{form}"
-    if name not in MODELS | HELD_OUT:
-        raise ValueError(f"no model is called {name!r}; there are {', '.join(MODELS | HELD_OUT)}")
+    if name not in (known := MODELS | HELD_OUT | TIMED):
+        raise ValueError(f"no model is called {name!r}; there are {', '.join(known)}")
     return name + RANDOM if name in HELD_OUT or (random_weights and name in CONFIGURATIONS) else name
 
 
