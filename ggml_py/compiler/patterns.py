@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.rewriting import either_order, factors, scalar_value
+from ggml_py.compiler.simplify import roundoff_of
 from ggml_py.ir import ops
-from ggml_py.ir.node import Node
+from ggml_py.ir.node import Node, ancestors
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.reference import is_float, is_integer
 from ggml_py.ir.sizes import Dim, Size, same
@@ -16,8 +17,13 @@ from ggml_py.ir.sizes import Dim, Size, same
 _SMALLEST_LATE_SCALE = 2.0**-10  # of attention's operands: without a smaller one, their scores might overflow
 
 
-def _near(a: float, b: float) -> bool:
-    return math.isclose(a, b, rel_tol=2e-6)
+def _near(a: float, b: float, roundoff: float = 0) -> bool:
+    return math.isclose(a, b, rel_tol=2e-6 + roundoff)
+
+
+def _roundoff_between(x: Node, u: Node) -> float:
+    """Of the numbers by which `u` follows from `x`."""
+    return sum(map(roundoff_of, ancestors([u], stop_at=lambda node: node.number <= x.number or node.is_constant)))
 
 
 def _fits(new: Node, old: Node) -> Node | None:
@@ -44,13 +50,18 @@ def _one_plus(node: Node, op: str) -> Node | None:
     return next((f.inputs[0] for f, one in either_order(node, "add") if f.op == op and scalar_value(one) == 1), None)
 
 
+def _is_gelu_argument(u: Node, x: Node) -> bool:
+    coefficient, parts = factors(u)
+    return parts == Counter([x]) and _near(coefficient, math.sqrt(0.5), _roundoff_between(x, u))
+
+
 def _is_tanh_gelu_argument(u: Node, x: Node) -> bool:
     """Whether u is √(2/π)·(x + 0.044715·x³)."""
-    outer, inner = factors(u)
-    if inner.total() != 1 or not _near(outer, math.sqrt(2 / math.pi)):
+    (outer, inner), roundoff = factors(u), _roundoff_between(x, u)
+    if inner.total() != 1 or not _near(outer, math.sqrt(2 / math.pi), roundoff):
         return False
     return any(
-        linear is x and factors(cubic)[1] == Counter({x: 3}) and _near(factors(cubic)[0], 0.044715)
+        linear is x and factors(cubic)[1] == Counter({x: 3}) and _near(factors(cubic)[0], 0.044715, roundoff)
         for linear, cubic in either_order(next(iter(inner)), "add")
     )
 
@@ -67,7 +78,7 @@ def activation(node: Node) -> Node | None:
     if parts.total() != 2 or len(parts) != 2:
         return None
     for x, gate in (tuple(parts), tuple(parts)[::-1]):
-        if (u := _one_plus(gate, "erf")) and factors(u)[1] == Counter([x]) and _near(factors(u)[0], math.sqrt(0.5)):
+        if (u := _one_plus(gate, "erf")) and _is_gelu_argument(u, x):
             return _fits(_scaled(ops.elementwise("gelu", x), 2 * coefficient), node)
         if (u := _one_plus(gate, "tanh")) and _is_tanh_gelu_argument(u, x):
             return _fits(_scaled(ops.elementwise("gelu_tanh", x), 2 * coefficient), node)

@@ -7,7 +7,7 @@ import numpy as np
 from ggml_py.compiler.passes import Pass
 from ggml_py.compiler.rewriting import unmoved
 from ggml_py.ir import ops
-from ggml_py.ir.node import Node, emit
+from ggml_py.ir.node import Node, emit, shared_constant
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.primitives import MOVEMENT, PRIMITIVES
 from ggml_py.ir.reference import identity
@@ -53,7 +53,21 @@ def _widened(node: Node) -> Node:
         return node.inputs[0]
     if _is_unrounded(node):
         return emit(node.op, map(_widened, node.inputs), node.shape, FLOAT32, **node.attrs)
+    if _is_short(node.dtype) and node.value is not None and node.value.size == 1:
+        return _widened_number(node, node.value)
     return emit("cast", [node], node.shape, FLOAT32, dtype=FLOAT32, widening=True) if _is_short(node.dtype) else node
+
+
+def _widened_number(node: Node, value: np.ndarray) -> Node:
+    """It folds at once, yet still shows its own type, so that a pattern can allow for its rounding."""
+    wide = shared_constant(Node("cast", (node,), node.shape, FLOAT32, {"dtype": FLOAT32, "number": True}))
+    wide.value = value.astype(FLOAT32)
+    return wide
+
+
+def roundoff_of(node: Node) -> float:
+    """Of a number that the model holds in 16 bits. For any other node it is 0."""
+    return {"float16": 2.0**-11, "bfloat16": 2.0**-8}[node.inputs[0].dtype.name] if "number" in node.attrs else 0
 
 
 def was_float16(node: Node) -> bool:

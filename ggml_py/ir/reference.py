@@ -15,6 +15,7 @@ from ggml_py.ir.blocks import BlockFormat
 
 Ints = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
+_ERF_STEPS, _ERF_REACH = 512, 4  # of its table: entries in a unit, and units
 
 
 @functools.cache
@@ -38,8 +39,23 @@ def integer_limits(dtype: np.dtype) -> Any:
     return (np if is_numpys_own(dtype) else ml_dtypes).iinfo(dtype)
 
 
+@functools.cache
+def _erf_table() -> tuple[np.ndarray, np.ndarray]:
+    """Its values and its slopes."""
+    places = np.arange(_ERF_REACH * _ERF_STEPS + 1) / _ERF_STEPS
+    return np.array(list(map(math.erf, places))), np.exp(-places * places) * (2 / math.sqrt(math.pi))
+
+
 def erf(x: np.ndarray) -> np.ndarray:
-    return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
+    """numpy has none. For float32, a short series from the nearest entry of a table is right to the last place."""
+    if x.dtype.itemsize > 4 or x.size < _ERF_STEPS:
+        return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
+    size, (values, slopes) = np.minimum(np.abs(x, dtype=float), _ERF_REACH), _erf_table()
+    nearest = np.rint(size * _ERF_STEPS)
+    entries, nearest = nearest.astype(np.intp), nearest / _ERF_STEPS  # that of a NaN is clipped
+    step = size - nearest
+    rise = slopes.take(entries, mode="clip") * step * (1 - step * (nearest + step / 3))
+    return np.copysign(values.take(entries, mode="clip") + rise, x).astype(x.dtype)
 
 
 def sigmoid(x: np.ndarray) -> np.ndarray:

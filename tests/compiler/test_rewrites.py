@@ -10,8 +10,9 @@ import ggml_py as gg
 from ggml_py import array as xp
 from ggml_py.backends.onednn.library import find_library
 from ggml_py.backends.vulkan import passes
-from ggml_py.compiler import patterns
+from ggml_py.compiler import patterns, simplify
 from ggml_py.compiler.rewriting import rewrite
+from ggml_py.ir import reference
 from ggml_py.ir.node import ancestors
 from ggml_py.ir.primitives import MOVEMENT
 
@@ -99,7 +100,7 @@ def primitives_after(rules_for, function, x):
     found = []
 
     def record(x):
-        output = function(x).node
+        (output,) = rewrite([function(x).node], [simplify.compute_in_float32])
         (output,) = rewrite([output], rules_for(ancestors([output])))
         found.extend(node.op for node in ancestors([output]) if node.op not in MOVEMENT and not node.is_constant)
 
@@ -114,6 +115,22 @@ def primitives_after(rules_for, function, x):
 def test_patterns(device, op, case, fires):
     assert (op in primitives_after(lambda _: PATTERNS, lambda x: case(xp, x), X)) == fires
     assert_matches(gg.jit(lambda x: case(xp, x), device=device)(X), case(Numpy(), wide(X)), scale=1)
+
+
+@pytest.mark.parametrize("op", ["gelu", "gelu_tanh"])
+def test_a_gelu_is_known_by_its_numbers_as_float16_rounds_them(device, op):
+    x = X.astype(np.float16)
+    for table in (FIRES, DECLINES):
+        case = table[op][-1 if table is FIRES else 0]
+        assert (op in primitives_after(lambda _: PATTERNS, lambda x, case=case: case(xp, x), x)) == (table is FIRES)
+        actual = gg.jit(lambda x, case=case: case(xp, x), device=device)(x)
+        assert_matches(actual, case(Numpy(), wide(x)), np.float16, rtol=1e-3, scale=1)
+
+
+def test_numpy_computes_erf_to_the_last_place():
+    x = np.float32([*np.linspace(-6, 6, 20001), *np.geomspace(1e-30, 1, 999), -0.0, np.inf, -np.inf, np.nan])
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(reference.erf(x), Numpy.erf(wide(x)), rtol=2**-23)
 
 
 def test_a_scale_of_higher_rank_is_not_dropped(device):
