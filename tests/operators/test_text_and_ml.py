@@ -142,6 +142,7 @@ def test_support_vector_machines(t):
 def forest(t, prefix, targets, weigh):
     """Three random trees, whose thresholds are small whole numbers."""
     nodes, votes = [], []
+    modes, shift = t.pick((MODES, 0), (MODES[:4], 0), (MODES[:4], 2))  # each takes another way down
 
     def grow(tree, depth):
         node = {
@@ -149,14 +150,14 @@ def forest(t, prefix, targets, weigh):
             "nodeids": sum(each["treeids"] == tree for each in nodes),
             "modes": "LEAF",
             "featureids": t.int(0, 2),
-            "values": float(t.int(-1, 1)),
+            "values": float(t.pick(-1, shift, 1)),
             "truenodeids": 0,
             "falsenodeids": 0,
             "missing_value_tracks_true": t.int(0, 1),
         }
         nodes.append(node)
         if t.int(0, 3) >= depth:
-            node.update(modes=t.pick(*MODES), truenodeids=grow(tree, depth + 1), falsenodeids=grow(tree, depth + 1))
+            node.update(modes=t.pick(*modes), truenodeids=grow(tree, depth + 1), falsenodeids=grow(tree, depth + 1))
         else:
             votes.extend(
                 {"treeids": tree, "nodeids": node["nodeids"], "ids": target, "weights": weigh(t.floats())}

@@ -9,6 +9,8 @@ import numpy as np
 
 from ggml_py import array as xp
 from ggml_py.array import Array
+from ggml_py.errors import OutOfRange
+from ggml_py.ir import ops
 from ggml_py.ir.limits import check_array
 from ggml_py.ir.ops import require
 from ggml_py.onnx.operators.ml_features import (
@@ -68,18 +70,21 @@ class _Forest:
         numbers = {name: number for number, name in enumerate(names)}
         nodes = [branches.get(name) or _Branch(0, 0, 0, 0, name, name) for name in names]
         require(all(node.feature >= 0 for node in nodes), "a feature's number is negative")
-        self.roots = xp.asarray([numbers[name] for name in roots])
-        self.features = xp.asarray([node.feature for node in nodes])
-        self.thresholds = xp.asarray([node.threshold for node in nodes], dtype=dtype)
-        self.children = xp.asarray(
-            np.array(
-                [
-                    numbers[node.if_true if holds or (outcome == 3 and node.nan_is_true) else node.if_false]
-                    for node in nodes
-                    for outcome, holds in enumerate(_HOLDS[node.mode])
-                ]
-            )
-        )
+        self._roots = xp.asarray([numbers[name] for name in roots])
+        self._last_feature = max(node.feature for node in nodes)
+        ways = [
+            [
+                numbers[node.if_true if holds or (at == 3 and node.nan_is_true) else node.if_false]
+                for at, holds in enumerate(_HOLDS[node.mode])
+            ]
+            for node in nodes
+        ]
+        with np.errstate(over="ignore"):
+            thresholds = np.array([node.threshold for node in nodes], dtype)
+            tables = np.array([node.feature for node in nodes]), thresholds, np.array(ways)
+            simpler = _as_one_test(*tables) if all(node.mode < _EQUAL for node in nodes) else None
+        self._is_ordered = simpler is not None
+        self._features, self._thresholds, self._children = (xp.asarray(each.ravel()) for each in simpler or tables)
         self.aggregate, combine, self.neutral = _AGGREGATES[aggregate]
         check_array([len(nodes), targets], dtype)
         values = np.full((len(nodes), targets), self.neutral, dtype)
@@ -90,14 +95,46 @@ class _Forest:
         self.values = xp.asarray(values)
 
     def scores(self, x: Array) -> Array:
-        rows = as_rows(x).astype(self.thresholds.dtype)
-        at = xp.broadcast_to(self.roots, (rows.shape[0], self.roots.size))
+        rows = as_rows(x).astype(self._thresholds.dtype)
+        if self.depth and self._last_feature >= rows.shape[1]:
+            raise OutOfRange(f"a tree tests feature {self._last_feature}, but a row has only {rows.shape[1]}")
+        if self._is_ordered:
+            rows = xp.flatten(xp.stack([rows, -rows], axis=-1), 1, 3)
+        at = xp.broadcast_to(self._roots, (rows.shape[0], self._roots.size))
+        starts = xp.arange(rows.shape[0]) * rows.shape[1]
         for _ in range(self.depth):
-            feature, threshold = xp.take_along_axis(rows, self.features[at]), self.thresholds[at]
-            outcome = xp.where(xp.isnan(feature), 3, xp.where(feature < threshold, 0, 1 + (feature != threshold)))
-            at = self.children[at * 4 + outcome]
-        total = self.aggregate(self.values[at], axis=1)
+            feature = _look_up(xp.flatten(rows), _look_up(self._features, at) + starts[:, None])
+            threshold = _look_up(self._thresholds, at)
+            if self._is_ordered:
+                way = at + (feature <= threshold) * self._thresholds.size
+            else:
+                way = at * 4 + xp.where(
+                    xp.isnan(feature), 3, xp.where(feature < threshold, 0, 1 + (feature != threshold))
+                )
+            at = _look_up(self._children, way)
+        total = self.aggregate(_look_up(self.values, at), axis=1)
         return xp.where(total == self.neutral, 0, total)
+
+
+def _as_one_test(features: np.ndarray, thresholds: np.ndarray, ways: np.ndarray) -> tuple[np.ndarray, ...] | None:
+    """As `feature <= threshold`, which NaN fails, with the children of all failures before those of the successes.
+
+    Each feature is followed by its negative, for the nodes that send NaN the way of small values.
+    """
+    below, equal, above, of_nan = ways.T
+    is_negated = of_nan != above
+    passed, failed = np.where(is_negated, (above, below), (below, above))
+    thresholds = np.where(is_negated, -thresholds, thresholds)
+    limits = np.where(equal == passed, thresholds, np.nextafter(thresholds, -np.inf))
+    is_subnormal = (limits != 0) & (abs(limits) < np.finfo(limits.dtype).tiny)  # which a GPU takes for 0
+    if is_subnormal.any() or not np.isfinite(thresholds).all():
+        return None
+    return 2 * features + is_negated, limits, np.stack([failed, passed])
+
+
+def _look_up(table: Array, places: Array) -> Array:
+    """They are known to be in range."""
+    return Array(ops.take(table.node, places.node, 0))
 
 
 def _scores(x: Array, site: Site, build: Callable[[np.dtype], _Forest]) -> Array:
