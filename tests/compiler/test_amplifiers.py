@@ -42,7 +42,7 @@ def of_unit_length(n, x):
 
 def convolved(n, x, weights):
     """Along the rows, with columns for channels."""
-    groups, taps = 128 // weights.shape[1], weights.shape[2]
+    groups, taps = x.shape[1] // weights.shape[1], weights.shape[2]
     if n is xp:
         return xp.conv(x.mT[None], xp.asarray(weights), groups=groups)[0].mT
     dense = weights if groups == 1 else np.eye(128)[..., None] * weights
@@ -61,7 +61,7 @@ CASES = {
     "a large scale after a layer": (lambda n, x: n.tanh(x @ A * 30) @ B, 1),
     "a large gate": (lambda n, x: (n.tanh(x @ A) * (x @ (C * 30))) @ B, 1),
     "sharp attention": (lambda n, x: attended(n, x, 30) @ C, 1),
-    "a depthwise layer": (lambda n, x: convolved(n, x @ A, DEPTHWISE) @ B, 1),
+    "a filter bank": (lambda n, x: convolved(n, (x @ A)[:, :1], DEPTHWISE) @ B, 1),
     "a logarithm": (lambda n, x: n.log(abs(x @ A) + 0.01) @ B, 1),
     "a quotient": (lambda n, x: (x / (abs(x @ A) + 0.01)) @ B, 1),
     "a threshold": (lambda n, x: n.where(x @ A < 0, x, -x) @ B, 1),
@@ -148,6 +148,32 @@ def test_bfloat16_is_left_to_the_last_layers_of_a_deep_network(device, narrow_la
     actual, expected = gg.jit(lambda x: deep(xp, x), device=device, precision="fast")(X), deep(np, X.astype(float))
     assert len(narrow_layers[0]) == (40 if device == "cpu" else 59)
     assert abs(actual - expected).max() <= 1e-2 * abs(expected).max()
+
+
+def test_only_the_last_depthwise_layers_round(device, narrow_layers):
+    def deep(n, x):
+        for _ in range(12):
+            x = x[1:-1] + convolved(n, x, DEPTHWISE / 8)
+        return x
+
+    actual, expected = gg.jit(lambda x: deep(xp, x), device=device, precision="fast")(X), deep(np, X.astype(float))
+    assert len(narrow_layers[0]) == (0 if device == "cpu" else 8)
+    assert abs(actual - expected).max() <= 1e-2 * abs(expected).max()
+
+
+@pytest.mark.parametrize("case", ["gate", "attention"])
+def test_a_run_that_saturates_is_repeated_in_float32(device, case):
+    def layers(n, x):
+        hidden = x @ A @ B
+        return (attended(n, hidden, 1) if case == "attention" else x / (1 + np.exp(-hidden))) @ C
+
+    def gated(x):
+        return (x * xp.sigmoid(x @ A @ B)) @ C
+
+    jitted = gg.jit(gated if case == "gate" else lambda x: layers(xp, x), device=device, precision="fast")
+    for size in (1, 8 if case == "attention" else 100, 1):
+        expected = layers(np, X.astype(float) * size)
+        assert abs(jitted(X * size) - expected).max() <= 1e-2 * abs(expected).max()
 
 
 def test_a_later_trace_does_not_read_the_weights_again(narrow_layers, monkeypatch):

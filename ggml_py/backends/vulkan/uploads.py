@@ -1,4 +1,4 @@
-"""Weights on their way to the GPU. Large ones are laid out and copied on other threads, while the driver compiles kernels."""
+"""Weights on their way to the GPU. Large ones are laid out and copied on other threads, while the driver compiles."""
 
 import functools
 import mmap
