@@ -59,9 +59,7 @@ class CpuTarget(RunnableTarget):
         return passes.weight_passes(mode, self.library)
 
     def passes(self, nodes: Sequence[Node], mode: Mode) -> Sequence[Pass]:
-        if not self.library:
-            return passes.passes_for(None)
-        return passes.passes_for(128 if self.library.has_vnni else 64)  # without VNNI, pairs are added in 16 bits
+        return passes.passes_for(passes.largest_byte_weight(self.library) if self.library else None)
 
     def declines(self, node: Node) -> str | None:
         odd = [each.dtype for each in (node, *node.inputs) if each.dtype.kind in "OSUT"]

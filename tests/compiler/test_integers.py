@@ -194,3 +194,47 @@ def test_a_range_from_two_arrays_is_left_alone():
         return xp.where(high == low, 1, (high - low) / 255)
 
     assert gg.jit(scale, device="cpu")(np.float32([-55, 900]), np.float32([-900, 200])) == 1
+
+
+def test_unsigned_weights_may_lie_far_from_their_zero_point():
+    x, w = levels(np.uint8, 9, 128), levels(np.uint8, 128, 64)
+    for zero in map(np.uint8, (0, 1, 100, 128, 255)):
+        jitted = gg.jit(
+            lambda x, zero=zero: x.astype(np.int32) @ centred(xp.asarray(w), xp.asarray(zero)), device="cpu"
+        )
+        np.testing.assert_array_equal(jitted(x), x.astype(np.int32) @ centred(w, zero))
+
+
+@needs_onednn
+@pytest.mark.parametrize(("weight", "stays_in_floats"), [(0, True), (1, False)])
+def test_a_bias_joins_the_floats_unless_the_sum_might_wrap(weight, stays_in_floats):
+    w, bias = MATRIX.copy(), np.arange(64, dtype=np.int32)
+    w[:, 5], bias[5] = weight, 2**31 - 100
+    jitted = gg.jit(lambda x: (x.astype(np.int32) @ xp.asarray(w).astype(np.int32) + bias).astype("f"), device="cpu")
+    assert_matches(jitted(x := levels(np.uint8, 9, 128)), x.astype(np.int32) @ w + bias)
+    assert (len(steps_of(jitted, x)) == 1) == stays_in_floats
+
+
+@needs_onednn
+def test_a_residual_block_and_a_pool_stay_in_bytes():
+    def dequantized(x):
+        return (x.astype(np.int32) - 3).astype(np.float32) * 4
+
+    def block(n, conv, pool, x):
+        first = quantized(n, conv(dequantized(x)), np.uint8)
+        second = quantized(n, conv(dequantized(first)), np.uint8)
+        return quantized(
+            n, pool(dequantized(quantized(n, dequantized(second) + dequantized(first), np.uint8))), np.uint8
+        )
+
+    def conv(x):
+        return xp.conv(x, xp.asarray(KERNEL).astype(np.int32).astype(np.float32) / 1024, pads=[(1, 1)] * 2)
+
+    x = levels(np.uint8, 1, 32, 40, 40)
+    geometry = gs.Convolution(x.shape, (3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)), 1, 32)
+    jitted = gg.jit(lambda x: block(xp, conv, lambda y: xp.pool(y, "max", (2, 2), strides=(2, 2)), x), device="cpu")
+    expected = block(
+        np, lambda x: geometry.reference(x, KERNEL / 1024), lambda y: y.reshape(1, 32, 20, 2, 20, 2).max((3, 5)), x
+    )
+    np.testing.assert_array_equal(jitted(x), expected)
+    assert not [step for step in steps_of(jitted, x) if step.startswith("numpy")]

@@ -275,7 +275,7 @@ def block(x):
         # A group is cut where its primitive can take no more.
         (lambda x: xp.tanh(x @ WEIGHTS + BIAS + x[:, :1]), (9, 128), ["matmul + add", "tanh"]),
         (lambda x: xp.tanh(xp.normalize(x) * BIAS + BIAS), (90, 128), ["normalize + multiply + add", "tanh"]),
-        (lambda x: chained(["tanh"] * 13, xp, x @ WEIGHTS, None, None), (9, 128), ["matmul" + " + tanh" * 12, "tanh"]),
+        (lambda x: chained(["tanh"] * 16, xp, x @ WEIGHTS, None, None), (9, 128), ["matmul" + " + tanh" * 15, "tanh"]),
         # These must not fuse: the product is wanted too, or read twice; the operand is per row.
         (lambda x: (y := x @ WEIGHTS, xp.tanh(y)), (9, 128), ["matmul", "tanh"]),
         (lambda x: xp.tanh(y := x @ WEIGHTS) + xp.exp(y), (9, 128), ["matmul", "tanh + add"]),
@@ -455,6 +455,46 @@ def test_a_signal_of_any_length_in_stretches(cpu, monkeypatch, stride, dilation,
     for length in (30, 31, 200, 201, 400, 597, 1203, 40):
         for actual, expected in zip(jitted(x := normal(1, length, 16)), network(reference, np, wide(x))):
             assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "dilations", "pads", "groups"),
+    [
+        ((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), 1),
+        ((1, 1), (2, 2), (1, 1), ((0, 0), (0, 0)), 1),
+        ((1, 1), (1, 1), (1, 1), ((3, 4), (0, 1)), 1),
+        ((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)), 1),
+        ((3, 2), (2, 1), (3, 1), ((7, 2), (0, 1)), 1),
+        ((5, 5), (2, 2), (1, 1), ((2, 2), (2, 2)), 16),
+    ],
+)
+def test_an_image_of_any_size_in_bands(cpu, window, strides, dilations, pads, groups):
+    kernel, geometry = normal(32, 16 // groups, *window) / 7, {"strides": strides, "dilations": dilations, "pads": pads}
+
+    def network(conv, n, x):
+        first = conv(n.tanh(x))
+        return first, n.maximum(conv(x * 2) + first, 0)
+
+    def reference(x):
+        return gs.Convolution(x.shape, window, strides, dilations, pads, groups, 32).reference(x, kernel)
+
+    jitted = gg.jit(
+        lambda x: network(lambda y: xp.conv(y, xp.asarray(kernel), groups=groups, **geometry), xp, x), device=cpu
+    )
+    for batch, height, width in [(2, 20, 24), (3, 22, 26), (2, 9, 31), (2, 37, 31), (4, 64, 70), (2, 5, 6), (2, 71, 7)]:
+        x = normal(batch, 16, height, width)
+        for actual, expected in zip(jitted(x), network(reference, np, wide(x))):
+            assert_close(actual, expected)
+
+
+@needs_onednn
+def test_images_of_new_heights_need_no_new_kernels():
+    kernel = normal(32, 16, 3, 3)
+    jitted = gg.jit(lambda x: xp.conv(x, xp.asarray(kernel), pads=[(1, 1)] * 2), device="cpu")
+    for height in (40, 41, 42, 43):
+        jitted(normal(1, 16, height, 48))
+    with mock.patch.object(packing.Packer, "primitive", side_effect=AssertionError):
+        assert [jitted(normal(1, 16, height, 48)).shape[2] for height in (44, 57, 90)] == [44, 57, 90]
 
 
 def test_rows_to_spare_are_not_taken_from_a_longer_array(cpu):

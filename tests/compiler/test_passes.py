@@ -41,12 +41,14 @@ def test_skipping_one_leaves_the_others(device):
 def test_the_names_are_those_of_the_passes_that_run(gpu, monkeypatch):
     names, run = set(), PassRunner.run
     monkeypatch.setattr(
-        PassRunner, "run", lambda self, passes, *more: names.update(dict(passes)) or run(self, passes, *more)
+        PassRunner,
+        "run",
+        lambda self, passes, *more, **how: names.update(dict(passes)) or run(self, passes, *more, **how),
     )
     for device in ("cpu", gpu):
         gg.jit(xp.tanh, device=device)(X)
     assert names - set(OPTIONAL_PASSES) == {"drop_empty", "compute_in_float32", "expand", "attention_kernel"}
-    absent = set() if find_library() else {"half_cache", "byte_matmul", "qdq_matmul"}
+    absent = set() if find_library() else {"half_cache", "float_sums", "byte_matmul", "qdq_matmul"}
     assert set(OPTIONAL_PASSES) - names <= {"fusion", *absent}
 
 

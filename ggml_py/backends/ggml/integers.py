@@ -1,6 +1,7 @@
 """Quantised arithmetic as oneDNN's matmuls of bytes where those are exact, and otherwise in floats."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -32,13 +33,14 @@ def _summed_axes(op: str, w: Node) -> tuple[int, ...]:
     return (w.ndim - 2,) if op == "matmul" else tuple(range(1, w.ndim))
 
 
+def _absolute_sums(w: Node, op: str) -> np.ndarray:
+    """Of each output channel's weights."""
+    return np.abs(constant_value(w), dtype=np.int32).sum(_summed_axes(op, w), np.int64)
+
+
 def _sums_are_exact(bound: int, w: Node, op: str) -> bool:
     """Whether float32 holds every sum of these weights times numbers up to `bound`."""
-    axes = _summed_axes(op, w)
-    return (
-        w.is_constant
-        and bound * int(np.abs(constant_value(w), dtype=np.int32).sum(axes, np.int64).max()) <= _EXACT_IN_FLOAT32
-    )
+    return w.is_constant and bound * int(_absolute_sums(w, op).max()) <= _EXACT_IN_FLOAT32
 
 
 def _as_integers(whole: Node) -> Node:
@@ -133,9 +135,9 @@ def _of_bytes(node: Node, x: Node, w: Node, largest_weight: int) -> Node | None:
     if not (w.is_constant and w.ndim in ((3, 4, 5) if is_conv else (2,)) and (found := _levels_and_zero(x))):
         return None
     (levels, zero), w = found, _as_stored(w)
-    if w.dtype.kind != "i" or not _weights_fit(constant_value(w), 1 if is_conv else 0, largest_weight):
+    if not (parts := _in_int8_parts(w, 1 if is_conv else 0, largest_weight)):
         return None
-    w, zero, attrs = _in_int8(w), zero and _cast(zero, FLOAT32), node.attrs
+    zero, attrs = zero and _cast(zero, FLOAT32), node.attrs
     if levels.dtype == _INT8:  # oneDNN wants them unsigned
         shifted, zero = (
             ops.elementwise("add", each, ops.scalar(128, FLOAT32))
@@ -146,13 +148,30 @@ def _of_bytes(node: Node, x: Node, w: Node, largest_weight: int) -> Node | None:
     if is_conv and zero:  # the padding is the level that stands for 0
         levels = ops.pad(levels, ops.reshape(_cast(zero, _UINT8), ()), ((0, 0), (0, 0), *attrs["pads"]))
         attrs = {**attrs, "pads": ((0, 0),) * (node.ndim - 2)}
-    sums = emit(f"byte_{node.op}", (levels, w), node.shape, FLOAT32, **attrs)
+    add = functools.partial(ops.elementwise, "add")
+    sums = functools.reduce(
+        add, [emit(f"byte_{node.op}", (levels, each), node.shape, FLOAT32, **attrs) for each in parts]
+    )
     if not zero:
         return sums
-    totals = ops.cast(ops.reduce(ops.cast(w, _INT32), "sum", _summed_axes(node.op, w)), FLOAT32)
-    return ops.elementwise(
-        "subtract", sums, ops.elementwise("multiply", ops.reshape(zero, ()), _by_channel(totals, node))
-    )
+    totals = (ops.reduce(ops.cast(each, _INT32), "sum", _summed_axes(node.op, each)) for each in parts)
+    by_channel = _by_channel(ops.cast(functools.reduce(add, totals), FLOAT32), node)
+    return ops.elementwise("subtract", sums, ops.elementwise("multiply", ops.reshape(zero, ()), by_channel))
+
+
+def _in_int8_parts(w: Node, channels: int, largest: int) -> list[Node]:
+    """That add up to these weights. Unsigned ones may lie up to 255 from their zero point, and then take two."""
+    value = constant_value(w)
+    if w.dtype == FLOAT32 and w.value is not None and (abs(value) <= 255).all() and (value == np.rint(value)).all():
+        w, value = ops.cast(w, _INT32), value.astype(_INT32)  # a small one, whose cast has folded
+    if w.dtype.kind != "i":
+        return []
+    if _weights_fit(value, channels, largest):
+        return [_in_int8(w)]
+    if largest < 128 or value.min() < -256 or value.max() > 254:
+        return []
+    half = ops.elementwise("floor_divide", w, ops.scalar(2, w.dtype))
+    return [ops.cast(each, _INT8) for each in (half, ops.elementwise("subtract", w, half))]
 
 
 def _by_channel(numbers: Node, layer: Node) -> Node:
@@ -166,6 +185,28 @@ def byte_matmul(largest_weight: int, node: Node) -> Node | None:
     x, w = node.inputs
     sums = _of_bytes(node, x, w, largest_weight)
     return _as_integers(sums) if sums and _sums_are_exact(255, _as_stored(w), node.op) else None
+
+
+def _cannot_wrap(layer: Node, biases: Sequence[Node]) -> bool:
+    """A channel with no weights to speak of may have a bias close to the limit."""
+    sides = layer.ndim - 2 if layer.op == "conv" else 0
+    largest = 255 * _absolute_sums(_as_stored(layer.inputs[1]), layer.op).reshape(-1, *[1] * sides)
+    return bool(sum((np.abs(constant_value(each), dtype=np.int64) for each in biases), largest).max() < 1 << 31)
+
+
+def float_sums(largest_weight: int, node: Node) -> Node | None:
+    """Integer sums, with any bias, that are wanted as floats. Past 2²⁴ those are rounded anyway."""
+    if node.op != "cast" or node.dtype != FLOAT32 or (layer := node.inputs[0]).dtype != _INT32:
+        return None
+    layer, *biases = layer.inputs if layer.op == "add" else (layer,)
+    if layer.op not in ("matmul", "conv") or not ops.same_shape(layer.shape, node.shape):
+        return None
+    x, w = layer.inputs
+    if not all(each.is_constant for each in biases) or not (sums := _of_bytes(layer, x, w, largest_weight)):
+        return None
+    if not _cannot_wrap(layer, biases):
+        return None
+    return ops.elementwise("add", sums, ops.cast(biases[0], FLOAT32)) if biases else sums
 
 
 def qdq_matmul(largest_weight: int, node: Node) -> Node | None:

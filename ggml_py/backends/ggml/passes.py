@@ -83,12 +83,22 @@ def half_weights(node: Node) -> Node | None:
     return emit("matmul", [node.inputs[0], stored], node.shape, node.dtype) if stored.dtype == np.float16 else None
 
 
+def largest_byte_weight(library: Library) -> int:
+    """That oneDNN's matmuls of bytes can take. Without VNNI, pairs are added in 16 bits."""
+    return 128 if library.has_vnni else 64
+
+
 def weight_passes(mode: Mode, library: Library | None) -> list[Pass]:
     rule = functools.partial(ggml_blocks, mode=mode, library=library)
     rounds_to_bfloat16 = mode == Mode.HALF and library and library.has_bfloat16  # and so packs a copy as small
     return [
         Pass("unrounded", unrounded),
         Pass("ggml_blocks", rule),
+        *(
+            [Pass("float_sums", functools.partial(integers.float_sums, largest_byte_weight(library)))]
+            if library
+            else ()
+        ),
         *(() if rounds_to_bfloat16 else [Pass("half_weights", half_weights)]),
     ]
 
@@ -114,6 +124,7 @@ def passes_for(largest_weight: int | None) -> list[Pass]:
 OPTIONAL = (
     "unrounded",
     "ggml_blocks",
+    "float_sums",
     "half_weights",
     *(each.name for each in passes_for(64) if each.name != "expand"),
 )

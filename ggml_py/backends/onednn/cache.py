@@ -4,9 +4,10 @@ import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 
-from ggml_py.backends.onednn import gemm, matmul, signals
+from ggml_py.backends.onednn import gemm, images, matmul, signals
 from ggml_py.backends.onednn.layouts import Layout
 from ggml_py.backends.onednn.library import Library, Unimplemented
 from ggml_py.backends.onednn.packing import LayoutsInUse, Packer
@@ -26,6 +27,10 @@ class Family:
     sizes: tuple[Size, ...]
     packs: bool  # whether it chooses the layout of its weights
 
+    @functools.cached_property
+    def is_for_images(self) -> bool:
+        return self.packs and images.has_varying_image(self.descriptor)
+
 
 class PrimitiveCache:
     """For one number of threads. All execution contexts share it, under the runtime's lock."""
@@ -36,8 +41,11 @@ class PrimitiveCache:
         self.first_sizes: weakref.WeakKeyDictionary[object, tuple[int, ...]] = weakref.WeakKeyDictionary()  # by kernel
         self._recent: OrderedDict[Hashable, Made] = OrderedDict()
         self._kilobytes = 0
+        self._images: weakref.WeakKeyDictionary[Family, images.ImageConvolution] = weakref.WeakKeyDictionary()
 
     def get(self, family: Family, sizes: tuple[int, ...]) -> Made:
+        if made := family.is_for_images and self._in_parts(family, sizes):
+            return made
         # The reference is weak, since the family's sizes would keep a whole trace alive.
         return self._remembered((weakref.ref(family), sizes), lambda: self._new(family, sizes))
 
@@ -66,6 +74,19 @@ class PrimitiveCache:
         if matmul.is_uneven(concrete):
             return matmul.in_two_parts(concrete, self._part)
         return self.packer.primitive(concrete)
+
+    def _in_parts(self, family: Family, sizes: tuple[int, ...]) -> Made | None:
+        """The whole is not kept: it is quickly put together, and there are many sizes."""
+        if family not in self._images:
+            self._images[family] = images.ImageConvolution(family.descriptor, family.sizes, self.team.threads)
+
+        with suppress(Unimplemented):
+            if (made := self._images[family].in_parts(sizes, self._described_part)) and made[0].is_fast:
+                return made
+        return None
+
+    def _described_part(self, key: Hashable, describe: Callable[[], Descriptor]) -> Made:
+        return self._remembered(key, lambda: self.packer.primitive(describe()))
 
     def _part(self, descriptor: Descriptor) -> Made:
         return self._remembered(descriptor, functools.partial(self.packer.primitive, descriptor))

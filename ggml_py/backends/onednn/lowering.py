@@ -77,8 +77,7 @@ class OneDnnLowering(PrimitiveLowering):
             self._add_root(result)
             self.views[node] = self.view(result)
         elif node.dtype == FLOAT32 and widens_bytes(node):
-            levels = self.view(node.inputs[0])
-            self.views[node] = self.converted(levels, FLOAT32, levels.order)
+            self.unwidened[node] = self.view(node.inputs[0])
         else:
             super().compute(node)
         return 0
@@ -97,13 +96,13 @@ class OneDnnLowering(PrimitiveLowering):
         if (
             not stays_in_ggml
             and self.is_worth_a_primitive(first.last.size)
-            and is_plain(source := self.view(first.source))
+            and is_plain(source := self.as_stored(first.source))
         ):
             channels = [axis for axis in source.order if not same(source.shape[axis], 1)][-1]
             suited = suited_to(channels, post_ops)
             repays_its_kernels = not isinstance(source.size, Size) or hint(source.size) >= SMALLEST_VARYING_CHAIN
             beats_ggml = (len(suited) > 1 and repays_its_kernels) or any(each.name not in _IN_GGML for each in suited)
-            if beats_ggml and self._add_binary(source, channels, suited):
+            if (beats_ggml or source.dtype != FLOAT32) and suited and self._add_binary(source, channels, suited):
                 return len(suited)
         for node in first.nodes:
             self.origin = node.origin
@@ -139,7 +138,7 @@ class OneDnnLowering(PrimitiveLowering):
         if first.operand is None:
             steps = [PostOp("multiply", first.source, first.nodes, operand=ops.scalar(1, FLOAT32)), *post_ops]
         ((name, operand), *entries), reads = self.describe(steps, out, result)
-        arguments = dnnl.BINARY[name], result._replace(dtype=FLOAT32), operand, result
+        arguments = dnnl.BINARY[name], result._replace(dtype=source.dtype), operand, result
         descriptor = Descriptor("binary", arguments, (dnnl.DST, dnnl.SRC, dnnl.SRC_1), tuple(entries))
         return self.finish(None, post_ops, descriptor, [self.dense(source, source.order), *reads], out)
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.layouts import Layout, dense_layout
 from ggml_py.backends.onednn.library import Handle
-from ggml_py.backends.onednn.primitives import Descriptor, InParts, Made, Primitive, Team
+from ggml_py.backends.onednn.parts import InParts, from_row
+from ggml_py.backends.onednn.primitives import Descriptor, Made, Primitive, Team
 from ggml_py.compiler.views import channels_last
 
 _BLOCK, _MANY_ROWS = 128, 1024
@@ -96,4 +97,5 @@ def in_two_parts(matmul: Descriptor, make: Callable[[Descriptor], Made]) -> Made
     _, (source, *_), *_, (result, *_) = matmul.arguments
     steps = {dnnl.DST: width * result.itemsize, dnnl.SRC: depth * source.itemsize}
     addends = (width * op[1][0].itemsize * (op[1][1][0] > 1) for op in matmul.post_ops if len(op) == 2)
-    return InParts([(first, 0), (last, whole)], [*(steps.get(each, 0) for each in matmul.operands), *addends]), layout
+    row_bytes = [*(steps.get(each, 0) for each in matmul.operands), *addends]
+    return InParts([from_row(first, 0, row_bytes), from_row(last, whole, row_bytes)]), layout

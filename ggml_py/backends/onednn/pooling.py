@@ -1,18 +1,22 @@
 """Pools over images with their channels last."""
 
+import math
+
 import numpy as np
 
+from ggml_py.backends.ggml.integers import widens_bytes
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.layouts import dense_layout
 from ggml_py.backends.onednn.primitive_lowering import PrimitiveLowering
 from ggml_py.backends.onednn.primitives import Descriptor
-from ggml_py.compiler.rewriting import unmoved
+from ggml_py.compiler.rewriting import scalar_value, unmoved
 from ggml_py.compiler.views import channels_last
 from ggml_py.ir.node import Node
 from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.sizes import product
 
 _LARGEST_WINDOW = 256  # the kernel is unrolled, and sums in float32
+_LARGEST_SCALE = 2.0**32
 
 
 def pool(on: PrimitiveLowering, node: Node) -> bool:
@@ -35,6 +39,9 @@ def _is_bounded_below(node: Node) -> bool:
     """Whether it is never -inf."""
     while (node := unmoved(node)).op == "pool" and node.attrs["kind"] == "max" and _always_covers(node):
         node = node.inputs[0]
+    if node.op == "multiply" and abs(scalar_value(node.inputs[1]) or math.inf) < _LARGEST_SCALE:  # dequantised bytes
+        levels, *zero = node.inputs[0].inputs if node.inputs[0].op == "subtract" else (node.inputs[0],)
+        return widens_bytes(levels) and all(abs(scalar_value(each) or math.inf) < _LARGEST_SCALE for each in zero)
     if node.op == "maximum":
         return any(each.value is not None and np.isfinite(each.value).all() for each in node.inputs)
     return node.op in ("silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "abs")

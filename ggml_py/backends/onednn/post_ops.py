@@ -20,7 +20,7 @@ from ggml_py.ir.ops import FLOAT32
 from ggml_py.ir.primitives import ELEMENTWISE
 from ggml_py.ir.sizes import same
 
-MAX_POST_OPS = 12  # each is up to two of oneDNN's, and it takes 32
+MAX_POST_OPS = 15  # each is up to two of oneDNN's, and it takes 32
 _UNARY = {name: (name, 0.0, 0.0) for name in ("tanh", "abs", "sqrt", "sigmoid", "gelu", "gelu_tanh", "round")}
 _UNARY |= {"silu": ("swish", 1.0, 0.0), "negative": ("linear", -1.0, -0.0)}
 _RELU = (("elu", 0.0, 0.0), ("abs", 0.0, 0.0))  # the first leaves -0 for what is negative
@@ -102,6 +102,15 @@ def _saturation(node: Node) -> PostOp | None:
     return None
 
 
+def _round_trip(node: Node) -> PostOp | None:
+    """Levels that are widened again at once need never be bytes."""
+    if node.op != "cast" or node.dtype != FLOAT32 or not (saturation := _saturation(node.inputs[0])):
+        return None
+    if saturation.name != "saturate":
+        return None
+    return PostOp("saturate", saturation.source, (*saturation.nodes, node), saturation.eltwise)
+
+
 def _is_whole(node: Node) -> bool:
     """oneDNN rounds where numpy truncates."""
     if node.op in ("add", "reshape"):
@@ -128,7 +137,7 @@ def _clip(node: Node) -> PostOp | None:
 
 
 def _matches(node: Node, library: Library) -> Iterator[PostOp]:
-    yield from filter(None, (_hard_swish(node), _leaky_relu(node), _saturation(node), _clip(node)))
+    yield from filter(None, (_hard_swish(node), _leaky_relu(node), _saturation(node), _round_trip(node), _clip(node)))
     if node.op in _UNARY:
         risky = node.op == "sigmoid" or (node.op == "gelu" and library.has_avx512)
         yield PostOp(node.op, node.inputs[0], (node,), (_UNARY[node.op],), risky=risky)

@@ -15,6 +15,7 @@ from ggml_py.backends.onednn.post_ops import PostOp
 from ggml_py.backends.onednn.primitives import Descriptor
 from ggml_py.backends.weights import WeightStore
 from ggml_py.compiler.modes import Mode
+from ggml_py.compiler.rewriting import unmoved
 from ggml_py.compiler.target import PlacedGraph
 from ggml_py.compiler.views import Order, View, merge_views, new_view
 from ggml_py.ir.node import Node
@@ -34,6 +35,7 @@ class PrimitiveLowering(CpuLowering):
         super().__init__(graph)
         self.primitives, self._store = primitives, store
         self.takes_risks = graph.mode < Mode.SAFE
+        self.unwidened: dict[Node, View] = {}  # the bytes of casts to float32
         self._shared: dict[Hashable, Any] = {}
         self._converted: dict[View, View] = {}
         self._copies: dict[tuple[View, Order], View] = {}
@@ -69,8 +71,18 @@ class PrimitiveLowering(CpuLowering):
         self.add(PrimitiveKernel(family, packed, risky), reads, out, f"oneDNN {what}")
         return True
 
+    def view(self, node: Node) -> View:
+        """Bytes are widened only for a reader that cannot do so itself."""
+        if (source := unmoved(node)) in self.unwidened and source not in self.views:
+            levels = self.unwidened[source]
+            self.views[source] = self.converted(levels, FLOAT32, levels.order)
+        return super().view(node)
+
+    def as_stored(self, node: Node) -> View:
+        return self.unwidened.get(node) or self.view(node)
+
     def residual(self, operand: Node, out: View) -> View:
-        return self.dense(self.view(operand).broadcast(out.shape), out.order)
+        return self.dense(self.as_stored(operand).broadcast(out.shape), out.order)
 
     def describe(self, post_ops: Sequence[PostOp], out: View, result: Layout) -> tuple[tuple[Any, ...], list[View]]:
         """As a descriptor lists them, and their operands.
@@ -84,7 +96,7 @@ class PrimitiveLowering(CpuLowering):
                 entries += post_op.eltwise
             elif post_op.is_residual:
                 reads.append(self.residual(post_op.operand, out))
-                entries.append((post_op.name, result._replace(dtype=FLOAT32)))
+                entries.append((post_op.name, result._replace(dtype=reads[-1].dtype)))
             else:
                 reads.append(self.dense(self.view(post_op.operand)))
                 shape = (1, post_op.operand.size) + (1,) * (len(result.shape) - 2)

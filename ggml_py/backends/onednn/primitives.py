@@ -5,12 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ggml_py.backends.calls import RETURNS_STATUS, UNCHECKED, Calls, joined, row
+from ggml_py.backends.calls import RETURNS_STATUS, UNCHECKED, Calls, row
 from ggml_py.backends.host_memory import allocate
 from ggml_py.backends.memory import GROWTH, Allocation
 from ggml_py.backends.onednn import library as dnnl
@@ -22,7 +21,7 @@ from ggml_py.core import quotas
 _WORK_FOR_THREADS, _COST_OF_ELEMENT = 1 << 20, 8  # in multiply-adds
 _ENDLESS = 1 << 40  # bytes that the scratchpad claims to have, so that it can grow under the primitives
 _REMEMBERED = 64  # a new shape's primitives have most of their descriptions in common
-_KILOBYTES = {"brg_matmul": 340, "conv": 160}  # the large ones, by the name of their implementation
+_KILOBYTES = {"brg_matmul": 340, "conv": 90}  # the large ones, by the name of their implementation
 
 
 class Quantization(NamedTuple):
@@ -106,6 +105,12 @@ class Lane:
         self._library, self.stream = library, library.new_stream()
         self.scratchpad = _memory(library, describe(library, np.dtype(np.uint8), (_ENDLESS,), (1,)))
         self._allocation: Allocation | None = None
+        self._copies = allocate(1)
+
+    def room_for_copies(self, nbytes: int) -> Allocation:
+        if self._copies.nbytes < nbytes:
+            self._copies = allocate(int(nbytes * GROWTH))
+        return self._copies
 
     def reserve(self, nbytes: int) -> None:
         if self._allocation is None or self._allocation.nbytes < nbytes:
@@ -128,22 +133,6 @@ class Runnable(Protocol):
 
 
 Made = tuple[Runnable, Any]  # with the layout of its packed weights
-
-
-class InParts:
-    """Primitives that each begin at some row. A row further on is `row_bytes` further in each operand."""
-
-    def __init__(self, parts: Sequence[tuple[Runnable, int]], row_bytes: Sequence[int]) -> None:
-        self._parts, self._row_bytes = parts, row_bytes
-        distinct = {part for part, _ in parts}
-        self.is_fast, self.threads = all(part.is_fast for part in distinct), max(part.threads for part in distinct)
-        self.kilobytes = sum(part.kilobytes for part in distinct)
-
-    def at(self, lane: Lane, *addresses: int) -> Calls:
-        pairs = list(zip(addresses, self._row_bytes))
-        return joined(
-            part.at(lane, *[address + first * step for address, step in pairs]) for part, first in self._parts
-        )
 
 
 class _Bound(NamedTuple):
@@ -197,7 +186,7 @@ class Primitive:
         self._library.call("primitive_desc_query", self._description, dnnl.QUERY_IMPLEMENTATION, 0, ctypes.byref(name))
         return (name.value or b"").decode()
 
-    @property
+    @functools.cached_property
     def is_fast(self) -> bool:
         """oneDNN's reference code is up to a thousand times slower than its kernels."""
         return not self.implementation.split("+")[-1].startswith(("ref", "simple"))

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from ggml_py.backends.onednn import library as dnnl
 from ggml_py.backends.onednn.layouts import Layout, dense_layout
-from ggml_py.backends.onednn.primitives import Descriptor, InParts, Made
+from ggml_py.backends.onednn.parts import InParts, from_row
+from ggml_py.backends.onednn.primitives import Descriptor, Made
 from ggml_py.compiler.views import channels_last
 from ggml_py.ir.sizes import ceil_div
 
@@ -50,4 +51,5 @@ def in_stretches(descriptor: Descriptor, make: Callable[[Descriptor], Made]) -> 
 
     steps = {dnnl.DST: position(result), dnnl.SRC: position(source) * stride}
     addends = (position(op[1]) for op in descriptor.post_ops if len(op) == 2)
-    return InParts(parts, [*(steps.get(operand, 0) for operand in descriptor.operands), *addends]), layout
+    row_bytes = [*(steps.get(operand, 0) for operand in descriptor.operands), *addends]
+    return InParts([from_row(*part, row_bytes) for part in parts]), layout

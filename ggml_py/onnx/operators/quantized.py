@@ -5,6 +5,7 @@ import numpy as np
 from ggml_py import array as xp
 from ggml_py.array import Array
 from ggml_py.array.base import normalize_axis
+from ggml_py.ir.node import Node, shared_constant
 from ggml_py.ir.ops import require
 from ggml_py.ir.reference import integer_limits, is_float
 from ggml_py.ir.sizes import ceil_div
@@ -120,7 +121,10 @@ def dequantize(
 ) -> Array:
     require_pair(scale, zero_point)
     dtype = scale.dtype if output_dtype is None else output_dtype
-    y = centred(x, zero_point, axis, block_size) * spread(convert(scale, FLOAT32), x, axis, block_size)
+    levels, steps = centred(x, zero_point, axis, block_size), spread(convert(scale, FLOAT32), x, axis, block_size)
+    y = levels * steps
+    if y.ndim > 2 and y.node.value is not None:  # a small convolution's weights must not fold, or no pass knows them
+        y = Array(shared_constant(Node("multiply", (levels.astype(FLOAT32).node, steps.node), y.shape, y.dtype, {})))
     matrix = in_blocks(x, scale, zero_point, axis, block_size, dtype)
     return y.astype(dtype) if matrix is None else matrix
 
