@@ -16,7 +16,7 @@ from ggml_py.backends.weights import WeightStore
 from ggml_py.ir.sizes import Size, hint
 from ggml_py.ir.values import substitute
 
-MOST_REMEMBERED = 80_000  # kilobytes of primitives
+MOST_REMEMBERED = 110_000  # kilobytes of primitives
 
 
 @dataclass(frozen=True, eq=False)
