@@ -25,7 +25,7 @@ HOST_PARTS = {
     "device; the host reads the condition": "Compress",
     "device; the host counts the steps": "Range",
     "device; the host checks the lengths": "ReverseSequence",
-    "device; the host runs the steps, unless they are fixed and few": "GRU LSTM RNN DynamicQuantizeLSTM",
+    "device; on the CPU numpy runs the steps, unless they are fixed and few": "GRU LSTM RNN DynamicQuantizeLSTM",
     "device; the host makes tables from the sizes": "Resize Upsample",
     "device up to 2,048 samples, then host": "DFT STFT",
     "device; the host couples the probabilities": "SVMClassifier",
@@ -57,7 +57,7 @@ def where_it_runs(operator: Operator) -> str:
     if operator.structural:
         return "nothing to compute"
     if operator.eager:
-        return "device; the host steers" if "site" in operator.signature.parameters else "host"
+        return "device; the host may steer" if "site" in operator.signature.parameters else "host"
     parts = {name: part for part, names in HOST_PARTS.items() for name in names.split()}
     uses_host = "on_host" in _names_used(operator.function, {convert})  # which does so only for types that Cast lists
     return parts[operator.name] if uses_host or operator.name in parts else "device"
