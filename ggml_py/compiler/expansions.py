@@ -29,7 +29,8 @@ def in_query_blocks(node: Node, expand: Callable[[Node], Node]) -> Node:
     return ops.concat(blocks, axis)
 
 
-def unfused_attention(node: Node) -> Node:
+def unfused_attention(node: Node, boost: float = 1) -> Node:
+    """The weights are multiplied by `boost` for the length of their product with the values."""
     q, k, v, *mask = node.inputs
     scores = ops.matmul(q, ops.swap_last_axes(k))
     if node.attrs["scale"] != 1:
@@ -38,7 +39,10 @@ def unfused_attention(node: Node) -> Node:
     if node.attrs["zero_nan"]:
         undefined = ops.elementwise("not_equal", weights, weights)
         weights = ops.elementwise("where", undefined, ops.scalar(0, node.dtype), weights)
-    return ops.matmul(weights, v)
+    if boost == 1:
+        return ops.matmul(weights, v)
+    boosted = ops.matmul(ops.elementwise("multiply", weights, ops.scalar(boost, node.dtype)), v)
+    return ops.elementwise("multiply", boosted, ops.scalar(1 / boost, node.dtype))
 
 
 def masked_attention(node: Node) -> Node:

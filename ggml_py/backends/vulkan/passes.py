@@ -31,6 +31,7 @@ _MOST_JOINED, _SMALL_RESULT = 4, 1 << 18  # more would keep results alive long b
 _LONG_ROW, _FEW_ROWS = 1 << 13, 1 << 9
 _REARRANGING = ("reshape", "transpose")
 _LARGEST_FUSED_HEAD = 160
+_WEIGHTS_BOOST = 2.0**14
 _MOST_THIN_QUERIES = 16  # under a causal mask, on a GPU without matrix units
 
 
@@ -77,8 +78,15 @@ def _attention(arithmetic: Arithmetic, limits: Limits, node: Node) -> Node | Non
     if is_thin and max(q.shape[-1], v.shape[-1]) <= thin_attention.LARGEST_HEAD:
         return direct
     if node.op == "attention":
-        return in_query_blocks(node, unfused_attention)
+        return in_query_blocks(node, functools.partial(_unfused, arithmetic, limits))
     return rewrite([masked_attention(node)], [functools.partial(_attention, arithmetic, limits)], node.inputs)[0]
+
+
+def _unfused(arithmetic: Arithmetic, limits: Limits, node: Node) -> Node:
+    """On matrix units the weights use all of float16's range, or many sums over long rows would need repair."""
+    work = node.size * node.inputs[1].shape[-2]
+    is_on_matrices = node.shape[-2] > MOST_THIN_ROWS and arithmetic_for(arithmetic, limits, work) == "split"
+    return unfused_attention(node, _WEIGHTS_BOOST if is_on_matrices else 1)
 
 
 def round_before_moving(node: Node) -> Node | None:

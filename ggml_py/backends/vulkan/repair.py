@@ -172,10 +172,12 @@ class ProductRepair:
             return [value * unscale for value, unscale in zip(values, unscales)] or values
 
         def my_chunks(*, unroll: bool) -> Iterator[tuple[Value, Value, list[Value]]]:
-            step = kernel.threads // per_row
+            step, spare = divmod(kernel.threads, per_row)
+            mine = kernel.thread // per_row
+            mine = (mine < step).select(mine, rows) if spare else mine
             for first in kernel.loop(0, rows, step, unroll=unroll):
-                at = first + kernel.thread // per_row
-                with kernel.when(at < rows if rows % step else None):
+                at = first + mine
+                with kernel.when(at < rows if rows % step or spare else None):
                     floors = map(Value.__add__, unscaled([self._rows[first_row + at]] * 4), column_floors)
                     yield first_row + at, at * pitch + column // 4, list(floors)
 

@@ -104,7 +104,7 @@ def _options(arithmetic: Arithmetic, limits: Limits, depth: int, can_part: bool)
             # Narrow subgroups have fewer registers each, so more of them share the tile.
             down *= 2 if limits.subgroup_size < 32 and rows // down > limits.matrix[0] else 1
             across *= 2 if limits.subgroup_size < 16 and columns // across > limits.matrix[1] else 1
-            fits = rows >= down * limits.matrix[0] and columns >= across * limits.matrix[1]
+            fits = rows % (down * limits.matrix[0]) == 0 and columns % (across * limits.matrix[1]) == 0
             if not fits or down * across * limits.subgroup_size > 512:
                 continue
         step = 32 if step > 32 and depth <= 32 and arithmetic != "bytes" else step
