@@ -46,6 +46,8 @@ class Placement:
             on_device = node.attrs["position"] in resident
         elif node.op in MOVEMENT:
             on_device = any(source in self.on_device for source in inputs)
+        elif node.op == "scan_result" and node.inputs[0] in self.reasons:
+            self.reasons[node], on_device = self.reasons[node.inputs[0]], False
         else:
             prepares = node in frozen or node.op == "sizes" or (from_integers and _is_light(node))
             if reason := PREPARES if prepares else _only_in_numpy(node) or declines(node):

@@ -116,10 +116,10 @@ class _DeviceStage:
                 self._refresh()
             for value, array in self._written_arrays:
                 executor.copy(array, np.asarray(values[value]))
+            if explanation is not None:  # first, since a step that is repeated out of turn may report a fault
+                explanation += self._explained()
             if self._status:
                 self._reports[:] = self._no_reports
-            if explanation is not None:
-                explanation += self._explained()
             self._commands.run()
         if self._plan.status and self._reports.tobytes() != self._no_reports:
             check_status(np.frombuffer(self._reports, np.int64), self._plan.status.origins, self._plan.mode)

@@ -176,6 +176,18 @@ def test_a_run_that_saturates_is_repeated_in_float32(device, case):
         assert abs(jitted(X * size) - expected).max() <= 1e-2 * abs(expected).max()
 
 
+def test_attention_stays_watched_beside_one_that_is_wide(gpu):
+    def both(x, other):
+        return attended(xp, xp.maximum(x @ C, 0), 1) @ C, xp.exp(attended(xp, normed(xp, other), 1))
+
+    x = X[:32] * 30
+    actual, expected = (
+        gg.jit(both, device=gpu, precision="fast")(x, X)[0],
+        attended(np, np.maximum(x.astype(float) @ C, 0), 1) @ C,
+    )
+    assert abs(actual - expected).max() <= 2e-3 * abs(expected).max()
+
+
 def test_a_later_trace_does_not_read_the_weights_again(narrow_layers, monkeypatch):
     first, second = xp.asarray(A), xp.asarray(B)
     jitted = gg.jit(lambda x: xp.tanh(xp.tanh(x) @ first) @ second, device="cpu", precision="fast")

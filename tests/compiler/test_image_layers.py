@@ -184,3 +184,41 @@ def test_attention_adds_up_its_bias(gpu, pretend, precision, height, width, head
     biases = noise(6, height, width, height, 1), noise(6, height, width, 1, width)
     steps = checked_steps(layers, gpu, precision, *noise(3, 2, 3, count, head), *biases)
     assert "softmax" in steps or "add" not in steps
+
+
+def normalized(n, x):
+    return xp.normalize(x) if n is xp else reference.normalize(x, epsilon=1e-5, centre=True)
+
+
+MIX, HEAD = noise(32, 16, 1, 1) / 4, noise(32, 32) / 6
+# From an image of 65,536 elements or more, whose channels have an offset.
+AFTER_AN_OFFSET = {
+    "a norm of one pixel": lambda n, y, offset: normalized(n, y[:, :, 0, 0]) @ HEAD,
+    "a norm of a pool": lambda n, y, offset: normalized(n, n.max(y, axis=(2, 3))) @ HEAD,
+    "taking it away": lambda n, y, offset: conv(
+        n, n.max(n.reshape(y, (1, 32, 24, 2, 48)), axis=3) - offset, HEAD[..., None, None]
+    ),
+}
+
+
+@pytest.mark.parametrize("case", AFTER_AN_OFFSET)
+@pytest.mark.parametrize(("size", "offset"), [(1, 500), (1e-3, 0.5)])
+def test_rounding_beside_an_offset_never_shows(gpu, case, size, offset, monkeypatch):
+    monkeypatch.setattr(pipeline, "amplifiers", lambda *_: [])
+
+    def layers(n, x, fed):
+        shift = offset if case == "taking it away" else fed
+        return AFTER_AN_OFFSET[case](n, conv(n, x, MIX * np.float32(size)) + shift, offset)
+
+    checked_steps(layers, gpu, "fast", noise(1, 16, 48, 48), np.float32([offset]))
+
+
+def test_the_statistics_of_many_channels_keep_float32(gpu, monkeypatch):
+    monkeypatch.setattr(pipeline, "amplifiers", lambda *_: [])
+    first, last = noise(512, 4, 1, 1) / 100, noise(4, 512, 1, 1)
+
+    def layers(n, x, bias):
+        y = conv(n, x, first) + bias
+        return conv(n, n.reshape(normalized(n, n.reshape(y, (64, 512, -1))), y.shape), last)
+
+    checked_steps(layers, gpu, "fast", noise(64, 4, 2, 4), noise(512, 1, 1) * 5)

@@ -238,3 +238,10 @@ def test_a_residual_block_and_a_pool_stay_in_bytes():
     )
     np.testing.assert_array_equal(jitted(x), expected)
     assert not [step for step in steps_of(jitted, x) if step.startswith("numpy")]
+
+
+def test_sums_that_a_zero_point_cancels_are_exact_as_floats():
+    w, x = RANDOM.integers(30, 64, (4096, 64), np.int8), np.full((8, 4096), 200, np.uint8)
+    x[:, :3] += RANDOM.integers(0, 2, (8, 3), np.uint8)
+    jitted = gg.jit(lambda x: ((x.astype(np.int32) - 200) @ xp.asarray(w).astype(np.int32)).astype("f"), device="cpu")
+    np.testing.assert_array_equal(jitted(x), (x.astype(np.int32) - 200) @ w)

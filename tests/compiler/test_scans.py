@@ -145,3 +145,20 @@ def test_each_step_draws_its_own_random_numbers(gpu):
         None, {"count": np.array(20), "xs": np.ones((1, 4), np.float32), "first": np.ones(4, np.float32)}
     )
     assert len(np.unique(ys)) == 80
+
+
+def test_a_function_may_branch_on_one_result_of_a_scan_and_use_another(gpu):
+    def function(x):
+        (last,), (ys,) = xp.scan(lambda carry, row: ([carry[0] + row[0]], [carry[0] * row[0]]), [x[0]], [x])
+        return ys * 2 if xp.sum(last) > 0 else ys
+
+    assert gg.jit(function, device=gpu)(np.ones((20, 4), np.float32))[:, 0].tolist() == list(range(2, 42, 2))
+
+
+def test_timing_a_loop_does_not_run_its_index_out_of_range(gpu):
+    def function(table, first):
+        return xp.scan(lambda carry, _: ([carry[0] + 1], [xp.take(table, carry[0], axis=0)]), [first], [table])[1][0]
+
+    jitted, arguments = gg.jit(function, device=gpu), (W[0], np.array(0))
+    np.testing.assert_array_equal(jitted(*arguments), W[0])
+    assert any(step.startswith("loop") for step in steps_of(jitted, *arguments))

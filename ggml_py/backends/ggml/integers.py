@@ -194,8 +194,15 @@ def _cannot_wrap(layer: Node, biases: Sequence[Node]) -> bool:
     return bool(sum((np.abs(constant_value(each), dtype=np.int64) for each in biases), largest).max() < 1 << 31)
 
 
+def _has_small_totals(layer: Node) -> bool:
+    """A zero point's share is taken off in floats, and may cancel nearly all of a sum."""
+    w = _as_stored(layer.inputs[1])
+    totals = constant_value(w).sum(_summed_axes(layer.op, w), np.int64)
+    return 255 * int(abs(totals).max()) <= _EXACT_IN_FLOAT32 // 2
+
+
 def float_sums(largest_weight: int, node: Node) -> Node | None:
-    """Integer sums, with any bias, that are wanted as floats. Past 2²⁴ those are rounded anyway."""
+    """Integer sums, with any bias, that are wanted as floats. Only the last place of one past 2²³ may differ."""
     if node.op != "cast" or node.dtype != FLOAT32 or (layer := node.inputs[0]).dtype != _INT32:
         return None
     layer, *biases = layer.inputs if layer.op == "add" else (layer,)
@@ -204,7 +211,7 @@ def float_sums(largest_weight: int, node: Node) -> Node | None:
     x, w = layer.inputs
     if not all(each.is_constant for each in biases) or not (sums := _of_bytes(layer, x, w, largest_weight)):
         return None
-    if not _cannot_wrap(layer, biases):
+    if not (_cannot_wrap(layer, biases) and _has_small_totals(layer)):
         return None
     return ops.elementwise("add", sums, ops.cast(biases[0], FLOAT32)) if biases else sums
 

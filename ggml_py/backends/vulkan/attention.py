@@ -6,7 +6,7 @@ import math
 from ggml_py.backends.vulkan import transcendental as real
 from ggml_py.backends.vulkan.attention_tilings import AttentionTiling
 from ggml_py.backends.vulkan.attention_workgroups import ScoresInRegisters, ScoresInSharedMemory, Workgroup
-from ggml_py.backends.vulkan.epilogue import Epilogue
+from ggml_py.backends.vulkan.epilogue import Epilogue, any_of
 from ggml_py.backends.vulkan.kernel import Kernel
 from ggml_py.backends.vulkan.masks import Bias, FlashMask
 from ggml_py.backends.vulkan.spirv import Variable
@@ -16,6 +16,8 @@ from ggml_py.compiler.checks import Fault
 from ggml_py.compiler.precision import LARGEST_WATCHED
 from ggml_py.compiler.views import View
 from ggml_py.ir.sizes import product
+
+_LARGEST_SHORT_PEAK = 2.0**20  # its own weight is 2 to the power of its rounding error
 
 
 def attend(
@@ -54,6 +56,9 @@ def attend(
         if is_watched:
             limit = LARGEST_WATCHED * (math.log2(math.e) if is_short else 1)
             kernel.fail(functools.reduce(Value.at_least, map(abs, peaks)) > limit, Fault.RANGE)
+        elif is_short:
+            huge = [(abs(peak) > _LARGEST_SHORT_PEAK) & real.is_finite(peak) for peak in peaks]
+            kernel.fail(any_of(huge), Fault.RANGE)
         group.finish(epilogue, peaks, [group.across(each.total.get(), Value.__add__) for each in softmaxes], zero_nan)
 
 

@@ -1,8 +1,11 @@
 """Which float32 activations are kept in 16 bits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+
+import numpy as np
 
 from ggml_py.compiler.fusion import Readers
+from ggml_py.compiler.gains import Powers
 from ggml_py.compiler.modes import Mode
 from ggml_py.compiler.precision import LAYERS
 from ggml_py.compiler.target import PlacedGraph
@@ -13,6 +16,7 @@ from ggml_py.ir.sizes import hint
 
 _COPIES = {*MOVEMENT, "concat", "pad", "pool"}  # these pass their readers' needs on
 _MILD = {*_COPIES, "add", "subtract", "multiply", "maximum", "minimum", "silu", "gelu", "gelu_tanh", "reduce"}
+_LARGEST_SHIFT = 8  # times the size of what is shifted
 _FEWEST_ELEMENTS = 1 << 16  # with fewer, the bytes take no time
 
 
@@ -43,11 +47,32 @@ def rounded_anyway(graph: PlacedGraph, readers: Readers, rounds: Callable[[Node]
     return {node for node in rounded - needed_in_full if node.dtype == FLOAT32}
 
 
+def reached_from(sources: Collection[Node], graph: PlacedGraph) -> set[Node]:
+    """These, and what follows from them by steps that pass an offset or a rounding on."""
+    found = set(sources)
+    for node in graph.nodes if sources else ():
+        if node.op in _MILD and not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def _is_large_shift(node: Node, powers: Powers) -> bool:
+    if node.op not in ("add", "subtract") or node.dtype != FLOAT32:
+        return False
+    x, shift = sorted(node.inputs, key=lambda each: each.is_constant)
+    return shift.is_constant and not powers[shift].gain <= _LARGEST_SHIFT * min(powers[x].gain, 1)
+
+
 def rounded_already(graph: PlacedGraph, readers: Readers, inexact: set[Node]) -> set[Node]:
     """Those of the `inexact` that only lead to layers and norms, and by no step that would enlarge their rounding.
 
     A norm's kernel checks that the rounding was small beside the spread.
     """
+    if graph.mode != Mode.HALF:
+        return set()
+    powers = Powers()
+    with np.errstate(all="ignore"):
+        shifts = {node for node in inexact - graph.wide if _is_large_shift(node, powers)}
     tolerant: set[Node] = set()
     large: set[Node] = set()
 
@@ -56,13 +81,13 @@ def rounded_already(graph: PlacedGraph, readers: Readers, inexact: set[Node]) ->
             return node not in reader.inputs[3:]
         if reader.op == "moments":  # a single channel is often flat
             return reader.attrs["groups"] < hint(node.shape[1])
-        return reader.op == "normalize" or (reader.op in _MILD and reader in tolerant)
+        return reader.op == "normalize" or (reader.op in _MILD and reader in tolerant and reader not in shifts)
 
-    for node in reversed(graph.nodes) if graph.mode == Mode.HALF else ():
+    for node in reversed(graph.nodes):
         is_free = node in inexact and node not in graph.wide and node not in graph.kept
         if is_free and all(tolerates(reader, node) for reader in readers[node]):
             tolerant.add(node)
             is_part = any(reader.op == "concat" and reader in large for reader in readers[node])
-            if node.dtype == FLOAT32 and (is_part or hint(node.size) >= _FEWEST_ELEMENTS):
+            if node.dtype == FLOAT32 and node.op != "moments" and (is_part or hint(node.size) >= _FEWEST_ELEMENTS):
                 large.add(node)
-    return large
+    return large - reached_from(shifts, graph)

@@ -13,7 +13,7 @@ from ggml_py.backends.vulkan.decoding_steps import DecodingSteps
 from ggml_py.backends.vulkan.epilogue import Epilogue, Term
 from ggml_py.backends.vulkan.functions import DIVISIONS
 from ggml_py.backends.vulkan.fusion import FUSION_RULES
-from ggml_py.backends.vulkan.half_storage import after_rounding, rounded_already, rounded_anyway
+from ggml_py.backends.vulkan.half_storage import after_rounding, reached_from, rounded_already, rounded_anyway
 from ggml_py.backends.vulkan.kernel import THREADS, Limits
 from ggml_py.backends.vulkan.passes import flash_tilings, has_float16_keys
 from ggml_py.backends.vulkan.prologues import is_bias_for, is_norm_for_matvecs, is_scaling_for_conv, nodes_of
@@ -57,7 +57,8 @@ class GpuLowering(Lowering):
         self.groups = fuse(graph, self.readers, FUSION_RULES)
         self._inexact = after_rounding(graph, self._rounds)
         self._half_precision = rounded_anyway(graph, self.readers, self._rounds)
-        self._half_precision |= rounded_already(graph, self.readers, self._inexact)
+        self._half_precision |= (narrowed := rounded_already(graph, self.readers, self._inexact))
+        self._after_narrowing = reached_from(narrowed, graph)
         self._destination: Epilogue | None = None  # of the current group's result, where that is given
         self.unmerged: dict[Node, Parts] = {}  # what only matrix-vector products read
         self.places: dict[Node, View] = {}  # dense ones, for results that must go there
@@ -86,8 +87,8 @@ class GpuLowering(Lowering):
         return node in self.graph.watched and node in self._inexact
 
     def was_rounded(self, node: Node) -> bool:
-        """Whether "fast" keeps it in 16 bits."""
-        return self.arithmetic == "half" and self.view(node).dtype != node.dtype
+        """Whether "fast" keeps it in 16 bits, or something that it was made from."""
+        return node in self._after_narrowing or (self.arithmetic == "half" and self.view(node).dtype != node.dtype)
 
     def storage(self, node: Node) -> np.dtype:
         return FLOAT16 if node in self._half_precision else node.dtype
@@ -161,7 +162,8 @@ class GpuLowering(Lowering):
         if not group or node in self.graph.unfused or any(map(self.is_watched, nodes_of(group))):
             return None
         if is_norm_for_matvecs(group, readers):
-            return None if group.root and group.root.inputs[0] in self._half_precision else group
+            x = group.root and group.root.inputs[0]
+            return None if x in self._half_precision or x in self._after_narrowing else group
         is_beside = all(stages[each] == stages[node] for each in readers)
         return group if is_beside and (is_scaling_for_conv(group, readers) or self._is_bias(group)) else None
 

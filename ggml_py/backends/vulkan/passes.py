@@ -56,9 +56,11 @@ def can_watch(node: Node, limits: Limits) -> bool:
     """Whether its kernel can report a large operand, or large scores."""
     if node.op != "attention":
         return node.op == "sigmoid"
-    return len(node.inputs) == 3 and any(
-        isinstance(each, AttentionTiling) for each in flash_tilings(node, "half", limits)
-    )
+    if len(node.inputs) > 3 or not flash_tilings(
+        node, "split", limits
+    ):  # beside wide attention it would be taken apart
+        return False
+    return any(isinstance(each, AttentionTiling) for each in flash_tilings(node, "half", limits))
 
 
 def has_float16_keys(node: Node) -> bool:
