@@ -10,9 +10,11 @@ from plan_trials import assert_matches, run, steps_of, wide
 
 import ggml_py as gg
 from ggml_py import array as xp
-from ggml_py.backends.vulkan import tilings
+from ggml_py.backends.vulkan import matmul_lowering, tilings
 from ggml_py.backends.vulkan.device import gpu_for
+from ggml_py.backends.vulkan.tiled_matmul import Tiling
 from ggml_py.compiler import pipeline
+from ggml_py.ir import ops
 from ggml_py.testing import strategies as gs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -180,3 +182,23 @@ def test_attention(device, precision, data, batch, queries, keys, head, mask):
     weights = np.exp(wide(q) @ k.swapaxes(-1, -2) / head**0.5 + (bias if mask else 0))
     actual = run(data, device, xp.attention, q, k, v, *[bias] * bool(mask), precision=precision)
     assert_close(actual, weights / weights.sum(-1, keepdims=True) @ v, precision)
+
+
+@pytest.mark.parametrize("arithmetic", ["half", "split"])
+def test_a_tile_need_not_have_sides_that_are_powers_of_two(gpu, arithmetic, monkeypatch):
+    device = gpu_for(gg.find_device(gpu))
+    if not (matrix := device.limits.matrix):
+        pytest.skip("it has no matrix units")
+    tiling = Tiling(arithmetic, 3 * matrix[0], 6 * matrix[1], matrix[2], (1, 2))
+    monkeypatch.setattr(matmul_lowering, "arithmetic_for", lambda *_: arithmetic)
+    monkeypatch.setattr(matmul_lowering, "ranked_tilings", lambda *_: ("", [tiling]))
+    a, w = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
+    blocks, precision = gg.quantize(w, gg.Type.Q8_0), "fast" if arithmetic == "half" else "exact"
+
+    def products(a):
+        quantized = xp.Array(ops.dequantize([xp.asarray(blocks.data).node], blocks.type, w.shape))
+        return a[:70] @ w, a.T @ a, a @ quantized.T
+
+    results = gg.jit(products, device=gpu)(a)
+    for actual, expected in zip(results, (wide(a[:70]) @ w, wide(a.T) @ a, wide(a) @ blocks.dequantize().T)):
+        assert_close(actual, expected, precision)

@@ -10,11 +10,11 @@ LARGEST_HEAD = 128  # of one workgroup's values: its sums live in registers
 _GRIDS = (4, 4), (4, 2), (2, 2), (2, 1), (8, 2), (16, 2), (16, 1), (8, 1), (4, 1)  # matrices of scores, down and across
 # With scores in registers: subgroups, and each one's matrices of scores down and across.
 _REGISTER_GRIDS = {
-    "half": ((4, 2, 4), (4, 1, 4), (8, 1, 4), (4, 2, 2), (4, 1, 2)),
-    "split": ((4, 1, 4), (8, 1, 4), (4, 1, 2)),
+    "half": ((4, 2, 4), (4, 1, 2), (4, 1, 4), (8, 1, 4), (4, 2, 2)),
+    "split": ((4, 2, 2), (4, 1, 4), (4, 1, 2), (8, 1, 4)),
 }
 _MOST_REGISTERS = 255
-_BUSY = 3  # workgroups for each core
+_BUSY = 2  # workgroups for each core
 
 
 class AttentionTiling(NamedTuple):

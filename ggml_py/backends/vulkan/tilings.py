@@ -15,28 +15,31 @@ SMALLEST_SPLIT_WORK = 1 << 21  # multiply-adds: smaller matmuls gain nothing fro
 
 
 class _Costs(NamedTuple):
-    """One core's picoseconds, fitted to timings of 18 matmuls in some 60 tilings. Only their ratios matter."""
+    """One core's picoseconds, fitted to an H100's timings of many matmuls in many tilings. Only their ratios matter."""
 
     multiply_add: float
     operand: float  # an element brought into shared memory
     step: float  # the wait for one tile, which workgroups on the same core spend together
     result: float
+    start: float = 0  # of a workgroup, spent together too
+    combining: float = 2.5e6  # the kernel that adds up the parts of a split depth
+    combined_element: float = 160
 
 
 _COSTS = {
     "half": _Costs(0.24, 30, 140e3, 210),
-    "split": _Costs(1.14, 48, 400e3, 270),
+    "split": _Costs(1.9, 40, 2.3e5, 182, 1.7e6, 1.7e6, 196),
     "plain": _Costs(6, 50, 400e3, 270),
     "bytes": _Costs(2.5, 40, 400e3, 270),
 }
-_COMBINING, _COMBINED_ELEMENT = 2.5e6, 160
 
 # Rows, columns and depth of a tile; the grid of subgroups, or of threads; and how many share a core.
 _SHAPES = {
     "half": [(128, 128, 64, (2, 2), 2), (128, 128, 64, (2, 4), 1), (128, 64, 64, (2, 2), 3), (128, 32, 32, (4, 1), 4),
              (128, 16, 32, (4, 1), 6), (64, 64, 64, (2, 2), 4), (64, 32, 64, (2, 2), 6), (32, 32, 64, (2, 2), 8)],
-    "split": [(128, 128, 32, (2, 4), 1), (128, 64, 32, (2, 2), 2), (128, 32, 64, (4, 1), 2), (128, 16, 32, (4, 1), 4),
-              (64, 64, 64, (2, 2), 2), (32, 64, 64, (2, 2), 3), (32, 32, 64, (2, 2), 4)],
+    "split": [(128, 160, 32, (4, 2), 1), (128, 128, 32, (2, 4), 1), (128, 96, 32, (4, 2), 1), (128, 64, 32, (2, 2), 2),
+              (128, 32, 64, (4, 1), 2), (128, 16, 32, (4, 1), 2), (96, 128, 32, (2, 4), 1), (96, 96, 32, (2, 2), 2),
+              (64, 96, 32, (2, 2), 2), (64, 64, 64, (2, 2), 2), (32, 64, 64, (2, 2), 2), (32, 32, 64, (2, 2), 2)],
     "plain": [(128, 128, 16, (16, 16), 1), (128, 64, 16, (16, 16), 2), (128, 32, 16, (16, 16), 3),
               (64, 64, 32, (16, 16), 3), (64, 16, 32, (16, 16), 4), (32, 32, 32, (16, 16), 6)],
     "bytes": [(128, 64, 64, (16, 16), 2), (64, 64, 64, (16, 16), 2), (32, 32, 64, (8, 8), 6)],
@@ -87,8 +90,8 @@ def _by_cost(
         turns = -(-hint(tile.groups(batch, rows, columns)) // limits.core_count)
         steps, results = -(-depth // (tile.depth * tile.split_k)), tile.rows * tile.columns
         work = tile.depth * (results * costs.multiply_add + (tile.rows + tile.columns) * costs.operand)
-        combining = _COMBINING + _COMBINED_ELEMENT * tile.split_k * batch * rows * columns / limits.core_count
-        waiting = -(-turns // together) * steps * costs.step
+        combining = costs.combining + costs.combined_element * tile.split_k * batch * rows * columns / limits.core_count
+        waiting = -(-turns // together) * (steps * costs.step + costs.start)
         return turns * (steps * work + results * costs.result) + waiting + combining * (tile.split_k > 1)
 
     return [tiling for tiling, _ in sorted(_options(arithmetic, limits, depth, can_part), key=cost)]
@@ -105,7 +108,8 @@ def _options(arithmetic: Arithmetic, limits: Limits, depth: int, can_part: bool)
             down *= 2 if limits.subgroup_size < 32 and rows // down > limits.matrix[0] else 1
             across *= 2 if limits.subgroup_size < 16 and columns // across > limits.matrix[1] else 1
             fits = rows % (down * limits.matrix[0]) == 0 and columns % (across * limits.matrix[1]) == 0
-            if not fits or down * across * limits.subgroup_size > 512:
+            band_bytes = down * limits.matrix[0] * 4 * (columns + 4) + 4 * (rows + 2 * columns)  # of sums that leave
+            if not fits or down * across * limits.subgroup_size > 512 or band_bytes > limits.shared_bytes:
                 continue
         step = 32 if step > 32 and depth <= 32 and arithmetic != "bytes" else step
         chunks = {"half": step // 8 + 1, "split": step // 4 + 2, "plain": step // 4 + 1, "bytes": line_chunks(step)}
