@@ -142,7 +142,7 @@ def test_support_vector_machines(t):
 def forest(t, prefix, targets, weigh):
     """Three random trees, whose thresholds are small whole numbers."""
     nodes, votes = [], []
-    modes, shift = t.pick((MODES, 0), (MODES[:4], 0), (MODES[:4], 2))  # each takes another way down
+    modes, shift = t.pick((MODES, 0), (MODES, np.nan), (MODES[:4], 0), (MODES[:4], 2))  # each takes another way down
 
     def grow(tree, depth):
         node = {

@@ -48,6 +48,12 @@ class _Branch(NamedTuple):
     if_true: Hashable
     if_false: Hashable
 
+    def children(self) -> list[Hashable]:
+        """For each outcome of `_HOLDS`."""
+        *ordered, of_nan = _HOLDS[self.mode]
+        holds = [*([of_nan] * 3 if math.isnan(self.threshold) else ordered), of_nan or self.nan_is_true]
+        return [self.if_true if each else self.if_false for each in holds]
+
 
 class _Forest:
     """Nodes go by any hashable name. One that is not a branch is a leaf, which leads to itself."""
@@ -72,13 +78,7 @@ class _Forest:
         require(all(node.feature >= 0 for node in nodes), "a feature's number is negative")
         self._roots = xp.asarray([numbers[name] for name in roots])
         self._last_feature = max(node.feature for node in nodes)
-        ways = [
-            [
-                numbers[node.if_true if holds or (at == 3 and node.nan_is_true) else node.if_false]
-                for at, holds in enumerate(_HOLDS[node.mode])
-            ]
-            for node in nodes
-        ]
+        ways = [[numbers[child] for child in node.children()] for node in nodes]
         with np.errstate(over="ignore"):
             thresholds = np.array([node.threshold for node in nodes], dtype)
             tables = np.array([node.feature for node in nodes]), thresholds, np.array(ways)
