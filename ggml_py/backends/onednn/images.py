@@ -20,6 +20,7 @@ _MOST_USUAL = 2  # sizes that get kernels of their own, since many programs have
 _BAND_WORK = 1 << 23  # multiply-adds for each thread
 _COST_OF_RESULT = 64  # in those
 _FEWEST_BANDS = 8  # of a square: the last overlaps the one before, and so is partly wasted
+_MOST_BANDS = 96  # with more, starting them all takes longer than making a kernel
 Remember = Callable[[Hashable, Callable[[], Descriptor]], Made]  # by a key, the primitive of a descriptor
 
 
@@ -74,6 +75,8 @@ class ImageConvolution:
             return self._in_runs(batch * height * width, made)
         band = max(min(self._band_pixels // columns, columns // _FEWEST_BANDS), 2)
         band = rows if self._has_fixed_height else min(band, 1 << rows.bit_length() - 1)
+        if batch * rows > _MOST_BANDS * band:
+            return None
         read = (band - 1) * self._strides[0] + (self._window[0] - 1) * (self._gaps[0] + 1) + 1
         primitive, layout = made((read, width), (band, columns))
         line, steps, parts = width * self._source_bytes, [each * columns for each in self._result_bytes], []
