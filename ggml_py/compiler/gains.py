@@ -19,6 +19,8 @@ from ggml_py.ir.values import constant_value
 _KEEP_SIZE = {*MOVEMENT, "cast", "negative", "pad", "pool", "reduce"}
 # Kept for later traces, since a device that has packed the weights lets the originals go.
 _products: WeakKeyDictionary[Node, dict[bytes, np.ndarray]] = WeakKeyDictionary()
+_edge_shares: WeakKeyDictionary[Node, float] = WeakKeyDictionary()
+_FILTERS_READ, _EDGE_RESPONSE = 128, 1 / 16  # the latter is the power of a flat image's result, where noise gives 1
 
 
 class Power(NamedTuple):
@@ -75,6 +77,17 @@ class Powers:
 
 def has_weights(node: Node) -> bool:
     return node.op in ("matmul", "conv") and node.inputs[1].is_constant
+
+
+def share_of_edge_filters(conv: Node) -> float:
+    """Those whose taps cancel. They take an offset away, but not its rounding."""
+    weights = conv.inputs[1]
+    if weights not in _edge_shares:
+        w = constant_value(weights)[:: max(hint(weights.shape[0]) // _FILTERS_READ, 1)]
+        w = w.reshape(*w.shape[:2], math.prod(w.shape[2:])).astype(np.float32)
+        are_edges = np.square(w.sum(2)).sum(1) < _EDGE_RESPONSE * np.square(w).sum((1, 2))
+        _edge_shares[weights] = are_edges.sum() / max(len(w), 1)
+    return _edge_shares[weights]
 
 
 def is_leaky_relu(node: Node) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ggml_py.compiler.gains import Powers, has_weights, is_leaky_relu
+from ggml_py.compiler.gains import Powers, has_weights, is_leaky_relu, share_of_edge_filters
 from ggml_py.compiler.quantized import quantized_weights_of
 from ggml_py.compiler.rewriting import factors, scalar_value, unmoved
 from ggml_py.ir.node import Node, ancestors
@@ -27,6 +27,7 @@ _TERMS_BUDGET = 0.03  # roundoff · a result's gain
 _DEPTH_BUDGET = 0.025  # roundoff · √layers
 _CONVOLUTION = 16  # layers that one counts for: neighbours are alike, so the terms under a window cancel
 _DEPTHWISE = 320  # the same for a depthwise one, which has no other channels' terms to add
+_MOST_EDGE_FILTERS = 1 / 3  # of a layer's. A fifth of random depthwise ones count as such.
 _OUTLIER = 4  # a neuron's gain. Past it, a token on its threshold amplifies too much even for float16.
 _UNNORMALIZED = 1.5  # the margin on a gain whose inputs are of unknown size
 _FEWEST_VALUES = 16  # of one sample's result. Fewer may all be near 0, where the error is no smaller.
@@ -166,7 +167,8 @@ class _Judge:
     def _is_harmless(self, node: Node) -> bool:
         match node.op:
             case "conv":  # a filter bank has quiet channels, which later layers turn up
-                return not same(node.inputs[0].shape[1], 1)
+                finds_edges = has_weights(node) and share_of_edge_filters(node) > _MOST_EDGE_FILTERS
+                return not finds_edges and not same(node.inputs[0].shape[1], 1)
             case "matmul":
                 return not quantized_weights_of(node)
             case "subtract":  # two such may be nearly equal

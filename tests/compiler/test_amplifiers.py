@@ -62,6 +62,8 @@ CASES = {
     "a large gate": (lambda n, x: (n.tanh(x @ A) * (x @ (C * 30))) @ B, 1),
     "sharp attention": (lambda n, x: attended(n, x, 30) @ C, 1),
     "a filter bank": (lambda n, x: convolved(n, (x @ A)[:, :1], DEPTHWISE) @ B, 1),
+    "edge filters": (lambda n, x: convolved(n, x @ A, DEPTHWISE - DEPTHWISE.mean(-1, keepdims=True)) @ B, 1),
+    "dense edge filters": (lambda n, x: convolved(n, x @ A, PIXELWISE * np.float32([1, -1])) @ B, 1),
     "a logarithm": (lambda n, x: n.log(abs(x @ A) + 0.01) @ B, 1),
     "a quotient": (lambda n, x: (x / (abs(x @ A) + 0.01)) @ B, 1),
     "a threshold": (lambda n, x: n.where(x @ A < 0, x, -x) @ B, 1),

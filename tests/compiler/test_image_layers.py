@@ -222,3 +222,13 @@ def test_the_statistics_of_many_channels_keep_float32(gpu, monkeypatch):
         return conv(n, n.reshape(normalized(n, n.reshape(y, (64, 512, -1))), y.shape), last)
 
     checked_steps(layers, gpu, "fast", noise(64, 4, 2, 4), noise(512, 1, 1) * 5)
+
+
+def test_an_instance_norm_does_not_enlarge_the_rounding_of_a_faint_image(gpu, monkeypatch):
+    monkeypatch.setattr(pipeline, "amplifiers", lambda *_: [])
+    checked_steps(
+        lambda n, x: normalized(n, n.reshape(conv(n, x, MIX), (1, 32, -1))),
+        gpu,
+        "fast",
+        noise(1, 16, 24, 24) / 300 + 0.8,
+    )

@@ -87,8 +87,8 @@ class GpuLowering(Lowering):
         return node in self.graph.watched and node in self._inexact
 
     def was_rounded(self, node: Node) -> bool:
-        """Whether "fast" keeps it in 16 bits, or something that it was made from."""
-        return node in self._after_narrowing or (self.arithmetic == "half" and self.view(node).dtype != node.dtype)
+        """Whether "fast" has rounded it, or something that it was made from."""
+        return self.arithmetic == "half" and (node in self._inexact or self.view(node).dtype != node.dtype)
 
     def storage(self, node: Node) -> np.dtype:
         return FLOAT16 if node in self._half_precision else node.dtype
