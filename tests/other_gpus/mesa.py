@@ -9,7 +9,6 @@ Mesa comes from the machine's Debian mirror, since conda-forge has neither these
 into the build's cache: nothing is installed.
 """
 
-import getpass
 import os
 import platform
 import shutil
@@ -21,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vendor.cache import locked, short_hash
+from vendor.debian import KEYRING, Apt
 
 
 class Driver(NamedTuple):
@@ -46,7 +46,6 @@ TARGETS = [f"{vendor}:{model}" for vendor, driver in DRIVERS.items() for model i
 
 PROJECT = Path(__file__).parents[2]
 _SUITE, _BACKPORTS = "trixie", "trixie-backports"  # the backport knows the latest GPUs
-_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _LIBRARIES = "usr/lib/x86_64-linux-gnu"
 _STUBS = Path(__file__).with_name("intel_stubs.c")
 _SHIM_SOURCES = {
@@ -65,7 +64,7 @@ _SHIM_MACROS = """
 
 
 def why_unavailable() -> str:
-    if sys.platform != "linux" or platform.machine() != "x86_64" or not _KEYRING.exists():
+    if sys.platform != "linux" or platform.machine() != "x86_64" or not KEYRING.exists():
         return "Mesa's drivers for other GPUs need Debian on x86-64"
     missing = [tool for tool in ("apt-get", "dpkg-deb", "cc", "tar", "xz") if not shutil.which(tool)]
     return f"Mesa's drivers for other GPUs need {', '.join(missing)}" if missing else ""
@@ -76,49 +75,6 @@ def _run(*command: str | Path, folder: Path, **environment: str) -> str:
     if done.returncode:
         raise OSError(f"{command[0]} failed:\n{done.stdout[-2000:]}{done.stderr}")
     return done.stdout
-
-
-class _Apt:
-    """With lists of its own, and no record of installed packages, so that it fetches every dependency."""
-
-    def __init__(self, folder: Path) -> None:
-        listed = _run("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)", folder=folder)
-        mirror = next((uri for uri in listed.split() if uri.rstrip("/").endswith("/debian")), None)
-        if not mirror:
-            raise OSError("apt knows no Debian mirror")
-        self._folder, self._archives = folder, folder / "archives"
-        for name in "lists/partial", "archives/partial", "empty":
-            (folder / name).mkdir(parents=True)
-        (folder / "status").touch()
-        suites = ("deb", _SUITE), ("deb", _BACKPORTS), ("deb-src", _BACKPORTS)
-        (folder / "sources.list").write_text(
-            "".join(f"{kind} [arch=amd64 signed-by={_KEYRING}] {mirror} {suite} main\n" for kind, suite in suites)
-        )
-        (folder / "config").write_text(f"""
-            #clear APT::Update;
-            #clear DPkg;
-            APT::Sandbox::User "{getpass.getuser()}";
-            Dir::Cache "{folder}";
-            Dir::Etc {{ sourcelist "{folder}/sources.list"; sourceparts "{folder}/empty"; }};
-            Dir::Etc::preferencesparts "{folder}/empty";
-            Dir::State {{ lists "{folder}/lists"; status "{folder}/status"; extended_states "{folder}/states"; }};
-        """)
-        self._get("--error-on=any", "update")
-
-    def _get(self, *request: str) -> None:
-        options = "-q", "-y", "--no-install-recommends", "--download-only"
-        _run("apt-get", "-c", self._folder / "config", *options, *request, folder=self._archives)
-
-    def unpack(self, root: Path, *request: str) -> None:
-        self._get("-t", _BACKPORTS, *request)
-        for package in list(self._archives.glob("*.deb")):
-            _run("dpkg-deb", "-x", package, root, folder=self._folder)
-            package.unlink()
-
-    def source(self, package: str) -> Path:
-        self._get("-t", _BACKPORTS, "source", package)
-        (archive,) = self._archives.glob("*.orig.tar.xz")
-        return archive
 
 
 def _build_intel_shim(archive: Path, root: Path, folder: Path) -> None:
@@ -154,9 +110,9 @@ def unpacked() -> Path:
         if not (root / ".complete").exists():
             shutil.rmtree(root, ignore_errors=True)
             with tempfile.TemporaryDirectory() as work:
-                apt = _Apt(Path(work))
-                apt.unpack(root, "install", "mesa-vulkan-drivers", "mesa-drm-shim")
-                apt.unpack(root, "download", "libdrm-dev", "python3-mako", "python3-markupsafe")
+                apt = Apt(Path(work), binaries=[_SUITE, _BACKPORTS], sources=[_BACKPORTS])
+                apt.unpack(root, "mesa-vulkan-drivers", "mesa-drm-shim", with_dependencies=True)
+                apt.unpack(root, "libdrm-dev", "python3-mako", "python3-markupsafe")
                 _build_intel_shim(apt.source("mesa"), root, Path(work))
             (root / ".complete").touch()
         return root
