@@ -11,7 +11,10 @@ _FURTHEST_MOVE, _LARGEST_MOVED = 4, 1 << 21  # barriers, and elements
 
 
 def with_fewest_barriers(dispatches: Sequence[Dispatch]) -> Iterator[Dispatch]:
-    """Each moves up to the first barrier that it needs, so that independent branches share theirs."""
+    """Each moves up to the first barrier that it needs, so that independent branches share theirs.
+
+    Thin attention also writes a cache that it lists as read. That is safe, since nothing else in a plan reads it.
+    """
     groups: list[list[Dispatch]] = []
     last_read: dict[Buffer, int] = {}
     last_written: dict[Buffer, int] = {}

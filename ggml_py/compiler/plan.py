@@ -3,7 +3,6 @@
 The arrays that the host sees during a run go by numbers, and are called values.
 """
 
-from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -45,11 +44,6 @@ class Loop(NamedTuple):
     steps: Dim
     body: tuple[Dispatch, ...]  # as on the first step
     cursors: tuple[tuple[Cursor, ...], ...]  # for each one's views, the written one first
-
-
-def with_bodies(dispatches: Iterable[Dispatch]) -> list[Dispatch]:
-    """Each loop gives way to its body."""
-    return [each for outer in dispatches for each in (outer.kernel.body if type(outer.kernel) is Loop else [outer])]
 
 
 class HostStep(NamedTuple):

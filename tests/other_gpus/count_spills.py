@@ -27,7 +27,7 @@ from benchmarks.language_models.weights import RandomWeights
 from ggml_py.backends.vulkan.device import gpu_for
 from ggml_py.backends.vulkan.target import GpuTarget
 from ggml_py.compiler.pipeline import compile_plan
-from ggml_py.compiler.plan import with_bodies
+from ggml_py.compiler.plan import Loop
 from ggml_py.runtime.runtime import Runtime
 from tests.models import test_small_models as small
 from tests.other_gpus import mesa
@@ -73,7 +73,9 @@ def _count_here(names: Sequence[str]) -> Count:
     def compile_for_both(runtime, trace, results, mode, resident):
         for target in targets:
             plan = compile_plan(trace, results, mode, resident, lambda _, own=target: own, runtime._options)
-            for dispatch in with_bodies(each for stage in plan.stages for each in stage.dispatches):
+            outer = [each for stage in plan.stages for each in stage.dispatches]
+            bodies = [each.kernel.body if type(each.kernel) is Loop else [each] for each in outer]
+            for dispatch in (each for body in bodies for each in body):
                 kernels.setdefault(dispatch.kernel.spirv, (name, dispatch.label, dispatch.kernel.choice))
         return compile_(runtime, trace, results, mode, resident)
 

@@ -35,11 +35,8 @@ class _Steps:
     def refresh(self) -> None:
         self._once.refresh()
         sizes, seconds = self._binding.sizes, self._once.duration.seconds() + self._length * self._gpu.speeds.dispatch
-        self._count, self._words, self._bytes = (
-            int(sizes[self._count_at]),
-            self._once.launches.words(),
-            sizes[self._strides],
-        )
+        self._count, self._stride_bytes = int(sizes[self._count_at]), sizes[self._strides]
+        self._words = self._once.launches.words()
         self._together = max(min(self._count, MOST_LAUNCHES // self._length, int(pieces.LONGEST / seconds)), 1)
         if not self._rows or len(self._rows.words) < self._together * self._length:
             self._rows = self._gpu.tables.take(self._length << (self._together - 1).bit_length())
@@ -55,7 +52,7 @@ class _Steps:
                 self._once.run()
                 continue
             assert self._rows
-            if self._written != (wanted := (self._words.tobytes() + self._bytes.tobytes(), first, count)):
+            if self._written != (wanted := (self._words.tobytes() + self._stride_bytes.tobytes(), first, count)):
                 self._rows.words[: count * self._length] = self._words_for(first, count).reshape(-1, ROW_WORDS)
                 self._written = wanted
             self._recordings[count](self._once.longest_spin)
@@ -65,7 +62,7 @@ class _Steps:
 
     def _words_for(self, first: int, count: int) -> np.ndarray:
         steps, words = np.arange(first, first + count)[:, None], np.tile(self._words, (count, 1))
-        words.view(np.int64)[:, self._addresses] += np.where(self._alternates, steps % 2, steps) * self._bytes
+        words.view(np.int64)[:, self._addresses] += np.where(self._alternates, steps % 2, steps) * self._stride_bytes
         return words
 
     def _record(self, count: int) -> Submit:

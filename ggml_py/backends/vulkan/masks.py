@@ -71,7 +71,8 @@ class QueryBlock:
 
     def keys_seen(self, step: int) -> tuple[Value, Value]:
         """By any of the queries: where the first block of `step` keys begins, and where they end. Ask this first."""
-        kernel, mask, self._has_part_block = self._kernel, self._mask, not divides(step, self._keys)
+        kernel, mask = self._kernel, self._mask
+        self._has_part_block = not divides(step, self._keys)
         if not isinstance(mask, Causal):
             return kernel.value(0), kernel.value(self.key_count)
         self._last = last = mask.last_key(kernel, kernel.unravel(self.batch, self._batch_shape), self.first)

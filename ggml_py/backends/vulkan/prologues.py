@@ -30,10 +30,9 @@ def _is_cheap(group: Group[Operation]) -> bool:
 
 def is_one_pixel(conv: Node) -> bool:
     """As in a gate for each channel. With few images, each result is a reduction."""
-    is_unpadded = all(same(pad, 0) for pair in conv.attrs["pads"] for pad in pair)
     is_pixel = all(same(size, 1) for each in conv.inputs for size in each.shape[2:])
     return (
-        is_unpadded
+        _is_unpadded(conv)
         and is_pixel
         and conv.attrs["groups"] == 1
         and hint(conv.size * conv.inputs[0].shape[1]) <= _SMALL_WORK
@@ -63,8 +62,8 @@ def is_scaling_for_conv(group: Group[Operation], readers: Sequence[Node]) -> boo
     node = group.last
     if not _is_cheap(group) or len(readers) != 1 or (conv := readers[0]).op != "conv" or conv.inputs[1] is node:
         return False
-    w, is_unpadded = conv.inputs[1], all(same(pad, 0) for pair in conv.attrs["pads"] for pad in pair)
-    is_pointwise = same(w.size, w.shape[0] * w.shape[1]) and is_unpadded and conv.attrs["groups"] == 1
+    w = conv.inputs[1]
+    is_pointwise = same(w.size, w.shape[0] * w.shape[1]) and _is_unpadded(conv) and conv.attrs["groups"] == 1
     if not (is_pointwise and divides(8, w.shape[1]) and hint(w.shape[0]) <= _MOST_FILTERS and is_tiled_conv(conv)):
         return False
     images = [each for each in group.loads if not all(same(size, 1) for size in each.shape[2 - node.ndim :])]
@@ -85,3 +84,7 @@ def bias_axes(shape: Shape, attention: Node) -> tuple[int, int] | None:
 def is_bias_for(group: Group[Operation], attention: Node) -> bool:
     """A mask with an entry for every score, which a few steps make of smaller arrays."""
     return _is_cheap(group) and bias_axes(group.last.shape, attention) is not None
+
+
+def _is_unpadded(conv: Node) -> bool:
+    return all(same(pad, 0) for pair in conv.attrs["pads"] for pad in pair)
