@@ -51,13 +51,13 @@ class Submissions(list):
 def submissions(pretend, monkeypatch):
     pretend(is_software=False, core_count=2, splits=False)
     monkeypatch.setattr(gg.Device, "is_software", False)
-    seen, record = Submissions(), Recorded._record
+    seen, record = Submissions(), Recorded.record
 
     def record_and_watch(self, launches, *rest):
         submit, firsts = record(self, launches, *rest), [tuple(each.first_group) for each in launches]
         return lambda spin: (seen.append((firsts, spin)), submit(spin))
 
-    monkeypatch.setattr(Recorded, "_record", record_and_watch)
+    monkeypatch.setattr(Recorded, "record", record_and_watch)
     return seen
 
 

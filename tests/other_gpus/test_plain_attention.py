@@ -6,7 +6,7 @@ import pytest
 import ggml_py as gg
 from ggml_py import array as xp
 from ggml_py.backends.vulkan import passes
-from ggml_py.compiler import expansions
+from ggml_py.compiler import barriers, expansions
 from ggml_py.ir import ops
 from tests.compiler.plan_trials import assert_close, assert_matches, steps_of, wide
 
@@ -112,6 +112,9 @@ def test_no_plan_holds_all_the_scores(gpu, shared_gpu, pretend, allocations, mon
         pytest.skip("the GPU has no matrix units")
     pretend(**limits, shares_memory=True)
     monkeypatch.setattr(passes, "SMALLEST_SPLIT_WORK", 0)
+    monkeypatch.setattr(
+        barriers, "_LARGEST_MOVED", barriers._LARGEST_MOVED * LONG * LONG // 8 // expansions.MOST_SCORES
+    )
     monkeypatch.setattr(expansions, "MOST_SCORES", LONG * LONG // 8)
     q, k, v = np.random.default_rng(0).standard_normal((3, LONG, head), np.float32)
     function = gg.jit(xp.attention, device=gpu)
