@@ -40,7 +40,7 @@ class PrimitiveCache:
         self.packer = Packer(self.team, store, layouts)
         self.first_sizes: weakref.WeakKeyDictionary[object, tuple[int, ...]] = weakref.WeakKeyDictionary()  # by kernel
         self._recent: OrderedDict[Hashable, Made] = OrderedDict()
-        self._kilobytes = self.evictions = 0
+        self._kilobytes = 0
         self._images: weakref.WeakKeyDictionary[Family, images.ImageConvolution] = weakref.WeakKeyDictionary()
 
     def get(self, family: Family, sizes: tuple[int, ...]) -> Made:
@@ -99,5 +99,4 @@ class PrimitiveCache:
         while self._kilobytes > MOST_REMEMBERED:
             _, (oldest, _) = self._recent.popitem(last=False)
             self._kilobytes -= oldest.kilobytes
-            self.evictions += 1
         return made

@@ -1,7 +1,7 @@
 """One execution context's use of oneDNN, and the kernel that runs one primitive."""
 
 import ctypes
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,6 @@ from ggml_py.ir.node import Node
 from ggml_py.ir.sizes import Size
 
 _MOST_COMPILERS = 4
-_MOST_KEPT, _BYTES_OF_KEY = 24_000_000, 600  # bytes of calls
 _UNREAD = ctypes.c_int32()
 
 
@@ -27,17 +26,6 @@ class Engine:
         self.lanes = [Lane(self.library) for _ in range(self.threads)]
         self.state: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # of the kernels that keep any
         self.compilers: Helpers | None = None
-        self._kept: dict[Hashable, Calls] = {}
-        self._kept_bytes = self._evictions = 0
-
-    def kept(self, key: Hashable, make: Callable[[], Calls]) -> Calls:
-        """For calls that take long to put together. They must not keep alive the kernels that the cache lets go."""
-        if self._evictions != self.primitives.evictions or self._kept_bytes > _MOST_KEPT:
-            self._kept, self._kept_bytes, self._evictions = {}, 0, self.primitives.evictions
-        if (calls := self._kept.get(key)) is None:
-            calls = self._kept[key] = make()
-            self._kept_bytes += len(calls.rows) + _BYTES_OF_KEY
-        return calls
 
     @contextmanager
     def compiling_ahead(self) -> Iterator[None]:
@@ -86,10 +74,7 @@ class PrimitiveKernel:
         if engine.compilers and isinstance(primitive, Primitive):
             primitive.compile_on(engine.compilers)
         weights_in(layout)
-        if not self.family.is_for_images:
-            return prepare
-        name = object()
-        return lambda addresses, sizes: engine.kept((name, *addresses, *sizes), lambda: prepare(addresses, sizes))
+        return prepare
 
 
 def _watched(library: Library, calls: Calls, threads: int, status: int) -> Calls:

@@ -30,14 +30,13 @@ class Part(NamedTuple):
 
 class InParts:
     def __init__(self, parts: Sequence[Part]) -> None:
-        self._parts = parts
-        self._distinct = distinct = {part.primitive for part in parts}
+        self._parts, distinct = parts, {part.primitive for part in parts}
         self.is_fast, self.threads = all(each.is_fast for each in distinct), max(each.threads for each in distinct)
         self.kilobytes = sum(each.kilobytes for each in distinct)
 
     def at(self, lane: Lane, *addresses: int) -> Calls:
         rows: list[bytes] = []
-        owners: list[object] = [*self._distinct]
+        owners: list[object] = [self]
         for primitive, offsets, staging in self._parts:
             places = list(map(operator.add, addresses, offsets))
             if staging:
