@@ -49,7 +49,7 @@ if sys.platform == "win32":
 
     _GENERIC_READ, _SHARE_ALL, _INVALID_HANDLE, _FILE_BASIC_INFO = 1 << 31, 7, wintypes.HANDLE(-1).value, 0
     _NANOSECONDS_PER_TICK = 100
-    _REPLACE_TRIES, _REPLACE_PAUSE = 50, 0.01  # seconds
+    _REPLACE_TRIES, _REPLACE_PAUSE = 100, 0.05  # seconds
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     _kernel.ReOpenFile.argtypes = wintypes.HANDLE, wintypes.DWORD, wintypes.DWORD, wintypes.DWORD
     _kernel.ReOpenFile.restype = wintypes.HANDLE
@@ -64,7 +64,7 @@ if sys.platform == "win32":
         """There is no fork."""
 
     def usable_cores() -> int:
-        return len(psutil.Process().cpu_affinity())
+        return len(psutil.Process().cpu_affinity()) or psutil.cpu_count()  # none, with threads in two groups
 
     def private_pages(nbytes: int, *, huge: bool = False) -> mmap.mmap:
         return mmap.mmap(-1, nbytes)
@@ -117,7 +117,8 @@ if sys.platform == "win32":
                     _make_durable(file)
                 _replace(draft, target)
             finally:
-                draft.unlink(missing_ok=True)
+                with suppress(PermissionError):  # the next writer removes it
+                    draft.unlink(missing_ok=True)
 
     def _replace(draft: Path, target: Path) -> None:
         """Any handle on the target is in the way, even the brief one of `os.stat` or of a virus scanner."""

@@ -100,16 +100,16 @@ def _first_to_diverge(arguments: argparse.Namespace, feeds: Feeds, tolerance: fl
     makers = {name: node for node in model.graph.node for name in node.output if name}
     declared = {each.name for each in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in makers if name not in declared)
-    with writing("a copy of the model to the temporary folder"), tempfile.TemporaryDirectory() as folder:
+    # Windows cannot delete a file that is mapped, and a traceback may keep it so.
+    with (
+        writing("a copy of the model to the temporary folder"),
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+    ):
         copy = Path(folder, "model.onnx")
         # onnx refuses a location that exists in the working directory.
         onnx.save(model, copy, save_as_external_data=True, location=f"{copy.parent.name}.data")
-        session = open_session(arguments, copy, print_passes=False)
-        with waiting("looking for the node"):
-            outputs, expected = session.run(None, feeds), Reference(copy, feeds, arguments.threads).run()
-        errors = _errors(session, outputs, expected)
-        del outputs, expected
-        session.close()  # Windows cannot delete a file that is mapped
+        with open_session(arguments, copy, print_passes=False) as session, waiting("looking for the node"):
+            errors = _errors(session, session.run(None, feeds), Reference(copy, feeds, arguments.threads).run())
     for name, node in makers.items():
         if errors[name] > tolerance:
             return {"name": node.name, "operator": node.op_type, "output": name, "error": errors[name]}

@@ -47,4 +47,4 @@ def svg(dot_text: str) -> str | None:
     """None without Graphviz, and then a notebook shows the table."""
     if shutil.which("dot") is None:
         return None
-    return subprocess.run(["dot", "-Tsvg"], input=dot_text, check=True, capture_output=True, text=True).stdout
+    return subprocess.run(["dot", "-Tsvg"], input=dot_text, check=True, capture_output=True, encoding="utf-8").stdout
