@@ -194,11 +194,16 @@ def _cannot_wrap(layer: Node, biases: Sequence[Node]) -> bool:
     return bool(sum((np.abs(constant_value(each), dtype=np.int64) for each in biases), largest).max() < 1 << 31)
 
 
-def _has_small_totals(layer: Node) -> bool:
+def _has_small_zero_share(layer: Node) -> bool:
     """A zero point's share is taken off in floats, and may cancel nearly all of a sum."""
-    w = _as_stored(layer.inputs[1])
+    found, w = _levels_and_zero(layer.inputs[0]), _as_stored(layer.inputs[1])
+    assert found
+    levels, zero = found
+    shift = 128 if levels.dtype == _INT8 else 0
+    known = constant_value(zero).item() if zero and zero.is_constant else 0
+    largest = 255 if zero and not zero.is_constant else known + shift
     totals = constant_value(w).sum(_summed_axes(layer.op, w), np.int64)
-    return 255 * int(abs(totals).max()) <= _EXACT_IN_FLOAT32 // 2
+    return largest * int(abs(totals).max()) <= _EXACT_IN_FLOAT32 // 2
 
 
 def float_sums(largest_weight: int, node: Node) -> Node | None:
@@ -211,7 +216,7 @@ def float_sums(largest_weight: int, node: Node) -> Node | None:
     x, w = layer.inputs
     if not all(each.is_constant for each in biases) or not (sums := _of_bytes(layer, x, w, largest_weight)):
         return None
-    if not (_cannot_wrap(layer, biases) and _has_small_totals(layer)):
+    if not (_cannot_wrap(layer, biases) and _has_small_zero_share(layer)):
         return None
     return ops.elementwise("add", sums, ops.cast(biases[0], FLOAT32)) if biases else sums
 
