@@ -15,6 +15,7 @@ from ggml_py.backends.cpu import CpuTarget
 from ggml_py.backends.onednn.library import find_library
 from ggml_py.compiler import pipeline, precision
 from ggml_py.compiler.gains import has_weights
+from ggml_py.compiler.passes import Pass
 from ggml_py.ir import ops
 from ggml_py.ir.node import ancestors
 
@@ -25,7 +26,7 @@ MOST_INPUTS = 250
 @pytest.fixture
 def narrow_layers(device, monkeypatch):
     """For each layer with weights, whether it may round. A CPU without bfloat16 does so in a rewrite."""
-    layers, rules = {}, CpuTarget.rules
+    layers, passes = {}, CpuTarget.passes
 
     def amplifiers(nodes, *arguments):
         wide = set(ancestors(found := precision.amplifiers(nodes, *arguments)))
@@ -41,7 +42,7 @@ def narrow_layers(device, monkeypatch):
     monkeypatch.setattr(pipeline, "amplifiers", amplifiers)
     if device == "cpu" and not ((library := find_library()) and library.has_bfloat16):
         monkeypatch.setattr(CpuTarget, "half_roundoff", lambda _: precision.BFLOAT16_ROUNDOFF)
-        monkeypatch.setattr(CpuTarget, "rules", lambda *arguments: [*rules(*arguments), rounded])
+        monkeypatch.setattr(CpuTarget, "passes", lambda *arguments: [*passes(*arguments), Pass("rounded", rounded)])
     return layers
 
 
