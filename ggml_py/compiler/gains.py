@@ -58,6 +58,13 @@ class Powers:
         terms = q * k if len(q) == len(k) and len(q) % head == 0 else np.full(head, q.mean() * k.mean())
         return math.sqrt(terms.reshape(-1, head).sum(1).max()) * abs(float(attention.attrs["scale"]))
 
+    def is_large_shift(self, node: Node, limit: float) -> bool:
+        """Whether it adds or subtracts a constant of more than `limit` times its operand's size, which may cancel."""
+        if node.op not in ("add", "subtract"):
+            return False
+        x, shift = sorted(node.inputs, key=lambda each: each.is_constant)
+        return shift.is_constant and not self[shift].gain <= limit * min(self[x].gain, 1)
+
     def _of(self, node: Node) -> Power:
         if node.is_constant:
             return Power(_squares(node))

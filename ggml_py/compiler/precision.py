@@ -159,10 +159,7 @@ class _Judge:
             return True
         if (power := self._powers[result]).is_normalized and not power.gain <= self._largest_terms:
             return True  # as in a language model's logits
-        if (last := unmoved(result)).op not in ("add", "subtract"):
-            return False
-        x, bias = sorted(last.inputs, key=lambda each: each.is_constant)
-        return bias.is_constant and not self._powers[bias].gain <= self._largest_gain * min(self._powers[x].gain, 1)
+        return self._powers.is_large_shift(unmoved(result), self._largest_gain)
 
     def _is_harmless(self, node: Node) -> bool:
         match node.op:

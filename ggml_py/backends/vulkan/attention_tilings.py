@@ -7,6 +7,7 @@ from ggml_py.backends.vulkan.kernel import Limits
 from ggml_py.backends.vulkan.tiles import Tile
 
 LARGEST_HEAD = 128  # of one workgroup's values: its sums live in registers
+LARGEST_SPLIT_WEIGHT = 2.0**14  # rather than 1, so that small weights stay in float16's range
 _GRIDS = (4, 4), (4, 2), (2, 2), (2, 1), (8, 2), (16, 2), (16, 1), (8, 1), (4, 1)  # matrices of scores, down and across
 # With scores in registers: subgroups, and each one's matrices of scores down and across.
 _REGISTER_GRIDS = {

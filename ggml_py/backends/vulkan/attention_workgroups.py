@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ggml_py.backends.vulkan import transcendental as real
-from ggml_py.backends.vulkan.attention_tilings import AttentionTiling, Layout
+from ggml_py.backends.vulkan.attention_tilings import LARGEST_SPLIT_WEIGHT, AttentionTiling, Layout
 from ggml_py.backends.vulkan.epilogue import Epilogue
 from ggml_py.backends.vulkan.fragments import element_of, made_of
 from ggml_py.backends.vulkan.kernel import Kernel
@@ -18,7 +18,6 @@ from ggml_py.backends.vulkan.tiles import Fetched, Matrix, Tile, element, to_pla
 from ggml_py.backends.vulkan.values import F16, F32, U32, Value
 from ggml_py.compiler.views import View
 
-_LARGEST_SPLIT_WEIGHT = 2.0**14  # rather than 1, so that small weights stay in float16's range
 Operand = list[list[Value]]  # a row of matrices, each in its parts
 Scores = Sequence[list[Value]]  # for each of a thread's rows
 
@@ -97,7 +96,7 @@ class Workgroup:
         return value
 
     def weight(self, shifted_score: Value) -> Value:
-        return real.exp(shifted_score) * (_LARGEST_SPLIT_WEIGHT if self._blocks.arithmetic == "split" else 1)
+        return real.exp(shifted_score) * (LARGEST_SPLIT_WEIGHT if self._blocks.arithmetic == "split" else 1)
 
     def masked(self, scores: Scores, first_key: Value) -> Scores:
         """Most blocks hide no key, and skip this."""

@@ -6,6 +6,7 @@ In a decoder each of these would be a brief kernel of its own, and the wait for 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from ggml_py.backends.vulkan.prologues import nodes_of
 from ggml_py.backends.vulkan.stored_weights import is_matvec
 from ggml_py.backends.vulkan.thin_attention import SHORT
 from ggml_py.compiler.fusion import Group, Operation, Readers
@@ -90,7 +91,7 @@ class DecodingSteps:
         group = self._groups.get(node)
         if not group or node in self._graph.unfused or len(self._readers[node]) > 1:
             return False
-        nodes = [each for operation in group.epilogue for each in operation.nodes]
+        nodes = nodes_of(group)
         cannot_fail = all(is_float(each.dtype) for each in nodes) and self._graph.watched.isdisjoint(nodes)
         return cannot_fail and (group.root is None or group.root.op == "rotary")
 

@@ -56,13 +56,6 @@ def reached_from(sources: Collection[Node], graph: PlacedGraph) -> set[Node]:
     return found
 
 
-def _is_large_shift(node: Node, powers: Powers) -> bool:
-    if node.op not in ("add", "subtract") or node.dtype != FLOAT32:
-        return False
-    x, shift = sorted(node.inputs, key=lambda each: each.is_constant)
-    return shift.is_constant and not powers[shift].gain <= _LARGEST_SHIFT * min(powers[x].gain, 1)
-
-
 def rounded_already(graph: PlacedGraph, readers: Readers, inexact: set[Node]) -> set[Node]:
     """Those of the `inexact` that only lead to layers and norms, and by no step that would enlarge their rounding.
 
@@ -70,9 +63,9 @@ def rounded_already(graph: PlacedGraph, readers: Readers, inexact: set[Node]) ->
     """
     if graph.mode != Mode.HALF:
         return set()
-    powers = Powers()
+    powers, floats = Powers(), (node for node in inexact - graph.wide if node.dtype == FLOAT32)
     with np.errstate(all="ignore"):
-        shifts = {node for node in inexact - graph.wide if _is_large_shift(node, powers)}
+        shifts = {node for node in floats if powers.is_large_shift(node, _LARGEST_SHIFT)}
     tolerant: set[Node] = set()
     large: set[Node] = set()
 

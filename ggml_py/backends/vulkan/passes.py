@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ggml_py.backends.vulkan import thin_attention
 from ggml_py.backends.vulkan.arithmetic import Arithmetic
-from ggml_py.backends.vulkan.attention_tilings import AttentionTiling, matrix_tilings
+from ggml_py.backends.vulkan.attention_tilings import LARGEST_SPLIT_WEIGHT, AttentionTiling, matrix_tilings
 from ggml_py.backends.vulkan.coarse_weights import coarse_in_float16
 from ggml_py.backends.vulkan.image_passes import group_norms, nested_concats
 from ggml_py.backends.vulkan.kernel import Limits
@@ -31,7 +31,6 @@ _MOST_JOINED, _SMALL_RESULT = 4, 1 << 18  # more would keep results alive long b
 _LONG_ROW, _FEW_ROWS = 1 << 13, 1 << 9
 _REARRANGING = ("reshape", "transpose")
 _LARGEST_FUSED_HEAD = 160
-_WEIGHTS_BOOST = 2.0**14
 _MOST_THIN_QUERIES = 16  # under a causal mask, on a GPU without matrix units
 
 
@@ -56,9 +55,8 @@ def can_watch(node: Node, limits: Limits) -> bool:
     """Whether its kernel can report a large operand, or large scores."""
     if node.op != "attention":
         return node.op == "sigmoid"
-    if len(node.inputs) > 3 or not flash_tilings(
-        node, "split", limits
-    ):  # beside wide attention it would be taken apart
+    # Beside wide attention, one that has no split kernel would be taken apart.
+    if len(node.inputs) > 3 or not flash_tilings(node, "split", limits):
         return False
     return any(isinstance(each, AttentionTiling) for each in flash_tilings(node, "half", limits))
 
@@ -88,7 +86,7 @@ def _unfused(arithmetic: Arithmetic, limits: Limits, node: Node) -> Node:
     """On matrix units the weights use all of float16's range, or many sums over long rows would need repair."""
     work = node.size * node.inputs[1].shape[-2]
     is_on_matrices = node.shape[-2] > MOST_THIN_ROWS and arithmetic_for(arithmetic, limits, work) == "split"
-    return unfused_attention(node, _WEIGHTS_BOOST if is_on_matrices else 1)
+    return unfused_attention(node, LARGEST_SPLIT_WEIGHT if is_on_matrices else 1)
 
 
 def round_before_moving(node: Node) -> Node | None:

@@ -30,8 +30,7 @@ def loop(
     trip_count: AnyArray | None, condition: AnyArray | None, *initial: Any, body: Graph, site: Site
 ) -> tuple[Any, ...]:
     count, state = len(initial), list(initial)
-    if len(body.inputs) != 2 + count or len(body.outputs) < 1 + count:
-        raise InvalidModel(f"it carries {count} values, so its body must take {2 + count} and give {1 + count}")
+    require_loop_body(body, count)
     rows: list[list[Any]] = []
     counter_shape, condition_shape = shapes_of_counter_and_condition(body)
     going = np.full(condition_shape, condition is None or _only(condition, "condition"), bool)
@@ -130,6 +129,11 @@ def _only(tensor: Any, what: str) -> Any:
     if array.size != 1 or array.dtype.kind not in "biu":
         raise InvalidArgument(f"its {what} must be one boolean or integer, and is {array.dtype}{list(array.shape)}")
     return array.item()
+
+
+def require_loop_body(body: Graph, count: int) -> None:
+    if len(body.inputs) != 2 + count or len(body.outputs) < 1 + count:
+        raise InvalidModel(f"it carries {count} values, so its body must take {2 + count} and give {1 + count}")
 
 
 def shapes_of_counter_and_condition(body: Graph) -> list[tuple[int, ...]]:

@@ -29,10 +29,9 @@ def _loop(
 ) -> Arrays | None:
     if trip_count is None or trip_count.dtype != xp.int64 or trip_count.size != 1:
         return None
-    if (condition is not None and not _is_true(condition)) or not 0 <= len(body.inputs) - 2 == len(initial) < len(
-        body.outputs
-    ):
+    if condition is not None and not _is_true(condition):
         return None
+    control.require_loop_body(body, len(initial))
     if not 0 < (count := trip_count.sizes()[0]) <= MOST_STEPS:
         return None
     counter_shape, condition_shape = control.shapes_of_counter_and_condition(body)
